@@ -7,6 +7,8 @@ import math
 import numpy as np
 import tensorflow as tf
 
+from input_pipeline.branching import switch
+
 _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 
 
@@ -22,14 +24,22 @@ def posterize(image: tf.Tensor, bits: tf.Tensor) -> tf.Tensor:
 
 def solarize(image: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
     """Inverts the values from `threshold` up, so none if it is over 255."""
-    chosen = tf.cast(image >= _byte(threshold), tf.uint8)
-    return tf.bitwise.bitwise_xor(image, chosen * _byte(tf.where(threshold > 255, 0, 255)))
+    return switch(threshold > 255, [_invert_from, _unchanged], image, threshold)
+
+
+def _invert_from(image: tf.Tensor, threshold: tf.Tensor) -> tf.Tensor:
+    return tf.bitwise.bitwise_xor(image, tf.cast(image >= _byte(threshold), tf.uint8) * 255)
+
+
+def _unchanged(image: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+    return image
 
 
 def solarize_add(image: tf.Tensor, amount: tf.Tensor) -> tf.Tensor:
     """Adds `amount` to the values under 128."""
-    headroom = invert(image)
-    return image + tf.minimum(tf.cast(image < 128, tf.uint8) * _byte(amount), headroom)
+    values = tf.cast(image, tf.float32)
+    added = tf.cast(values < 128, tf.float32) * tf.cast(amount, tf.float32)
+    return tf.cast(tf.minimum(values + added, 255), tf.uint8)
 
 
 def auto_contrast(image: tf.Tensor) -> tf.Tensor:
@@ -54,8 +64,10 @@ def equalize(image: tf.Tensor) -> tf.Tensor:
     below = tf.cumsum(counts, 1, exclusive=True)
     step = tf.reduce_max(below * tf.sign(counts), 1, keepdims=True) // 255
     table = tf.where(step > 0, (below + step // 2) // tf.maximum(step, 1), tf.range(256))
-    looked_up = tf.gather_nd(tf.reshape(_byte(table), [-1]), tf.reshape(bins, [-1, 1]))
-    return tf.reshape(looked_up, image.shape)
+    # The op calls memmove for each integer that it takes, but copies a half's bits directly.
+    table = tf.bitcast(tf.cast(_byte(table), tf.int16), tf.half)
+    looked_up = tf.gather_nd(tf.reshape(table, [-1]), tf.reshape(bins, [-1, 1]))
+    return tf.reshape(tf.cast(tf.bitcast(looked_up, tf.int16), tf.uint8), image.shape)
 
 
 def brightness(image: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
@@ -73,7 +85,7 @@ def contrast(image: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 def saturation(image: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     """The base is the image in grey."""
-    together = math.gcd(image.shape[0] * image.shape[1], 16)  # Pixels to a row of the product.
+    together = math.gcd(image.shape[0] * image.shape[1], 8)  # Pixels to a row of the product.
     to_grey = np.kron(np.eye(together), np.outer(_LUMINANCE, np.ones(3))).astype(np.float32)
     blend = to_grey + factor * (np.eye(3 * together, dtype=np.float32) - to_grey)
     pixels = tf.cast(tf.reshape(image, [-1, 3 * together]), tf.float32)
@@ -82,11 +94,11 @@ def saturation(image: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
 
 def sharpness(image: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     """The base is a 3 x 3 blur with weights of 1 around a 5. The outermost pixels stay."""
-    rows = tf.cast(tf.reshape(image, [image.shape[0], -1]), tf.int16)
+    rows = _float_rows(image)
     columns = rows[:-2] + rows[1:-1] + rows[2:]
     box = columns[:, :-6] + columns[:, 3:-3] + columns[:, 6:]
     detail = tf.pad(rows[1:-1, 3:-3] * 9 - box, [[1, 1], [3, 3]])  # 13 times (image - base).
-    return _pixels(_float_rows(image) + tf.cast(detail, tf.float32) * ((factor - 1) / 13), image)
+    return _pixels(rows + detail * ((factor - 1) / 13), image)
 
 
 def _float_rows(image: tf.Tensor) -> tf.Tensor:

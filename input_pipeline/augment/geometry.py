@@ -21,8 +21,15 @@ def rotate(image: tf.Tensor, degrees: tf.Tensor) -> tf.Tensor:
 
 
 def shear_x(image: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
-    along = _centres(image.shape[0])
-    return _sample(image, along[:, None], (slope * along)[:, None] + along)
+    """Each row moves as a whole, and only a string can be cut at many places in one op."""
+    size = image.shape[0]
+    shifts = tf.cast(tf.floor(slope * _centres(size) + 0.5), tf.int32)
+    shifts = tf.clip_by_value(shifts, -size, size)
+    # A row's worth of grey on each side of every row. The pixels end the serialised tensor.
+    spaced = tf.pad(_rows(image), [[1, 0], [0, 3 * size]], constant_values=GREY)
+    starts_from_end = 3 * shifts + 6 * size * np.arange(-size, 0, dtype=np.int32)
+    rows = tf.strings.substr(tf.io.serialize_tensor(spaced), starts_from_end, [3 * size] * size)
+    return tf.reshape(tf.io.decode_raw(rows, tf.uint8), image.shape)
 
 
 def shear_y(image: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
@@ -45,11 +52,14 @@ def cut_out(
     """Covers the pixels within `reach` of (row, column) with grey, or with those of `fill`."""
     size = image.shape[0]
     start, end = (tf.clip_by_value(centre + side, 0, size) * [1, 3] for side in (-reach, reach))
-    rows = _rows(image)
-    cover = GREY if fill is None else tf.slice(_rows(fill), start, end - start)
-    change = tf.bitwise.bitwise_xor(tf.slice(rows, start, end - start), cover)
-    change = tf.pad(change, tf.stack([start, [size, 3 * size] - end], 1))
-    return tf.reshape(tf.bitwise.bitwise_xor(rows, change), image.shape)
+    extent = end - start
+    grey = tf.constant(GREY, tf.uint8)
+    cover = tf.fill(extent, grey) if fill is None else tf.slice(_rows(fill), start, extent)
+    heights, widths = tf.unstack(tf.stack([start, extent, [size, 3 * size] - end], 1))
+    above, band, below = tf.split(_rows(image), heights, num=3)
+    left, _, right = tf.split(band, widths, axis=1, num=3)
+    band = tf.concat([left, cover, right], 1)
+    return tf.reshape(tf.concat([above, band, below], 0), image.shape)
 
 
 def _rows(image: tf.Tensor) -> tf.Tensor:

@@ -15,12 +15,12 @@ _EXIF = int.from_bytes(b"Exif", "big")
 
 
 def decode(content: tf.Tensor) -> tf.Tensor:
-    return switch(_is_bare(content), [_decode_and_turn, _decode_as_stored], content)
+    return switch(_mentions_exif(content), [_decode_as_stored, _decode_and_turn], content)
 
 
 def is_upright(content: tf.Tensor) -> tf.Tensor:
     """Whether `content` is a JPEG that needs no turning, so that `decode_window` can take it."""
-    return switch(_is_bare(content), [_is_upright, _yes], content)
+    return switch(_mentions_exif(content), [_is_jpeg, _is_upright], content)
 
 
 def checked_shape(content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -49,20 +49,18 @@ def _decode_and_turn(content: tf.Tensor) -> tf.Tensor:
     return exif.turn_upright(_decode_as_stored(content), _orientation(content))
 
 
-def _is_bare(content: tf.Tensor) -> tf.Tensor:
-    """Most files hold the 16-byte JFIF segment and then their tables, so no metadata to search."""
-    found = tf.gather(header.octets(content, 22), [0, 1, 2, 3, 4, 5, 20, 21])
-    return tf.reduce_all(tf.equal(found, list(MAGIC + b"\xe0\x00\x10" + b"\xff\xdb")))
+def _mentions_exif(content: tf.Tensor) -> tf.Tensor:
+    """Searching the whole file for the name is quicker than walking through its segments."""
+    rest = tf.strings.regex_replace(content, r"Exif\x00\x00", "", replace_global=False)
+    return tf.strings.length(rest) < tf.strings.length(content)
 
 
-def _yes(content: tf.Tensor) -> tf.Tensor:
-    return tf.constant(True)
+def _is_jpeg(content: tf.Tensor) -> tf.Tensor:
+    return tf.equal(tf.strings.substr(content, 0, len(MAGIC)), MAGIC)
 
 
 def _is_upright(content: tf.Tensor) -> tf.Tensor:
-    return tf.equal(tf.strings.substr(content, 0, len(MAGIC)), MAGIC) & tf.equal(
-        _orientation(content), 1
-    )
+    return _is_jpeg(content) & tf.equal(_orientation(content), 1)
 
 
 def _orientation(content: tf.Tensor) -> tf.Tensor:
