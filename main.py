@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> int:
         if isinstance(call, str):
             print(call)
             return 0
-        console.set_up(call.flags.verbose, hasattr(call.command, "LONE_IMAGES"))
+        console.set_up(call.flags.verbose)
         # Whatever a library or a user's model prints must not get into the result.
         with contextlib.redirect_stdout(sys.stderr), console.explained_errors():
             result = call.command.run(call.flags, call.arguments)

@@ -58,8 +58,9 @@ def step_extras(setting: Setting) -> Report:
 
 def serving(setting: Setting) -> Report:
     """From JPEG bytes to the answer: our SavedModel, and timm with Pillow."""
+    as_a_server = ["env", "-u", "TF_ENABLE_ONEDNN_OPTS"]  # With TensorFlow's default, not ours.
     commands = {
-        "tputrain": _ours(setting, "serving", setting.photos),
+        "tputrain": [*as_a_server, *_ours(setting, "serving", setting.photos)],
         **_timms(setting, "timm", "serving", setting.photos),
     }
     results = turns.compete(commands, setting.rounds)

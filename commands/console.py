@@ -28,14 +28,13 @@ class _Handler(logging.Handler):
         tqdm.write(prefix + self.format(record), file=sys.stderr)  # Keeps progress bars whole.
 
 
-def set_up(verbose: bool, lone_images: bool = False) -> None:
+def set_up(verbose: bool) -> None:
     for name in _PACKAGES:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Handler()], False
         logger.setLevel(logging.DEBUG if verbose else logging.INFO)
-    # TensorFlow leaves oneDNN off on some processors where it is a third faster. But in 2.22 it
-    # can be hundreds of times slower for a batch of one, which some commands may meet.
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0" if lone_images else "1")
+    # TensorFlow leaves oneDNN off on some processors where it is a third faster.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     if verbose or not owns_process:
         return

@@ -8,7 +8,6 @@ from commands import Result, run_flags
 from hparams.errors import UserError
 
 ARGUMENTS = "FILE_OR_FOLDER..."
-LONE_IMAGES = True  # Its last batch may hold one image.
 
 
 def define(flags: FlagValues) -> None:

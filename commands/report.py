@@ -8,8 +8,6 @@ from commands import Result, run_flags
 from hparams.errors import UserError
 from tpu_utils import devices, storage
 
-LONE_IMAGES = True  # Its last batch may hold one image.
-
 
 def define(flags: FlagValues) -> None:
     run_flags.define_checkpoint(flags)

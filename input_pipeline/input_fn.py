@@ -23,8 +23,6 @@ Batch = tuple[Features, tf.Tensor]
 
 _MAX_HOSTS = 1 << 16
 _PREFETCHED_BYTES = 256 << 20
-# Nothing here branches on a tensor in Python, and AutoGraph would add half to the time of a build.
-_plain_python = tf.autograph.experimental.do_not_convert
 
 
 def input_fn(mode: str, params: Mapping[str, Any]) -> tf.data.Dataset:
@@ -63,7 +61,7 @@ def distributed(
     return strategy.distribute_datasets_from_function(for_host)
 
 
-@_plain_python
+@tf.autograph.experimental.do_not_convert
 def train_dataset(
     config: Config,
     source: Source,
@@ -112,7 +110,7 @@ def train_dataset(
     return _finished(dataset)
 
 
-@_plain_python
+@tf.autograph.experimental.do_not_convert
 def eval_dataset(
     config: Config, source: Source, *, batch_size: int, host: int = 0, num_hosts: int = 1
 ) -> tf.data.Dataset:

@@ -15,9 +15,6 @@ import tensorflow as tf
 
 from models import context
 
-# For code that branches on Python values only, whose conversion would slow every trace.
-plain_python = tf.autograph.experimental.do_not_convert
-
 
 def tf_variable(weight: Any) -> tf.Variable:
     """The tf.Variable inside Keras 3's variable, or inside Keras 2's casting wrapper."""
@@ -57,7 +54,7 @@ class BatchNorm(keras.layers.Layer):
         self.moving_mean = vector("moving_mean", "zeros", trainable=False)
         self.moving_variance = vector("moving_variance", "ones", trainable=False)
 
-    @plain_python
+    @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         step = context.current() if self.trainable else None
         moving = [tf_variable(self.moving_mean), tf_variable(self.moving_variance)]
@@ -148,7 +145,7 @@ class Dropout(keras.layers.Layer):
         self.rate = rate
         self.noise_shape = tuple(noise_shape) if noise_shape else None
 
-    @plain_python
+    @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         step = context.current()
         if step is None or not training:

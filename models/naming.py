@@ -12,11 +12,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from models.layers import plain_python
 
-
-@plain_python
+@tf.autograph.experimental.do_not_convert
 def weights_by_name(model: keras.Model) -> dict[str, Any]:
     """`LAYER/WEIGHT` for each Keras weight. Nested models add nothing to a name."""
     named = {}

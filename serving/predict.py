@@ -14,7 +14,7 @@ from hparams.errors import UserError
 from input_pipeline import files, images
 from serving import versions
 from tpu_utils import checkpoints, progress, storage
-from training import outputs
+from training import lone_images, outputs
 
 Prediction = dict[str, Any]
 _BATCH = 32
@@ -33,7 +33,7 @@ def predict(export_dir: str, paths: Sequence[str], top_k: int = 1) -> list[Predi
             batch = rows[start : start + _BATCH]
             readable = [(row, content) for row in batch if (content := _content(row))]
             if readable:
-                answers = classify(image_bytes=tf.constant([content for _, content in readable]))
+                answers = lone_images.paired(classify, [content for _, content in readable])
                 columns = answers["classes"].numpy(), answers["probabilities"].numpy()
                 for (row, _), best, probabilities in zip(readable, *columns, strict=True):
                     row |= _answer(best, probabilities, names, top_k)

@@ -131,7 +131,8 @@ def test_predict_takes_any_format_and_keeps_names_as_text(trained, files, tmp_pa
     good, bad = outcome.json["predictions"]
     (expected,) = answer(version, files[:1])["probabilities"]
     assert (good["class"], good["class_name"]) == (expected.argmax(), names[expected.argmax()])
-    assert [row["probability"] for row in good["top_k"]] == pytest.approx(sorted(expected)[::-1])
+    ranked = [row["probability"] for row in good["top_k"]]
+    assert ranked == pytest.approx(sorted(expected)[::-1], abs=1e-6)
     assert bad.keys() == {"file", "error"} and "truncated" in bad["error"]
     with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
         cells = {row["class_name"] for row in csv.DictReader(file)}

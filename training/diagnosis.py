@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import statistics
@@ -15,7 +16,7 @@ from hparams import Config, overrides
 from input_pipeline.normalization import normalize
 from input_pipeline.source import Source
 from models import context
-from training import examples, plan
+from training import examples, lone_images, plan
 from training.metrics import Scores
 from training.state import restored_model
 
@@ -96,9 +97,9 @@ def _cause(config: Config, source: Source, prefix: str, gain: float) -> str:
 def _with_batch_statistics(config: Config, prefix: str) -> Callable[[np.ndarray], tf.Tensor]:
     model = restored_model(config, prefix)
 
-    def classify(images: np.ndarray) -> tf.Tensor:
+    def classify(images: tf.Tensor) -> tf.Tensor:
         with context.entered(context.Context(config.train.seed, step=0)):
             pixels = normalize(tf.cast(images, tf.float32), config.model.normalization)
             return model(pixels, training=True)
 
-    return classify
+    return functools.partial(lone_images.paired, classify)

@@ -16,7 +16,7 @@ from input_pipeline.input_fn import eval_steps
 from input_pipeline.source import Source
 from tpu_utils import checkpoints, progress, storage
 from tpu_utils.runtime import Device
-from training import diagnosis, metrics, plan, summaries
+from training import diagnosis, lone_images, metrics, plan, summaries
 from training import engine as engines
 from training.metrics import Scores
 from training.runs import Run
@@ -37,6 +37,7 @@ def evaluate(
     split = source.eval
     assert split is not None
     steps = eval_steps(config, split, device.hosts)
+    lone_images.warn(device, "eval.batch_size", config.eval.batch_size)
     with progress.bar("Evaluating", steps, "step", leave=False, delay=5) as bar:
 
         def advance(count: int) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -10,7 +11,7 @@ import tensorflow as tf
 from hparams import Config, overrides
 from input_pipeline.input_fn import eval_dataset
 from input_pipeline.source import Source
-from training import metrics, plan
+from training import lone_images, metrics, plan
 from training.state import restored_model
 
 BATCH_SIZE = 32
@@ -31,4 +32,5 @@ def classifier(config: Config, prefix: str) -> Callable[[np.ndarray], tf.Tensor]
     config = plan.portable(config)
     model = restored_model(config, prefix)
     images = tf.TensorSpec([None, config.eval.isize, config.eval.isize, 3], tf.uint8)
-    return tf.function(lambda x: metrics.forward(config, model, x), [images], autograph=False)
+    forward = tf.function(lambda x: metrics.forward(config, model, x), [images], autograph=False)
+    return functools.partial(lone_images.paired, forward)

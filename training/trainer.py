@@ -12,7 +12,7 @@ from hparams.errors import Interrupted, UserError
 from tpu_utils import access, checkpoints, guards, storage
 from tpu_utils.claim import Claim, claimed
 from tpu_utils.runtime import Device
-from training import diagnosis, evaluator, initial, stages, summaries
+from training import diagnosis, evaluator, initial, lone_images, stages, summaries
 from training import engine as engines
 from training.metrics import Scores
 from training.monitor import Monitor
@@ -29,6 +29,8 @@ def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
     _log.info("%s", describe(plan))
     if plan.source.eval is None:
         _log.warning("The data has no validation or test split, so the run is not evaluated.")
+    to_a_pass = plan.config.train.batch_size // plan.config.train.grad_accum_steps
+    lone_images.warn(device, "train.batch_size", to_a_pass)
     engine = engines.for_device(device, plan.source)
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(guards.stop_requests())

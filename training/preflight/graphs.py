@@ -29,7 +29,8 @@ def cpu_step(plan: Plan, device: Device, run: Run | None) -> Iterator[Check]:
     """Starts from the weights that the run would start from."""
     train = plan.config.train
     passes = train.grad_accum_steps
-    size = min(train.batch_size // device.replicas, math.ceil(_CPU_BATCH / passes) * passes)
+    to_a_pass = max(math.ceil(_CPU_BATCH / passes), 2)  # See training/lone_images.py.
+    size = min(train.batch_size // device.replicas, to_a_pass * passes)
     config = overrides.apply(plan.config, {"runtime.mixed_precision": False})
     config = on_device(config, Device("strategy"))
     state = initial.state(config, plan.weights)
