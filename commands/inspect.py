@@ -1,7 +1,7 @@
 """Counts a data set by split and class, and finds its problems.
 
 Reads every record and decodes every image. Exits with 2 if a problem would end a run.
-With --preview, give it the flags that `train` will get.
+With --preview, give it `train`'s data, model and recipe flags.
 """
 
 from __future__ import annotations

@@ -181,10 +181,14 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def parse_yaml(text: str, origin: str) -> dict[str, Any]:
+    # YAML refuses most tabs, and takes the no-break spaces of a pasted text for letters.
+    text = re.sub(r"(?m)(^|[:,-])\s+", lambda gap: gap[0].replace("\xa0", " "), text)
     try:
-        values = yaml.load(text.expandtabs(4), _TextLoader) or {}  # YAML refuses most tabs.
+        values, *more = [*filter(None, yaml.load_all(text.expandtabs(4), _TextLoader))] or [{}]
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+    if more:
+        raise UserError(f"{origin} holds several documents. Remove the `---` lines between them.")
     if not isinstance(values, Mapping):
         raise UserError(f"{origin} must hold sections of `key: value` lines, such as `train:`.")
     return typed(values)

@@ -49,6 +49,14 @@ def engine(request):
     return request.param
 
 
+@pytest.fixture
+def logged(monkeypatch):
+    """The messages logged so far, wherever an earlier command has pointed the loggers."""
+    messages = []
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: messages.append(r.getMessage()))
+    return messages
+
+
 @pytest.fixture(scope="session")
 def real_data(tmp_path_factory):
     """Gives a file of $TPUTRAIN_TEST_DATA, or the unpacked folder of NAME.tar.gz."""

@@ -95,6 +95,13 @@ def test_any_text_gives_labels_or_a_message(listing, pieces):
         "Bild;Art\nA.JPG;x\nB.JPG;y",
         "id,breed\na,x\nb,y",
         ",image,notes,class\n0,a.jpg,fine,x\n1,b.jpg,,y",
+        ",filename,species\n7,a.jpg,x\n3,b.jpg,y",
+        "file,species,split\na.jpg,x,train\nb.jpg,y,test",
+        "file,group\na.jpg,x\nb.jpg,y",
+        "file,class_id,class_name\na.jpg,4,x\nb.jpg,2,y",
+        "filename, x, y\na.jpg, 1, 0\nb.jpg,,1.0",
+        "file,label\na.jpg,x;\nb.jpg,[y]",
+        'file,label,notes\na.jpg,x,"two\nlines"\nb.jpg,y,',
         "file,label\na.jpg,x\nfile,label\nb.jpg,y\nb.jpg,y",
     ],
 )
@@ -112,9 +119,36 @@ def test_spellings_of_an_id():
     assert [as_number(cell) for cell in cells] == [30, 30, 30, 30, None, None]
 
 
-def test_row_numbers_are_not_taken_for_numbered_files(listing):
-    found = listing(",id,label\n0,1,x\n1,0,y", names=["0.jpg", "1.jpg"])
+@pytest.mark.parametrize("header", [",id", "id,image_id", "ID,image"])
+def test_row_numbers_are_not_taken_for_numbered_files(listing, header):
+    found = listing(f"{header},label\n0,1,x\n1,0,y", names=["0.jpg", "1.jpg"])
     assert labels(found) == {"0.jpg": ["y"], "1.jpg": ["x"]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label_0,label_1,label_2\na.jpg,0,0,1\nb.jpg,1,0,0",
+        'file,label\na.jpg,"[0, 0, 1]"\nb.jpg,"[1, 0, 0]"',
+        "file,label\na.jpg,[0. 0. 1.]\nb.jpg,[1. 0. 0.]",
+        "file,label\na.jpg,0 0 1\nb.jpg,1 0 0",
+        "file;label\na.jpg;2,0\nb.jpg;0,0",
+    ],
+)
+def test_one_hot_rows_and_decimal_commas_give_ids(listing, text):
+    assert labels(listing(text)) == {"a.jpg": ["2"], "b.jpg": ["0"]}
+
+
+@pytest.mark.parametrize(
+    "text, warning",
+    [
+        ("file,tags\na.jpg,clear primary\nb.jpg,clear", "'clear primary' is taken as one class"),
+        ("file,label,dataset\na.jpg,x,train\nb.jpg,y,test", "names splits in dataset"),
+    ],
+)
+def test_what_may_be_meant_otherwise_is_warned_of(listing, logged, text, warning):
+    listing(text)
+    assert any(warning in message for message in logged)
 
 
 @pytest.mark.parametrize(
@@ -124,6 +158,11 @@ def test_row_numbers_are_not_taken_for_numbered_files(listing):
         ("file,label\na.jpg,x; y", (), ["x", "y"]),
         ("file,label\na.jpg,x\na.jpg,y", (), ["x", "y"]),
         ("file,label1,label2\na.jpg,x,y\nb.jpg,x,", (), ["x", "y"]),
+        ("file,label\na.jpg,x;y;", (), ["x", "y"]),
+        ("file,label\na.jpg,['x' 'y z']", (), ["x", "y z"]),
+        ("file;label\na.jpg;[np.str_('x'), np.str_('y, z')]", (), ["x", "y, z"]),
+        ('file,label\na.jpg,"[x, y z]"', (), ["x", "y z"]),
+        ("file,label\na.jpg,0 1\nb.jpg,1", (), ["0", "1"]),
         ("file,label\na.jpg,3 5", (), ["3", "5"]),
         ("file,label\na.jpg,\"['x', 'y']\"", (), ["x", "y"]),
         ('file,labels\na.jpg,"x, y"', (), ["x", "y"]),
@@ -156,6 +195,10 @@ def test_rows_and_images_without_a_partner_are_listed(listing):
         ("file,label,split\na.jpg,x,later", "line 2: the split"),
         ("file,label\na.jpg,x\nb.jpg,x,y", "line 3: this row does not fit"),
         ('file,label\na.jpg,"x\nb.jpg,y', "line 2: .* quote"),
+        ('file,label,notes\na.jpg,x,"big\nb.jpg,y,', "line 2: .* quote"),
+        ("file,split\na.jpg,train\nb.jpg,test", "line 2: cannot tell"),
+        (",file\n0,a.jpg\n1,b.jpg", "line 2: cannot tell"),
+        ("file,class_id,category\na.jpg,1,x\nb.jpg,2,x", "line 2: cannot tell"),
         ("a.jpg,x,2\nb.jpg,y,3", "line 1: cannot tell"),
         ("file,label\ntrain/a.jpg,x\ntest/a.jpg,y", "line 3: .* both lead"),
         ("file,label\nz.jpg,x\nw.jpg,y", "line 2: .* not an image"),

@@ -62,6 +62,8 @@ CLEAN = "train:\n  lr_base: 0.001\n  epochs: 6\ndata:\n  flip: false\n  class_na
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("  ", "\t").encode(),
         CLEAN.replace(": 6", ":\t6\t# six").encode(),
+        CLEAN.replace(" ", "\xa0").encode(),
+        f"---\n{CLEAN}---\n".encode(),
         f"---\n# Mine\n{CLEAN}eval:\n...\n".encode(),
         CLEAN.replace("0.001", "1e-3").replace("false", "Off").replace("'007'", "007").encode(),
         b"train.lr_base: '0.001'\ntrain.epochs: 6.0\ndata: {flip: no, class_names: no|007}",
@@ -84,6 +86,7 @@ def test_ordinary_spellings_of_yaml(content, tmp_path):
     ("content", "message"),
     [
         (b"train:\n  epochs: 1\ntrain:\n  seed: 2\n", "line 3 repeats 'train'"),
+        (b"train.seed: 1\n---\ntrain.seed: 2\n", "several documents"),
         (b"- train\n", "sections"),
         (b"train: {epochs: [", "not valid YAML"),
         (b"train: !!python/object/apply:os.getcwd []", "not valid YAML"),

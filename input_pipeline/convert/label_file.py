@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import dataclasses
 import logging
@@ -11,24 +10,20 @@ from collections.abc import Collection
 
 from hparams.errors import UserError
 from input_pipeline.class_names import tidy
+from input_pipeline.convert import cells as label_cells
 from input_pipeline.convert import table as tables
-from input_pipeline.convert.classes import as_number
 from input_pipeline.convert.file_index import FileIndex, spelling
 from input_pipeline.convert.listing import Example, Listing, Skipped, some, split_named
 from input_pipeline.files import File, printable, read_text
 from input_pipeline.images import has_image_name
 
 _log = logging.getLogger(__name__)
-_NO_VALUE = {
-    *("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "-"),
-    *("#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"),  # A spreadsheet's.
-}
 
 
 def read(path: str, images: list[File], class_names: Collection[str] = ()) -> Listing:
     text, index = read_text(path), FileIndex(images)
     if table := tables.find(text, path, index):
-        listing = _from_table(table, path, index, set(class_names))
+        listing = _from_table(table, path, index, label_cells.labels(table, path, class_names))
     else:
         listing = _from_lines(text, path, images)
     if not listing.examples:
@@ -38,21 +33,20 @@ def read(path: str, images: list[File], class_names: Collection[str] = ()) -> Li
     return Listing(_with_folder_splits(listing.examples), listing.skipped + unlisted)
 
 
-def _from_table(table: tables.Table, path: str, index: FileIndex, names: set[str]) -> Listing:
-    cells_seen = {row.cells[column] for row in table.rows for column in table.labels}
-    meanings = {cell: _labels(cell, names, cells_seen, table.plural) for cell in cells_seen}
+def _from_table(
+    table: tables.Table, path: str, index: FileIndex, of_rows: list[list[str]]
+) -> Listing:
     examples: dict[str, Example] = {}
     spellings: dict[str, str] = {}
     skipped = []
-    for line, cells in table.rows:
+    for row, labels in zip(table.rows, of_rows, strict=True):
+        line, cells = row
         origin, name = f"{path}, line {line}", cells[table.file]
-        if any("\n" in cells[column] for column in (table.file, *table.labels)):
-            raise UserError(f"{origin}: a cell runs over several lines. Is a quote missing?")
+        _check_quotes(row, table, index, origin)
         found = index.find(name)
         if len(found) > 1:
             paths = printable(some([file.name for file in found]))
             raise UserError(f"{origin}: {name} could be any of {paths}. Write its whole path.")
-        labels = tuple(label for column in table.labels for label in meanings[cells[column]])
         if not name and not labels:  # A row of units or totals.
             continue
         if not found or not labels:
@@ -68,7 +62,7 @@ def _from_table(table: tables.Table, path: str, index: FileIndex, names: set[str
         extras = {role: cells[column] for role, column in table.optional.items()}
         example = Example(
             file,
-            labels,
+            tuple(labels),
             _split(extras["split"], origin) if "split" in extras else None,
             _weight(extras.get("weight", ""), origin),
             extras.get("group", ""),
@@ -79,24 +73,14 @@ def _from_table(table: tables.Table, path: str, index: FileIndex, names: set[str
     return Listing([examples[name] for name in sorted(examples)], skipped)
 
 
-def _labels(cell: str, names: set[str], cells_seen: set[str], plural: bool) -> list[str]:
-    """`|` and `;` always part labels. Commas and spaces also occur inside names, so they part
-    them only on some evidence."""
-    if cell in names:
-        return [cell]
-    if cell in _NO_VALUE:
-        return []
-    if cell.startswith("["):  # A list, as pandas writes one.
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return [tidy(str(label)) for label in ast.literal_eval(cell)]
-    separators = {"[|;]": None, ",": None if plural else names or cells_seen, r"\s": names}
-    for separator, known in separators.items():
-        parts = [part.strip() for part in re.split(separator, cell) if part.strip()]
-        if len(parts) > 1 and all(
-            known is None or part in known or as_number(part) is not None for part in parts
-        ):
-            return parts
-    return [cell]
+def _check_quotes(row: tables.Row, table: tables.Table, index: FileIndex, origin: str) -> None:
+    """Only a cell that is not used may have several lines, and it may not swallow other rows."""
+    later_lines = "\n".join(cell.partition("\n")[2] for cell in row.cells)
+    words = re.split(r'[\n,;\t|"]', later_lines)
+    if any("\n" in row.cells[column] for column in (table.file, *table.labels)) or any(
+        has_image_name(word) and index.find(word) for word in words
+    ):
+        raise UserError(f"{origin}: a cell runs over several lines. Is a quote missing?")
 
 
 def _weight(cell: str, origin: str) -> float:

@@ -12,8 +12,9 @@ from typing import NamedTuple
 
 from hparams.errors import UserError
 from input_pipeline.class_names import tidy
+from input_pipeline.convert.classes import as_number
 from input_pipeline.convert.file_index import FileIndex
-from input_pipeline.convert.listing import some
+from input_pipeline.convert.listing import some, split_named
 from input_pipeline.images import has_image_name
 
 _log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ class Table:
     labels: list[int]
     optional: dict[str, int]  # The weight, group and split columns that it has.
     plural: bool  # The header says that a cell may hold several labels.
+    class_titles: list[str]  # If each label column is one class's, and holds a 0 or a 1.
 
 
 def role(header: str) -> str | None:
@@ -90,7 +92,7 @@ def _rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
 def _shape(text: str, path: str, index: FileIndex) -> tuple[str, int] | None:
     """The delimiter and the column with which the most different images are named."""
     named: dict[tuple[str, int], set[str]] = {}
-    titled = set()
+    titled: dict[tuple[str, int], int] = {}
     for delimiter in _DELIMITERS:
         if delimiter == " " and named:  # A last resort, since names and labels hold spaces too.
             break
@@ -99,11 +101,11 @@ def _shape(text: str, path: str, index: FileIndex) -> tuple[str, int] | None:
                 if index.find(cell):
                     named.setdefault((delimiter, column), set()).add(cell)
                 elif role(cell) == "file":
-                    titled.add((delimiter, column))
+                    titled[delimiter, column] = 1 if cell.lower() == "id" else 2
 
-    def evidence(shape: tuple[str, int]) -> tuple[int, bool, int]:
+    def evidence(shape: tuple[str, int]) -> tuple[int, int, int]:
         # With images called 1.jpg, 2.jpg and so on, row numbers and class ids fit too.
-        return sum(map(has_image_name, named[shape])), shape in titled, len(named[shape])
+        return sum(map(has_image_name, named[shape])), titled.get(shape, 0), len(named[shape])
 
     return max(named, key=evidence, default=None)
 
@@ -130,29 +132,64 @@ def _split_off_header(
 
 
 def _with_columns(rows: list[Row], titles: list[str], file_column: int, path: str) -> Table:
-    filled = [c for c in range(len(titles)) if c != file_column and any(r.cells[c] for r in rows)]
-    roles = {column: role(titles[column]) for column in filled}
-    labels = [column for column in filled if roles[column] == "label"]
-    # A label column that was left empty must not hand its part to the weights.
-    labels = labels or [c for c, title in enumerate(titles) if role(title) == "label"][:1]
-    if not labels and len(filled) == 1:
-        labels = filled
-    if len(labels) > 1 and not all(titles[column][-1].isdigit() for column in labels):
-        labels = [column for column in labels if titles[column].lower() in ("label", "labels")]
-        labels = labels if len(labels) == 1 else []
+    columns = {c: [row.cells[c] for row in rows] for c in range(len(titles)) if c != file_column}
+    filled = {
+        column: cells
+        for column, cells in columns.items()
+        if any(cells) and not (any(titles) and not titles[column] and _counts_rows(cells))
+    }
+    labels = _label_columns(filled, titles)
+    class_titles = []
+    if not labels and len(marks := _mark_columns(filled, titles)) > 1:
+        labels, class_titles = marks, [titles[column] for column in marks]
     if not labels:
         line = max(rows, key=lambda row: sum(map(bool, row.cells))).line
         raise UserError(
             f"{path}, line {line}: cannot tell which column holds the labels. Put a header above "
             "the rows, with one column called `label`; others may be file, weight, group and split."
         )
+    others = [column for column in filled if column not in labels]
     optional = {
         name: column
-        for column, name in roles.items()
-        if name in ("weight", "group", "split") and column not in labels
+        for column in others
+        if (name := role(titles[column])) in ("weight", "group", "split")
     }
-    if unused := [c for c in filled if c not in (*labels, *optional.values())]:
-        names = [titles[column] or f"column {column + 1}" for column in unused]
-        _log.info("Not using these columns of %s: %s.", path, some(names))
+    unused = {c: titles[c] or f"column {c + 1}" for c in others if c not in optional.values()}
+    if unused:
+        _log.info("Not using these columns of %s: %s.", path, some(list(unused.values())))
+    for column, name in unused.items():
+        if "split" not in optional and all(map(split_named, set(filled[column]))):
+            _log.warning("%s names splits in %s. To keep them, title it `split`.", path, name)
     plural = titles[labels[0]].lower() in ("labels", "tags", "classes", "categories", "targets")
-    return Table(rows, file_column, labels, optional, plural)
+    return Table(rows, file_column, labels, optional, plural, class_titles)
+
+
+def _counts_rows(cells: list[str]) -> bool:
+    """As the index does that pandas writes, also after some rows have been dropped or moved."""
+    return all(cell.isdecimal() for cell in cells) and len(set(cells)) == len(cells)
+
+
+def _label_columns(filled: dict[int, list[str]], titles: list[str]) -> list[int]:
+    titled = [column for column in filled if role(titles[column]) == "label"]
+    if len(titled) == 1 or titled and all(titles[column][-1].isdigit() for column in titled):
+        return titled
+    if titled:
+        plain = [column for column in titled if titles[column].lower() in ("label", "labels")]
+        # Of `class_id` and `class_name`, the names, if the two say the same.
+        worded = [column for column in titled if None in map(as_number, set(filled[column]))]
+        combinations = set(zip(*map(filled.__getitem__, titled), strict=True))
+        agree = all(len(set(filled[column])) == len(combinations) for column in titled)
+        return plain if len(plain) == 1 else worded if len(worded) == 1 and agree else []
+    # A label column that was left empty must not hand its part to another.
+    if empty := [column for column, title in enumerate(titles) if role(title) == "label"]:
+        return empty[:1]
+    free = [column for column in filled if not role(titles[column])]
+    if len(filled) == 1:  # Such as `group`, which may well be a class.
+        free = [column for column in filled if role(titles[column]) not in ("split", "weight")]
+    return free if len(free) == 1 else []
+
+
+def _mark_columns(filled: dict[int, list[str]], titles: list[str]) -> list[int]:
+    free = [column for column in filled if titles[column] and not role(titles[column])]
+    cells = {cell for column in free for cell in filled[column] if cell}
+    return free if set(map(as_number, cells)) <= {0, 1} else []
