@@ -11,11 +11,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+import tensorflow as tf
 
 from hparams.config import Config
 from hparams.errors import UserError
 from input_pipeline import limits
 from input_pipeline.convert.listing import some
+from input_pipeline.decode import decode
 from input_pipeline.source import RecordFormat
 from input_pipeline.sources import findings as reading
 from input_pipeline.sources import labels, layout
@@ -23,10 +25,10 @@ from input_pipeline.sources.catalog import Catalog, File, Selection
 from input_pipeline.sources.findings import Finding
 from input_pipeline.sources.locate import find_catalog
 from input_pipeline.sources.scan import Visitor
-from input_pipeline.sources.tfds_folders import NotPrepared
 from tpu_utils import buckets
 
 _SAMPLED_IMAGES = 64  # To a file.
+_decode_in_graph = tf.function(decode, [tf.TensorSpec([], tf.string)], autograph=False)
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,7 @@ def audit(config: Config, *, sample: bool = False) -> Report:
         return _audit(find_catalog(config.data, download=False), config, sample)
     except UserError as error:
         cause, _, fix = str(error).partition(". ")
-        kind = "unprepared" if isinstance(error, NotPrepared) else "unusable"
-        return Report(problems=(Problem("error", kind, cause + "." * bool(fix), fix),))
+        return Report(problems=(Problem("error", "unusable", cause + "." * bool(fix), fix),))
 
 
 def _audit(catalog: Catalog, config: Config, sample: bool) -> Report:
@@ -159,6 +160,8 @@ class _Images:
         try:
             image.draft(None, (1, 1))  # Reads all of a JPEG, with an eighth of the arithmetic.
             image.load()
+            if image.format not in ("JPEG", "MPO", "PNG"):  # Pillow takes more BMPs than the graph.
+                _decode_in_graph(content)
         except Exception:  # Pillow's decoders raise errors of every kind.
             return None
         return size

@@ -132,8 +132,9 @@ def test_cutout_greys_a_square_that_scales_with_the_image(size, row, column, box
     assert np.array_equal(applied("Cutout", noise(size), 10, column * size + row), expected)
 
 
-def test_skip_leaves_the_image_alone():
-    assert np.array_equal(applied(None, noise(33), 15), noise(33))
+@pytest.mark.parametrize(("name", "magnitude"), [(None, 15), ("Cutout", 0)])
+def test_what_leaves_the_image_alone(name, magnitude):
+    assert np.array_equal(applied(name, noise(33), magnitude), noise(33))
 
 
 def augmented(count, **settings):

@@ -191,7 +191,7 @@ def test_a_set_is_prepared_by_train_but_not_by_an_audit(tmp_path, monkeypatch):
 
     settings = "data.ds_name=tfds:drawn_pictures"
     [problem] = audit(shards.config(tmp_path, settings), sample=True).problems
-    assert problem.kind == "unprepared" and "tfds build drawn_pictures" in problem.fix
+    assert "tfds build drawn_pictures" in problem.fix
     assert not list(tmp_path.iterdir())
     assert opened(tmp_path, settings).train.class_counts == (3, 2)
     assert audit(shards.config(tmp_path, settings), sample=True).ok

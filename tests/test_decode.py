@@ -54,6 +54,12 @@ def bmp(depth, rows, width, *, top_down=False, masks=(), palette=b"", compressio
     return b"BM" + struct.pack("<I4xI", 14 + len(info + pixels), 14 + len(info)) + info + pixels
 
 
+def exif_last(png):
+    start = png.index(b"eXIf") - 4
+    end = start + 12 + int.from_bytes(png[start : start + 4], "big")
+    return png[:start] + png[end:-12] + png[start:end] + png[-12:]
+
+
 def on_larger_canvas(gif):
     frame = gif.index(b",\0\0\0\0" + struct.pack("<2H", 13, 11))
     place = b"," + struct.pack("<2H", 3, 2)
@@ -83,6 +89,7 @@ DRAWN = {
     "png with a clear palette": saved(picture("P"), "PNG", transparency=bytes(range(200))),
     "png of 2 bits, clear": saved(picture("RGB").quantize(4), "PNG", bits=2, transparency=1),
     "png turned": saved(picture("RGB"), "PNG", exif=turned(8)),
+    "png turned late": exif_last(saved(picture("RGB"), "PNG", exif=turned(6))),
     "gif": saved(picture("P"), "GIF", interlace=False),
     "gif interlaced": saved(picture("P").resize((30, 40)), "GIF", interlace=True),
     "gif clear": saved(picture("RGB").quantize(8), "GIF", transparency=3, comment=b"x" * 600),

@@ -16,6 +16,7 @@ from input_pipeline.sources import findings
 from models.context import Context
 from tests import shards
 from tests.conftest import tputrain
+from tests.test_decode import bmp
 from tpu_utils.runtime import Device
 from training import plan
 
@@ -61,6 +62,21 @@ def test_every_kind_of_problem_is_found(tmp_path, mode, monkeypatch):
         "duplicate": "warning: The train and validation splits have 1 of their images in common, "
         f"such as record 3 of {tmp_path}/train-0-of-2 and record 0 of {tmp_path}/val-0-of-1.",
     }
+
+
+def test_a_bmp_that_only_pillow_decodes(tmp_path):
+    rows, plain = shards.rows([0, 1, 0]), shards.picture(0, format="BMP")
+    run_length = bmp(8, np.uint8([[2, 7, 0, 1]]), 2, palette=bytes(1024), compression=1)
+    assert Image.open(io.BytesIO(run_length)).getpixel((1, 0)) == 7
+    rows[1]["image"], rows[2]["image"] = plain, run_length
+    shards.write(tmp_path / "train-0", rows)
+    assert problems(tmp_path)["undecodable"].endswith("in these records: 2.")
+
+
+def test_a_setting_for_another_kind_of_data_is_warned_of(tmp_path, logged):
+    shards.converted(tmp_path, train=[[0, 1, 2]])
+    shards.opened(tmp_path, "data.splits.train.tfds_split=train[:10%]")
+    assert "data.splits.train.tfds_split has no effect on this kind of data." in logged
 
 
 def test_a_class_to_a_file_is_sorted_but_a_rare_class_is_not(tmp_path):

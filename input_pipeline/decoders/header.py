@@ -35,6 +35,11 @@ def unpack(layout: str, content: tf.Tensor, offset: tf.Tensor | None = None) -> 
     return tf.unstack(tf.reduce_sum(digits * tf.constant(places, tf.int64), 0), len(places[0]))
 
 
+def mentions(content: tf.Tensor, name: str) -> tf.Tensor:
+    """Whether the regex `name` occurs anywhere. That is quicker to learn than by a `walk`."""
+    return length(tf.strings.regex_replace(content, name, "", False)) < length(content)
+
+
 def walk(start: tf.Tensor, stride: Callable[[tf.Tensor], tf.Tensor], most: int = 4096) -> tf.Tensor:
     """Goes from block to block, to the first whose `stride` is 0. Real metadata has far fewer
     blocks than `most`."""

@@ -11,16 +11,18 @@ MAGIC = b"\xff\xd8\xff"
 _DCT = "INTEGER_ACCURATE"  # As Pillow; the default is over a grey level away, and no faster.
 _RATIOS = (1, 2, 4, 8)
 _APP0, _APP1, _APP15, _COMMENT, _PADDING = 0xFFE0, 0xFFE1, 0xFFEF, 0xFFFE, 0xFFFF
+_EXIF_NAME = r"Exif\x00\x00"
 _EXIF = int.from_bytes(b"Exif", "big")
 
 
 def decode(content: tf.Tensor) -> tf.Tensor:
-    return switch(_mentions_exif(content), [_decode_as_stored, _decode_and_turn], content)
+    has_exif = header.mentions(content, _EXIF_NAME)
+    return switch(has_exif, [_decode_as_stored, _decode_and_turn], content)
 
 
 def is_upright(content: tf.Tensor) -> tf.Tensor:
     """Whether `content` is a JPEG that needs no turning, so that `decode_window` can take it."""
-    return switch(_mentions_exif(content), [_is_jpeg, _is_upright], content)
+    return switch(header.mentions(content, _EXIF_NAME), [_is_jpeg, _is_upright], content)
 
 
 def checked_shape(content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
@@ -47,12 +49,6 @@ def _decode_as_stored(content: tf.Tensor) -> tf.Tensor:
 
 def _decode_and_turn(content: tf.Tensor) -> tf.Tensor:
     return exif.turn_upright(_decode_as_stored(content), _orientation(content))
-
-
-def _mentions_exif(content: tf.Tensor) -> tf.Tensor:
-    """Searching the whole file for the name is quicker than walking through its segments."""
-    rest = tf.strings.regex_replace(content, r"Exif\x00\x00", "", replace_global=False)
-    return tf.strings.length(rest) < tf.strings.length(content)
 
 
 def _is_jpeg(content: tf.Tensor) -> tf.Tensor:

@@ -48,6 +48,7 @@ class Catalog(abc.ABC):
     class_names: tuple[str, ...] | None = None  # None where only the records can tell.
     text_key: str | None = None  # The feature in which each record names its class.
     needs_scan = False  # Whether the format is incomplete until the records have been read.
+    idle_split_keys: tuple[str, ...]  # Those of `data.splits.*` that are for another kind of data.
 
     @abc.abstractmethod
     def stored_splits(self) -> list[str]:
@@ -98,6 +99,7 @@ class FileCatalog(Catalog):
 
     files: dict[str, File]  # By path under the folder.
     members: dict[str, list[str]]  # Those paths, for each stored split.
+    idle_split_keys = ("tfds_split",)
 
     def stored_splits(self) -> list[str]:
         return list(self.members)

@@ -26,17 +26,22 @@ def open_source(
     Reads only `config.data`, `config.train.split` and `config.eval.split`.
     """
     catalog = find_catalog(config.data, download=download)
+    names = {"train": config.train.split or "train", "eval": config.eval.split or "eval"}
     chosen = {}
     if train:
-        chosen["train"] = _required(catalog, config.train.split or "train")
+        chosen["train"] = _required(catalog, names["train"])
     if eval and (config.eval.split or not train):
-        chosen["eval"] = _required(catalog, config.eval.split or "eval")
+        chosen["eval"] = _required(catalog, names["eval"])
     elif eval and (selection := catalog.select("eval")):
         chosen["eval"] = selection
     elif eval and config.data.splits.eval.files:
         say(catalog.no_such_split("eval"), logging.WARNING)
 
-    totals = {"train": catalog.split_config(config.train.split or "train").num_images, "eval": None}
+    for name, key in itertools.product([names[role] for role in chosen], catalog.idle_split_keys):
+        if getattr(catalog.split_config(name), key):
+            say(f"data.splits.{name}.{key} has no effect on this kind of data.", logging.WARNING)
+
+    totals = {"train": catalog.split_config(names["train"]).num_images, "eval": None}
     if config.data.splits.eval.num_images:
         say("data.splits.eval.num_images has no effect: the split is counted.", logging.WARNING)
     found = {role: _examine(catalog, chosen[role], totals[role]) for role in chosen}

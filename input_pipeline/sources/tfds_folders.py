@@ -18,10 +18,6 @@ _PUBLIC_BUCKET = "gs://tfds-data/datasets"
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 
 
-class NotPrepared(UserError):
-    """A TFDS set that would have to be downloaded first."""
-
-
 def find(data: DataConfig, beside_records: bool) -> str | None:
     """`data_dir` may be the set's own folder, or any above it up to TFDS's root."""
     folder = data.data_dir
@@ -51,7 +47,7 @@ def find(data: DataConfig, beside_records: bool) -> str | None:
 def prepare(data: DataConfig, download: bool) -> str:
     name, root = data.tfds_name, _root(data)
     if not download:
-        raise NotPrepared(
+        raise UserError(
             f"The TFDS set {name} is not prepared in {root}. Run `tfds build {name} "
             f"--data_dir={root}`, or `tputrain train`, which downloads it."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from hparams.config import DataConfig, SplitConfig
 from hparams.errors import UserError
 from input_pipeline.source import RecordFormat, Shard, Split
 from input_pipeline.sources import layout
-from input_pipeline.sources.catalog import Catalog, File, Selection
+from input_pipeline.sources.catalog import Catalog, File, Selection, say
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class TfdsSplit(Split):
 
 
 class Prepared(Catalog):
+    idle_split_keys = ("files", "slice")
+
     def __init__(self, folder: str, data: DataConfig) -> None:
         self.folder, self.data, self._info = folder, data, _info(folder)
         if data.tfds_name and self._info.name != data.tfds_name.split(":")[0].split("/")[0]:
@@ -43,6 +46,9 @@ class Prepared(Catalog):
                 f"{folder} holds {self._info.file_format.value} files. Prepare it again with "
                 f"`tfds build {self._info.name} --file_format=tfrecord`."
             )
+        for key in ("label_offset", "image_shape"):
+            if getattr(data, key):
+                say(f"data.{key} has no effect: {folder} is a TFDS set.", logging.WARNING)
         image_key = self._key("image_key", lambda f: isinstance(f, tfds.features.Image))
         label_key = self._key("label_key", lambda f: isinstance(_item(f), tfds.features.ClassLabel))
         label = self._info.features[label_key]
