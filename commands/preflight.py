@@ -5,6 +5,8 @@ compiler, which --install_compiler sets up. Exits with 2 if a check fails."""
 
 from __future__ import annotations
 
+import functools
+
 from absl.flags import FlagValues
 
 from commands import Result, run_flags, train
@@ -58,11 +60,13 @@ def check(
     devices.find(use_tpu=False)  # Keeps TensorFlow off a TPU that this machine may have.
     request = run_flags.request(flags)
 
+    from serving.export import Destination
     from training.preflight import suite
     from training.preflight.checks import table
 
+    check_export = functools.partial(Destination, flags.export_dir, flags.export_format, engine)
     setting = suite.Setting(
-        topology, runtime, engine, flags.model_dir, flags.export_dir, stages_data
+        topology, runtime, engine, flags.model_dir, flags.export_dir, stages_data, check_export
     )
     checks = suite.run(request, setting, search=search, rate=rate)
     statuses = [each.status for each in checks]

@@ -14,6 +14,7 @@ from hparams.facts import Facts
 from hparams.overrides import Overrides
 
 _SMALL_SIDE = 64
+_FEWEST_TO_A_PASS = 4  # Batch norm and mixing need several images.
 _ADAM_FINE_TUNING_PEAK = 1e-3
 # For each optimizer, from scratch: the rate at a batch of 256, and the weight decay.
 _OPTIMIZERS = {
@@ -65,12 +66,14 @@ def _length(config: Config, facts: Facts) -> Overrides:
     while per_core > 8 and per_core * facts.replicas * 20 > facts.num_images:
         per_core //= 2
     accumulated = config.train.grad_accum_steps
+    to_a_pass = max(_FEWEST_TO_A_PASS, -(-per_core // accumulated))
     from_scratch = 30 if facts.device == "cpu" else 100
     chosen = {
-        "train.batch_size": -(-per_core // accumulated) * accumulated * facts.replicas,
+        "train.batch_size": to_a_pass * accumulated * facts.replicas,
         "eval.batch_size": per_core * facts.replicas,
         "train.epochs": 10 if config.train.ft_init_ckpt else from_scratch,
         "train.stages": 0,
+        "data.ibase": None,
     }
     if facts.device == "cpu" and config.eval.isize > 128 and not config.train.isize:
         chosen["train.isize"] = config.eval.isize * 5 // 6 // 16 * 16

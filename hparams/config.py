@@ -201,6 +201,14 @@ class DataConfig:
     resize: str | None = key(None, "Accepted for upstream's sake; never read there either.")
     splits: Splits = Splits()
 
+    @property
+    def named_family(self) -> str | None:
+        """The preprocessing family that the prefix of `augname` asks for, if any."""
+        name = self.augname or ""
+        if name.startswith("effnetv1_"):
+            return "legacy"
+        return "finetune" if name.startswith("ft") else None
+
 
 @dataclass(frozen=True)
 class RuntimeConfig:
@@ -246,12 +254,7 @@ class Config:
     @property
     def preprocessing(self) -> str:
         """The crop and resize family in effect."""
-        name = self.data.augname or ""
-        if self.data.preprocessing:
-            return self.data.preprocessing
-        if name.startswith("effnetv1_"):
-            return "legacy"
-        return "finetune" if name.startswith("ft") else "default"
+        return self.data.preprocessing or self.data.named_family or "default"
 
     def steps_per_epoch(self, num_images: int) -> float:
         return num_images / self.train.batch_size

@@ -42,10 +42,13 @@ def resolve(request: Request, facts: Facts) -> Config:
         "data.class_names": facts.class_names,
         "data.multiclass": facts.multi_label or bool(data.multiclass),
     }
+    brought = dict(request.pretrained)
+    if data.named_family:  # The recipe and the user come after the weights.
+        brought.pop("data.preprocessing", None)
     base = overrides.apply(
         Config(),
         architectures.defaults(name),
-        request.pretrained,
+        brought,
         recipes.data_set(data.ds_name),
         of_data,
     )

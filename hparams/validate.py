@@ -26,12 +26,22 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
     """`config`, fitted to the cores. Raises for its first mistake, and warns of idle keys."""
     for mistake in _mistakes(config, facts):
         raise UserError(mistake)
-    for names, reason in _idle_keys(config):
-        for name in filter(user.__contains__, names):
-            _log.warning("%s has no effect: %s.", name, reason)
+    check_settings(config, user)
     if user.get("model.num_classes", config.model.num_classes) != config.model.num_classes:
         _log.warning("model.num_classes has no effect: it follows the data's classes.")
     return with_whole_eval_batch(config, facts.replicas)
+
+
+def check_settings(config: Config, user: Overrides) -> None:
+    """The checks that hold without training too."""
+    if config.data.augname and not _AUGNAME.fullmatch(config.data.augname):
+        raise UserError(
+            f"Unknown data.augname {config.data.augname!r}. Use randaug, autoaug, ra_aa or None; "
+            "effnetv1_ alone or before one of them; or ft, with _randaug, _autoaug or _cutout."
+        )
+    for names, reason in _idle_keys(config):
+        for name in filter(user.__contains__, names):
+            _log.warning("%s has no effect: %s.", name, reason)
 
 
 def with_whole_eval_batch(config: Config, replicas: int) -> Config:
@@ -66,11 +76,6 @@ def _mistakes(config: Config, facts: Facts) -> Iterator[str]:
         yield (
             f"train.isize={train.isize:g} is a ratio to eval.isize, and gives {config.train_size} "
             f"px. For {train.isize:g} px, set eval.isize={train.isize:g} and train.isize=None."
-        )
-    if data.augname and not _AUGNAME.fullmatch(data.augname):
-        yield (
-            f"Unknown data.augname {data.augname!r}. Use randaug, autoaug, ra_aa or None; "
-            "effnetv1_ alone or before one of them; or ft, with _randaug, _autoaug or _cutout."
         )
     for name in ("train.varsexp", "train.weight_decay_exclude"):
         try:
@@ -111,7 +116,7 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
             no_use,
         ),
         (family in ("custom", "nasnetmobile"), "model.act_fn", no_use),
-        (family == "custom", "model.dropout_rate model.headbias", no_use),
+        (family == "custom", "model.dropout_rate model.headbias model.bn_epsilon", no_use),
         (model.bn_type != "gn", "model.gn_groups", "model.bn_type is not gn"),
         (model.bn_type == "gn", "model.bn_momentum", "group norm keeps no statistics"),
         (model.bn_type in ("gn", "local"), "model.bn_group_size", "cores share no statistics"),
@@ -121,6 +126,11 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
             f"the schedule is {train.lr_sched}",
         ),
         (not train.stages, "train.sched data.ibase", "train.stages is 0"),
+        (
+            train.stages > 1 and not train.sched and (data.ibase or 0) >= config.train_size,
+            "train.stages data.ibase",
+            f"the stages start at data.ibase={data.ibase}, which is not below the training size",
+        ),
         (not train.ft_init_ckpt, "train.ft_init_ema", "there is no --init_from"),
         (train.loss_type == "custom", "train.label_smoothing", "the custom loss is unsmoothed"),
         (

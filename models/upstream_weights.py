@@ -99,6 +99,7 @@ def _architecture(weights: dict[str, np.ndarray], prefix: str) -> Overrides:
                     **keys,
                     "model.normalization": config.model.normalization,
                     "eval.isize": config.eval.isize,
+                    "data.preprocessing": config.preprocessing,
                 }
     raise UserError(
         f"The checkpoint {prefix} is not of a known EfficientNet ({len(widths)} blocks found). "

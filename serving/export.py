@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hparams import Config, architectures, overrides
+from hparams import Config, architectures, overrides, validate
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from models import pretrained
@@ -73,6 +73,7 @@ def from_weights(user: Overrides, destination: Destination) -> dict[str, Any]:
         user,
         {"model.num_classes": weights.num_classes, "train.ema_decay": 0},
     )
+    validate.check_settings(config, user)
     config = _named(plan.portable(config), user.get("data.class_names") or weights.class_names)
     model = model_for(config, config.eval.isize)
     pretrained.restore(model, weights, keep_classifier=True)

@@ -73,12 +73,36 @@ def test_the_evaluation_batch_is_rounded_up_to_the_cores():
     assert resolved("eval.batch_size=33", IMAGENET).eval.batch_size == 64
 
 
-def test_a_key_without_effect_is_warned_of(caplog, monkeypatch):
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: caplog.handler.emit(r))
+def test_a_key_without_effect_is_warned_of(logged):
     resolved("model.growth_rate=12,train.lr_decay_factor=0.5,train.seed=1")
-    assert [message.split()[0] for message in caplog.messages] == [
-        *("model.growth_rate", "train.lr_decay_factor")
+    resolved("train.stages=2,data.ibase=500,train.sched=false")
+    assert [message.split()[0] for message in logged] == [
+        *("model.growth_rate", "train.lr_decay_factor", "train.stages", "data.ibase")
     ]
+
+
+def test_autos_stages_grow():
+    found = stages.stages(resolved("train.stages=4"), PHOTOS.num_images)
+    assert [stage.config.train_size for stage in found] == [80, 96, 112, 128]
+
+
+def test_auto_leaves_several_images_to_a_pass():
+    assert resolved("train.grad_accum_steps=32").train.batch_size == 4 * 32
+
+
+@pytest.mark.parametrize(
+    ("recipe", "augname", "family"),
+    [
+        ("auto", "randaug", "timm"),
+        ("auto", "effnetv1_", "legacy"),
+        ("flowersft", None, "finetune"),
+        ("imagenet", None, "timm"),
+    ],
+)
+def test_a_family_that_is_asked_for_replaces_that_of_the_weights(recipe, augname, family):
+    weights = {"model.model_name": "resnet18", "data.preprocessing": "timm"}
+    request = Request(recipe, {"data.augname": augname} if augname else {}, weights)
+    assert resolve(request, PHOTOS).preprocessing == family
 
 
 @pytest.mark.parametrize(

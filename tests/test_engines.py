@@ -1,5 +1,6 @@
 """`train` and `eval`, on both engines."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -8,9 +9,14 @@ import keras
 import numpy as np
 import pytest
 
+from hparams import overrides
+from hparams.facts import Facts
+from hparams.resolve import Request, resolve
 from tests import shards
 from tests.conftest import HAS_ESTIMATOR, finish, start, tputrain
 from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
+from training import initial
+from training.runs import Run
 
 
 def test_a_run_learns_and_keeps_its_records(trained):
@@ -86,6 +92,18 @@ def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_p
     assert first["classifier/bias"].shape == (3,)
 
 
+def test_fine_tuning_keeps_a_runs_sizes_not_its_architectures(trained, tmp_path):
+    run = Run(str(shutil.copytree(trained, tmp_path / "run")))
+    saved = run.read()
+    name = {"model.model_name": "efficientnetv2-b0"}  # Which by default trains at 192 px.
+    run.write(dataclasses.replace(saved, config=overrides.apply(saved.config, name)))
+    request = Request(
+        "auto", {"train.ft_init_ckpt": run.folder}, initial.load(run.folder).overrides
+    )
+    config = resolve(request, Facts(1000, 24, ("a", "b")))
+    assert (config.train_size, config.eval.isize) == (24, 24)
+
+
 @pytest.mark.slow
 def test_watch_follows_a_run_from_before_its_start_to_its_end(shapes, tmp_path):
     watcher = start("eval", "--watch", model_dir=tmp_path / "run")
@@ -94,6 +112,11 @@ def test_watch_follows_a_run_from_before_its_start_to_its_end(shapes, tmp_path):
     scores = finish(watcher).json
     assert (scores["step"], scores["num_examples"]) == (20, 103)
     assert checkpoint(tmp_path / "run/archive")["global_step"] == 20
+
+
+def test_settings_for_evaluation_are_checked(trained):
+    flags = {"model_dir": trained, "hparam_str": "data.augname=bogus"}
+    assert "Unknown data.augname" in tputrain("eval", **flags).error
 
 
 def test_watch_ends_at_the_last_step(trained, tmp_path):

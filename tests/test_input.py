@@ -1,5 +1,7 @@
 """Sharding, order and resumption, through the real pipeline. A record's label is its identity."""
 
+import time
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -102,10 +104,22 @@ def test_balanced_weights_give_each_class_the_same_total(tmp_path):
     assert np.bincount(labels[:, 0], features["weight"]) == pytest.approx([4, 4, 4])
 
 
+def test_a_batch_says_whether_it_had_to_be_waited_for(tmp_path):
+    batches = iter(train_dataset(config_of(), numbered(tmp_path, 1), batch_size=64))
+
+    def flags(pause):
+        for _ in range(500):
+            time.sleep(pause)
+            yield next(batches)[0]["starved"].numpy()[0]
+
+    assert 1 in flags(pause=0) and 0 in flags(pause=0.1)
+
+
 @pytest.mark.parametrize("starved", [0, 1])
-def test_a_device_that_waits_for_input_is_told_from_a_busy_one(starved, capsys):
-    display = Display(0, 100, 8, shown=True)
-    for step in range(1, 30):
+@pytest.mark.parametrize("loop_ends", [range(1, 30), (1000, 2000)])
+def test_a_device_that_waits_for_input_is_told_from_a_busy_one(starved, loop_ends, capsys):
+    display = Display(0, 3000, 8, shown=True)
+    for step in loop_ends:
         display.update(step, {"loss/xent": 1.0, "input/starved": starved})
     display.close()
     assert ("waiting for input" in capsys.readouterr().err) == bool(starved)

@@ -30,5 +30,5 @@ def test_a_step_of_one_image_is_warned_of(monkeypatch, version, onednn, kind, im
     monkeypatch.setattr(lone_images._log, "warning", lambda text, *parts: said.append(text % parts))
     monkeypatch.setattr(tf, "__version__", version)
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
-    lone_images.warn(Device("strategy", kind, replicas=2), "eval.batch_size", images)
+    lone_images.warn(Device("strategy", kind, replicas=2), images, "Raise eval.batch_size")
     assert ["Raise eval.batch_size" in text for text in said] == [True] * warns

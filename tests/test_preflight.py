@@ -119,6 +119,39 @@ def test_a_step_that_is_not_finite(data, tmp_path):
     report.said("compiler", "skipped")
 
 
+def test_weights_that_depend_on_the_image_size(data, tmp_path):
+    (tmp_path / "flat.py").write_text(
+        MODEL.format("x").replace("GlobalAveragePooling2D", "Flatten")
+    )
+    given = {"model_name": tmp_path / "flat.py", "hparam_str": "train.isize=20,eval.isize=24"}
+    assert "of 20 and of 24 px" in Report(data, **given).said("CPU step", "failed")
+    assert (
+        "classifier/kernel"
+        in tputrain("train", data_dir=data, model_dir=tmp_path / "run", **given).error
+    )
+
+
+def test_a_run_that_has_begun(data, tmp_path):
+    folder, settings = tmp_path / "run", "train.batch_size=16,eval.every_steps=0"
+    given = {"model_dir": folder, "model_name": user_model(tmp_path, "x"), "hparam_str": PLAIN}
+    sweeps = f"{settings},train.max_steps=1"
+    assert tputrain("train", data_dir=data, sweeps=sweeps, **given).json["step"] == 1
+    (tmp_path / "moved").mkdir()
+    given["model_name"] = user_model(tmp_path / "moved", "x")
+    assert "Step 2," in Report("", **given).said("CPU step", "passed")
+    assert "batch_size=16, not 32" in Report("", "train.batch_size=32", **given).said(
+        "plan", "failed"
+    )
+    assert "--data_dir=gs://" in Report("", **given, tpu_type="v5e-16").said("paths", "failed")
+
+
+def test_an_export_folder_of_another_format(data, tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/saved_model.pb").touch()
+    report = Report(data, "train.batch_size=30", export_dir=tmp_path, export_format="tflite")
+    assert "saved_model format" in report.said("paths", "failed")
+
+
 def test_what_does_not_fit_gets_a_suggestion(data, monkeypatch):
     def compiled(self, images, *_):
         """A core that holds 20 images, of 1 GiB each."""

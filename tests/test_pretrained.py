@@ -10,6 +10,7 @@ import tensorflow as tf
 from hparams import Config, architectures, overrides
 from hparams.errors import UserError
 from models import build_model, efficientnet_blocks, pretrained, registry
+from tests.conftest import tputrain
 from tests.test_models import model_config
 from tpu_utils import hub
 
@@ -108,6 +109,28 @@ def test_the_architecture_follows_from_the_shapes(tmp_path):
         save_checkpoint(tmp_path / "model", outline(name, guard))
         found = pretrained.load(str(tmp_path / "model.index")).overrides
         assert (found["model.model_name"], found["model.rounding_guard"]) == (name, guard)
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("efficientnet-b0", "legacy"), ("efficientnetv2-s", "default")]
+)
+def test_a_checkpoint_brings_its_models_preprocessing(name, family, tmp_path):
+    save_checkpoint(tmp_path / "model", outline(name))
+    assert pretrained.load(str(tmp_path)).overrides["data.preprocessing"] == family
+
+
+def test_published_weights_are_served_as_they_are(tmp_path, monkeypatch):
+    model = build_model(model_config("toy", num_classes=2), 16, seed=1)
+    brought = {"model.model_name": "toy", "eval.isize": 16, "model.normalization": "tf"}
+    weights = pretrained.Pretrained(brought, arrays_of(model), 2, ("cat", "dog"))
+    monkeypatch.setattr(pretrained, "load", lambda *_: weights)
+    flags = {"init_from": tmp_path / "weights", "export_dir": tmp_path / "export"}
+    served = tf.saved_model.load(tputrain("export", **flags).json["export_path"])
+    images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    found = served.signatures["images:serving_default"](images=tf.constant(images))
+    expected = tf.nn.softmax(model(images.astype(np.float32) / 127.5 - 1))
+    np.testing.assert_allclose(found["probabilities"], expected, atol=1e-6)
+    assert set(found["class_names"].numpy()) <= {b"cat", b"dog"}
 
 
 def test_the_latest_checkpoints_averages_are_preferred(tmp_path):

@@ -11,6 +11,7 @@ from tpu_utils import progress
 
 _log = logging.getLogger(__name__)
 _WINDOW = 20  # Loops over which the speed and the wait are judged.
+_ENOUGH_STEPS = 200  # Where loops are long, the wait is judged as soon as they span this many.
 
 
 class Display:
@@ -21,24 +22,29 @@ class Display:
         )
         self._batch_size, self._last_step = batch_size, last_step
         self._marks: collections.deque[tuple[int, float]] = collections.deque(maxlen=_WINDOW)
-        self._starved: collections.deque[float] = collections.deque(maxlen=_WINDOW)
+        self._starved: collections.deque[tuple[int, float]] = collections.deque(maxlen=_WINDOW)
         self._step, self._has_warned = step, False
 
     def update(self, step: int, readings: Mapping[str, float]) -> None:
         self._marks.append((step, time.monotonic()))
-        self._starved.append(readings["input/starved"])
+        self._starved.append((step, readings["input/starved"]))
         words = [f"loss {readings['loss/xent']:.3f}"]
         (first, then), (_, now) = self._marks[0], self._marks[-1]
         if now > then:
             rate = (step - first) / (now - then)
             left = self._bar.format_interval((self._last_step - step) / rate)
             words += [f"{rate * self._batch_size:,.0f} images/s", f"{left} left"]
-        if sum(self._starved) > 0.75 * _WINDOW:
+        if self._is_starved():
             words.append("waiting for input")
             self._warn()
         self._bar.set_postfix_str(", ".join(words), refresh=False)
         self._bar.update(step - self._step)
         self._step = step
+
+    def _is_starved(self) -> bool:
+        steps, flags = zip(*self._starved, strict=True)
+        can_tell = len(steps) == _WINDOW or steps[-1] - steps[0] >= _ENOUGH_STEPS
+        return can_tell and sum(flags) > 0.75 * len(flags)
 
     def _warn(self) -> None:
         if not self._has_warned:

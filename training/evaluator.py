@@ -37,7 +37,6 @@ def evaluate(
     split = source.eval
     assert split is not None
     steps = eval_steps(config, split, device.hosts)
-    lone_images.warn(device, "eval.batch_size", config.eval.batch_size)
     with progress.bar("Evaluating", steps, "step", leave=False, delay=5) as bar:
 
         def advance(count: int) -> None:
@@ -77,6 +76,7 @@ class Scorer:
         config = plan.for_inference(run, saved, user)
         self.config = plan.on_device(config, device)
         device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
+        lone_images.warn(device, self.config.eval.batch_size, "Raise eval.batch_size")
         self.source = sources.open_source(config, train=False)
         self._engine = engines.for_device(device, self.source)
         # Only scores like the run's own may compete with them for the archive.

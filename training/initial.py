@@ -15,7 +15,7 @@ from training.runs import Run
 from training.state import TrainState
 
 _log = logging.getLogger(__name__)
-_PREPROCESSING_KEYS = ("eval.isize", "data.crop_pct")
+_PREPROCESSING_KEYS = ("train.isize", "eval.isize", "data.crop_pct")
 
 
 def run_at(location: str) -> tuple[Run, str] | None:

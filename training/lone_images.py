@@ -25,12 +25,12 @@ def paired(answer: Callable[[tf.Tensor], Any], batch: Any) -> Any:
     return tf.nest.map_structure(lambda both: both[:1], answer(tf.concat([batch, batch], 0)))
 
 
-def warn(device: Device, key: str, images: int) -> None:
-    """For a step whose size the user chose with `key`: `images` to a pass, over all replicas."""
+def warn(device: Device, images: int, fix: str) -> None:
+    """For a step whose size the user chose: `images` to a pass, over all replicas."""
     at_risk = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and device.kind == "cpu"
     if at_risk and images == device.replicas and not tf.__version__.startswith("2.15"):
         _log.warning(
             "On some processors, one image at a time is hundreds of times slower than two. "
-            "Raise %s, or set TF_ENABLE_ONEDNN_OPTS=0.",
-            key,
+            "%s, or set TF_ENABLE_ONEDNN_OPTS=0.",
+            fix,
         )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 from dataclasses import dataclass
 
 from hparams import Config, overrides, resolve, validate
@@ -16,7 +17,7 @@ from input_pipeline.source import Source
 from models.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import initial
+from training import initial, stages
 from training.runs import Run, Saved
 
 _log = logging.getLogger(__name__)
@@ -46,13 +47,23 @@ class Plan:
     def last_step(self) -> int:
         return self.config.last_step(self.num_images)
 
+    @property
+    def evaluates(self) -> bool:
+        return self.source.eval is not None and self.config.eval.every_steps != 0
+
+    @property
+    def image_sizes(self) -> set[int]:
+        """All at which the run builds its model."""
+        sizes = {stage.config.train_size for stage in stages.stages(self.config, self.num_images)}
+        return sizes | {self.config.eval.isize} if self.evaluates else sizes
+
 
 def make(request: Request, device: Device, run: Run | None = None, download: bool = True) -> Plan:
     """The plan of a new run, or of `run` if that has begun."""
     if run:
         access.probe(run.folder, write=False)
     if run and run.has_trained():
-        return _resumed(request, device, run)
+        return _resumed(request, device, run, download)
     if run and run.exists():
         run.read()  # Refuses another program's config.yaml.
     data_config = resolve.data_config(request)
@@ -64,7 +75,7 @@ def make(request: Request, device: Device, run: Run | None = None, download: boo
     return Plan(resolve.resolve(request, _facts(source, device)), source, request.recipe, weights)
 
 
-def _resumed(request: Request, device: Device, run: Run) -> Plan:
+def _resumed(request: Request, device: Device, run: Run, download: bool) -> Plan:
     if not run.exists():
         raise UserError(
             f"{run.folder} holds checkpoints of another program (step "
@@ -81,7 +92,7 @@ def _resumed(request: Request, device: Device, run: Run) -> Plan:
     if bool(config.train.ema_decay) != bool(saved.config.train.ema_decay):
         before, after = saved.config.train.ema_decay, config.train.ema_decay
         raise _another_run(run, "train.ema_decay", before, after)
-    source = sources.open_source(config)
+    source = sources.open_source(config, download=download)
     config = validate.checked(config, _facts(source, device), request.user)
     for name in request.user.keys() - {"train.max_steps"}:
         before, after = overrides.get(saved.config, name), overrides.get(config, name)
@@ -99,6 +110,7 @@ def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
         trains = name.startswith("train.") and name != "train.ema_decay"
         if trains and value != overrides.get(saved.config, name):
             _log.warning("%s has no effect: nothing is being trained.", name)
+    validate.check_settings(config, {k: v for k, v in user.items() if not k.startswith("train.")})
     return config
 
 
@@ -107,6 +119,9 @@ def _overridden(run: Run, saved: Saved, user: Overrides, fixed: tuple[str, ...])
     for name, value in sorted(user.items(), key=lambda item: item[0] != "model.model_name"):
         is_fixed = name in fixed or name.startswith("model.") and name not in _FREE_MODEL_KEYS
         before = overrides.get(saved.config, name)
+        # A model's file may move, as a job's does into its bucket. The weights must still fit.
+        if name == "model.model_name" and os.path.basename(value) == os.path.basename(before):
+            continue
         if (is_fixed or name == "data.class_names") and value != before:
             raise _another_run(run, name, before, value)
     classes = {"model.num_classes": saved.config.model.num_classes}

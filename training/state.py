@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
 import keras
 import tensorflow as tf
 
-from hparams import Config
+from hparams import Config, architectures
 from hparams.errors import UserError
 from models import build_model, registry
 from tpu_utils import checkpoints
@@ -66,6 +67,24 @@ class TrainState:
 def model_for(config: Config, image_size: int) -> keras.Model:
     bfloat16 = bool(config.runtime.mixed_precision)
     return build_model(config.model, image_size, seed=config.train.seed, bfloat16=bfloat16)
+
+
+def check_one_model(config: Config, sizes: Collection[int]) -> None:
+    """Refuses a user's model whose weights at one image size would not fit it at another."""
+    if architectures.family(config.model.model_name) != "custom" or len(sizes) < 2:
+        return
+    ends = min(sizes), max(sizes)
+    small, large = (
+        {name: weight.shape for name, weight in registry.variables(model_for(config, size)).items()}
+        for size in ends
+    )
+    for name in {**small, **large}:
+        if small.get(name) != large.get(name):
+            raise UserError(
+                f"The run uses images of {ends[0]} and of {ends[1]} px, but the shape of {name} "
+                "depends on their size. Pool before the classifier, in place of flattening, or "
+                "keep one size with train.isize=None,train.stages=0."
+            )
 
 
 def scored_variables(config: Config, model: keras.Model) -> dict[str, tf.Variable]:

@@ -18,6 +18,7 @@ from training.metrics import Scores
 from training.monitor import Monitor
 from training.plan import Plan, describe, on_device
 from training.runs import Run, Saved
+from training.state import check_one_model
 
 _log = logging.getLogger(__name__)
 
@@ -30,7 +31,9 @@ def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
     if plan.source.eval is None:
         _log.warning("The data has no validation or test split, so the run is not evaluated.")
     to_a_pass = plan.config.train.batch_size // plan.config.train.grad_accum_steps
-    lone_images.warn(device, "train.batch_size", to_a_pass)
+    lone_images.warn(device, to_a_pass, "Raise train.batch_size or lower train.grad_accum_steps")
+    if plan.evaluates:
+        lone_images.warn(device, plan.config.eval.batch_size, "Raise eval.batch_size")
     engine = engines.for_device(device, plan.source)
     with contextlib.ExitStack() as stack:
         stop = stack.enter_context(guards.stop_requests())
@@ -64,6 +67,7 @@ def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
 
 def _open(plan: Plan, device: Device, run: Run, stack: contextlib.ExitStack) -> Claim:
     """Claims the folder, and leaves its `checkpoint` file pointing at the one to start from."""
+    check_one_model(plan.config, plan.image_sizes)
     state = initial.state(on_device(plan.config, device), plan.weights)
     access.probe(run.folder, write=True)
     claim = stack.enter_context(claimed(run.folder))

@@ -33,7 +33,7 @@ def _check(
     batch, passes = steps.train_batch, steps.config.train.grad_accum_steps
     # Lowering finds most of the ops that TPUs lack, so it is worth doing with no compiler too.
     train_hlo = steps.train(batch, passes)
-    eval_hlo = steps.eval() if plan.source.eval else None
+    eval_hlo = steps.eval() if plan.evaluates else None
     if not environment.find():
         detail = "The steps lower to XLA, but whether they compile and fit is not known."
         yield Check("compiler", "skipped", detail, f"Run `{environment.INSTALL}`.")

@@ -18,7 +18,7 @@ from training.plan import Plan, on_device
 from training.preflight.checks import Check
 from training.replicas import Replica
 from training.runs import Run
-from training.state import READINGS
+from training.state import READINGS, check_one_model
 from training.step import train_step
 
 _CPU_BATCH = 8  # A TPU core's batch could exhaust a laptop's memory.
@@ -29,10 +29,11 @@ def cpu_step(plan: Plan, device: Device, run: Run | None) -> Iterator[Check]:
     """Starts from the weights that the run would start from."""
     train = plan.config.train
     passes = train.grad_accum_steps
-    to_a_pass = max(math.ceil(_CPU_BATCH / passes), 2)  # See training/lone_images.py.
-    size = min(train.batch_size // device.replicas, to_a_pass * passes)
+    wanted = min(train.batch_size // device.replicas, _CPU_BATCH)
+    size = max(math.ceil(wanted / passes), 2) * passes  # Never one: see training/lone_images.py.
     config = overrides.apply(plan.config, {"runtime.mixed_precision": False})
     config = on_device(config, Device("strategy"))
+    check_one_model(config, plan.image_sizes)
     state = initial.state(config, plan.weights)
     if run and run.has_trained():
         checkpoint = run.checkpoint("last")
@@ -72,7 +73,7 @@ def estimator_graphs(plan: Plan, device: Device) -> Iterator[Check]:
         for name in ("train.batch_size", "eval.batch_size")
     }
     config = overrides.apply(on_device(plan.config, device), batches)
-    modes = ["train", "eval"] if plan.source.eval else ["train"]
+    modes = ["train", "eval"] if plan.evaluates else ["train"]
     for mode in modes:
         tpu_graph.build(config, plan.source, part, mode)
     which = f"{hosts} of the {device.hosts}" if hosts < device.hosts else hosts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from hparams.errors import UserError
 from input_pipeline import throughput
@@ -75,7 +75,10 @@ def _span(ordered: list[int]) -> str:
 
 
 def paths(
-    device: Device, opened_by_hosts: Mapping[str, str | None], written: Mapping[str, str | None]
+    device: Device,
+    opened_by_hosts: Mapping[str, str | None],
+    written: Mapping[str, str | None],
+    check_export: Callable[[], object] | None,
 ) -> Iterator[Check]:
     """The keys are flags' names."""
     faults = []
@@ -85,6 +88,8 @@ def paths(
                 device.check_reachable(**{flag: path})
             if path and flag in written:
                 access.probe(path, write=True)
+            if path and flag == "export_dir" and check_export:
+                check_export()
         except UserError as error:
             faults.append(failure("paths", error))
     found = [f"This user can write to --{flag}." for flag, path in written.items() if path]

@@ -58,11 +58,8 @@ class Steps:
         dataset = eval_dataset(config, self._plan.source, batch_size=self.eval_batch)
         return _hlo(lambda batch: metrics.eval_step(config, model, batch), dataset)
 
-    def compiled(
-        self, hlo: bytes, generation: str, what: str, study_layout: bool = False
-    ) -> Compiled:
-        title = f"Compiling {what} for {generation}"
-        return compile_hlo(hlo, generation, self._replicas, title, study_layout=study_layout)
+    def compiled(self, hlo: bytes, generation: str, what: str) -> Compiled:
+        return compile_hlo(hlo, generation, self._replicas, f"Compiling {what} for {generation}")
 
 
 def _marked_sum(x: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import tensorflow as tf
@@ -34,6 +34,7 @@ class Setting:
     model_dir: str | None = None
     export_dir: str | None = None
     stages_data: bool = False  # A job copies local data to its bucket.
+    check_export: Callable[[], object] | None = None  # What `train` asks of `export_dir`.
 
     @property
     def device(self) -> Device:
@@ -73,22 +74,21 @@ def _checks(request: Request, setting: Setting, search: bool, rate: int | None) 
         f"runtime {setting.runtime}, with the {setting.engine} engine.",
     )
     folder = Run(setting.model_dir) if setting.model_dir else None
-    written = {"model_dir": setting.model_dir, "export_dir": setting.export_dir}
-    opened = {"model_dir": setting.model_dir}
-    if not setting.stages_data:
-        opened["data_dir"] = resolve.data_config(request).data.data_dir
-    yield from layout.paths(device, opened, written)
-
+    config = resolve.data_config(request)
     _log.info("Checking the data.")
     try:
         plan = plans.make(request, device, folder, download=False)
     except UserError as error:
-        # The plan stops at the data's first fault, and the audit lists them all.
-        data = list(_data(resolve.data_config(request)))
+        yield from _paths(setting, config)
+        # The plan stops at the data's first fault, and the audit lists them all. A run that has
+        # begun may have named its data only in its own config.
+        names_data = config.data.data_dir or config.data.ds_name != "auto"
+        data = list(_data(config)) if names_data or not folder else []
         yield from data
         if not _any_failed(data):
             yield failure("plan", error)
         return
+    yield from _paths(setting, plan.config)
     basics = [*_data(plan.config), layout.steps(plan)]
     basics += [layout.batch(plan, device), layout.files(plan, device)]
     yield from basics
@@ -105,6 +105,14 @@ def _checks(request: Request, setting: Setting, search: bool, rate: int | None) 
     yield from guarded("TPU graph", graphs.estimator_graphs(plan, device), _MEND_MODEL)
     compiled = compiling.check(plan, device, topology.generation, search)
     yield from guarded("compiler", compiled, _MEND_MODEL)
+
+
+def _paths(setting: Setting, config: Config) -> Iterator[Check]:
+    opened = {"model_dir": setting.model_dir}
+    if not setting.stages_data:
+        opened["data_dir"] = config.data.data_dir
+    written = {"model_dir": setting.model_dir, "export_dir": setting.export_dir}
+    return layout.paths(setting.device, opened, written, setting.check_export)
 
 
 def _data(config: Config) -> Iterator[Check]:
