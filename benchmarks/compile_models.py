@@ -87,8 +87,9 @@ def _family(name: str) -> bool:
 
 def _report(steps: Steps, step: str, hlo: bytes, generation: str) -> bool:
     name = f"{Path(steps.config.model.model_name).name:<18} {step:<5} {generation:<4}"
+    passes = steps.config.train.grad_accum_steps if step == "train" else 1
     try:
-        found = steps.compiled(hlo, generation, step)
+        found = steps.compiled(hlo, generation, step, passes)
     except Rejected as error:
         print(name, f"REJECTED: {error}", flush=True)
         return False

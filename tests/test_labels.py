@@ -99,7 +99,7 @@ def test_any_text_gives_labels_or_a_message(listing, pieces):
         "file,species,split\na.jpg,x,train\nb.jpg,y,test",
         "file,group\na.jpg,x\nb.jpg,y",
         "file,class_id,class_name\na.jpg,4,x\nb.jpg,2,y",
-        "filename, x, y\na.jpg, 1, 0\nb.jpg,,1.0",
+        "filename, x, y\na.jpg, 1, 0\nb.jpg,,1.0\nTotal,12,7",
         "file,label\na.jpg,x;\nb.jpg,[y]",
         'file,label,notes\na.jpg,x,"two\nlines"\nb.jpg,y,',
         "file,label\na.jpg,x\nfile,label\nb.jpg,y\nb.jpg,y",

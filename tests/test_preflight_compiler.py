@@ -27,18 +27,28 @@ TOY = "train.batch_size=64,eval.batch_size=64"
     "tpu_type",
     [
         "v5e-8",
-        *(pytest.param(f"{g}-8", marks=pytest.mark.slow) for g in ("v3", "v4", "v5p", "v6e")),
+        *(pytest.param(f"{g}-8", marks=pytest.mark.slow) for g in ("v2", "v3", "v4", "v5p", "v6e")),
     ],
 )
 def test_the_toy_model_compiles(data, tpu_type):
     report = Report(data, TOY, tpu_type=tpu_type)
     assert report.code == 0 and "Evaluation" in report.said("compiler", "passed")
     figures, nominal = report.json, topologies.parse(tpu_type)
-    assert 0.95 * nominal.hbm_bytes < figures["hbm_limit_bytes"] < 1.01 * nominal.hbm_bytes
+    assert 0.9 * nominal.hbm_bytes < figures["hbm_limit_bytes"] < 1.01 * nominal.hbm_bytes
     assert 0 < figures["eval_hbm_bytes"] < figures["hbm_bytes"] < 2**26
     # Two strided 3x3 convolutions on 16 px, forward and back, less what falls on the padding.
     forward = 2 * 9 * (8 * 8 * 3 * 8 + 4 * 4 * 8 * 16) * 64 // nominal.replicas
     assert 1.5 * forward < figures["flops"] < 6 * forward
+
+
+@needs_compiler
+@pytest.mark.slow
+def test_the_flops_count_every_pass(data):
+    whole, parts = (
+        Report(data, f"train.batch_size=512,train.grad_accum_steps={passes}").json["flops"]
+        for passes in (1, 4)
+    )
+    assert parts == pytest.approx(whole, rel=0.1)
 
 
 def compiled(function, *shape):

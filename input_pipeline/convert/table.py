@@ -70,7 +70,7 @@ def find(text: str, path: str, index: FileIndex) -> Table | None:
     rows = [
         Row(line, cells + [""] * (width - len(cells))) for line, cells in rows if cells != titles
     ]
-    return _with_columns(rows, titles, file_column, path)
+    return _with_columns(rows, titles, file_column, path, index)
 
 
 def _rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
@@ -131,8 +131,12 @@ def _split_off_header(
     return None, rows[first:]
 
 
-def _with_columns(rows: list[Row], titles: list[str], file_column: int, path: str) -> Table:
-    columns = {c: [row.cells[c] for row in rows] for c in range(len(titles)) if c != file_column}
+def _with_columns(
+    rows: list[Row], titles: list[str], file_column: int, path: str, index: FileIndex
+) -> Table:
+    # Rows of units or totals say nothing of what a column holds.
+    data = [row.cells for row in rows if index.find(row.cells[file_column])]
+    columns = {c: [cells[c] for cells in data] for c in range(len(titles)) if c != file_column}
     filled = {
         column: cells
         for column, cells in columns.items()

@@ -30,9 +30,8 @@ class _LocalFolder:
 
     def checksums(self) -> dict[str, str | None]:
         paths = self._path.iterdir() if self._path.exists() else ()
-        ours = (
-            self._path / manifest.CLAIM_NAME
-        ).exists()  # Others' files may be huge, and are refused anyway.
+        # Others' files may be huge, and are refused anyway.
+        ours = (self._path / manifest.CLAIM_NAME).exists()
         return {p.name: buckets.crc32c(str(p)) if ours and p.is_file() else None for p in paths}
 
     def upload(self, local_path: str, name: str, crc32c: str) -> None:

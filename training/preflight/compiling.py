@@ -41,11 +41,11 @@ def _check(
 
     def compile_train(batch: int, passes: int) -> Compiled:
         what = _batch(batch, passes)
-        found = steps.compiled(steps.train(batch, passes), generation, what)
+        found = steps.compiled(steps.train(batch, passes), generation, what, passes)
         _log.info("%s: %s, %s.", what, size(found.hbm_bytes), "fits" if found.fits else "too much")
         return found
 
-    found = steps.compiled(train_hlo, generation, "the training step")
+    found = steps.compiled(train_hlo, generation, "the training step", passes)
     sizer = Sizer(compile_train, steps.state_bytes, found.limit_bytes)
     what = f"Training, {_batch(batch, passes)} at {steps.config.train_size} px"
     row = _row(

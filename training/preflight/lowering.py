@@ -58,8 +58,10 @@ class Steps:
         dataset = eval_dataset(config, self._plan.source, batch_size=self.eval_batch)
         return _hlo(lambda batch: metrics.eval_step(config, model, batch), dataset)
 
-    def compiled(self, hlo: bytes, generation: str, what: str) -> Compiled:
-        return compile_hlo(hlo, generation, self._replicas, f"Compiling {what} for {generation}")
+    def compiled(self, hlo: bytes, generation: str, what: str, passes: int = 1) -> Compiled:
+        found = compile_hlo(hlo, generation, self._replicas, f"Compiling {what} for {generation}")
+        # The passes are a loop, whose body the compiler counts once.
+        return found._replace(flops=found.flops and found.flops * passes)
 
 
 def _marked_sum(x: tf.Tensor, groups: list[list[int]]) -> tf.Tensor:
