@@ -121,14 +121,15 @@ def test_a_checkpoint_brings_its_models_preprocessing(name, family, tmp_path):
 
 def test_published_weights_are_served_as_they_are(tmp_path, monkeypatch):
     model = build_model(model_config("toy", num_classes=2), 16, seed=1)
+    images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
+    # Before the export: under Keras 2, Estimator's graph invalidates every eager model.
+    expected = tf.nn.softmax(model(images.astype(np.float32) / 127.5 - 1))
     brought = {"model.model_name": "toy", "eval.isize": 16, "model.normalization": "tf"}
     weights = pretrained.Pretrained(brought, arrays_of(model), 2, ("cat", "dog"))
     monkeypatch.setattr(pretrained, "load", lambda *_: weights)
     flags = {"init_from": tmp_path / "weights", "export_dir": tmp_path / "export"}
     served = tf.saved_model.load(tputrain("export", **flags).json["export_path"])
-    images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)
     found = served.signatures["images:serving_default"](images=tf.constant(images))
-    expected = tf.nn.softmax(model(images.astype(np.float32) / 127.5 - 1))
     np.testing.assert_allclose(found["probabilities"], expected, atol=1e-6)
     assert set(found["class_names"].numpy()) <= {b"cat", b"dog"}
 

@@ -124,9 +124,11 @@ def _scaffold(variables: Mapping[str, tf.Variable]) -> Callable[[], Any]:
         # The variables that no checkpoint holds start afresh in every session.
         saved = {variable.ref() for variable in named.values()}
         others = [variable for variable in v1.global_variables() if variable.ref() not in saved]
+        unset = v1.report_uninitialized_variables(list(named.values()))
         return v1.train.Scaffold(
             saver=saver,
-            ready_for_local_init_op=v1.report_uninitialized_variables(list(named.values())),
+            # An export never runs this, and TensorFlow logs an error if `unset` goes unused.
+            ready_for_local_init_op=tf.identity(unset),
             local_init_op=tf.group(
                 v1.train.Scaffold.default_local_init_op(), v1.variables_initializer(others)
             ),
