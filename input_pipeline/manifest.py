@@ -11,7 +11,9 @@ from tpu_utils import storage
 
 FILE_NAME = "manifest.json"
 CLAIM_NAME = "convert.json"  # Written first, so it marks a folder as `convert`'s.
-FORMAT_VERSION = 1
+DIGESTS_NAME = "digests.bin"
+DIGEST_BYTES = 8
+FORMAT_VERSION = 2
 IMAGE_KEY = "image/encoded"
 LABEL_KEY = "image/class/label"
 WEIGHT_KEY = "image/class/weight"
@@ -33,6 +35,16 @@ class SplitEntry:
 
 
 @dataclass(frozen=True)
+class Digests:
+    """A file with the first 8 bytes of the SHA-256 of each record's source, whatever the options
+    made of it. They are in the manifest's order: by split, then shard, then record."""
+
+    name: str
+    crc32c: str
+    kind: str  # Of the sources: "file" or "array". Digests of two kinds do not compare.
+
+
+@dataclass(frozen=True)
 class Manifest:
     class_names: list[str]
     splits: dict[str, SplitEntry]  # Some of train, validation and test.
@@ -40,6 +52,8 @@ class Manifest:
     max_labels: int = 1
     label_offset: int = 1  # As in ImageNet's records, so that other trainers read ours.
     fingerprint: str = ""  # Of the inputs and options, so that a repeated `convert` knows its work.
+    pixel_range: list[float] | None = None  # Black and white in sources of over 8 bits.
+    digests: Digests | None = None  # Version 1 has none.
 
     @property
     def record_format(self) -> RecordFormat:
@@ -63,6 +77,8 @@ def read(data_dir: str) -> Manifest | None:
             name: SplitEntry([ShardEntry(**s) for s in split["shards"]], split["class_counts"])
             for name, split in values.pop("splits").items()
         }
+        if values.get("digests") is not None:
+            values["digests"] = Digests(**values["digests"])
         return _checked(Manifest(splits=splits, **values))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -82,6 +98,8 @@ def _checked(manifest: Manifest) -> Manifest:
         raise ValueError(f"there are {len(names)} class_names, and another number of class_counts")
     if not all(isinstance(text, str) for s in shards for text in (s.name, s.crc32c)):
         raise ValueError("a shard's name and crc32c must be strings")
+    if manifest.digests and not all(isinstance(x, str) for x in vars(manifest.digests).values()):
+        raise ValueError("the name, crc32c and kind of digests must be strings")
     numbers = [manifest.image_side, manifest.max_labels, manifest.label_offset]
     numbers += [number for shard in shards for number in (shard.count, shard.num_bytes)]
     for number in numbers + [number for split in splits for number in split.class_counts]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import io
 from typing import IO
 
@@ -25,7 +26,8 @@ def examples(
     weights: np.ndarray | None = None,
 ) -> list[Example]:
     """`name` stands for the image array, in messages and in the records."""
-    pixels = _eight_bit(_channels_last(images, name), name)
+    images = _channels_last(images, name)
+    pixels = _eight_bit(images, name)
     weights = np.ones(len(pixels)) if weights is None else weights.reshape(-1)
     for kind, array in (("labels", labels), ("weights", weights)):
         if array.shape[:1] != pixels.shape[:1]:
@@ -43,6 +45,7 @@ def examples(
             image_labels,
             split,
             float(weights[i]),
+            array_digest=hashlib.sha256(images[i].tobytes()).digest(),
         )
         for i, image_labels in enumerate(_labels(labels, name))
     ]

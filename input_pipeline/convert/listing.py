@@ -25,6 +25,7 @@ class Example:
     weight: float = 1.0
     group: str = ""  # Examples of one group stay on one side of a drawn split.
     origin: str = ""  # Where the labels are written, if not in the file's path.
+    array_digest: bytes = b""  # Of the values as they came, where `file` is made from an array.
 
 
 class Skipped(NamedTuple):

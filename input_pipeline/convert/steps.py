@@ -124,7 +124,7 @@ def _write(
     dealt = {name: shards.deal(name, items, counts[name]) for name, items in members.items()}
     every_shard = {name: items for split in dealt.values() for name, items in split.items()}
     entries = shards.write(every_shard, classes, max_side, target)
-    everything = [item for items in members.values() for item in items]
+    everything = [item for items in every_shard.values() for item in items]
     return manifest.Manifest(
         class_names=classes.names,
         splits={
@@ -135,7 +135,16 @@ def _write(
         },
         image_side=statistics.median_low(min(i.image.height, i.image.width) for i in everything),
         max_labels=max(len(classes.of(item.example.labels)) for item in everything),
+        digests=_write_digests(everything, target),
     )
+
+
+def _write_digests(items: list[Item], target: Target) -> manifest.Digests:
+    digests = (item.example.array_digest or item.digest for item in items)
+    content = b"".join(digest[: manifest.DIGEST_BYTES] for digest in digests)
+    crc32c = target.write_bytes(manifest.DIGESTS_NAME, content)
+    kind = "array" if items[0].example.array_digest else "file"
+    return manifest.Digests(manifest.DIGESTS_NAME, crc32c, kind)
 
 
 def _class_counts(split: str, items: list[Item], classes: Classes) -> list[int]:

@@ -73,10 +73,12 @@ class Target:
         )
 
     def is_whole(self) -> bool:
-        """Whether the manifest is there, and every shard has the checksum that it records."""
+        """Whether the manifest is there, and every file has the checksum that it records."""
         try:
-            splits = self._read_json(manifest.FILE_NAME)["splits"].values()
-            return all(self._holds(s["name"], s["crc32c"]) for x in splits for s in x["shards"])
+            written = self._read_json(manifest.FILE_NAME)
+            entries = [shard for split in written["splits"].values() for shard in split["shards"]]
+            entries += filter(None, [written.get("digests")])
+            return all(self._holds(entry["name"], entry["crc32c"]) for entry in entries)
         except (KeyError, TypeError, AttributeError):
             return False
 
@@ -103,6 +105,13 @@ class Target:
     def deliver(self, local_path: str, name: str, crc32c: str) -> None:
         if not self._holds(name, crc32c):
             self._folder.upload(local_path, name, crc32c)
+
+    def write_bytes(self, name: str, content: bytes) -> str:
+        """Returns the checksum."""
+        with self.scratch_file(name) as path:
+            storage.write_bytes(path, content)
+            self.deliver(path, name, crc32c := buckets.crc32c(path))
+        return crc32c
 
     def write_json(self, name: str, value: dict) -> None:
         self._folder.write(name, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
