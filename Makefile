@@ -10,11 +10,13 @@ STACK ?= $(if $(call find_python,10,11),estimator,current)
 ifeq ($(STACK),estimator)
   OTHER := current
   EXTRAS := dev,estimator
+  OLDEST := 3.10
   VERSIONS := 3.10 or 3.11
   PYTHON ?= $(call find_python,10,11)
 else ifeq ($(STACK),current)
   OTHER := estimator
   EXTRAS := dev
+  OLDEST := 3.11
   VERSIONS := 3.11 or later
   PYTHON ?= $(call find_python,11,99)
 else
@@ -26,13 +28,19 @@ BIN := $(VENV)/bin
 # Where both stacks are set up, the tests hand a run from one to the other.
 export TPUTRAIN_OTHER_PYTHON ?= $(if $(wildcard .venv/$(OTHER)/ready),$(CURDIR)/.venv/$(OTHER)/bin/python)
 
-.PHONY: demo test test-slow lint docs benchmark compile setup
+# Or every process of the tests would compile TensorFlow afresh.
+unexport PYTHONDONTWRITEBYTECODE
+MARKS ?= not slow
+# Each worker holds TensorFlow, which takes up to 3 GB.
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+.PHONY: demo test test-slow lint docs constraints benchmark compile setup
 
 demo: setup
 	$(BIN)/tputrain demo
 
 test: setup
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "$(MARKS)" $(ARGS)
 
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(ARGS)
@@ -44,6 +52,11 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m docs.configuration > docs/configuration.md
+
+# Keeps the pins that are there. ARGS=--upgrade moves them.
+constraints:
+	$(BIN)/uv pip compile --quiet --universal --python-version $(OLDEST) --no-header --no-annotate \
+		--extra $(EXTRAS) setup.cfg --output-file constraints/$(STACK).txt $(ARGS) > /dev/null
 
 benchmark: setup .venv/timm/ready
 	$(BIN)/python -m benchmarks --timm_python=.venv/timm/bin/python $(ARGS)
