@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import faulthandler
 import importlib
 import logging
 import os
 import re
 import sys
-import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from hparams.errors import Failure, UserError, from_graph
+from commands import streams
+from hparams.errors import Failure, UserError, from_graph, not_utf8
+from tpu_utils import installation
 
-_PACKAGES = ("commands", "hparams", "input_pipeline", "models", "serving", "tpu_utils", "training")
 owns_process = False  # False where `main` is called from a program, whose streams we leave alone.
 
 
@@ -29,7 +29,7 @@ class _Handler(logging.Handler):
 
 
 def set_up(verbose: bool) -> None:
-    for name in _PACKAGES:
+    for name in installation.PACKAGES:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Handler()], False
         logger.setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -42,22 +42,12 @@ def set_up(verbose: bool) -> None:
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).addFilter(_is_last_word)
-    _divert_native_logs()
+    streams.divert_native_logs()
 
 
 def _is_last_word(record: logging.LogRecord) -> bool:
     """TPUEstimator's polling thread logs a preemption, and then ends the process itself."""
     return record.levelno >= logging.CRITICAL or "TPUPollingThread found" in str(record.msg)
-
-
-def _divert_native_logs() -> None:
-    """TensorFlow's C++ side logs to descriptor 2 whatever level is set, so that descriptor goes
-    to a scratch file, and Python keeps the real one."""
-    real = os.dup(2)
-    with tempfile.TemporaryFile() as scratch:
-        os.dup2(scratch.fileno(), 2)
-    sys.stderr = os.fdopen(real, "w", buffering=1, errors="backslashreplace")
-    faulthandler.enable(sys.stderr)  # A native crash must still leave a trace.
 
 
 @contextlib.contextmanager
@@ -70,6 +60,13 @@ def explained_errors() -> Iterator[None]:
             raise _disk_full(str(error)) from error
         if isinstance(error, PermissionError | NotADirectoryError) or error.errno == errno.EROFS:
             raise UserError(f"{error}. Check the path and its permissions.") from error
+        raise
+    except UnicodeError as error:
+        # A path that no flag spelt out: the current folder's, or that of a file in a folder.
+        frames = traceback.extract_tb(error.__traceback__)
+        in_gfile = any(frame.filename.endswith("/lib/io/file_io.py") for frame in frames)
+        if in_gfile and isinstance(error, UnicodeEncodeError | UnicodeDecodeError):
+            raise not_utf8("The name ", os.fsdecode(error.object)) from error
         raise
     except Exception as error:
         if "tensorflow" not in sys.modules:

@@ -10,6 +10,24 @@ class UserError(Exception):
     """A mistake that the user can mend. The message gives the cause and the fix; exit code 2."""
 
 
+class OtherClasses(UserError):
+    """The data's classes are not those of `data.class_names`, which the user or a run has set."""
+
+    def __init__(self, difference: str) -> None:
+        super().__init__(
+            f"{difference} in data.class_names. Use data with the same classes in the same order "
+            "(`tputrain convert --class_names` sets the order), or leave out --class_names."
+        )
+        self._difference = difference
+
+    def of_run(self) -> UserError:
+        return UserError(
+            f"{self._difference} in the data that the run was trained on. Give a --data_dir with "
+            "the run's classes in the same order, or train on these classes in a new --model_dir "
+            "(--init_from starts from this run's weights)."
+        )
+
+
 class Interrupted(Exception):
     """The work stopped with its progress saved, and goes on when run again; exit code 75."""
 
@@ -24,6 +42,14 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
     return UserError(f"Unknown {kind} {name!r}. {advice}")
+
+
+def not_utf8(what: str, path: str) -> UserError:
+    shown = path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+    return UserError(
+        f"{what}{shown} is not UTF-8, and TensorFlow takes no other paths or names. Rename it, or "
+        "reach it through a link whose name is UTF-8."
+    )
 
 
 def from_graph(message: str) -> UserError | None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 import re
 import typing
@@ -20,6 +21,11 @@ from hparams.config import Config
 from hparams.errors import UserError, unknown
 
 Overrides = Mapping[str, Any]
+
+# Of a YAML file, with each alias written out.
+MAX_YAML_VALUES = 200_000
+MAX_YAML_CHARACTERS = 10_000_000
+MAX_YAML_DEPTH = 50
 
 _NOTHING = ("none", "null", "~", "")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -104,7 +110,7 @@ def _convert(name: str, value: Any) -> Any:
         items = text[1:-1].split(",") if text[:1] + text[-1:] in ("[]", "()") else text.split("|")
         value = [_unquote(item) for item in items]
     if not isinstance(value, list | tuple):
-        raise UserError(f"{name} takes a list, such as a|b|c, not {value!r}.")
+        raise UserError(f"{name} takes a list, such as a|b|c, not {value!r:.200}.")
     return tuple(_scalar(name, key, item) for item in value)
 
 
@@ -112,7 +118,7 @@ def _scalar(name: str, key: Key, value: Any) -> Any:
     try:
         result = _as_type(key.kind, value)
     except (KeyError, ValueError):
-        raise UserError(f"{name} takes {_TYPE_NAMES[key.kind]}, not {value!r}.") from None
+        raise UserError(f"{name} takes {_TYPE_NAMES[key.kind]}, not {value!r:.200}.") from None
     choices, interval = key.field.metadata["choices"], key.field.metadata["within"]
     if choices and (result := result.lower()) not in choices:
         raise unknown(name, result, choices)
@@ -165,26 +171,63 @@ def parse_pairs(text: str) -> dict[str, Any]:
     return typed(pairs)
 
 
+class _PastLimit(Exception):
+    pass
+
+
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for `typed` to read, and refuses a key that is given twice."""
+    """Leaves scalars as text for `typed` to read, and checks a document before building it."""
 
     yaml_implicit_resolvers = {"<": [("tag:yaml.org,2002:merge", re.compile("^<<$"))]}
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        seen = []
-        for name, _ in node.value:
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Follows every alias, as building would, but stops at a limit."""
+        pending, values, characters = [(node, 1)], 1, 0
+        while pending:
+            each, depth = pending.pop()
+            if depth > MAX_YAML_DEPTH:
+                raise RecursionError
+            if isinstance(each, yaml.ScalarNode):
+                characters += len(each.value)
+            else:
+                children = each.value if isinstance(each, yaml.SequenceNode) else _entries(each)
+                pending += [(child, depth + 1) for child in children]
+                values += len(children)
+            if values > MAX_YAML_VALUES or characters > MAX_YAML_CHARACTERS:
+                raise _PastLimit
+        return super().construct_document(node)
+
+
+def _entries(mapping: yaml.Node) -> list[yaml.Node]:
+    """The keys and values. Refuses a key that is given twice."""
+    seen = set()
+    for name, _ in mapping.value:
+        if isinstance(name, yaml.ScalarNode):
             if name.value in seen:
                 line = name.start_mark.line + 1
                 raise yaml.YAMLError(f"line {line} repeats {name.value!r}; merge the two")
-            seen.append(name.value)
-        return super().construct_mapping(node, deep)
+            seen.add(name.value)
+    return list(itertools.chain(*mapping.value))
 
 
 def parse_yaml(text: str, origin: str) -> dict[str, Any]:
     # YAML refuses most tabs, and takes the no-break spaces of a pasted text for letters.
     text = re.sub(r"(?m)(^|[:,-])\s+", lambda gap: gap[0].replace("\xa0", " "), text)
     try:
-        values, *more = [*filter(None, yaml.load_all(text.expandtabs(4), _TextLoader))] or [{}]
+        if len(text) > MAX_YAML_CHARACTERS:
+            raise _PastLimit
+        documents = filter(None, yaml.load_all(text.expandtabs(4), _TextLoader))
+        values, more = next(documents, {}), next(documents, None)
+    except _PastLimit:
+        raise UserError(
+            f"With each alias written out, {origin} is over the limit of {MAX_YAML_VALUES:,} keys "
+            f"and values, or {MAX_YAML_CHARACTERS:,} characters. Shorten it, or use fewer aliases."
+        ) from None
+    except RecursionError:  # Ours, or that of PyYAML's parser.
+        raise UserError(
+            f"{origin} is nested over the limit of {MAX_YAML_DEPTH} levels, or has an alias inside "
+            "its own anchor. Write it as plain sections of `key: value` lines."
+        ) from None
     except yaml.YAMLError as error:
         raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
     if more:

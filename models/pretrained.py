@@ -25,7 +25,7 @@ class Pretrained:
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
     """Reads a timm model, as a folder or as `hf://...`, or upstream's EfficientNet checkpoint."""
-    path = storage.absolute(fetch(location))
+    path = storage.absolute(fetch(location, timm_weights.read_config))
     if path.endswith(f"/{hub.WEIGHTS}"):
         path = path.removesuffix(f"/{hub.WEIGHTS}")
     class_names = None

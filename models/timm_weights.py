@@ -42,6 +42,15 @@ _EFFICIENTNET_BLOCKS = (
 
 def read(folder: str) -> tuple[Overrides, dict[str, np.ndarray], tuple[str, ...] | None]:
     """The model's config keys, its weights, and its class names if it has any."""
+    overrides, class_names, settings = read_config(folder)
+    for key, ours in (("interpolation", "bicubic"), ("crop_mode", "center")):
+        if settings.get(key, ours) != ours:
+            _log.warning("These weights ask for the %s %s, and get %s.", key, settings[key], ours)
+    return overrides, _converted(_state_dict(storage.join(folder, hub.WEIGHTS))), class_names
+
+
+def read_config(folder: str) -> tuple[Overrides, tuple[str, ...] | None, dict[str, Any]]:
+    """Our keys, the class names and timm's `pretrained_cfg`. Refuses a model that we lack."""
     path = storage.join(folder, hub.CONFIG)
     if not storage.exists(path):
         raise UserError(f"{path} is missing. Copy it there from where {hub.WEIGHTS} came from.")
@@ -54,8 +63,7 @@ def read(folder: str) -> tuple[Overrides, dict[str, np.ndarray], tuple[str, ...]
             f"{path} is not the config of a timm model ({type(error).__name__}: {error}). "
             "Use a model that timm saved, such as hf://timm/resnet18.a1_in1k."
         ) from error
-    state = _state_dict(storage.join(folder, hub.WEIGHTS))
-    return typed(overrides), _converted(state), class_names
+    return typed(overrides), class_names, config["pretrained_cfg"]
 
 
 def _architecture(config: dict[str, Any]) -> Overrides:
@@ -95,9 +103,6 @@ def _preprocessing(settings: dict[str, Any]) -> Overrides:
             f"These weights expect a mean of {settings['mean']} and a deviation of "
             f"{settings['std']}. Use weights that expect ImageNet's, or 0.5 and 0.5."
         )
-    for key, ours in (("interpolation", "bicubic"), ("crop_mode", "center")):
-        if settings.get(key, ours) != ours:
-            _log.warning("These weights ask for the %s %s, and get %s.", key, settings[key], ours)
     return {
         "model.normalization": _NORMALIZATIONS[moments],
         "eval.isize": settings["input_size"][-1],

@@ -9,9 +9,11 @@ import sys
 import traceback
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hparams.errors import UserError
+from models import neighbours
 from tpu_utils import storage
 
 _MODULE = "tputrain_user_model"
@@ -24,6 +26,8 @@ def call(model_name: str, num_classes: int, image_size: int) -> Any:
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"The model's file {path} does not exist. Check --model_name.")
     with _running(path):
+        if not storage.is_remote(path):
+            neighbours.refuse_clashes(Path(path))
         module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
         module.__file__ = path
         exec(compile(storage.read_bytes(path), path, "exec"), vars(module))

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import tensorflow as tf
+from PIL import Image
 
 from hparams.errors import from_graph
 from tests import shards
@@ -69,6 +70,28 @@ def test_train(refusal, given, message):
 )
 def test_other_commands(refusal, command, given, message):
     assert message in refusal(command, **given)
+
+
+@pytest.mark.parametrize("command", ["eval", "report", "train"])
+@pytest.mark.parametrize(
+    ("names", "difference"),
+    [("abc", "There are 3 classes in {}, but 4"), ("abcd", "Class 0 is 'a' in {}, but 'circle'")],
+)
+def test_data_of_other_classes_is_blamed_and_no_flag(refusal, tmp_path, command, names, difference):
+    for name in names:
+        (tmp_path / "images" / name).mkdir(parents=True)
+        for shade in range(2):
+            Image.new("L", (8, 8), ord(name) + 9 * shade).save(f"images/{name}/{shade}.png")
+    assert tputrain("convert", input="images", data_dir="named", split="50/50").json
+    error = refusal(command, model_dir="run", data_dir="named")
+    assert f"{difference.format(tmp_path / 'named')} in the data that the run was trained" in error
+    assert "--data_dir" in error and "class_names" not in error
+
+
+def test_class_names_are_blamed_where_they_were_given(shapes, tmp_path):
+    (tmp_path / "names.txt").write_text("cat\ndog")
+    given = flags(shapes, tmp_path / "run", class_names=tmp_path / "names.txt")
+    assert "leave out --class_names" in tputrain("train", **given).error
 
 
 @pytest.mark.skipif(HAS_ESTIMATOR, reason="needs a newer TensorFlow")

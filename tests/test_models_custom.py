@@ -157,3 +157,36 @@ def test_mistakes_in_the_file(config_of, source, message):
 def test_a_missing_file(tmp_path):
     with pytest.raises(UserError, match="does not exist"):
         build_model(model_config(f"{tmp_path}/none.py"), 8)
+
+
+def write_files(folder, files):
+    for name, source in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "files", "clash"),
+    [
+        ("from models.layers import Dropout", {"models/__init__.py": ""}, "models"),
+        ("import os, \\\n  training.blocks as b", {"training/blocks.py": ""}, "training"),
+        ("def late():\n    import hparams", {"hparams.py": ""}, "hparams.py"),
+        (
+            "import zoo",
+            {"zoo/__init__.py": "from . import a", "zoo/a.py": "import zoo, main", "main.py": ""},
+            "main.py",
+        ),
+    ],
+)
+def test_a_neighbour_with_one_of_our_names_is_refused(config_of, tmp_path, source, files, clash):
+    write_files(tmp_path, files)
+    with pytest.raises(UserError, match=f"both {tmp_path / clash} and a part of tputrain"):
+        build_model(config_of(f"{source}\n{sequential('L.Flatten(), L.Dense(classes)')}"), 8)
+
+
+def test_a_name_of_ours_is_no_clash_unless_the_neighbour_is_imported(config_of, tmp_path):
+    write_files(tmp_path, {"models/weights.h5": "", "training.py": ""})
+    source = '"""\nimport training\n"""\nfrom models import layers\n'
+    source += 'if __name__ == "__main__":\n    import training\n'
+    model = build_model(config_of(source + sequential("L.Flatten(), L.Dense(classes)")), 8)
+    assert model.output_shape == (None, 3)

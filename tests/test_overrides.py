@@ -114,3 +114,38 @@ def test_faulty_yaml(content, message):
 def test_faulty_pairs(text, message):
     with pytest.raises(UserError, match=message):
         overrides.parse_pairs(text)
+
+
+def nested_aliases(first, form):
+    """Ten levels, each of nine aliases of the level before."""
+    levels = [f"&a{i + 1} " + form % ", ".join([f"*a{i}"] * 9) for i in range(10)]
+    return f"data:\n  class_names: [&a0 {first}, {', '.join(levels)}]"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (nested_aliases("[x]", "[%s]"), "limit of 200,000 keys"),
+        (nested_aliases("[]", "[%s]"), "limit of 200,000 keys"),
+        (nested_aliases("{x: y}", "{<<: [%s]}"), "limit of 200,000 keys"),
+        (f"data.class_names: [&a {'x' * 10_001}{', *a' * 1000}]", "10,000,000 characters"),
+        ("train: &a {x: *a}", "inside its own anchor"),
+        ("train: &a {<<: *a}", "inside its own anchor"),
+        ("data.class_names: &a [*a]", "inside its own anchor"),
+        ("train: " + "{a: " * 50 + "}" * 50, "limit of 50 levels"),
+        ("- " * 5000, "limit of 50 levels"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_yaml_past_a_limit_is_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        overrides.parse_yaml(text, "file")
+
+
+def test_anchors_and_merges_work():
+    text = "train: &both {<<: {isize: 1, batch_size: 8}, isize: &side 64}\n"
+    text += "eval: {<<: *both, batch_size: 4}\ndata.ibase: *side"
+    assert overrides.parse_yaml(text, "file") == {
+        **{"train.isize": 64, "train.batch_size": 8},
+        **{"eval.isize": 64, "eval.batch_size": 4, "data.ibase": 64},
+    }

@@ -251,6 +251,30 @@ def test_what_holds_no_weights_is_refused(tmp_path):
         pretrained.load("hf://resnet18")
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "vit_base_patch16_224"}, "not built here"),
+        ({"global_pool": "max"}, "altered resnet18"),
+        ({"pretrained_cfg": None}, "not the config of a timm model"),
+    ],
+)
+def test_a_hub_model_is_refused_before_its_weights_are_asked_for(
+    change, message, tmp_path, monkeypatch
+):
+    asked = []
+
+    def download(repo, name, revision):
+        asked.append(name)
+        return str(tmp_path / name)
+
+    (tmp_path / "config.json").write_text(json.dumps(TIMM_CONFIG | change))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    with pytest.raises(UserError, match=message):
+        pretrained.load("hf://me/net")
+    assert asked == ["config.json"]
+
+
 def test_weights_are_read_through_gfile(tmp_path):
     save_timm(tmp_path, {"fc.bias": np.zeros(2, np.float32)})
     tf.io.gfile.makedirs("ram://timm")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+from collections.abc import Callable
 
 from hparams.errors import UserError
 
@@ -19,11 +20,12 @@ def is_hub(location: str) -> bool:
     return location.startswith(PREFIX)
 
 
-def fetch(location: str) -> str:
+def fetch(location: str, check_config: Callable[[str], object] = lambda folder: None) -> str:
     """The local folder that holds the model's `FILES`. Any other location is returned as it is.
 
     A model in the Hugging Face cache is used without asking the network for a newer one, so a run
-    starts offline, and resumes from the weights it began with.
+    starts offline, and resumes from the weights it began with. Otherwise `check_config` gets the
+    folder as soon as it holds `CONFIG`, and may raise to spare the download of the weights.
     """
     if not is_hub(location):
         return location
@@ -33,7 +35,7 @@ def fetch(location: str) -> str:
             f"{location} does not name a model. Write hf://OWNER/MODEL, as in "
             "hf://timm/resnet18.a1_in1k."
         )
-    return cached(match[1], match[2]) or _download(match[1], match[2])
+    return cached(match[1], match[2]) or _download(match[1], match[2], check_config)
 
 
 def cached(repo: str, revision: str | None = None) -> str | None:
@@ -47,18 +49,22 @@ def cached(repo: str, revision: str | None = None) -> str | None:
     return os.path.dirname(paths[0]) if all(isinstance(path, str) for path in paths) else None
 
 
-def _download(repo: str, revision: str | None) -> str:
+def _download(repo: str, revision: str | None, check_config: Callable[[str], object]) -> str:
+    folder = _download_file(repo, CONFIG, revision)
+    check_config(folder)
+    _log.info("Downloading %s from the Hugging Face Hub.", repo)
+    return _download_file(repo, WEIGHTS, os.path.basename(folder))  # From the same commit.
+
+
+def _download_file(repo: str, name: str, revision: str | None) -> str:
+    """Returns the folder that it is in."""
     import huggingface_hub
 
-    _log.info("Downloading %s from the Hugging Face Hub.", repo)
-    for name in FILES:
-        try:
-            path = huggingface_hub.hf_hub_download(repo, name, revision=revision)
-        except Exception as error:  # The client's errors and its HTTP library's share no base.
-            reason = " ".join(str(error).split())[:300]
-            raise UserError(
-                f"Could not download {name} of {PREFIX}{repo}: {reason}\nCheck the name and the "
-                f"connection, or give a folder that holds {' and '.join(FILES)}."
-            ) from error
-        revision = os.path.basename(os.path.dirname(path))  # Both files from the same commit.
-    return os.path.dirname(path)
+    try:
+        return os.path.dirname(huggingface_hub.hf_hub_download(repo, name, revision=revision))
+    except Exception as error:  # The client's errors and its HTTP library's share no base.
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"Could not download {name} of {PREFIX}{repo}: {reason}\nCheck the name and the "
+            f"connection, or give a folder that holds {' and '.join(FILES)}."
+        ) from error

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hparams.config import DataConfig
-from hparams.errors import UserError
+from hparams.errors import OtherClasses, UserError
 from input_pipeline.limits import MAX_CLASSES
 from input_pipeline.manifest import LABEL_KEY
 from input_pipeline.source import RecordFormat
@@ -80,7 +80,7 @@ def _asked_count(data: DataConfig) -> int | None:
     if data.class_names and data.num_classes not in (None, len(data.class_names)):
         raise UserError(
             f"There are {len(data.class_names)} class names, but data.num_classes is "
-            f"{data.num_classes}. Correct --class_names, or set data.num_classes to match."
+            f"{data.num_classes}. Set data.num_classes={len(data.class_names)}, or leave it out."
         )
     return len(data.class_names) if data.class_names else data.num_classes
 
@@ -88,12 +88,12 @@ def _asked_count(data: DataConfig) -> int | None:
 def _stated_names(catalog: Catalog, stated: tuple[str, ...]) -> tuple[str, ...]:
     asked, count = catalog.data.class_names, _asked_count(catalog.data)
     if count not in (None, len(stated)):
-        fix = (
-            "Use data with the same classes, or leave out --class_names."
-            if asked
-            else f"Set data.num_classes={len(stated)}, or use --dataset_cfg=auto."
+        if asked:
+            raise OtherClasses(f"There are {len(stated)} classes in {catalog.folder}, but {count}")
+        raise UserError(
+            f"{catalog.folder} has {len(stated)} classes, not {count}. Set "
+            f"data.num_classes={len(stated)}, or use --dataset_cfg=auto."
         )
-        raise UserError(f"{catalog.folder} has {len(stated)} classes, not {count}. {fix}")
     if asked and stated != tuple(map(str, range(len(stated)))):  # Mere numbers may be given names.
         for index, (name, expected) in enumerate(zip(stated, asked, strict=True)):
             if name != expected:
@@ -102,11 +102,7 @@ def _stated_names(catalog: Catalog, stated: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _other_class(catalog: Catalog, index: int, name: str, expected: str) -> UserError:
-    return UserError(
-        f"Class {index} is {name!r} in {catalog.folder}, but {expected!r} in data.class_names. "
-        "Use data with the same classes in the same order (`tputrain convert --class_names` sets "
-        "the order), or leave out --class_names."
-    )
+    return OtherClasses(f"Class {index} is {name!r} in {catalog.folder}, but {expected!r}")
 
 
 def _texts(findings: Sequence[Finding]) -> dict[int, str]:

@@ -1,0 +1,17 @@
+"""What this copy of tputrain consists of, and its version."""
+
+import configparser
+import importlib.metadata
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent  # A checkout, or site-packages.
+PACKAGES = ("commands", "hparams", "input_pipeline", "models", "serving", "tpu_utils", "training")
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("tputrain")
+    except importlib.metadata.PackageNotFoundError:  # A checkout that was never installed.
+        setup = configparser.ConfigParser()
+        setup.read(ROOT / "setup.cfg", encoding="utf-8")
+        return setup["metadata"]["version"]
