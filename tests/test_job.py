@@ -27,6 +27,8 @@ from tests.jobs import (  # noqa: F401
 from tests.tpu_api import ACCOUNT, PROJECT, ZONE, cloud, wait_until  # noqa: F401
 from tpu_utils.jobs import gcloud, ledger, payload, supervisor
 
+pytestmark = pytest.mark.any_stack
+
 
 @both_gclouds
 def test_a_preempted_tpu_is_replaced_and_the_last_one_deleted(cloud, gcs, flags, background):

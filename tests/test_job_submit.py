@@ -17,6 +17,8 @@ from tests.tpu_api import cloud  # noqa: F401
 from tpu_utils import hub
 from tpu_utils.jobs import payload, staging
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.mark.parametrize(
     ("given", "runtime", "engine", "is_local"),

@@ -21,6 +21,8 @@ from tests.jobs import (  # noqa: F401
 from tests.tpu_api import cloud, wait_until  # noqa: F401
 from tpu_utils.jobs import agent, ledger, payload
 
+pytestmark = pytest.mark.any_stack
+
 
 class TestWithTheUsersMachineOff:
     def unwatched_end(self, cloud, name):

@@ -8,6 +8,8 @@ import pytest
 from commands import cli
 from tests.conftest import ROOT
 
+pytestmark = pytest.mark.any_stack
+
 LEVELS = {"main": 7, "commands": 6, "serving": 5, "training": 4, "input_pipeline": 3, "models": 3}
 LEVELS |= {"tpu_utils": 2, "hparams": 1}
 

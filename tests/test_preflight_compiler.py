@@ -3,21 +3,24 @@
 # ruff: noqa: F811
 import os
 import platform
+import subprocess
 import sys
 
 import pytest
 import tensorflow as tf
 
 from hparams.errors import Failure
-from tests.conftest import tputrain
+from tests.conftest import ROOT, tputrain
 from tests.test_preflight import Report, data  # noqa: F401
 from tpu_utils import topologies
 from tpu_utils.compiler import environment
 from tpu_utils.compiler.client import compile_hlo
 
+pytestmark = pytest.mark.any_stack
 needs_compiler = pytest.mark.skipif(
     not os.environ.get(environment.VARIABLE),
-    reason=f"set {environment.VARIABLE} to the Python that `{environment.INSTALL}` prints",
+    reason=os.environ.get("TPUTRAIN_NO_COMPILER")
+    or f"set {environment.VARIABLE} to the Python that `{environment.INSTALL}` prints",
 )
 TOY = "train.batch_size=64,eval.batch_size=64"
 
@@ -124,3 +127,16 @@ def test_only_a_whole_install_counts_and_it_is_made_once(tmp_path, monkeypatch):
     assert environment.find() == python and python.startswith(str(tmp_path))
     monkeypatch.setenv("PIP_ERROR", "Installed twice")
     assert tputrain("preflight", "--install_compiler").json["compiler_python"] == python
+
+
+@pytest.mark.slow
+def test_ci_goes_on_without_the_compiler_and_says_why(tmp_path):
+    env = {name: value for name, value in os.environ.items() if name != environment.VARIABLE}
+    env |= {"PIP_NO_INDEX": "1", "XDG_CACHE_HOME": str(tmp_path)}
+    steps = 'set -euo pipefail; source .ci/install-compiler "$0"; "$0" -m pytest -rs "$1"'
+    command = ["bash", "-c", steps, sys.executable, f"{__file__}::test_the_toy_model_compiles"]
+    before, _, skips = subprocess.check_output(command, cwd=ROOT, env=env, text=True).partition(
+        "SKIPPED"
+    )
+    for said in (before, skips):
+        assert "could not be installed" in said and "No matching distribution" in said

@@ -1,10 +1,13 @@
 """The searches for what fits, against compilers whose answers are known."""
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tpu_utils.compiler.client import Compiled
 from training.preflight.sizing import BATCHES, Sizer
+
+pytestmark = pytest.mark.any_stack
 
 LIMIT, FIXED = 16 << 30, 1 << 30
 

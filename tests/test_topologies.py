@@ -3,6 +3,8 @@ import pytest
 from hparams.errors import UserError
 from tpu_utils import topologies
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.mark.parametrize(
     ("tpu_type", "api_name", "hosts", "replicas", "hbm_gib"),
