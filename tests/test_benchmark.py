@@ -1,7 +1,6 @@
 import sys
 import time
 
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -11,6 +10,8 @@ from benchmarks.report import Finding
 from input_pipeline import throughput
 from tests import shards
 from tests.conftest import tputrain
+
+pytestmark = pytest.mark.any_stack
 
 CONTENDER = """
 import itertools
@@ -28,14 +29,25 @@ turns.serve(counting)
 """
 
 
-def test_the_command_measures_the_users_recipe(tmp_path):
-    shards.converted(tmp_path, train=[[0, 1, 2] * 4])
+def benchmark(folder, **flags):
+    shards.converted(folder, train=[[0, 1, 2] * 4])
     settings = "eval.isize=33,train.batch_size=4,data.augname=None"
-    result = tputrain("benchmark", data_dir=tmp_path, hparam_str=settings, seconds=1).json
+    return tputrain("benchmark", data_dir=folder, hparam_str=settings, **flags).json
+
+
+def test_the_command_measures_the_users_recipe(tmp_path):
+    result = benchmark(tmp_path, seconds=1)
     # The pixels, a label, a weight, the mask, and the batch's one flag for waiting.
     assert result["bytes_per_image"] == 33 * 33 * 3 + 4 + 4 + 1 + 4 / 4
     assert result["images_per_second"] > 0
-    assert result["host_cores_needed"] == np.ceil(10 * result["cpu_ms_per_image"])
+
+
+@pytest.mark.parametrize(("flags", "cores"), [({}, 25), ({"target_rate": 801}, 3)])
+def test_the_host_needs_enough_whole_cores(tmp_path, monkeypatch, flags, cores):
+    """A core supplies 400 images/s, whatever this machine's rate. The default target is 10,000."""
+    measured = throughput.Throughput(images_per_second=70, cpu_ms_per_image=2.5, bytes_per_image=1)
+    monkeypatch.setattr(throughput, "measure", lambda *_: measured)
+    assert benchmark(tmp_path, **flags)["host_cores_needed"] == cores
 
 
 def test_throughput_divides_both_clocks_by_the_images(monkeypatch):

@@ -1,9 +1,8 @@
 """Sharding, order and resumption, through the real pipeline. A record's label is its identity."""
 
-import time
-
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,6 +11,7 @@ from hparams.errors import UserError
 from input_pipeline.input_fn import eval_dataset, eval_steps, images_of, train_dataset
 from input_pipeline.source import Shard, Split
 from tests import shards
+from tests.runs import wait_for
 from training.display import Display
 
 TOTAL = 24
@@ -104,15 +104,25 @@ def test_balanced_weights_give_each_class_the_same_total(tmp_path):
     assert np.bincount(labels[:, 0], features["weight"]) == pytest.approx([4, 4, 4])
 
 
-def test_a_batch_says_whether_it_had_to_be_waited_for(tmp_path):
-    batches = iter(train_dataset(config_of(), numbered(tmp_path, 1), batch_size=64))
+def test_a_batch_says_whether_it_had_to_be_waited_for(tmp_path, monkeypatch):
+    """The pipeline's clock stands still, except that it jumps once while batches lie ready."""
+    now, readings = 0.0, []
 
-    def flags(pause):
-        for _ in range(500):
-            time.sleep(pause)
-            yield next(batches)[0]["starved"].numpy()[0]
+    def timestamp():
+        readings.append(times := [])
+        return tf.numpy_function(lambda: times.append(now) or np.float64(now), [], tf.float64)
 
-    assert 1 in flags(pause=0) and 0 in flags(pause=0.1)
+    def flags(batches):
+        return [next(stream)[0]["starved"].numpy().item() for _ in range(batches)]
+
+    monkeypatch.setattr(tf, "timestamp", lambda: tf.ensure_shape(timestamp(), []))
+    stream = iter(train_dataset(config_of(), numbered(tmp_path, 1), batch_size=2))
+    made, delivered = readings
+    assert flags(3) == [1, 1, 1]
+    wait_for(lambda: len(made) >= len(delivered) + 8)
+    now = 1.0
+    later = flags(300)
+    assert later.count(0) >= 8 and later[-1] == 1
 
 
 @pytest.mark.parametrize("starved", [0, 1])
