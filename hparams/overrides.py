@@ -217,7 +217,7 @@ def parse_yaml(text: str, origin: str) -> dict[str, Any]:
         if len(text) > MAX_YAML_CHARACTERS:
             raise _PastLimit
         documents = filter(None, yaml.load_all(text.expandtabs(4), _TextLoader))
-        values, more = next(documents, {}), next(documents, None)
+        values, *more = [*itertools.islice(documents, 2)] or [{}]
     except _PastLimit:
         raise UserError(
             f"With each alias written out, {origin} is over the limit of {MAX_YAML_VALUES:,} keys "

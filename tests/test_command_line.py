@@ -3,6 +3,7 @@
 import configparser
 import importlib.metadata
 import os
+import shutil
 import subprocess
 import sys
 from unittest import mock
@@ -118,3 +119,14 @@ def test_a_name_that_no_flag_spells_out_is_explained(shapes, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path / ODD)
     assert "caf\\xe9/run is not UTF-8" in tputrain("train", model_dir="run").error
     assert not os.listdir()
+
+
+def test_images_may_have_such_names_and_a_link_reaches_such_a_folder(shapes, trained, tmp_path):
+    folder = shutil.copytree(shapes / "images/train", tmp_path / ODD)
+    (folder / "cross/0000.png").rename(folder / f"cross/{ODD}.png")
+    (link := tmp_path / "link").symlink_to(folder)
+    done = tputrain("convert", input=link, data_dir=link / ".data", split=100).json
+    assert done["splits"] == {"train": 160}
+    assert tputrain("export", model_dir=trained, export_dir=link / ".export").json
+    rows = tputrain("predict", link / "cross", export_dir=link / ".export").json["predictions"]
+    assert (rows[-1]["file"], rows[-1]["class_name"]) == (f"{link}/cross/caf\\xe9.png", "cross")
