@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
+import re
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from hparams.errors import UserError
-from tpu_utils import storage
+from tpu_utils import claim, storage
 
 # The file whose presence makes a version whole, for each format.
 MODEL_FILES = {"saved_model": "saved_model.pb", "tflite": "model.tflite", "keras": "model.keras"}
 DESCRIPTION = "assets.extra/tputrain.json"
+
+_LOCK = ".exporting"
+_STAGED = re.compile(re.escape(storage.PARTIAL) + r"\w+")  # A partial file's name goes on.
 
 
 def _numbers(export_dir: str) -> list[int]:
@@ -30,23 +37,48 @@ def check_format(export_dir: str, file_format: str) -> None:
 
 
 def publish(local: str, export_dir: str) -> str:
-    """Copies a finished local folder in as the next version, and returns that version's path."""
-    version = storage.join(export_dir, str(max(_numbers(export_dir), default=0) + 1))
-    storage.remove_partial_files(export_dir)
-    # A bucket cannot rename a folder at once, so there the model's file goes last instead.
-    target = version
-    if not storage.is_remote(export_dir):
-        target = storage.join(export_dir, storage.PARTIAL + uuid.uuid4().hex[:8])
+    """Copies a finished local folder in as the next version, and returns that version's path.
+    Exports that run at once each get a version of their own."""
     files = [os.path.join(folder, name) for folder, _, names in os.walk(local) for name in names]
-    try:
-        for path in sorted(files, key=lambda path: os.path.basename(path) in MODEL_FILES.values()):
-            storage.copy(path, storage.join(target, os.path.relpath(path, local)))
-        if target != version:
-            os.rename(target, version)
-    except BaseException:
-        storage.remove(target)
-        raise
+    new_version = _in_bucket if storage.is_remote(export_dir) else _on_disk
+    with new_version(export_dir) as (version, target):
+        try:
+            # A bucket cannot rename a folder at once, so the model's file goes last.
+            for path in sorted(files, key=lambda p: os.path.basename(p) in MODEL_FILES.values()):
+                storage.copy(path, storage.join(target, os.path.relpath(path, local)))
+        except BaseException:
+            storage.remove(target)
+            raise
     return version
+
+
+# Each of these yields a new version's path, and the folder to copy its files to.
+
+
+@contextlib.contextmanager
+def _on_disk(export_dir: str) -> Iterator[tuple[str, str]]:
+    with claim.turn(storage.join(export_dir, _LOCK)):
+        for name in storage.names_in(export_dir):
+            if _STAGED.fullmatch(name):  # A killed export left it.
+                storage.remove(storage.join(export_dir, name))
+        version = storage.join(export_dir, str(_next_number(export_dir)))
+        staged = storage.join(export_dir, storage.PARTIAL + uuid.uuid4().hex[:8])
+        yield version, staged
+        os.rename(staged, version)
+
+
+@contextlib.contextmanager
+def _in_bucket(export_dir: str) -> Iterator[tuple[str, str]]:
+    for number in itertools.count(_next_number(export_dir)):
+        version = storage.join(export_dir, str(number))
+        with claim.reserved(version) as is_ours:
+            if is_ours:
+                yield version, version
+                return
+
+
+def _next_number(export_dir: str) -> int:
+    return max(_numbers(export_dir), default=0) + 1
 
 
 def newest_saved_model(export_dir: str) -> str:

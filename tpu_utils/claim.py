@@ -44,6 +44,28 @@ def claimed(folder: str) -> Iterator[Claim]:
 
 
 @contextlib.contextmanager
+def turn(lock_file: str) -> Iterator[None]:
+    """Waits until no other writer holds this local file, which is there only while it is held."""
+    path = Path(lock_file)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _lock(path, wait=True):
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def reserved(url: str) -> Iterator[bool]:
+    """Whether a remote folder is new, and this writer's alone. Unlike a claim, this never lapses:
+    of two writers one gets the folder, however long either stalls."""
+    with (
+        _Lease(url).if_vacant() if url.startswith("gs://") else contextlib.nullcontext(True) as won
+    ):
+        yield won and set(storage.names_in(url)) <= {NAME}
+
+
+@contextlib.contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The kernel drops the lock with the process, however that ends."""
     created = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -66,11 +88,11 @@ def _locked(folder: Path) -> Iterator[None]:
             raise
 
 
-def _lock(path: Path) -> BinaryIO:
+def _lock(path: Path, wait: bool = False) -> BinaryIO:
     while True:
         file = path.open("a+b", buffering=0)
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except BlockingIOError:
             with file:
                 file.seek(0)
@@ -105,8 +127,16 @@ class _Lease(Claim):
         finally:
             done.set()
             heartbeat.join()
-            with contextlib.suppress(Failure, UserError):  # Left behind, it lapses by itself.
-                self._folder.delete(NAME, self._generation)
+            self._release()
+
+    @contextlib.contextmanager
+    def if_vacant(self) -> Iterator[bool]:
+        won = self._renew()
+        try:
+            yield won
+        finally:
+            if won:
+                self._release()
 
     def check(self) -> None:
         if not self._renew():
@@ -145,6 +175,10 @@ class _Lease(Claim):
                     return False
             self._generation = generation
             return True
+
+    def _release(self) -> None:
+        with contextlib.suppress(Failure, UserError):  # Left behind, it does no harm.
+            self._folder.delete(NAME, self._generation)
 
     def _beat(self, done: threading.Event) -> None:
         while not done.wait(_HEARTBEAT_SECONDS):
