@@ -16,6 +16,14 @@ def key(default: Any, doc: str, *, choices: tuple[str, ...] = (), within: str = 
 POSITIVE = "(0, inf)"
 NOT_NEGATIVE = "[0, inf)"
 FRACTION = "[0, 1)"
+_MULTIPLIER = "(0, 100]"
+_WIDTH = "(0, 65536]"
+MAX_IMAGE_SIZE = 8192
+MAX_BATCH_PIXELS = 2**31 // 3  # Of one core. The images travel as one tensor.
+MAX_KEPT_SCORES = 2**25  # Images times classes, for exact average precisions: 128 MiB.
+MAX_EVALUATIONS = 10  # In a run that is not told how often to evaluate.
+_SIZE = f"(0, {MAX_IMAGE_SIZE}]"
+_CLASSES = "(0, 10000000]"
 ACTIVATIONS = (
     *("silu", "swish", "silu_native", "hswish", "relu", "relu6"),
     *("elu", "leaky_relu", "selu", "mish", "gelu"),
@@ -25,7 +33,7 @@ ACTIVATIONS = (
 @dataclass(frozen=True)
 class ModelConfig:
     model_name: str = key("efficientnetv2-b0", "A model's name, or `FILE.py[:FUNCTION]`.")
-    num_classes: int = key(1000, "Follows `data.num_classes`.", within=POSITIVE)
+    num_classes: int = key(1000, "Follows `data.num_classes`.", within=_CLASSES)
     normalization: str = key(
         "centered",
         "How pixels become the model's input: `centered` is (x - 128) / 128; "
@@ -52,20 +60,22 @@ class ModelConfig:
     )
     survival_prob: float = key(0.8, "Stochastic depth of the last block.", within="(0, 1]")
     headbias: float | None = key(None, "Initial classifier bias.")
-    width_coefficient: float | None = key(None, "Width multiplier.", within=POSITIVE)
-    depth_coefficient: float | None = key(None, "EfficientNet depth multiplier.", within=POSITIVE)
+    width_coefficient: float | None = key(None, "Width multiplier.", within=_MULTIPLIER)
+    depth_coefficient: float | None = key(
+        None, "EfficientNet depth multiplier.", within=_MULTIPLIER
+    )
     blocks_args: tuple[str, ...] | None = key(
         None,
         "EfficientNet stages, such as `r2_k3_s2_e4_i16_o32_c1` or `r3_k3_s2_e4_i48_o96_se0.25`.",
     )
-    feature_size: int = key(1280, "EfficientNet head width, before scaling.", within=POSITIVE)
-    depth_divisor: int = key(8, "EfficientNet widths are multiples of this.", within=POSITIVE)
-    min_depth: int = key(8, "EfficientNet's smallest width.", within=POSITIVE)
+    feature_size: int = key(1280, "EfficientNet head width, before scaling.", within=_WIDTH)
+    depth_divisor: int = key(8, "EfficientNet widths are multiples of this.", within=_WIDTH)
+    min_depth: int = key(8, "EfficientNet's smallest width.", within=_WIDTH)
     rounding_guard: bool = key(
         False, "Round an EfficientNet width up where rounding down would lose over 10%."
     )
     local_pooling: bool = key(False, "Accepted for upstream's sake; both poolings are one mean.")
-    growth_rate: int = key(32, "Channels that a DenseNet layer adds.", within=POSITIVE)
+    growth_rate: int = key(32, "Channels that a DenseNet layer adds.", within=_WIDTH)
     bottleneck: bool = key(True, "Whether a DenseNet layer starts with a 1x1 convolution.")
 
 
@@ -77,7 +87,7 @@ class TrainConfig:
     batch_size: int = key(4096, "Images to an update, over all cores.", within=POSITIVE)
     grad_accum_steps: int = key(1, "Micro-batches to an update.", within=POSITIVE)
     isize: float | None = key(
-        None, "Image size; 16 or less is a ratio to `eval.isize`.", within=POSITIVE
+        None, "Image size; 16 or less is a ratio to `eval.isize`.", within=_SIZE
     )
     split: str | None = key(None, "The split to train on; unset means `train`.")
     seed: int = key(0, "Fixes weights, order, augmentation and dropout.", within="[0, 2147483647]")
@@ -95,6 +105,9 @@ class TrainConfig:
         choices=("exponential", "cosine", "linear", "constant", "step", "polynomial"),
     )
     lr_warmup_epoch: float = key(5.0, "Epochs of linear warm-up.", within=NOT_NEGATIVE)
+    lr_decay_after_warmup: bool = key(
+        False, "Start the decay where warm-up ends. Otherwise it counts from step 0, as upstream's."
+    )
     lr_decay_epoch: float = key(2.4, "Epochs between exponential decays.", within=POSITIVE)
     lr_decay_factor: float = key(0.97, "Factor of each exponential decay.", within="(0, 1]")
     weight_decay: float = key(
@@ -114,7 +127,7 @@ class TrainConfig:
     gclip: float = key(0.0, "Gradient norm limit; 0 is off.", within=NOT_NEGATIVE)
     ema_decay: float = key(0.9999, "Decay of the weights' average; 0 is off.", within=FRACTION)
     varsexp: str | None = key(None, "Regex of the variables to train; unset means all.")
-    stages: int = key(0, "Stages of progressive training; 0 is off.", within=NOT_NEGATIVE)
+    stages: int = key(0, "Stages of progressive training; 0 is off.", within="[0, 1000]")
     sched: bool | None = key(None, "Ramp RandAugment and mixing over the stages.")
     ft_init_ckpt: str | None = key(None, "Weights to start from; the same as `--init_from`.")
     ft_init_ema: bool = key(True, "Start from their moving average, where there is one.")
@@ -123,7 +136,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     batch_size: int = key(8, "Rounded up to a multiple of the cores.", within=POSITIVE)
-    isize: int = key(224, "Image size for evaluation and serving.", within=POSITIVE)
+    isize: int = key(224, "Image size for evaluation and serving.", within=_SIZE)
     split: str | None = key(None, "The split to score; unset means validation, else test.")
     every_steps: int | None = key(
         None,
@@ -134,7 +147,7 @@ class EvalConfig:
     best_metric: str = key(
         "acc_top1",
         "Chooses the checkpoint to archive.",
-        choices=("acc_top1", "acc_top5", "balanced_accuracy", "loss", "global_ap"),
+        choices=("acc_top1", "acc_top5", "balanced_accuracy", "loss", "global_ap", "mean_ap"),
     )
 
 
@@ -162,13 +175,16 @@ class DataConfig:
         "auto", "A data set's name, `tfds:NAME`, `null` (synthetic), or `auto` (the folder's)."
     )
     data_dir: str | None = key(None, "Where the data is; the same as `--data_dir`.")
-    num_classes: int | None = key(None, "Unset means what the data says.", within=POSITIVE)
+    num_classes: int | None = key(None, "Unset means what the data says.", within=_CLASSES)
     class_names: tuple[str, ...] | None = key(None, "Unset means what the data says.")
     multiclass: bool | None = key(None, "Several labels to an image; unset follows the data.")
     image_key: str | None = key(None, "Record feature with the image; unset is detected.")
     label_key: str | None = key(None, "Record feature with the labels; unset is detected.")
     label_offset: int | None = key(None, "The first class's stored label; unset is detected.")
     image_shape: tuple[int, ...] | None = key(None, "Height, width and channels of raw pixels.")
+    pixel_range: tuple[float, ...] | None = key(
+        None, "`LOW|HIGH`: black and white in images of over 8 bits; unset follows the data."
+    )
     skip_damaged: bool = key(False, "Use what is readable of damaged shards, and say the cost.")
     tfds_name: str | None = key(None, "The TFDS data set to read.")
     tfds_split: str | None = key(None, "Accepted for upstream's sake; see `data.splits`.")
@@ -190,7 +206,7 @@ class DataConfig:
         within="(0, 1]",
     )
     flip: bool = key(True, "Mirror half of the training images. Turn off for text and digits.")
-    ra_num_layers: int = key(2, "RandAugment operations to an image.", within=NOT_NEGATIVE)
+    ra_num_layers: int = key(2, "RandAugment operations to an image.", within="[0, 100]")
     ram: float = key(15.0, "RandAugment magnitude.", within=NOT_NEGATIVE)
     mixup_alpha: float = key(0.0, "Mixup's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
     cutmix_alpha: float = key(0.0, "CutMix's Beta parameter; 0 is off.", within=NOT_NEGATIVE)

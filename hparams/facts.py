@@ -11,3 +11,5 @@ class Facts:
     multi_label: bool = False
     device: str = "cpu"  # Or gpu, or tpu.
     replicas: int = 1
+    num_eval_images: int = 0
+    pixel_range: tuple[float, ...] | None = None

@@ -61,10 +61,16 @@ def resolve(request: Request, facts: Facts) -> Config:
 
 
 def make_config(model_name: str, hparam_str: str = "", dataset_cfg: str | None = None) -> Config:
-    """A model's config under a named recipe (or none) and overrides, with no look at any data."""
+    """A model's config under a named recipe (or none) and overrides, with no look at any data.
+
+    Raises for a value that the commands would refuse, and logs a warning for one without effect.
+    """
     user = overrides.parse_pairs(hparam_str)
     recipe = recipes.recipe(dataset_cfg.lower(), user) if dataset_cfg else {}
     data_set = recipes.data_set(overrides.apply(Config(), recipe, user).data.ds_name)
     config = overrides.apply(Config(), architectures.defaults(model_name), data_set, recipe, user)
     classes = config.data.num_classes or config.model.num_classes
-    return overrides.apply(config, {"model.num_classes": classes})
+    config = overrides.apply(config, {"model.num_classes": classes})
+    validate.check_training(config)
+    validate.check_settings(config, user)
+    return config

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from hparams import architectures, overrides
-from hparams.config import Config
+from hparams.config import MAX_BATCH_PIXELS, MAX_IMAGE_SIZE, MAX_KEPT_SCORES, Config
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.overrides import Overrides
@@ -23,13 +23,35 @@ _EFFICIENTNET_KEYS = (
 
 
 def checked(config: Config, facts: Facts, user: Overrides) -> Config:
-    """`config`, fitted to the cores. Raises for its first mistake, and warns of idle keys."""
-    for mistake in _mistakes(config, facts):
+    """`config`, fitted to the data and the cores. Raises for a mistake, and warns of idle keys."""
+    check_training(config, facts.replicas)
+    for mistake in _misfits(config, facts):
         raise UserError(mistake)
+    check_batch(config, "train", facts.replicas)
     check_settings(config, user)
+    if facts.pixel_range:
+        if user.get("data.pixel_range", facts.pixel_range) != facts.pixel_range:
+            _log.warning("data.pixel_range has no effect: it follows `convert --pixel_range`.")
+        config = overrides.apply(config, {"data.pixel_range": facts.pixel_range})
     if user.get("model.num_classes", config.model.num_classes) != config.model.num_classes:
         _log.warning("model.num_classes has no effect: it follows the data's classes.")
     return with_whole_eval_batch(config, facts.replicas)
+
+
+def check_training(config: Config, replicas: int = 1) -> None:
+    """The checks of training that need no data."""
+    for mistake in _mistakes(config, replicas):
+        raise UserError(mistake)
+
+
+def check_batch(config: Config, section: str, replicas: int) -> None:
+    size = config.train_size if section == "train" else config.eval.isize
+    images = overrides.get(config, f"{section}.batch_size") // replicas
+    if images * size**2 > MAX_BATCH_PIXELS:
+        raise UserError(
+            f"A core's batch of {images:,} images of {size:,} px is over the limit of "
+            f"{MAX_BATCH_PIXELS:,} pixels. Lower {section}.isize or {section}.batch_size."
+        )
 
 
 def check_settings(config: Config, user: Overrides) -> None:
@@ -39,25 +61,22 @@ def check_settings(config: Config, user: Overrides) -> None:
             f"Unknown data.augname {config.data.augname!r}. Use randaug, autoaug, ra_aa or None; "
             "effnetv1_ alone or before one of them; or ft, with _randaug, _autoaug or _cutout."
         )
+    span = config.data.pixel_range
+    if span and not (len(span) == 2 and span[0] < span[1]):
+        raise UserError("data.pixel_range takes black's value and then white's, such as 0|4095.")
     for names, reason in _idle_keys(config):
         for name in filter(user.__contains__, names):
             _log.warning("%s has no effect: %s.", name, reason)
 
 
 def with_whole_eval_batch(config: Config, replicas: int) -> Config:
+    check_batch(config, "eval", replicas)
     batch = -(-config.eval.batch_size // replicas) * replicas
     return overrides.apply(config, {"eval.batch_size": batch})
 
 
-def _mistakes(config: Config, facts: Facts) -> Iterator[str]:
-    train, data = config.train, config.data
-    parts = facts.replicas * train.grad_accum_steps
-    if train.batch_size % parts:
-        yield (
-            f"train.batch_size={train.batch_size} does not divide over {facts.replicas} core(s) "
-            f"x {train.grad_accum_steps} micro-batch(es). Use a multiple of {parts}, such as "
-            f"{max(1, round(train.batch_size / parts)) * parts}."
-        )
+def _misfits(config: Config, facts: Facts) -> Iterator[str]:
+    train, data, metric = config.train, config.data, config.eval.best_metric
     if config.total_steps(facts.num_images) < 1:
         yield (
             f"{train.epochs:g} epoch(s) of {facts.num_images} images do not fill one batch of "
@@ -65,7 +84,32 @@ def _mistakes(config: Config, facts: Facts) -> Iterator[str]:
         )
     if len(facts.class_names) < 2:
         yield f"The data has one class, {facts.class_names[0]!r}. A classifier needs at least two."
-    if config.train_size < 8:
+    if facts.multi_label and data.multiclass is False:
+        yield "The data has several labels to an image. Remove data.multiclass=false."
+    if metric in ("global_ap", "mean_ap") and not data.multiclass:
+        yield f"eval.best_metric={metric} is for multi-label data. Use acc_top1."
+    if metric == "mean_ap" and facts.num_eval_images * len(facts.class_names) > MAX_KEPT_SCORES:
+        yield (
+            f"There is no mean_ap where images times classes pass {MAX_KEPT_SCORES:,}. "
+            "Use eval.best_metric=global_ap."
+        )
+    if config.model.data_format == "channels_first" and facts.device == "cpu":
+        yield (
+            "TensorFlow's CPU kernels cannot train in model.data_format=channels_first. "
+            "Use channels_last here; the two share their checkpoints."
+        )
+
+
+def _mistakes(config: Config, replicas: int) -> Iterator[str]:
+    train = config.train
+    parts = replicas * train.grad_accum_steps
+    if train.batch_size % parts:
+        yield (
+            f"train.batch_size={train.batch_size} does not divide over {replicas} core(s) "
+            f"x {train.grad_accum_steps} micro-batch(es). Use a multiple of {parts}, such as "
+            f"{max(1, round(train.batch_size / parts)) * parts}."
+        )
+    if not 8 <= config.train_size <= MAX_IMAGE_SIZE:
         yield (
             f"train.isize={train.isize} gives {config.train_size} px images. A value of 16 or less "
             "is a ratio to eval.isize, rounded down to a multiple of 16; give a size in pixels."
@@ -84,15 +128,6 @@ def _mistakes(config: Config, facts: Facts) -> Iterator[str]:
             yield f"{name} is not a regular expression ({error}). Write, say, '.*bias.*'."
     if train.lr_min > train.lr_base:
         yield f"train.lr_min={train.lr_min} is above train.lr_base={train.lr_base}. Lower it."
-    if facts.multi_label and data.multiclass is False:
-        yield "The data has several labels to an image. Remove data.multiclass=false."
-    if config.eval.best_metric == "global_ap" and not data.multiclass:
-        yield "eval.best_metric=global_ap is for multi-label data. Use acc_top1."
-    if config.model.data_format == "channels_first" and facts.device == "cpu":
-        yield (
-            "TensorFlow's CPU kernels cannot train in model.data_format=channels_first. "
-            "Use channels_last here; the two share their checkpoints."
-        )
     span = config.runtime.profile_steps
     if span and not (len(span) == 2 and 0 <= span[0] < span[1]):
         yield "runtime.profile_steps takes a first and a later step, such as 100|110."

@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 
 from commands import cli, run_flags
@@ -9,7 +10,7 @@ from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Request, resolve
 from tests.conftest import ROOT
-from training import stages
+from training import schedules, stages
 
 IMAGENET = Facts(1_256_144, 400, tuple(map(str, range(1000))), device="tpu", replicas=32)
 PHOTOS = Facts(800, 240, ("a", "b", "c"))
@@ -114,12 +115,51 @@ def test_a_family_that_is_asked_for_replaces_that_of_the_weights(recipe, augname
         ("train.varsexp=(", "not a regular expression"),
         ("model.data_format=channels_first", "CPU kernels"),
         ("eval.best_metric=global_ap", "multi-label"),
+        ("train.isize=22400", r"must lie in \(0, 8192\]"),
+        ("train.isize=8000", "over the limit of 715,827,882 pixels"),
+        ("eval.batch_size=1000000", "Lower eval.isize or eval.batch_size"),
+        ("model.width_coefficient=1e6", "must lie in"),
         ("model.model_name=resnet5", "Did you mean resnet"),
     ],
 )
 def test_what_cannot_run_is_refused(text, message):
     with pytest.raises(UserError, match=message):
         resolved(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["data.augname=RandAugment", "train.varsexp=(", "train.lr_min=9", "train.isize=8"]
+)
+def test_make_config_refuses_what_the_commands_refuse(text):
+    with pytest.raises(UserError) as by_command:
+        resolved(text)
+    with pytest.raises(UserError) as by_function:
+        make_config("resnet18", text)
+    assert str(by_function.value).split()[:2] == str(by_command.value).split()[:2]
+
+
+def test_make_config_warns_of_a_key_without_effect(logged):
+    make_config("resnet18", "model.growth_rate=12")
+    assert logged == ["model.growth_rate has no effect: resnet18 does not use it."]
+
+
+@pytest.mark.parametrize("side", [32, 240])
+def test_autos_rate_is_continuous_and_a_named_recipes_is_unchanged(side):
+    config = resolved("train.epochs=10,train.batch_size=8", Facts(800, side, ("a", "b")))
+    rates = schedules.learning_rate(config, 800, np.arange(1001)).numpy()
+    peak, warmup = config.train.lr_base * 8 / 256, config.train.lr_warmup_epoch * 100
+    assert rates.max() == pytest.approx(peak) and rates.argmax() == warmup
+    assert np.abs(np.diff(rates)).max() <= 1.001 * peak / warmup and rates[-1] < 1e-6 * peak
+    assert not make_config("resnet50", "", "imagenet21k").train.lr_decay_after_warmup
+
+
+@pytest.mark.parametrize(
+    ("epochs", "held_out", "count"), [(10, 200, 10), (5, 200, 6), (1, 200, 1), (10, 8000, 2)]
+)
+def test_auto_evaluates_ten_times_where_that_costs_under_a_tenth(epochs, held_out, count):
+    facts = Facts(800, 32, ("a", "b"), num_eval_images=held_out)
+    config = resolved(f"train.epochs={epochs}", facts)
+    assert len(stages.evaluation_steps(config, 800)) == count
 
 
 def test_the_configuration_page_is_current():

@@ -15,7 +15,9 @@ def learning_rate(config: Config, num_images: int, step: tf.Tensor | int) -> tf.
     train = config.train
     now = tf.cast(step, tf.float32)
     epoch_steps = config.steps_per_epoch(num_images)
-    done = now / config.total_steps(num_images)
+    warmup = int(train.lr_warmup_epoch * epoch_steps)
+    start = warmup if train.lr_decay_after_warmup else 0
+    done = tf.maximum(now - start, 0) / max(config.total_steps(num_images) - start, 1)
     decay = {
         "constant": lambda: 1.0,
         "cosine": lambda: (1 + tf.cos(math.pi * done)) / 2,
@@ -23,12 +25,11 @@ def learning_rate(config: Config, num_images: int, step: tf.Tensor | int) -> tf.
         "polynomial": lambda: (1 - done) ** 2,
         "step": lambda: 0.1 ** tf.reduce_sum(tf.cast(done >= _STEP_DROPS, tf.float32)),
         "exponential": lambda: (
-            train.lr_decay_factor ** tf.floor(now / (epoch_steps * train.lr_decay_epoch))
+            train.lr_decay_factor ** tf.floor((now - start) / (epoch_steps * train.lr_decay_epoch))
         ),
     }[train.lr_sched]()
     scale = train.batch_size / 256
     rate = tf.maximum(train.lr_base * scale * decay, train.lr_min * scale)
-    warmup = int(train.lr_warmup_epoch * epoch_steps)
     return tf.where(now < warmup, train.lr_base * scale * now / max(warmup, 1), rate)
 
 

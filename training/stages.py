@@ -6,10 +6,10 @@ import math
 from typing import NamedTuple
 
 from hparams import Config, overrides
+from hparams.config import MAX_EVALUATIONS
 
 _FIRST_MAGNITUDE = 5
 _SMALLEST_SIZE = 17  # Anything less would be read as a ratio.
-_MOST_EVALUATIONS = 10
 _FEWEST_STEPS_BETWEEN = 100
 
 
@@ -19,11 +19,12 @@ class Stage(NamedTuple):
 
 
 def stages(config: Config, num_images: int) -> list[Stage]:
-    """Each stage has larger images and, with `train.sched`, stronger regularisation."""
+    """Each stage has larger images and, with `train.sched`, stronger regularisation.
+    A stage's config has no stages of its own."""
     count, total = config.train.stages, config.total_steps(num_images)
     size, data = config.train_size, config.data
     base = min(size, max(_SMALLEST_SIZE, data.ibase or size // 2))
-    result = []
+    config, result = overrides.apply(config, {"train.stages": 0}), []
     for number in range(1, count):
         changes: dict[str, float] = {}
         if base < size:
@@ -45,7 +46,7 @@ def evaluation_steps(config: Config, num_images: int) -> list[int]:
     if every:
         return [*range(every, last, every), last]
     epoch = config.steps_per_epoch(num_images)
-    wanted = max(config.total_steps(num_images) / _MOST_EVALUATIONS, _FEWEST_STEPS_BETWEEN)
+    wanted = max(config.total_steps(num_images) / MAX_EVALUATIONS, _FEWEST_STEPS_BETWEEN)
     apart = math.ceil(wanted / epoch) * epoch
     # Just past an epoch's end, where the input has almost nothing to skip when it starts again.
     return [*(math.ceil(n * apart) for n in range(1, round(last / apart))), last]
