@@ -35,12 +35,9 @@ def run(flags: FlagValues, arguments: list[str]) -> Result:
 
     folder = Run(model_dir)
     if flags.watch:
-        evaluator.wait_for_run(folder)
-    scorer = evaluator.Scorer(folder, user, device)
-    if flags.watch:
-        scores = scorer.watch(flags.eval_name, flags.archive_ckpt)
+        scores = evaluator.watch(folder, user, device, flags.eval_name, flags.archive_ckpt)
     else:
-        scores = scorer.score(folder.checkpoint(flags.checkpoint))
+        scores = evaluator.for_run(folder, user, device).score(folder.checkpoint(flags.checkpoint))
     data = {**scores, "engine": device.engine, "device": device.description}
     return Result(data, f"{evaluator.summary(scores)}\n\n{_table(scores['per_class'])}")
 

@@ -30,7 +30,7 @@ def run(flags: FlagValues, arguments: list[str]) -> Result:
     path = storage.absolute(flags.output or storage.join(folder.folder, "report.html"))
     if not path.lower().endswith((".html", ".htm")):
         raise UserError(f"--output={flags.output} must name a file that ends in .html.")
-    storage.write_bytes(
-        path, page.render(folder, user, flags.checkpoint, flags.max_images).encode()
-    )
-    return Result({"path": path}, f"Wrote {path}")
+    html, scores = page.render(folder, user, flags.checkpoint, flags.max_images)
+    storage.write_bytes(path, html.encode())
+    seen = {key: scores and scores[key] for key in ("num_seen", "without_seen")}
+    return Result({"path": path, **seen}, f"Wrote {path}")

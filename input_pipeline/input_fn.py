@@ -2,7 +2,8 @@
 
 A batch is (features, labels). Labels are int32 [B, K], padded with -1. The features are `image`
 (uint8, transposed and flat if so configured), `weight` and `valid` (false for padding), and in
-training `starved`, which is 1 if the batch was wanted as soon as it was ready.
+training `starved`, which is 1 if the batch was wanted as soon as it was ready. Evaluation has
+`seen` where the model was trained on some of the split.
 """
 
 from __future__ import annotations
@@ -115,20 +116,24 @@ def eval_dataset(
     config: Config, source: Source, *, batch_size: int, host: int = 0, num_hosts: int = 1
 ) -> tf.data.Dataset:
     """The host's examples once each, then padding for ever. Run it for `eval_steps` steps."""
-    assert source.eval is not None
-    size = config.eval.isize
+    split, size = source.eval, config.eval.isize
+    assert split is not None
 
     def example(path: tf.Tensor, place: tf.Tensor, serialized: tf.Tensor) -> tuple[tf.Tensor, ...]:
         record = records.parse(path, place, serialized, source)
         image = preprocessing.for_evaluation(record.image, config)
-        return image, record.labels, record.weight, tf.constant(True)
+        return image, record.labels, record.weight, tf.constant(True), _is_seen(split, path, place)
+
+    def batch(*columns: tf.Tensor) -> Batch:
+        features, labels = _packed(config, *columns[:-1])
+        return features | ({"seen": columns[-1]} if split.seen else {}), labels
 
     blank = tf.zeros([size, size, 3], tf.uint8), tf.fill([source.format.max_labels], -1), 0.0, False
-    dataset = tf.data.Dataset.from_tensors(blank).repeat()
-    if shards := source.eval.host_shards(host, num_hosts):
+    dataset = tf.data.Dataset.from_tensors((*blank, False)).repeat()
+    if shards := split.host_shards(host, num_hosts):
         examples = order.in_file_order(shards, source.format)
         dataset = examples.map(example, num_parallel_calls=tf.data.AUTOTUNE).concatenate(dataset)
-    dataset = dataset.batch(batch_size, drop_remainder=True).map(lambda *b: _packed(config, *b))
+    dataset = dataset.batch(batch_size, drop_remainder=True).map(batch)
     return _finished(dataset.prefetch(_prefetched(batch_size, size)))
 
 
@@ -152,6 +157,15 @@ def _packed(
     if config.runtime.transpose_input:
         images = transpose.on_host(images)
     return {"image": images, "weight": weights, "valid": valid}, labels
+
+
+def _is_seen(split: Split, path: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
+    if not split.seen:
+        return tf.constant(False)
+    table = records.shard_table(split.shards)
+    holds = tf.equal(table["path"], path) & (table["start"] <= place) & (place < table["stop"])
+    offsets = tf.cumsum(table["stop"] - table["start"], exclusive=True) - table["start"]
+    return tf.gather(np.frombuffer(split.seen, bool), offsets[tf.argmax(holds)] + place)
 
 
 def _class_weights(source: Source, split: Split) -> np.ndarray:

@@ -42,6 +42,8 @@ class Split:
     # False where the user gave the total and no scan was made: then the shards' record counts
     # add up to that total, but each one is an estimate.
     counted: bool = True
+    # For each example in order, 1 if the model was trained on it.
+    seen: bytes | None = dataclasses.field(default=None, kw_only=True)
 
     @property
     def num_examples(self) -> int:
@@ -66,6 +68,8 @@ class Source:
     train: Split | None  # Each is None if it was not asked for, or is optional and missing.
     eval: Split | None
     image_side: int  # The median shorter side of a sample of the images.
+    folder: str = ""  # Where the shards are, which need not be `data.data_dir`.
+    pixel_range: tuple[float, ...] | None = None  # What `convert` took for black and white.
 
     @property
     def num_classes(self) -> int:

@@ -8,14 +8,16 @@ import shutil
 import keras
 import numpy as np
 import pytest
+from sklearn.metrics import average_precision_score
 
 from hparams import overrides
 from hparams.facts import Facts
 from hparams.resolve import Request, resolve
+from input_pipeline.preprocessing import for_evaluation
 from tests import shards
 from tests.conftest import HAS_ESTIMATOR, finish, start, tputrain
 from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
-from training import initial
+from training import average_precision, initial
 from training.runs import Run
 
 
@@ -70,17 +72,32 @@ def test_stages_resume_anywhere_and_histograms_and_profiles_are_written(shapes, 
     assert list(tmp_path.glob("whole/plugins/profile/*/*.xplane.pb"))
 
 
-def test_multi_label_training(tmp_path, engine):
+def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, engine, monkeypatch):
+    labels = [[0, 1], [2], [1, 2], [0]] * 5
     for split in ("train", "validation"):
-        shards.write(tmp_path / f"data/{split}-0", shards.rows([[0, 1], [2], [1, 2], [0]] * 4))
-    hparams = "data.mixup_alpha=0.2,eval.best_metric=global_ap"
+        shards.write(tmp_path / f"data/{split}-0", shards.rows(labels))
+    hparams = "data.mixup_alpha=0.2,eval.best_metric=mean_ap,eval.batch_size=8"
+    hparams += ",runtime.iterations_per_loop=2"
     scores = train(tmp_path, tmp_path / "run", hparams, engine=engine).json["eval"]
-    assert [row["num_examples"] for row in scores["per_class"]] == [8, 8, 8]
-    assert scores["num_examples"] == 16 and 0 < scores["global_ap"] <= 1
+    assert [row["num_examples"] for row in scores["per_class"]] == [10, 10, 10]
+    assert (scores["num_examples"], scores["num_seen"], scores["without_seen"]) == (20, 20, None)
+
     flags = {"init_from": tmp_path / "run", "export_format": "keras"}
     assert tputrain("export", export_dir=tmp_path / "export", **flags).json
     served = keras.models.load_model(tmp_path / "export/1/model.keras")
     assert served.layers[-1].activation is keras.activations.sigmoid
+    config = Run(str(tmp_path / "run")).read().config
+    views = [for_evaluation(shards.picture(seed), config) for seed in range(20)]
+    probabilities = np.asarray(served(np.array(views, np.float32)))
+    hot = [[index in row for index in range(3)] for row in labels]
+    micro, macro = (
+        average_precision_score(hot, probabilities, average=a) for a in ("micro", "macro")
+    )
+    assert (scores["global_ap"], scores["mean_ap"]) == pytest.approx((micro, macro), abs=0.005)
+
+    monkeypatch.setattr(average_precision, "MAX_KEPT_SCORES", 0)
+    sketched = tputrain("eval", model_dir=tmp_path / "run", engine=engine).json
+    assert (sketched["global_ap"], sketched["mean_ap"]) == (pytest.approx(micro, abs=0.005), None)
 
 
 def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_path):

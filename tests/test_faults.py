@@ -144,7 +144,14 @@ def test_divergence_names_step_and_rate_and_keeps_the_checkpoint(trained, tmp_pa
     hparams = "train.epochs=50,train.lr_sched=constant,train.lr_base=1.6e31"
     outcome = tputrain("train", model_dir=tmp_path, hparam_str=hparams, engine=engine)
     assert outcome.code == 1 and "at step 402, at a learning rate of 1e+30" in outcome.err
+    assert "Lower train.lr_base" in outcome.err
     assert before == {k: value for k, value in snapshot(tmp_path).items() if "ckpt" in k.name}
+
+
+def test_a_fault_before_any_update_is_not_blamed_on_the_rate(shapes, tmp_path):
+    outcome = train(shapes, tmp_path, "train.weight_decay=1e38", engine="strategy")
+    assert outcome.code == 1 and "at step 1, at a learning rate of 0." in outcome.err
+    assert "rate is not the cause" in outcome.err and "Lower" not in outcome.err
 
 
 def test_the_watchdog_ends_a_stalled_process():

@@ -2,16 +2,21 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from sklearn.metrics import average_precision_score
 
 from hparams import make_config
-from training import metrics
+from training import average_precision, losses, metrics
+
+MULTI_LABEL = "data.multiclass=true,train.loss_type=custom"
 
 
-def scores(logits, labels, valid, text=""):
+def scores(logits, labels, valid, text="", batch_size=128):
     config = make_config("toy", f"data.num_classes={logits.shape[1]},{text}")
-    sums = metrics.batch_sums(config, *map(tf.constant, (logits, labels, valid)))
-    names = [str(index) for index in range(logits.shape[1])]
-    return metrics.scores({name: value.numpy() for name, value in sums.items()}, names)
+    batches = tf.data.Dataset.from_tensor_slices((logits, ({"valid": valid}, labels)))
+    totals = [metrics.batch_totals(config, sum(valid), *b) for b in batches.batch(batch_size)]
+    found = metrics.scores(metrics.merged(totals), list(map(str, range(logits.shape[1]))))
+    assert (found.pop("num_seen"), found.pop("without_seen")) == (None, None)
+    return found
 
 
 def test_scores_match_numpy_and_leave_out_the_padding():
@@ -45,17 +50,42 @@ def test_tied_and_broken_logits_do_not_flatter():
     assert (broken["acc_top1"], broken["acc_top5"], broken["loss"]) == (0, 0, None)
 
 
-def test_multi_label_scores_match_keras():
+def tagged(count, classes):
+    """Logits that favour each example's two or three labels. The last class has no example."""
     random = np.random.default_rng(0)
-    labels = np.stack([random.permutation(12)[:3] for _ in range(300)])
+    labels = np.stack([random.permutation(classes - 1)[:3] for _ in range(count)])
     labels[::2, 2] = -1
-    hot = np.eye(13, 12)[labels].sum(1)
-    logits = (random.normal(size=hot.shape) + 2 * hot - 1).astype(np.float32)
-    found = scores(logits, labels, [True] * 300, "data.multiclass=true,train.loss_type=custom")
+    hot = np.eye(classes + 1, classes)[labels].sum(1)
+    return (random.normal(size=hot.shape) + 2 * hot - 1).astype(np.float32), labels, hot
+
+
+def test_multi_label_scores_match_keras():
+    logits, labels, hot = tagged(300, 12)
+    found = scores(logits, labels, [True] * 300, MULTI_LABEL)
     theirs = {
-        "global_ap": keras.metrics.AUC(curve="PR"),
         **{f"precision_at_{k}": keras.metrics.Precision(top_k=k) for k in (1, 5)},
         **{f"recall_at_{k}": keras.metrics.Recall(top_k=k) for k in (1, 5)},
     }
     for name, metric in theirs.items():
-        assert found[name] == pytest.approx(float(metric(hot, tf.sigmoid(logits))), abs=0.005)
+        assert found[name] == pytest.approx(float(metric(hot, tf.sigmoid(logits))), abs=1e-6)
+
+
+@pytest.mark.parametrize("loss", ["custom", "softmax"])
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(1, 0), (1, -12), (1, 9), (1e-4, 0), (60, 0), (0, 0)]
+)
+def test_average_precision_is_scikit_learns_at_any_scale(loss, scale, offset, monkeypatch):
+    logits, labels, hot = tagged(300, 100)
+    logits, valid = logits * scale + offset, np.arange(300) < 250
+    text = f"{MULTI_LABEL},train.loss_type={loss}"
+    served = losses.probabilities(make_config("toy", text), logits).numpy()[:250]
+    hot, present = hot[:250], hot[:250].any(0)
+    micro = average_precision_score(hot, served, average="micro")
+    macro = average_precision_score(hot[:, present], served[:, present])
+    found = scores(logits, labels, valid, text)
+    assert (found["global_ap"], found["mean_ap"]) == pytest.approx((micro, macro), abs=1e-6)
+
+    monkeypatch.setattr(average_precision, "MAX_KEPT_SCORES", 250 * 100 - 1)
+    sketched = scores(logits, labels, valid, text)
+    assert sketched["global_ap"] == pytest.approx(micro, abs=0.0025)
+    assert sketched["mean_ap"] is None

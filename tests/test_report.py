@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import yaml
 
+from input_pipeline.shapes import CLASSES
 from tests import shards
 from tests.conftest import tputrain
 from tests.runs import checkpoint, train
@@ -105,3 +106,24 @@ def test_evaluation_at_chance_is_explained(run, spoil, cause):
     # A finished run is evaluated again by `train`.
     outcome = tputrain("train" if spoil is stale_statistics else "eval", model_dir=run)
     assert cause in outcome.err and cause in outcome.json.get("eval", outcome.json)["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "shares"),
+    [([0.88], [4, 4, 4, 4]), ([0.88] * 40, [140, 7, 7, 6])],
+    ids=["luck", "guess"],
+)
+def test_a_lucky_batch_or_the_commonest_class_is_not_taken_for_learning(
+    run, tmp_path, rows, shares
+):
+    labels = [label for label, count in enumerate(shares) for _ in range(count)]
+    shards.converted(tmp_path / "data", CLASSES, train=[labels], validation=[[0, 1, 2, 3] * 8])
+    values = checkpoint(run)
+    checkpoints.save(str(run / "model.ckpt-400"), values | blind_model(values))
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    config["data"]["data_dir"], config["train"]["batch_size"] = str(tmp_path / "data"), 8
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    training = [{"step": step, "acc_top1": value} for step, value in enumerate(rows)]
+    (run / "metrics.json").write_text(json.dumps({"training": training}))
+    scores = tputrain("eval", model_dir=run, engine="strategy").json
+    assert scores["acc_top1"] == 0.25 and "diagnosis" not in scores

@@ -2,38 +2,44 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import tensorflow as tf
 
 from hparams import Config, overrides
+from hparams.errors import UserError
+from input_pipeline import sources
 from input_pipeline.normalization import normalize
 from input_pipeline.source import Source
 from models import context
+from tpu_utils import checkpoints
 from training import examples, lone_images, plan
 from training.metrics import Scores
+from training.runs import Run
 from training.state import restored_model
 
 _log = logging.getLogger(__name__)
 _SAMPLE = 256
-_RECENT_ROWS = 3
 _LEAST_LEAD = 0.15  # Of training's accuracy over guessing, before there is anything to explain.
+_FALSE_ALARMS = 1e-4  # The chance that luck alone gives such a lead.
 
 
-def warn(
-    config: Config, source: Source, prefix: str, scores: Scores, training: Sequence[Mapping]
-) -> None:
-    """If `scores` are at chance and the `training` rows are not, adds and logs a `diagnosis`."""
+def warn(run: Run, config: Config, source: Source, prefix: str, scores: Scores) -> None:
+    """If `scores` are at chance and training clearly is not, adds and logs a `diagnosis`."""
     counts = [row["num_examples"] for row in scores["per_class"] if row["num_examples"]]
-    if not training or len(counts) < 2:
+    # A row is the accuracy of at least one batch.
+    rows = run.read_metrics(up_to=checkpoints.step_of(prefix))["training"]
+    rows = rows[-max(3, math.ceil(_SAMPLE / config.train.batch_size)) :]
+    if not rows or len(counts) < 2:
         return
-    trained = statistics.fmean(row["acc_top1"] for row in training[-_RECENT_ROWS:])
+    trained = statistics.fmean(row["acc_top1"] for row in rows)
     commonest = max(counts) / scores["num_examples"]
     lead, score, chance = trained - commonest, scores["balanced_accuracy"], 1 / len(counts)
     if config.data.multiclass:  # Its recalls depend on a threshold, which top-1 does not.
@@ -42,14 +48,30 @@ def warn(
     margin = min(lead / 10 + noise, lead / 3)
     if lead < _LEAST_LEAD or score > chance + margin:
         return
+    if not _beats_guessing(run, source, trained, len(rows) * config.train.batch_size, commonest):
+        return
     cause = _cause(plan.portable(config), source, prefix, gain=lead / 3)
     scores["diagnosis"] = f"Evaluation is at chance, but training gets {trained:.0%} right. {cause}"
     _log.warning("%s", scores["diagnosis"])
 
 
+def _beats_guessing(run: Run, source: Source, accuracy: float, count: int, guess: float) -> bool:
+    """Whether luck, or always naming the commonest class, cannot explain training's accuracy."""
+    with contextlib.suppress(UserError):  # The training data may be gone.
+        split = (
+            source.train or sources.open_source(run.read().config, eval=False, download=False).train
+        )
+        assert split is not None
+        count = min(count, split.num_examples)
+        guess = max(guess, max(split.class_counts or [0]) / split.num_examples)
+    luck = math.sqrt(-math.log(_FALSE_ALARMS) / (2 * count))  # Hoeffding's bound.
+    return accuracy - guess >= max(_LEAST_LEAD, luck)
+
+
 def _cause(config: Config, source: Source, prefix: str, gain: float) -> str:
     """A suspect is guilty if taking it away adds `gain` to the sample's accuracy."""
-    images, labels = zip(*examples.batches(config, source, _SAMPLE), strict=True)
+    features, labels = zip(*examples.batches(config, source, _SAMPLE), strict=True)
+    images = [batch["image"] for batch in features]
     truth = np.concatenate(labels)
 
     def guesses(classify: Callable[[np.ndarray], tf.Tensor]) -> np.ndarray:

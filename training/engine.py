@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from hparams import Config
-from input_pipeline.source import Source
+from input_pipeline.source import Source, Split
 from tpu_utils.runtime import Device
-from training.metrics import Sums
+from training.metrics import Totals
 from training.state import TrainState
 
 
@@ -31,7 +31,9 @@ class Engine(Protocol):
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
         """Trains from a checkpoint towards a step. It may return early, and be called again."""
 
-    def evaluate(self, config: Config, checkpoint: str, progress: Callable[[int], None]) -> Sums:
+    def evaluate(
+        self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
+    ) -> Totals:
         """`progress` hears of each loop's number of steps."""
 
     def anyone(self, flag: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -11,13 +12,13 @@ import tensorflow as tf
 from hparams import Config
 from hparams.errors import Failure
 from hparams.overrides import Overrides
-from input_pipeline import sources
 from input_pipeline.input_fn import eval_steps
 from input_pipeline.source import Source
 from tpu_utils import checkpoints, progress, storage
 from tpu_utils.runtime import Device
-from training import diagnosis, lone_images, metrics, plan, summaries
+from training import archive, diagnosis, lone_images, metrics, plan, summaries
 from training import engine as engines
+from training.leakage import Leakage
 from training.metrics import Scores
 from training.runs import Run
 
@@ -26,100 +27,121 @@ _POLL_SECONDS = 2
 _PATIENCE_SECONDS = 24 * 3600
 
 
-def evaluate(
-    engine: engines.Engine,
-    config: Config,
-    source: Source,
-    prefix: str,
-    device: Device,
-    between_loops: Callable[[], None] = lambda: None,
-) -> Scores:
-    split = source.eval
-    assert split is not None
-    steps = eval_steps(config, split, device.hosts)
-    with progress.bar("Evaluating", steps, "step", leave=False, delay=5) as bar:
+class Evaluator:
+    """Every worker must make the same calls. Only the chief diagnoses and writes."""
 
-        def advance(count: int) -> None:
-            bar.update(count)
-            between_loops()
+    def __init__(
+        self,
+        run: Run,
+        config: Config,
+        source: Source,
+        device: Device,
+        engine: engines.Engine,
+        between_loops: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.config, self.source, self.leakage = config, source, Leakage(run, source)
+        self._run, self._device = run, device
+        self._engine, self._between_loops = engine, between_loops
 
-        sums = engine.evaluate(config, prefix, advance)
-    if sums["examples"] != split.num_examples:
-        raise Failure(
-            f"{sums['examples']:.0f} of the {split.num_examples} examples of {split.name} were "
-            "scored, so no score is reported. `tputrain inspect` checks the data."
-        )
-    return {
-        "step": checkpoints.step_of(prefix),
-        "split": split.name,
-        "weights": "ema" if config.train.ema_decay else "raw",
-        **metrics.scores(sums, source.class_names),
-    }
+    @functools.cached_property
+    def basis(self) -> str:
+        return archive.basis(self.config, self.source)
+
+    def score(self, prefix: str) -> Scores:
+        scores = self._score(prefix)
+        if self._device.is_chief:
+            diagnosis.warn(self._run, self.config, self.source, prefix, scores)
+        return scores
+
+    def score_and_archive(self, prefix: str) -> Scores:
+        found = {}
+        for earlier in self._run.archive.to_score_again(self.basis):
+            _log.info("Scoring %s again, since its old score does not compare.", earlier)
+            found[earlier] = self._score(earlier)
+        found[prefix] = self.score(prefix)
+        if self._device.is_chief:
+            for each, scores in found.items():
+                self._run.archive.offer(each, scores, self.basis, self.config.eval.best_metric)
+        return found[prefix]
+
+    def _score(self, prefix: str) -> Scores:
+        step, config = checkpoints.step_of(prefix), self.config
+        split, knows_seen = self.leakage.marked_split(step)
+        steps = eval_steps(config, split, self._device.hosts)
+        with progress.bar("Evaluating", steps, "step", leave=False, delay=5) as bar:
+
+            def advance(count: int) -> None:
+                bar.update(count)
+                self._between_loops()
+
+            totals = self._engine.evaluate(config, split, prefix, advance)
+        if totals["examples"] != split.num_examples:
+            raise Failure(
+                f"{totals['examples']:.0f} of the {split.num_examples} examples of {split.name} "
+                "were scored, so no score is reported. `tputrain inspect` checks the data."
+            )
+        return {
+            "step": step,
+            "split": split.name,
+            "weights": "ema" if config.train.ema_decay else "raw",
+            **metrics.scores(totals, self.source.class_names, knows_seen),
+        }
+
+
+def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
+    """Evaluates a run's checkpoints apart from its training, with the user's overrides."""
+    config = plan.on_device(plan.for_inference(run, run.read(), user), device)
+    lone_images.warn(device, config.eval.batch_size, "Raise eval.batch_size")
+    device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
+    source = plan.open_for_scoring(config)
+    device.check_reachable(data_dir=source.folder)
+    return Evaluator(run, config, source, device, engines.for_device(device, source))
 
 
 def summary(scores: Scores) -> str:
+    what = f"{scores['num_examples']:,} images, {scores['weights']} weights"
+    lines = [f"Step {scores['step']}, {scores['split']} ({what}): {_figures(scores)}"]
+    if unseen := scores["without_seen"]:
+        lines.append(f"Without the {scores['num_seen']:,} that it trained on: {_figures(unseen)}")
+    return "\n".join(lines)
+
+
+def _figures(scores: Scores) -> str:
+    shares = {"top-1": "acc_top1", "top-5": "acc_top5", "balanced": "balanced_accuracy"}
+    shares |= {"global AP": "global_ap", "mean AP": "mean_ap"}
+    words = [f"{name} {scores[k]:.2%}" for name, k in shares.items() if scores.get(k) is not None]
     loss = "not finite" if scores["loss"] is None else f"{scores['loss']:.4f}"
-    extra = f", global AP {scores['global_ap']:.2%}" if "global_ap" in scores else ""
-    return (
-        f"Step {scores['step']}, {scores['split']} ({scores['num_examples']:,} images, "
-        f"{scores['weights']} weights): top-1 {scores['acc_top1']:.2%}, "
-        f"top-5 {scores['acc_top5']:.2%}, balanced {scores['balanced_accuracy']:.2%}{extra}, "
-        f"loss {loss}"
-    )
+    return ", ".join([*words, f"loss {loss}"])
 
 
-class Scorer:
-    """Evaluates a run's checkpoints apart from its training, with the user's overrides."""
-
-    def __init__(self, run: Run, user: Overrides, device: Device) -> None:
-        self._run, self._device, saved = run, device, run.read()
-        config = plan.for_inference(run, saved, user)
-        self.config = plan.on_device(config, device)
-        device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
-        lone_images.warn(device, self.config.eval.batch_size, "Raise eval.batch_size")
-        self.source = sources.open_source(config, train=False)
-        self._engine = engines.for_device(device, self.source)
-        # Only scores like the run's own may compete with them for the archive.
-        self._is_comparable = _what_is_scored(config) == _what_is_scored(saved.config)
-
-    def score(self, prefix: str) -> Scores:
-        scores = evaluate(self._engine, self.config, self.source, prefix, self._device)
-        if self._device.is_chief:
-            rows = self._run.read_metrics(up_to=scores["step"])["training"]
-            diagnosis.warn(self.config, self.source, prefix, scores, rows)
-        return scores
-
-    def watch(self, name: str | None, archive: bool) -> Scores:
-        """Scores the newest checkpoint again and again, until the run's last."""
-        run, seen = self._run, 0
-        events = storage.join(run.folder, f"eval_{name or 'watch'}")
-        if archive and not self._is_comparable:
-            _log.info("These settings are not the run's own, so the archive is left alone.")
-        while True:
-            seen = _wait_for_step_after(run, seen)
-            prefix = run.checkpoint("last")
-            try:
-                scores = self.score(prefix)
-                if self._device.is_chief:
-                    summaries.write_scores(events, scores)
-                    if archive and self._is_comparable:
-                        run.archive_if_best(prefix, scores, self.config.eval.best_metric)
-            except (tf.errors.NotFoundError, ValueError):
-                if storage.exists(prefix + ".index"):
-                    raise
-                _log.info("The trainer removed %s before it was scored.", prefix)
-                continue
-            _log.info("%s", summary(scores))
-            if seen >= run.read().last_step:
-                return scores
-
-
-def _what_is_scored(config: Config) -> tuple:
-    return config.data, config.eval.split, config.eval.isize, bool(config.train.ema_decay)
-
-
-def wait_for_run(run: Run) -> None:
+def watch(run: Run, user: Overrides, device: Device, name: str | None, keep_best: bool) -> Scores:
+    """Scores the newest checkpoint again and again, until the run's last."""
     _wait_for(run.exists, f"a run to begin in {run.folder}")
+    evaluator, step = for_run(run, user, device), 0
+    if keep_best and not _is_runs_own(evaluator, run):
+        _log.info("These settings are not the run's own, so the archive is left alone.")
+        keep_best = False
+    while True:
+        step = _wait_for_step_after(run, step)
+        prefix = run.checkpoint("last")
+        try:
+            scores = (evaluator.score_and_archive if keep_best else evaluator.score)(prefix)
+        except (tf.errors.NotFoundError, ValueError):
+            if storage.exists(prefix + ".index"):
+                raise
+            _log.info("The trainer removed %s before it was scored.", prefix)
+            continue
+        if device.is_chief:
+            summaries.write_scores(storage.join(run.folder, f"eval_{name or 'watch'}"), scores)
+        _log.info("%s", summary(scores))
+        if step >= run.read().last_step:
+            return scores
+
+
+def _is_runs_own(evaluator: Evaluator, run: Run) -> bool:
+    own = run.read().config
+    same_data = (own.data, own.eval.split) == (evaluator.config.data, evaluator.config.eval.split)
+    return same_data and archive.basis(own, evaluator.source) == evaluator.basis
 
 
 def _wait_for_step_after(run: Run, step: int) -> int:

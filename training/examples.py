@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from hparams import Config, overrides
-from input_pipeline.input_fn import eval_dataset
+from input_pipeline.input_fn import Batch, eval_dataset
 from input_pipeline.source import Source
 from training import lone_images, metrics, plan
 from training.state import restored_model
@@ -17,14 +17,14 @@ from training.state import restored_model
 BATCH_SIZE = 32
 
 
-def batches(config: Config, source: Source, limit: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The first `limit` examples of the evaluation split: uint8 images, and padded labels."""
+def batches(config: Config, source: Source, limit: int) -> Iterator[Batch]:
+    """The first `limit` examples of the evaluation split, as arrays, not transposed."""
     assert source.eval is not None
     count = min(limit, source.eval.num_examples)
     config = overrides.apply(config, {"runtime.transpose_input": False})
     dataset = eval_dataset(config, source, batch_size=BATCH_SIZE)
-    for start, (features, labels) in zip(range(0, count, BATCH_SIZE), dataset, strict=False):
-        yield features["image"].numpy()[: count - start], labels.numpy()[: count - start]
+    for left, batch in zip(range(count, 0, -BATCH_SIZE), dataset, strict=False):
+        yield tf.nest.pack_sequence_as(batch, [x.numpy()[:left] for x in tf.nest.flatten(batch)])
 
 
 def classifier(config: Config, prefix: str) -> Callable[[np.ndarray], tf.Tensor]:

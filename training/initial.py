@@ -11,6 +11,7 @@ from hparams import Config, overrides
 from models import pretrained
 from models.pretrained import Pretrained
 from tpu_utils import checkpoints, storage
+from training import history
 from training.runs import Run
 from training.state import TrainState
 
@@ -47,6 +48,14 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
         num_classes=config.model.num_classes,
         class_names=config.data.class_names,
     )
+
+
+def inherited_history(location: str | None) -> history.History:
+    """What one of our runs had trained on. Published weights bring no record of their images."""
+    if not (ours := location and run_at(location)):
+        return history.History()
+    run, which = ours
+    return history.read(run.folder).before(checkpoints.step_of(run.checkpoint(which))).inherited()
 
 
 def _is_run(folder: str) -> bool:

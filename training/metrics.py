@@ -1,9 +1,13 @@
-"""Evaluation: a step that returns sums, and the one division that turns them into scores."""
+"""Evaluation: a step that returns totals, and the one division that turns them into scores.
+
+Totals add up over batches, cores and hosts, except those named as rows, which are concatenated.
+"""
 
 from __future__ import annotations
 
+import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,12 +17,13 @@ import tensorflow as tf
 from hparams import Config
 from input_pipeline.input_fn import Batch, images_of
 from input_pipeline.normalization import normalize
-from training import losses
+from training import average_precision, losses
 
-Sums = Mapping[str, np.ndarray]
+Totals = Mapping[str, np.ndarray]
 Scores = dict[str, Any]
 
-_SCORE_BINS = 200
+_ROWS = "rows/"
+_UNSEEN = "unseen/"  # The same totals, without the images that the model was trained on.
 
 
 def forward(config: Config, model: keras.Model, images: tf.Tensor) -> Any:
@@ -28,15 +33,47 @@ def forward(config: Config, model: keras.Model, images: tf.Tensor) -> Any:
 
 
 @tf.autograph.experimental.do_not_convert
-def eval_step(config: Config, model: keras.Model, batch: Batch) -> dict[str, tf.Tensor]:
-    logits = forward(config, model, images_of(config, batch, config.eval.isize))
-    return batch_sums(config, logits, labels=batch[1], valid=batch[0]["valid"])
-
-
-def batch_sums(
-    config: Config, logits: tf.Tensor, labels: tf.Tensor, valid: tf.Tensor
+def eval_step(
+    config: Config, num_examples: int, model: keras.Model, batch: Batch
 ) -> dict[str, tf.Tensor]:
-    """Sums over the valid examples. They add up over batches, cores and hosts."""
+    logits = forward(config, model, images_of(config, batch, config.eval.isize))
+    return batch_totals(config, num_examples, logits, batch)
+
+
+def batch_totals(
+    config: Config, num_examples: int, logits: tf.Tensor, batch: Batch
+) -> dict[str, tf.Tensor]:
+    """`num_examples` is the whole split's."""
+    features, labels = batch
+    subsets = {"": features["valid"]}
+    if "seen" in features:
+        subsets[_UNSEEN] = features["valid"] & ~features["seen"]
+    return {
+        subset + name: value
+        for subset, valid in subsets.items()
+        for name, value in _totals(config, num_examples, logits, labels, valid).items()
+    }
+
+
+def is_rows(name: str) -> bool:
+    return _ROWS in name
+
+
+def merged(parts: Iterable[Totals]) -> Totals:
+    sums: dict[str, np.ndarray] = {}
+    rows = collections.defaultdict(list)
+    for part in parts:
+        for name, value in part.items():
+            if is_rows(name):
+                rows[name].append(value)
+            else:
+                sums[name] = sums.get(name, 0) + np.asarray(value, np.float64)
+    return sums | {name: np.concatenate(values) for name, values in rows.items()}
+
+
+def _totals(
+    config: Config, num_examples: int, logits: tf.Tensor, labels: tf.Tensor, valid: tf.Tensor
+) -> dict[str, tf.Tensor]:
     classes = config.model.num_classes
     mask = tf.cast(valid, tf.float32)[:, None]
     hot = losses.multi_hot(labels, classes) * mask
@@ -57,16 +94,36 @@ def batch_sums(
     if config.data.multiclass:
         if losses.uses_sigmoid(config):
             claimed = tf.cast(logits > 0, tf.float32) * answered
-        bins = tf.minimum(tf.cast(tf.sigmoid(logits) * _SCORE_BINS, tf.int32), _SCORE_BINS - 1)
-        sums |= {
-            "labels_in_top5": tf.reduce_sum(five * hot),
-            "positives": tf.math.unsorted_segment_sum(hot, bins, _SCORE_BINS),
-            "negatives": tf.math.unsorted_segment_sum(mask - hot, bins, _SCORE_BINS),
-        }
+        probabilities = losses.probabilities(config, logits)
+        rows = average_precision.batch_rows(probabilities, labels, hot, valid, num_examples)
+        sums["labels_in_top5"] = tf.reduce_sum(five * hot)
+        sums |= {_ROWS + name: value for name, value in rows.items()}
     return sums | {"claimed": tf.reduce_sum(claimed, 0), "correct": tf.reduce_sum(claimed * hot, 0)}
 
 
-def scores(sums: Sums, class_names: Sequence[str]) -> Scores:
+def scores(totals: Totals, class_names: Sequence[str], knows_seen: bool = False) -> Scores:
+    """`knows_seen` says that the batches had `seen`, unless no image of the split was."""
+    unseen = _under(_UNSEEN, totals) or totals
+    num_seen = round(float(totals["examples"] - unseen["examples"]))
+    return {
+        **_overall(totals),
+        "num_seen": num_seen if knows_seen else None,
+        "without_seen": _overall(unseen) if num_seen and unseen["examples"] else None,
+        "per_class": [
+            {
+                "class_name": name,
+                "num_examples": round(count),
+                "precision": float(correct / claimed) if claimed else None,
+                "recall": float(correct / count) if count else None,
+            }
+            for name, count, claimed, correct in zip(
+                class_names, totals["actual"], totals["claimed"], totals["correct"], strict=True
+            )
+        ],
+    }
+
+
+def _overall(sums: Totals) -> Scores:
     examples, actual = float(sums["examples"]), sums["actual"]
     loss = float(sums["loss"]) / examples
     result: Scores = {
@@ -76,30 +133,17 @@ def scores(sums: Sums, class_names: Sequence[str]) -> Scores:
         "loss": loss if math.isfinite(loss) else None,
         "balanced_accuracy": float(np.mean(sums["correct"][actual > 0] / actual[actual > 0])),
     }
-    if "positives" in sums:
+    if rows := _under(_ROWS, sums):
         found, labels = float(sums["labels_in_top5"]), float(actual.sum())
         result |= {
-            "global_ap": _average_precision(sums["positives"], sums["negatives"]),
+            **average_precision.scores(rows),
             "precision_at_1": result["acc_top1"],
             "recall_at_1": float(sums["top1"]) / labels,
-            "precision_at_5": found / examples / min(5, len(class_names)),
+            "precision_at_5": found / examples / min(5, len(actual)),
             "recall_at_5": found / labels,
         }
-    result["per_class"] = [
-        {
-            "class_name": name,
-            "num_examples": round(count),
-            "precision": float(correct / claimed) if claimed else None,
-            "recall": float(correct / count) if count else None,
-        }
-        for name, count, claimed, correct in zip(
-            class_names, actual, sums["claimed"], sums["correct"], strict=True
-        )
-    ]
     return result
 
 
-def _average_precision(positives: np.ndarray, negatives: np.ndarray) -> float:
-    """Precision at each threshold, weighted by the recall that the threshold gains."""
-    true, false = np.cumsum(positives[::-1]), np.cumsum(negatives[::-1])
-    return float(np.sum(positives[::-1] * true / np.maximum(true + false, 1)) / true[-1])
+def _under(prefix: str, totals: Totals) -> Totals:
+    return {k.removeprefix(prefix): value for k, value in totals.items() if k.startswith(prefix)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,21 +14,26 @@ from input_pipeline.input_fn import Batch, images_of
 from models import registry
 from tpu_utils.checkpoints import STEP
 from training import metrics, outputs, replicas, summaries
+from training.plan import with_precision
 from training.state import READINGS, TrainState, model_for, scored_variables
 from training.step import train_step
 
 v1 = tf.compat.v1
 Params = Mapping[str, Any]
+_Metric = tuple[tf.Tensor, tf.Operation]  # Its value, and what updates it.
+_log = logging.getLogger(__name__)
 
 
 def model_fn(features: dict, labels: tf.Tensor | None, mode: str, params: Params) -> Any:
     """Returns the `TPUEstimatorSpec` for TRAIN, EVAL or PREDICT.
 
     `params` is `input_fn`'s. With `summary_dir` in it, a host call writes summaries there.
-    Evaluation's metrics are sums: divide `top1` by `examples` for the accuracy.
+    Evaluation's metrics are sums: divide `top1` by `examples` for the accuracy. On a TPU,
+    activations are bfloat16 unless `runtime.mixed_precision` says otherwise.
     """
     build = {"train": _train, "eval": _evaluate, "infer": _predict}[mode]
-    return build(params["config"], (features, labels), params)
+    config = with_precision(params["config"], on_tpu=params.get("use_tpu", False))
+    return build(config, (features, labels), params)
 
 
 # Models are built under `tf.init_scope`, or their input Placeholder would land in the TPU's loop.
@@ -35,6 +41,12 @@ def model_fn(features: dict, labels: tf.Tensor | None, mode: str, params: Params
 
 
 def _train(config: Config, batch: Batch, params: Params) -> Any:
+    if config.train.stages > 1:
+        _log.warning(
+            "train.stages=%d has no effect in model_fn, which trains at the final size of %d px. "
+            "`tputrain train` runs the stages; train.stages=0 silences this.",
+            *(config.train.stages, config.train_size),
+        )
     source = params.get("source") or sources.open_source(config, eval=False)
     assert source.train is not None
     num_images = source.train.num_examples
@@ -77,26 +89,55 @@ def _summary_writer(config: Config, folder: str) -> Callable[..., list]:
 def _evaluate(config: Config, batch: Batch, params: Params) -> Any:
     with tf.init_scope():
         model = model_for(config, config.eval.isize)
-    sums = tf.function(lambda b: metrics.eval_step(config, model, b), autograph=False)(batch)
+    # Rows need room, so they are kept only for a caller who says how many batches there will be.
+    batches = params.get("eval_batches", 0)
+    count = params["source"].eval.num_examples if batches else 0
+    found = tf.function(lambda b: metrics.eval_step(config, count, model, b), autograph=False)(
+        batch
+    )
+
+    def totals(**by_core: tf.Tensor) -> dict[str, _Metric]:
+        """Runs on the host."""
+        return {
+            name: _concatenated(value, batches) if metrics.is_rows(name) else _summed(value)
+            for name, value in by_core.items()
+        }
+
+    kept = {
+        f"sum_{k}": value[None] for k, value in found.items() if batches or not metrics.is_rows(k)
+    }
     return v1.estimator.tpu.TPUEstimatorSpec(
         "eval",
-        loss=tf.math.divide_no_nan(sums["loss"], sums["examples"]),
-        eval_metrics=(_totals, {f"sum_{name}": value[None] for name, value in sums.items()}),
+        loss=tf.math.divide_no_nan(found["loss"], found["examples"]),
+        eval_metrics=(totals, kept),
         scaffold_fn=_scaffold(scored_variables(config, model)),
     )
 
 
-def _totals(**rows: tf.Tensor) -> dict[str, tuple[tf.Tensor, tf.Operation]]:
-    """Runs on the host: adds the cores' rows to float64 totals."""
-    totals = {}
-    for name, value in rows.items():
-        with tf.init_scope():  # On a TPU, this function is called inside a control-flow context.
-            start = tf.zeros(value.shape[1:], tf.float64)
-            local = [v1.GraphKeys.LOCAL_VARIABLES]
-            total = v1.Variable(start, trainable=False, collections=local, use_resource=True)
-        add = total.assign_add(tf.reduce_sum(tf.cast(value, tf.float64), 0), read_value=False)
-        totals[name] = total.read_value(), add
-    return totals
+def _summed(by_core: tf.Tensor) -> _Metric:
+    total = _local_zeros(by_core.shape[1:], tf.float64)
+    add = total.assign_add(tf.reduce_sum(tf.cast(by_core, tf.float64), 0), read_value=False)
+    return total.read_value(), add
+
+
+def _concatenated(by_core: tf.Tensor, batches: int) -> _Metric:
+    kept, filled = (
+        _local_zeros([batches, *by_core.shape[1:]], tf.float32),
+        _local_zeros([], tf.int64),
+    )
+    cores = tf.shape(by_core, tf.int64)[0]
+    end = filled.assign_add(cores).read_value()
+    add = tf.raw_ops.ResourceScatterUpdate(
+        resource=kept.handle, indices=tf.range(end - cores, end), updates=by_core
+    )
+    return tf.reshape(kept.read_value(), [-1, *by_core.shape[2:]]), add
+
+
+def _local_zeros(shape: Any, dtype: tf.DType) -> tf.Variable:
+    with tf.init_scope():  # On a TPU, metrics are made inside a control-flow context.
+        local = [v1.GraphKeys.LOCAL_VARIABLES]
+        start = tf.zeros(shape, dtype)
+        return v1.Variable(start, trainable=False, collections=local, use_resource=True)
 
 
 def _predict(config: Config, batch: Batch, params: Params) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import statistics
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
@@ -75,11 +74,18 @@ class Monitor:
         """`step` counts the updates made before the fault; None if only the loop is known."""
         plan, known = self._plan, self._step if step is None else step
         rate = float(schedules.learning_rate(plan.config, plan.num_images, known))
+        advice = "Lower train.lr_base, lengthen train.lr_warmup_epoch or set train.gclip"
+        # Warm-up starts at a rate of 0. If the second update's is 0 too, then so are all.
+        earlier = range(min(known, 2) if step is not None else 2)
+        if not any(schedules.learning_rate(plan.config, plan.num_images, i) > 0 for i in earlier):
+            advice = (
+                "No update has moved the weights yet, so the rate is not the cause. Check the "
+                "model, its initial weights and the examples' weights"
+            )
         return Failure(
             f"The loss or its gradient is not finite {'soon after' if step is None else 'at'} step "
             f"{known + 1}, at a learning rate of {rate:.3g}. The checkpoint of step "
-            f"{self.saved_step} is kept. Lower train.lr_base, lengthen train.lr_warmup_epoch or "
-            "set train.gclip, and run again."
+            f"{self.saved_step} is kept. {advice}, and run again."
         )
 
     def _record(self) -> None:
@@ -114,10 +120,6 @@ class Monitor:
             self._profiler.enter_context(tf.profiler.experimental.Profile(self._run.folder))
         elif self._profiler and self._step >= last:
             self._profiler.close()
-
-    @property
-    def training_rows(self) -> list[dict[str, Any]]:
-        return self._rows["training"]
 
     def scores_at(self, step: int) -> Scores | None:
         return next((row for row in self._rows["evaluations"] if row["step"] == step), None)

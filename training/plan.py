@@ -44,6 +44,10 @@ class Plan:
         return self.source.train.num_examples
 
     @property
+    def num_eval_images(self) -> int:
+        return self.source.eval.num_examples if self.source.eval else 0
+
+    @property
     def last_step(self) -> int:
         return self.config.last_step(self.num_images)
 
@@ -114,6 +118,18 @@ def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
     return config
 
 
+def open_for_scoring(config: Config, download: bool = True) -> Source:
+    source = sources.open_source(config, train=False, download=download)
+    ours, theirs = source.pixel_range, config.data.pixel_range
+    if ours and theirs and ours != theirs:
+        _log.warning(
+            "%s was converted with --pixel_range=%g,%g, and the run's data with %g,%g. Convert it "
+            "again with the run's, or the model sees these images brighter or darker.",
+            *(source.folder, *ours, *theirs),
+        )
+    return source
+
+
 def _overridden(run: Run, saved: Saved, user: Overrides, fixed: tuple[str, ...]) -> Config:
     """A run's config with the user's overrides, none of which may make it another model."""
     for name, value in sorted(user.items(), key=lambda item: item[0] != "model.model_name"):
@@ -144,17 +160,23 @@ def _facts(source: Source, device: Device) -> Facts:
         multi_label=source.format.max_labels > 1,
         device=device.kind,
         replicas=device.replicas,
+        num_eval_images=source.eval.num_examples if source.eval else 0,
+        pixel_range=source.pixel_range,
     )
 
 
 def on_device(config: Config, device: Device) -> Config:
     """What follows from where the run is today, and so is not saved with it."""
-    changes: dict[str, object] = {}
-    if config.runtime.mixed_precision is None:
-        changes["runtime.mixed_precision"] = device.kind == "tpu"
+    config = with_precision(config, on_tpu=device.kind == "tpu")
     if device.kind == "cpu":
-        changes["model.data_format"] = "channels_last"
-    return validate.with_whole_eval_batch(overrides.apply(config, changes), device.replicas)
+        config = overrides.apply(config, {"model.data_format": "channels_last"})
+    return validate.with_whole_eval_batch(config, device.replicas)
+
+
+def with_precision(config: Config, on_tpu: bool) -> Config:
+    if config.runtime.mixed_precision is not None:
+        return config
+    return overrides.apply(config, {"runtime.mixed_precision": on_tpu})
 
 
 def portable(config: Config) -> Config:

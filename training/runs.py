@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +11,10 @@ import yaml
 from hparams import Config, overrides
 from hparams.errors import UserError
 from tpu_utils import access, checkpoints, storage
-from training.metrics import Scores
+from training import result_files
+from training.archive import Archive
 
-FORMAT_VERSION = 1
-
-_log = logging.getLogger(__name__)
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -32,10 +30,9 @@ class Run:
     def __init__(self, model_dir: str) -> None:
         self.folder = storage.absolute(model_dir)
         checkpoints.check_folder_name("model_dir", self.folder)
-        self.archive = storage.join(self.folder, "archive")
+        self.archive = Archive(storage.join(self.folder, "archive"))
         self._config_path = storage.join(self.folder, "config.yaml")
         self._metrics_path = storage.join(self.folder, "metrics.json")
-        self._best_path = storage.join(self.archive, "best.json")
 
     def exists(self) -> bool:
         return storage.exists(self._config_path)
@@ -78,7 +75,8 @@ class Run:
     def checkpoint(self, which: str = "last") -> str:
         """The prefix of the `last` or `best` checkpoint, or of a step's."""
         if which == "last":
-            found = checkpoints.newest_whole(self.folder) or checkpoints.newest_whole(self.archive)
+            found = checkpoints.newest_whole(self.folder)
+            found = found or checkpoints.newest_whole(self.archive.folder)
             if found is None:
                 raise UserError(
                     f"{self.folder} has no whole checkpoint. Wait for training to write one, or "
@@ -88,7 +86,7 @@ class Run:
         step = self._best_step() if which == "best" else which.removeprefix("model.ckpt-")
         kept = {
             str(step): checkpoints.prefix(folder, step)
-            for folder in (self.archive, self.folder)
+            for folder in (self.archive.folder, self.folder)
             for step in checkpoints.steps(folder)
         }
         if step not in kept:
@@ -114,7 +112,7 @@ class Run:
 
     def read_metrics(self, up_to: float = float("inf")) -> dict[str, list[dict[str, Any]]]:
         """The `training` and `evaluations` rows, without those past a step that is to be redone."""
-        stored = _read_record(self._metrics_path) or {}
+        stored = result_files.read(self._metrics_path) or {}
         return {
             kind: [row for row in stored.get(kind, []) if row["step"] <= up_to]
             for kind in ("training", "evaluations")
@@ -123,41 +121,11 @@ class Run:
     def write_metrics(self, rows: dict[str, list[dict[str, Any]]]) -> None:
         storage.write_json(self._metrics_path, rows)
 
-    def best(self) -> Scores | None:
-        return _read_record(self._best_path)
-
     def _best_step(self) -> str:
-        best = self.best()
+        best = self.archive.best()
         if best is None:
             raise UserError(
                 f"{self.folder} has no best checkpoint, since none has been evaluated. Use "
                 "--checkpoint=last, or run `tputrain eval --watch`."
             )
         return str(best["step"])
-
-    def archive_if_best(self, prefix: str, scores: Scores, metric: str) -> None:
-        """A tie goes to the later checkpoint. A score on other examples starts afresh."""
-        best, sign = self.best(), -1 if metric == "loss" else 1
-        if scores[metric] is None:
-            return
-        comparable = best and all(best[k] == scores[k] for k in ("split", "num_examples"))
-        if best and comparable and best.get(metric) is not None:
-            ours, theirs = ((sign * s[metric], s["step"]) for s in (scores, best))
-            if ours <= theirs:
-                return
-        copy = checkpoints.copy(prefix, self.archive)
-        storage.write_json(self._best_path, scores)
-        checkpoints.point_at(copy)
-        for step in set(checkpoints.steps(self.archive)) - {scores["step"]}:
-            checkpoints.remove(self.archive, step)
-
-
-def _read_record(path: str) -> Any:
-    """These files only record results, so a damaged one must not stand in a run's way."""
-    if not storage.exists(path):
-        return None
-    try:
-        return storage.read_json(path)
-    except ValueError:
-        _log.warning("%s is damaged, and is passed over.", path)
-        return None

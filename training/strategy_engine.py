@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import posixpath
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from hparams import Config
 from input_pipeline.input_fn import Batch, distributed, eval_steps
-from input_pipeline.source import Source
+from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from training import metrics, replicas, summaries
@@ -73,39 +73,52 @@ class StrategyEngine:
         return state, loop
 
     def evaluate(
-        self, config: Config, checkpoint: str, progress: Callable[[int], None]
-    ) -> metrics.Sums:
-        assert self._source.eval is not None
-        variables, loop = self._scorer(config)
+        self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
+    ) -> metrics.Totals:
+        variables, loop = self._scorer(config, split.num_examples, bool(split.seen))
         checkpoints.restore(checkpoint, variables)
-        batches = iter(distributed(self._strategy, config, self._source))
-        left = eval_steps(config, self._source.eval, self._device.hosts)
-        totals: list[metrics.Sums] = []
-        while left:
-            count = min(left, config.runtime.iterations_per_loop)
-            totals = [_added([*totals, _read(loop(batches, tf.constant(count)))])]
-            left -= count
-            progress(count)
-        return totals[0]
+        source = dataclasses.replace(self._source, eval=split)
+        batches = iter(distributed(self._strategy, config, source))
+        steps, length = (
+            eval_steps(config, split, self._device.hosts),
+            config.runtime.iterations_per_loop,
+        )
 
-    def _make_scorer(self, config: Config) -> tuple[dict[str, tf.Variable], Callable]:
-        with self._strategy.scope():
+        def loops() -> Iterator[metrics.Totals]:
+            for done in range(0, steps, length):
+                count = min(steps - done, length)
+                yield _read(loop(batches, tf.constant(count)))
+                progress(count)
+
+        return metrics.merged(loops())
+
+    def _make_scorer(
+        self, config: Config, num_examples: int, has_seen: bool
+    ) -> tuple[dict[str, tf.Variable], Callable]:
+        strategy = self._strategy
+        with strategy.scope():
             model = model_for(config, config.eval.isize)
-        nothing = tf.zeros([1, config.model.num_classes]), [[-1]], tf.constant([False])
-        zeros = metrics.batch_sums(config, *nothing)
+        flags = dict.fromkeys(["valid", *["seen"] * has_seen], tf.constant([False]))
+        nothing = tf.zeros([1, config.model.num_classes]), (flags, tf.constant([[-1]]))
+        like = metrics.batch_totals(config, num_examples, *nothing)
+
+        def step(batch: Batch) -> dict[str, tf.Tensor]:
+            return metrics.eval_step(config, num_examples, model, batch)
 
         @tf.function
         def loop(batches: Iterator, count: tf.Tensor) -> dict[str, tf.Tensor]:
-            totals = {name: tf.zeros(value.shape, tf.float64) for name, value in zeros.items()}
-            for _ in tf.range(count):
-                sums = self._strategy.run(
-                    lambda batch: metrics.eval_step(config, model, batch), (next(batches),)
-                )
-                totals = {
-                    name: total + tf.cast(self._strategy.reduce(_SUM, sums[name], None), tf.float64)
-                    for name, total in totals.items()
+            rows = {k: tf.TensorArray(tf.float32, count) for k in filter(metrics.is_rows, like)}
+            sums = {k: tf.zeros(v.shape, tf.float64) for k, v in like.items() if k not in rows}
+            for index in tf.range(count):
+                found = strategy.run(step, (next(batches),))
+                rows = {
+                    k: kept.write(index, strategy.gather(found[k], 0)) for k, kept in rows.items()
                 }
-            return totals
+                sums = {
+                    name: total + tf.cast(strategy.reduce(_SUM, found[name], None), tf.float64)
+                    for name, total in sums.items()
+                }
+            return sums | {name: kept.concat() for name, kept in rows.items()}
 
         return scored_variables(config, model), loop
 
@@ -118,7 +131,3 @@ class StrategyEngine:
 
 def _read(values: Any) -> Any:
     return tf.nest.map_structure(lambda value: value.numpy(), values)
-
-
-def _added(parts: list[metrics.Sums]) -> metrics.Sums:
-    return {name: np.sum([part[name] for part in parts], 0) for name in parts[0]}

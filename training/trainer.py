@@ -9,11 +9,12 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hparams.errors import Interrupted, UserError
+from input_pipeline.sources import digests
 from tpu_utils import access, checkpoints, guards, storage
 from tpu_utils.claim import Claim, claimed
 from tpu_utils.runtime import Device
-from training import diagnosis, evaluator, initial, lone_images, stages, summaries
 from training import engine as engines
+from training import evaluator, history, initial, lone_images, stages, summaries
 from training.metrics import Scores
 from training.monitor import Monitor
 from training.plan import Plan, describe, on_device
@@ -25,7 +26,7 @@ _log = logging.getLogger(__name__)
 
 def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
     """Returns the step reached, and its scores if there is data to evaluate on."""
-    device.check_reachable(model_dir=run.folder, data_dir=plan.config.data.data_dir)
+    device.check_reachable(model_dir=run.folder, data_dir=plan.source.folder)
     _log.info("Training on %s with the %s engine.", device.description, device.engine)
     _log.info("%s", describe(plan))
     if plan.source.eval is None:
@@ -74,18 +75,30 @@ def _open(plan: Plan, device: Device, run: Run, stack: contextlib.ExitStack) -> 
     if run.has_trained():
         prefix = run.checkpoint("last")
         checkpoints.check_fit(prefix, state.saved)
-        if prefix.startswith(run.archive + "/"):  # All others are damaged.
+        if prefix.startswith(run.archive.folder + "/"):  # All others are damaged.
             prefix = checkpoints.copy(prefix, run.folder)
         _log.info("Going on from step %d.", checkpoints.step_of(prefix))
     else:
         prefix = checkpoints.prefix(run.folder, 0)
-    for folder in (run.folder, run.archive):
+    for folder in (run.folder, run.archive.folder):
         checkpoints.remove_unfinished(folder)
+    _record_images(plan, run, checkpoints.step_of(prefix))
     run.write(Saved(plan.config, plan.recipe, plan.last_step))
     if not run.has_trained():
         checkpoints.save(prefix, state.saved)
     checkpoints.point_at(prefix)
     return claim
+
+
+def _record_images(plan: Plan, run: Run, step: int) -> None:
+    assert plan.source.train is not None
+    if step >= plan.last_step:
+        return
+    if step:
+        past = history.read(run.folder).before(step)
+    else:
+        past = initial.inherited_history(plan.config.train.ft_init_ckpt)
+    history.write(run.folder, past.then(step, digests.of_split(plan.source, plan.source.train)))
 
 
 def _run(
@@ -104,18 +117,19 @@ def _run(
         if should_stop():
             raise _interrupted("Stopped", monitor)
 
+    scorer = evaluator.Evaluator(run, config, plan.source, device, engine, stop_if_asked)
+    if pauses:  # Warns of images that were trained on now, before the time is spent.
+        scorer.leakage.marked_split(max(plan.last_step, monitor.saved_step))
     while True:
         step = monitor.saved_step
         prefix = checkpoints.prefix(run.folder, step)
         finished, scores = step >= plan.last_step, None
         # The last step is always scored anew: the data or the settings may have changed.
         if pauses and (finished or step in pauses and not monitor.scores_at(step)):
-            scores = evaluator.evaluate(engine, config, plan.source, prefix, device, stop_if_asked)
+            scores = scorer.score_and_archive(prefix)
             _log.info("%s", evaluator.summary(scores))
             if device.is_chief:
-                diagnosis.warn(config, plan.source, prefix, scores, monitor.training_rows)
                 summaries.write_scores(storage.join(run.folder, "eval"), scores)
-                run.archive_if_best(prefix, scores, config.eval.best_metric)
             monitor.record_scores(scores)
         if finished:
             return step, scores

@@ -17,6 +17,7 @@ class Converted(FileCatalog):
         self.folder, self.data, self._manifest = folder, data, manifest
         self.format, self.image_side = manifest.record_format, manifest.image_side
         self.class_names = tuple(manifest.class_names)
+        self.pixel_range = tuple(manifest.pixel_range or ()) or None
         self.members = {
             name: [shard.name for shard in split.shards] for name, split in manifest.splits.items()
         }

@@ -62,7 +62,15 @@ def open_source(
             "so the scores will flatter the model.",
             logging.WARNING,
         )
-    return Source(format, class_names, splits.get("train"), splits.get("eval"), catalog.image_side)
+    return Source(
+        format,
+        class_names,
+        splits.get("train"),
+        splits.get("eval"),
+        catalog.image_side,
+        catalog.folder,
+        catalog.pixel_range,
+    )
 
 
 def class_counts(source: Source, split: Split) -> tuple[int, ...]:

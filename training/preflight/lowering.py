@@ -56,7 +56,8 @@ class Steps:
         config = self.config
         model = model_for(config, config.eval.isize)
         dataset = eval_dataset(config, self._plan.source, batch_size=self.eval_batch)
-        return _hlo(lambda batch: metrics.eval_step(config, model, batch), dataset)
+        count = self._plan.num_eval_images
+        return _hlo(lambda batch: metrics.eval_step(config, count, model, batch), dataset)
 
     def compiled(self, hlo: bytes, generation: str, what: str, passes: int = 1) -> Compiled:
         found = compile_hlo(hlo, generation, self._replicas, f"Compiling {what} for {generation}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import heapq
 from collections import Counter
 from typing import NamedTuple
@@ -10,8 +11,10 @@ import numpy as np
 
 from hparams import Config
 from input_pipeline.source import Source
-from tpu_utils import progress
+from tpu_utils import checkpoints, progress
 from training import examples, losses, metrics
+from training.leakage import Leakage
+from training.runs import Run
 
 _MOST_MISTAKES = 24
 
@@ -29,19 +32,20 @@ class Answers(NamedTuple):
     mistakes: list[Mistake]  # The most confident first.
 
 
-def collect(config: Config, source: Source, prefix: str, limit: int | None) -> Answers:
+def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | None) -> Answers:
     """An image with several labels counts for the one that was guessed, else for its first."""
-    assert source.eval is not None
-    count = min(limit or source.eval.num_examples, source.eval.num_examples)
+    split, knows_seen = Leakage(run, source).marked_split(checkpoints.step_of(prefix))
+    source = dataclasses.replace(source, eval=split)
+    count = min(limit or split.num_examples, split.num_examples)
     classify = examples.classifier(config, prefix)
-    sums: dict[str, np.ndarray] = {}
+    totals = []
     confusion: Counter[tuple[int, int]] = Counter()
     mistakes: list[Mistake] = []
     with progress.bar("Classifying", count, "image", leave=False, delay=5) as bar:
-        for images, padded in examples.batches(config, source, count):
+        for batch in examples.batches(config, source, count):
+            images, padded = batch[0]["image"], batch[1]
             logits = classify(images)
-            found = metrics.batch_sums(config, logits, padded, np.ones(len(images), bool))
-            sums = {k: sums.get(k, 0) + v.numpy().astype(np.float64) for k, v in found.items()}
+            totals.append(metrics.batch_totals(config, count, logits, batch))
             confidence = losses.probabilities(config, logits).numpy().max(-1).tolist()
             guesses = np.argmax(logits, -1).tolist()
             for image, row, guess, chance in zip(images, padded, guesses, confidence, strict=True):
@@ -52,4 +56,5 @@ def collect(config: Config, source: Source, prefix: str, limit: int | None) -> A
                     mistakes.append(Mistake(chance, guess, labels, image.copy()))
             mistakes = heapq.nlargest(_MOST_MISTAKES, mistakes, key=lambda m: m.probability)
             bar.update(len(images))
-    return Answers(metrics.scores(sums, source.class_names), confusion, mistakes)
+    scores = metrics.scores(metrics.merged(totals), source.class_names, knows_seen)
+    return Answers(scores, confusion, mistakes)

@@ -12,9 +12,9 @@ import jinja2
 from hparams import Config, overrides
 from hparams.errors import UserError
 from hparams.overrides import Overrides
-from input_pipeline import sources
 from tpu_utils import checkpoints
 from training import diagnosis, plan
+from training.metrics import Scores
 from training.report import answers, figures
 from training.runs import Run
 
@@ -23,7 +23,10 @@ _MOST_CLASSES_IN_TABLE = 20
 _MOST_PAIRS = 15
 
 
-def render(run: Run, user: Overrides, which: str, max_images: int | None) -> str:
+def render(
+    run: Run, user: Overrides, which: str, max_images: int | None
+) -> tuple[str, Scores | None]:
+    """The page, and the scores on it."""
     saved = run.read()
     config = plan.for_inference(run, saved, user)
     prefix, rows = run.checkpoint(which), run.read_metrics()
@@ -37,30 +40,31 @@ def render(run: Run, user: Overrides, which: str, max_images: int | None) -> str
     templates.filters["percent"] = lambda share: "–" if share is None else f"{share:.1%}"
     templates.filters["number"] = "{:,}".format
     templates.filters["thumbnail"] = figures.thumbnail
-    return templates.get_template("page.html").render(
+    results = _results(run, config, prefix, max_images, must_score=bool(user))
+    html = templates.get_template("page.html").render(
         name=posixpath.basename(run.folder),
         config=config,
         recipe=saved.recipe,
         step=checkpoints.step_of(prefix),
         charts=list(_charts(rows["training"], rows["evaluations"])),
         settings=_settings(saved.config),
-        **_results(run, config, prefix, max_images, must_score=bool(user)),
+        **results,
     )
+    return html, results["found"] and results["found"].scores
 
 
 def _results(
     run: Run, config: Config, prefix: str, max_images: int | None, must_score: bool
 ) -> dict[str, Any]:
     try:
-        source = sources.open_source(config, train=False, download=False)
+        source = plan.open_for_scoring(config, download=False)
     except UserError as error:
         if must_score:
             raise
         _log.warning("The report has only the curves and the config. %s", error)
         return {"found": None, "obstacle": str(error)}
-    found = answers.collect(config, source, prefix, max_images)
-    training = run.read_metrics(up_to=checkpoints.step_of(prefix))["training"]
-    diagnosis.warn(config, source, prefix, found.scores, training)
+    found = answers.collect(run, config, source, prefix, max_images)
+    diagnosis.warn(run, config, source, prefix, found.scores)
     is_small = source.num_classes <= _MOST_CLASSES_IN_TABLE
     errors = [(*pair, n) for pair, n in found.confusion.most_common() if pair[0] != pair[1]]
     return {

@@ -1,0 +1,104 @@
+"""A run knows by content which images it has trained on, and its scores say so."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from input_pipeline.sources import digests
+from input_pipeline.sources.digests import Digests
+from tests import shards
+from tests.conftest import tputrain
+from tests.runs import train
+from training import history
+from training.history import History
+
+STRATEGY = {"engine": "strategy"}
+
+
+def convert(root, name, train, validation, **flags):
+    """Pictures by seed. A picture's class is its seed's parity."""
+    for split, seeds in {"train": train, "validation": validation}.items():
+        for seed in seeds:
+            path = root / name / "images" / split / "ab"[seed % 2] / f"{name}-{seed}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(shards.picture(seed, (40, 40)))
+    folder = root / name
+    assert tputrain("convert", input=folder / "images", data_dir=folder / "data", **flags).json
+    return folder
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    """A run on pictures 0 to 31, and new data whose validation split has 7 of those."""
+    root = tmp_path_factory.mktemp("seen")
+    first = convert(root, "first", range(32), range(100, 110), max_side=20)
+    convert(root, "second", range(7, 42), [*range(7), *range(100, 110)], max_side=20, num_shards=5)
+    convert(root, "third", range(200, 216), [0, 1, 2, 40, 41, 300], max_side=24)
+    scores = train(first, root / "run", **STRATEGY).json["eval"]
+    assert (scores["num_seen"], scores["without_seen"]) == (0, None)
+    return root
+
+
+def test_eval_counts_seen_images_and_scores_without_them(root, engine):
+    outcome = tputrain("eval", model_dir=root / "run", data_dir=root / "second/data", engine=engine)
+    assert (outcome.json["num_examples"], outcome.json["num_seen"]) == (17, 7)
+    assert "Warning: 7 of the 17 validation images" in outcome.err
+    clean = tputrain("eval", model_dir=root / "run", **STRATEGY).json  # Pictures 100 to 109.
+    without = outcome.json["without_seen"]
+    assert without == pytest.approx({name: clean[name] for name in without}, abs=1e-5)
+    assert without["loss"] != pytest.approx(outcome.json["loss"], abs=1e-5)
+
+
+def test_the_report_says_so_whatever_size_the_images_were_stored_at(root, tmp_path):
+    flags = {"data_dir": root / "third/data", "output": tmp_path / "report.html"}
+    found = tputrain("report", model_dir=root / "run", **flags).json
+    assert (found["num_seen"], found["without_seen"]["num_examples"]) == (3, 3)
+    assert "was trained on 3 of these images" in (tmp_path / "report.html").read_text()
+
+
+def test_the_record_follows_resumes_and_fine_tuning(root, tmp_path):
+    run = shutil.copytree(root / "run", tmp_path / "run")
+    resumed = train(root / "second", run, "train.epochs=4", **STRATEGY)
+    assert "10 are new, and 7 are gone" in resumed.err and resumed.json["eval"]["num_seen"] == 7
+    assert resumed.err.count("Warning: 7 of the 17") == 1
+    third = {"data_dir": root / "third/data", **STRATEGY}
+    assert tputrain("eval", model_dir=run, checkpoint=4, **third).json["num_seen"] == 3
+    tuned = train(root / "third", tmp_path / "tuned", init_from=run, **STRATEGY)
+    assert tuned.json["eval"]["num_seen"] == 5 and "are gone" not in tuned.err
+
+
+def test_what_cannot_be_known_is_null(root, tmp_path):
+    run = shutil.copytree(root / "run", tmp_path / "run")
+    shards.converted(tmp_path / "data", "ab", validation=[[0, 1]])  # It has no sources' digests.
+    assert (
+        tputrain("eval", model_dir=run, data_dir=tmp_path / "data", **STRATEGY).json["num_seen"]
+        is None
+    )
+    (run / history.FILE_NAME).unlink()  # As in a run of format 1.
+    assert (
+        train(root / "second", run, "train.epochs=3", **STRATEGY).json["eval"]["num_seen"] is None
+    )
+
+
+def test_others_records_are_hashed_only_while_they_are_small(tmp_path, monkeypatch):
+    shards.write(tmp_path / "train-0", shards.rows([0, 1] * 4))
+    shards.write(tmp_path / "validation-0", shards.rows([0, 1] * 2, seed=6))
+    source = shards.opened(tmp_path)
+    past = History().then(0, digests.of_split(source, source.train))
+    assert past.has_seen(digests.of_split(source, source.eval)).tolist() == [1, 1, 0, 0]
+    monkeypatch.setattr(digests, "_MOST_BYTES_TO_READ", 100)
+    assert digests.of_split(source, source.eval) is None
+
+
+def test_the_record_takes_eight_bytes_an_image_and_forgets_steps_that_are_redone(tmp_path):
+    values = np.random.default_rng(0).integers(2**63, size=10_100).astype(digests.DTYPE)
+    past = (
+        History().then(0, Digests("file", values[:10_000])).then(5, Digests("file", values[100:]))
+    )
+    history.write(str(tmp_path), past)
+    assert (tmp_path / history.FILE_NAME).stat().st_size < 8.3 * len(values)
+    past = history.read(str(tmp_path))
+    assert past.has_seen(Digests("file", values)).all()
+    assert past.before(5).has_seen(Digests("file", values)).sum() == 10_000
+    assert past.has_seen(Digests("array", values)) is None

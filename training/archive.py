@@ -1,0 +1,65 @@
+"""A run's best checkpoints: one for each way in which it has been scored.
+
+Scores compare only if they have the same `basis`: the same examples, view, weights and metric.
+`bests.json` holds the winner of every basis, and `best.json` that of the latest.
+"""
+
+from __future__ import annotations
+
+import hashlib
+
+from hparams import Config
+from input_pipeline.source import Source
+from input_pipeline.sources import digests
+from tpu_utils import checkpoints, storage
+from training import result_files
+from training.metrics import Scores
+
+
+def basis(config: Config, source: Source) -> str:
+    assert source.eval is not None
+    parts = (
+        digests.fingerprint(source, source.eval),
+        (config.eval.isize, config.preprocessing, config.data.crop_pct, config.data.pixel_range),
+        (bool(config.train.ema_decay), config.train.loss_type, config.eval.best_metric),
+    )
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+class Archive:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self._best_path = storage.join(folder, "best.json")
+        self._all_path = storage.join(folder, "bests.json")
+
+    def best(self) -> Scores | None:
+        return result_files.read(self._best_path)
+
+    def to_score_again(self, basis: str) -> list[str]:
+        """Where the basis is new, the earlier winners, which must compete on it too."""
+        if (self.best() or {}).get("basis") == basis:
+            return []
+        kept = (checkpoints.prefix(self.folder, step) for step in checkpoints.steps(self.folder))
+        return [prefix for prefix in kept if not checkpoints.damage(prefix)]
+
+    def offer(self, prefix: str, scores: Scores, basis: str, metric: str) -> None:
+        """Keeps the checkpoint if it is the best on its basis. A tie goes to the later one."""
+        if scores[metric] is None:
+            return
+        best, sign = self.best(), -1 if metric == "loss" else 1
+        known = [*filter(None, [best]), *(result_files.read(self._all_path) or [])]
+        winners = {each.get("basis"): each for each in known}
+        rival = winners.get(basis)
+        winner = winners[basis] = max(
+            filter(None, [{**scores, "basis": basis}, rival]),
+            key=lambda each: (sign * each[metric], each["step"]),
+        )
+        kept = checkpoints.prefix(self.folder, winner["step"])
+        if winner is not rival and prefix != kept:
+            checkpoints.copy(prefix, self.folder)
+        if winner != best:
+            storage.write_json(self._all_path, list(winners.values()))
+            storage.write_json(self._best_path, winner)
+            checkpoints.point_at(kept)
+        if rival and all(each["step"] != rival["step"] for each in winners.values()):
+            checkpoints.remove(self.folder, rival["step"])
