@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import posixpath
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -13,11 +15,11 @@ from tensorflow.python.eager.context import eager_mode
 
 from hparams import Config
 from input_pipeline.input_fn import eval_steps, input_fn
-from input_pipeline.source import Source
+from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from training.engine import AfterLoop, Diverged, Live
-from training.metrics import Sums
+from training.metrics import Totals
 from training.model_fn import model_fn
 from training.state import TrainState
 
@@ -52,6 +54,12 @@ def estimator(config: Config, device: Device, model_dir: str, **params: Any) -> 
     )
 
 
+def eval_params(config: Config, device: Device, source: Source) -> dict[str, Any]:
+    assert source.eval is not None
+    batches = eval_steps(config, source.eval, device.hosts) * device.replicas
+    return {"source": source, "eval_batches": batches}
+
+
 class EstimatorEngine:
     def __init__(self, device: Device, source: Source) -> None:
         self._device, self._source = device, source
@@ -76,17 +84,29 @@ class EstimatorEngine:
                 raise
             raise Diverged from error
 
-    def evaluate(self, config: Config, checkpoint: str, progress: Callable[[int], None]) -> Sums:
-        assert self._source.eval is not None
-        steps = eval_steps(config, self._source.eval, self._device.hosts)
+    def evaluate(
+        self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
+    ) -> Totals:
+        steps = eval_steps(config, split, self._device.hosts)
         hook = _ProgressHook(lambda: progress(steps if self._device.kind == "tpu" else 1))
-        with tempfile.TemporaryDirectory() as scratch:  # Estimator would log the bare sums.
-            scorer = estimator(config, self._device, scratch, source=self._source)
+        params = eval_params(config, self._device, dataclasses.replace(self._source, eval=split))
+        with _scratch_model_dir() as scratch:
+            scorer = estimator(config, self._device, scratch, **params)
             totals = scorer.evaluate(input_fn, steps, [hook], checkpoint)
         return {name[4:]: value for name, value in totals.items() if name.startswith("sum_")}
 
     def anyone(self, flag: bool) -> bool:
         return flag  # One process drives even a pod.
+
+
+@contextlib.contextmanager
+def _scratch_model_dir() -> Iterator[str]:
+    """Estimator logs an evaluation's bare sums, and keeps the writer and its thread for ever."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield folder
+        finally:
+            v1.summary.FileWriterCache.clear()
 
 
 class _SessionRestarted(Exception):

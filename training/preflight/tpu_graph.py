@@ -13,7 +13,7 @@ from hparams import Config
 from input_pipeline.input_fn import input_fn
 from input_pipeline.source import Source
 from tpu_utils.runtime import Device
-from training.estimator_engine import estimator
+from training.estimator_engine import estimator, eval_params
 
 
 def build(
@@ -22,7 +22,8 @@ def build(
     """The graph that `train` or `evaluate` would run, at the moment before it opens a session."""
     hook = _StopWhenBuilt()
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Built):
-        built = estimator(config, device, folder, source=source, summary_dir=folder)
+        params = {"source": source} if mode == "train" else eval_params(config, device, source)
+        built = estimator(config, device, folder, summary_dir=folder, **params)
         # TPUEstimator has no argument for this. It asks the TPU once and keeps the answer, so
         # giving this one instance its answer leaves TensorFlow itself as it is.
         built._ctx._lazy_tpu_system_metadata_dict[built.config.master] = (
