@@ -195,7 +195,8 @@ def _running_job(job: Job) -> Job | None:
 
 
 def _preflight(flags: FlagValues, job: Job) -> None:
-    result = preflight.check(flags, job.tpu_type, job.runtime_version, stages_data=True)
+    stages_data = any(argument.startswith("--data_dir=gs://") for argument in job.arguments)
+    result = preflight.check(flags, job.tpu_type, job.runtime_version, stages_data=stages_data)
     if result.exit_code:
         raise UserError(
             f"Preflight failed, so nothing was uploaded or rented.\n\n{result.text}\n"

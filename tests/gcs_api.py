@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import threading
+import time
 import uuid
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -40,6 +41,7 @@ class CloudStorage:
         self.failures = 0  # How many injected errors were sent.
         self.access = "write"  # Or read, none, or anonymous.
         self.corrupt_uploads = False
+        self.delays = {}  # Seconds that a request waits, by a pattern for "METHOD /path?query".
         self._faults = []
         self._generations = {}
         self._uploads = {}
@@ -72,6 +74,9 @@ class CloudStorage:
         self._faults += [(re.compile(pattern, re.DOTALL), status, after_effect)] * times
 
     def answer(self, method, target, headers, body, origin):
+        for pattern, seconds in self.delays.items():
+            if re.search(pattern, f"{method} {unquote(target)}"):
+                time.sleep(seconds)
         with self._lock:
             text = f"{method} {unquote(target)} {body[:400].decode('latin-1')}"
             fault = next((fault for fault in self._faults if fault[0].search(text)), None)

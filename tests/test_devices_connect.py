@@ -74,11 +74,26 @@ def test_a_pod_is_waited_for_described_and_watched(runtime, pod):
     assert (device.replicas, device.hosts) == (16, 4)
     assert device.resolver.master() == "grpc://127.0.0.1:1"
     device.check_reachable(data_dir="gs://pets/data", export_dir=None)
-    with pytest.raises(UserError, match="--model_dir=/runs/first is on this machine.*gs://"):
+    with pytest.raises(UserError, match="/runs/first is on this machine.*--model_dir=gs://"):
         device.check_reachable(data_dir="gs://pets/data", model_dir="/runs/first")
     assert not device.was_preempted()
     pod[:] = [{"state": "PREEMPTED"}]
     assert device.was_preempted()
+
+
+@pytest.mark.estimator
+def test_estimators_preemption_thread_outlives_a_healthy_poll(runtime, pod, monkeypatch):
+    from absl import flags
+    from tensorflow.python.tpu import preempted_hook
+
+    flags.FLAGS.unparse_flags()
+    resolver = runtime.connect(named()).resolver
+    pod[:] = [{}, {"state": "PREEMPTED"}]
+    monkeypatch.setattr(preempted_hook, "time", runtime.time)
+    monkeypatch.setattr(preempted_hook, "os", types.SimpleNamespace(_exit=sys.exit))
+    with pytest.raises(SystemExit):
+        preempted_hook._TPUPollingThread(resolver, session=None).run()
+    assert pod == [{"state": "PREEMPTED"}]
 
 
 @pytest.mark.estimator

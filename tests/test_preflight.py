@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from input_pipeline.sources import synthetic
 from tests import shards
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import HAS_ESTIMATOR, tputrain
@@ -91,6 +92,24 @@ def test_a_pod_needs_buckets_and_an_image_for_each_host(data, tmp_path):
         assert f"--{flag}=gs://BUCKET" in report.said("paths", "failed")
     assert "16 training images cannot feed 32 hosts" in report.said("files", "failed")
     report.said("CPU step", "skipped")
+
+
+@pytest.mark.parametrize("settings", ["train.batch_size=128", "train.batch_size=30"])
+def test_a_pod_cannot_see_the_default_tfds_folder(tmp_path, monkeypatch, settings):
+    """Whether or not there is a plan: 30 images do not divide among the cores."""
+    folder = shards.prepared(tmp_path, "pets", 2, train=[0, 1] * 4)
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
+    report = Report("", f"data.ds_name=tfds:pets,{settings}", tpu_type="v5e-128")
+    assert f"{folder} is on this machine" in report.said("paths", "failed")
+
+
+def test_job_submit_does_not_stage_synthetic_data_for_a_pod(cloud, gcs, flags, monkeypatch):
+    monkeypatch.setattr(synthetic, "_COUNTS", {"train": 8, "validation": 4})
+    given = {"data_dir": "null", "model_name": "toy", "tpu_type": "v5e-128", "preflight": True}
+    given["hparam_str"] = f"{PLAIN},data.num_classes=7"
+    message = " ".join(job("submit", **flags | given).error.split())
+    assert "synthetic-7 is on this machine" in message and "data.ds_name=null" in message
+    assert not cloud.created
 
 
 def test_every_fault_of_the_data_is_listed(tmp_path):

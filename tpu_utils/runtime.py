@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import os
 import time
 from typing import Any
 
 import tensorflow as tf
+from absl import flags
 
 from hparams.errors import Failure, UserError
 from tpu_utils import storage, topologies
@@ -18,6 +20,10 @@ _log = logging.getLogger(__name__)
 _WAIT_SECONDS, _POLL_SECONDS = 1200, 15
 _TAKEN_AWAY = ("PREEMPTED", "TERMINATED")
 _NOT_COMING_BACK = (*_TAKEN_AWAY, "STOPPING", "STOPPED", "DELETING")
+_MADE_DATA = (
+    " `train` prepares a TFDS set in that folder, and with --hparam_str=data.ds_name=null it "
+    "writes synthetic images there."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,9 +49,9 @@ class Device:
         for flag, path in paths.items():
             if path and not storage.is_remote(path):
                 raise UserError(
-                    f"--{flag}={path} is on this machine, but the hosts of {self.description} "
-                    f"open files themselves. Use a bucket: --{flag}=gs://BUCKET/FOLDER "
-                    "(`gcloud storage cp --recursive` copies a folder there)."
+                    f"{path} is on this machine, but the hosts of {self.description} open files "
+                    f"themselves. Use a bucket: --{flag}=gs://BUCKET/FOLDER (`gcloud storage cp "
+                    f"--recursive` copies a folder there).{_MADE_DATA * (flag == 'data_dir')}"
                 )
 
     def was_preempted(self) -> bool:
@@ -95,6 +101,9 @@ def _connect_tpu(target: Target) -> Device:
     resolver = _resolve(target)
     label = target.generation or target.tpu
     if api := _api(resolver):
+        # TPUEstimator's preemption thread polls through this client, which reads absl's global
+        # flags. The commands parse flags of their own, and leave those at their defaults.
+        flags.FLAGS.mark_as_parsed()
         _wait_until_healthy(api)
         label = api.accelerator_type()
         target = dataclasses.replace(  # Checks the engine again, now that the TPU is known.
@@ -110,7 +119,7 @@ def _connect_tpu(target: Target) -> Device:
         _require_cores(target, replicas)
     else:
         if target.tpu != LOCAL:
-            tf.config.experimental_connect_to_cluster(resolver)
+            join_hosts(resolver)
         _require_cores(target, len(tf.config.list_logical_devices("TPU")))
         tf.tpu.experimental.initialize_tpu_system(resolver)
         strategy = tf.distribute.TPUStrategy(resolver)
@@ -125,6 +134,16 @@ def _connect_tpu(target: Target) -> Device:
         resolver=resolver,
         job_name=target.job_name,
     )
+
+
+def join_hosts(resolver: Any) -> None:
+    """From here on, ops run on the cluster's hosts, and each has finished when it returns.
+
+    By default a remote op is only queued: a checkpoint or a summary is not yet written when the
+    call returns, a file may be removed before it is read, and an error comes out of a later op.
+    """
+    os.environ["TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE"] = "false"
+    tf.config.experimental_connect_to_cluster(resolver)
 
 
 def _resolve(target: Target) -> Any:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from hparams import Config, resolve
 from hparams.errors import UserError
 from hparams.resolve import Request
+from input_pipeline import sources
 from input_pipeline.audit import audit
 from tpu_utils.runtime import Device
 from tpu_utils.topologies import Topology
@@ -33,7 +34,7 @@ class Setting:
     engine: str
     model_dir: str | None = None
     export_dir: str | None = None
-    stages_data: bool = False  # A job copies local data to its bucket.
+    stages_data: bool = False  # A job copies the folder that --data_dir names to its bucket.
     check_export: Callable[[], object] | None = None  # What `train` asks of `export_dir`.
 
     @property
@@ -79,7 +80,7 @@ def _checks(request: Request, setting: Setting, search: bool, rate: int | None) 
     try:
         plan = plans.make(request, device, folder, download=False)
     except UserError as error:
-        yield from _paths(setting, config)
+        yield from _paths(setting, _data_folder(config))
         # The plan stops at the data's first fault, and the audit lists them all. A run that has
         # begun may have named its data only in its own config.
         names_data = config.data.data_dir or config.data.ds_name != "auto"
@@ -88,7 +89,7 @@ def _checks(request: Request, setting: Setting, search: bool, rate: int | None) 
         if not _any_failed(data):
             yield failure("plan", error)
         return
-    yield from _paths(setting, plan.config)
+    yield from _paths(setting, plan.source.folder)
     basics = [*_data(plan.config), layout.steps(plan)]
     basics += [layout.batch(plan, device), layout.files(plan, device)]
     yield from basics
@@ -107,10 +108,20 @@ def _checks(request: Request, setting: Setting, search: bool, rate: int | None) 
     yield from guarded("compiler", compiled, _MEND_MODEL)
 
 
-def _paths(setting: Setting, config: Config) -> Iterator[Check]:
+def _data_folder(config: Config) -> str | None:
+    """Synthetic data and TFDS sets have a folder even where the user names none."""
+    if config.data.data_dir:
+        return config.data.data_dir
+    try:
+        return sources.open_source(config, download=False).folder
+    except UserError:  # The check of the data reports it.
+        return None
+
+
+def _paths(setting: Setting, data_folder: str | None) -> Iterator[Check]:
     opened = {"model_dir": setting.model_dir}
     if not setting.stages_data:
-        opened["data_dir"] = config.data.data_dir
+        opened["data_dir"] = data_folder
     written = {"model_dir": setting.model_dir, "export_dir": setting.export_dir}
     return layout.paths(setting.device, opened, written, setting.check_export)
 
