@@ -5,11 +5,11 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
+import sys
 import time
 from typing import Any
 
 import tensorflow as tf
-from absl import flags
 
 from hparams.errors import Failure, UserError
 from tpu_utils import storage, topologies
@@ -101,9 +101,9 @@ def _connect_tpu(target: Target) -> Device:
     resolver = _resolve(target)
     label = target.generation or target.tpu
     if api := _api(resolver):
-        # TPUEstimator's preemption thread polls through this client, which reads absl's global
-        # flags. The commands parse flags of their own, and leave those at their defaults.
-        flags.FLAGS.mark_as_parsed()
+        # TPUEstimator's preemption thread polls through this client, which reads flags of its own
+        # from absl's global set. Nothing parses that set, so its defaults stand.
+        sys.modules[type(api).__module__].FLAGS.mark_as_parsed()
         _wait_until_healthy(api)
         label = api.accelerator_type()
         target = dataclasses.replace(  # Checks the engine again, now that the TPU is known.
