@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from absl.flags import FlagValues
 
 from commands import Result
-from commands.run_flags import number, required, switch, text
+from commands.run_flags import define_encoding, number, required, switch, text
 
 if TYPE_CHECKING:
     from input_pipeline.convert import Summary
@@ -37,6 +37,8 @@ def define(flags: FlagValues) -> None:
     number(flags, "max_side", "Shrink images whose longer side is over this many pixels.", None)
     number(flags, "seed", "Decides the split and the order of the records.", 0, least=0)
     switch(flags, "coarse_labels", "Take CIFAR-100's 20 superclasses as the classes.")
+    text(flags, "pixel_range", "LOW,HIGH: black and white in arrays, and files of over 8 bits.")
+    define_encoding(flags)
 
 
 def run(flags: FlagValues, arguments: list[str]) -> Result:
@@ -55,6 +57,10 @@ def _describe(summary: Summary) -> str:
     for name, count in summary.splits.items():
         shards = summary.shards[name]
         lines.append(f"  {name:<10} {count:>9,} in {shards} shard{'s' * (shards > 1)}")
+    if summary.pixel_range:
+        lines.append(
+            "Pixel range: {:.10g} is black and {:.10g} is white".format(*summary.pixel_range)
+        )
     lines += _section("Skipped", [f"{s['path']}: {s['reason']}" for s in summary.skipped])
     copies = [
         f"across {' and '.join(d['across'])}: {', '.join(d['paths'])}" for d in summary.duplicates

@@ -15,6 +15,7 @@ def define(flags: FlagValues) -> None:
     run_flags.define_export(flags)
     run_flags.text(flags, "class_names", "Text or JSON file that names the classes, in order.")
     run_flags.text(flags, "hparam_str", "Overrides, such as eval.isize=288 or train.ema_decay=0.")
+    run_flags.define_encoding(flags)
     run_flags.define_engine(flags)
 
 

@@ -49,6 +49,11 @@ def required(flags: FlagValues, name: str) -> str:
     return value
 
 
+def define_encoding(flags: FlagValues) -> None:
+    """For every command that reads a user's text."""
+    text(flags, "encoding", "Of names and text files that are not Unicode, such as shift_jis.")
+
+
 def define_recipe(flags: FlagValues) -> None:
     """The data, the model and the hyper-parameters."""
     text(flags, "data_dir", "Folder of TFRecords, from `convert` or elsewhere.")
@@ -58,6 +63,7 @@ def define_recipe(flags: FlagValues) -> None:
     text(flags, "sweeps", "More overrides, applied last.")
     text(flags, "init_from", "Weights to start from: a run, a checkpoint, a folder, hf://REPO.")
     text(flags, "class_names", "Text or JSON file that names the classes of others' records.")
+    define_encoding(flags)
 
 
 def define_checkpoint(flags: FlagValues) -> None:
@@ -119,21 +125,22 @@ def user_overrides(flags: FlagValues) -> dict[str, Any]:
     if given.get("class_names"):
         from input_pipeline.class_names import read_class_names
 
-        user["data.class_names"] = tuple(read_class_names(given["class_names"]))
+        names = read_class_names(given["class_names"], given.get("encoding"))
+        user["data.class_names"] = tuple(names)
     for name in ("hparam_str", "sweeps"):
-        user |= _read_overrides(given.get(name) or "")
+        user |= _read_overrides(given.get(name) or "", given.get("encoding"))
     paths = ["data.data_dir", "train.ft_init_ckpt"]
     if architectures.family(user.get("model.model_name", "toy")) == "custom":
         paths.append("model.model_name")
     return user | {name: storage.absolute(user[name]) for name in paths if user.get(name)}
 
 
-def _read_overrides(value: str) -> dict[str, Any]:
+def _read_overrides(value: str, encoding: str | None) -> dict[str, Any]:
     if "=" in value or not value.lower().endswith((".yaml", ".yml")):
         return overrides.parse_pairs(value)
-    from input_pipeline.files import read_text
+    from input_pipeline.text import read_text
 
-    return overrides.parse_yaml(read_text(value), value)
+    return overrides.parse_yaml(read_text(value, encoding), value)
 
 
 def request(flags: FlagValues) -> Request:

@@ -3,26 +3,49 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 import unicodedata
-from typing import Any
+from typing import Any, NamedTuple
 
 from hparams.errors import UserError
-from input_pipeline import files
+from input_pipeline.text import read_text
 
+TITLE_ADVICE = (
+    "If it is a title, delete that line. If it is a class, give the names as a JSON list."
+)
+
+_log = logging.getLogger(__name__)
 _JSON_START = re.compile(r'\s*(\[\s*["\'\[]|\{\s*["\'])')
+_TITLE = re.compile(r"((name|label|tag|target|synset|id)s?|class(es)?|categor(y|ies)|index)+")
 
 
-def read_class_names(path: str) -> list[str]:
+class NameFile(NamedTuple):
+    path: str
+    names: list[str]
+    is_text: bool  # Unlike JSON, text cannot tell a title from the first name.
+
+    @property
+    def seems_titled(self) -> bool:
+        return self.is_text and bool(_TITLE.fullmatch(re.sub(r"[\W_]", "", self.names[0].lower())))
+
+
+def read(path: str, encoding: str | None = None) -> NameFile:
     """Takes text with one name a line, a JSON list, or a JSON object between ids and names."""
-    text = files.read_text(path)
-    if path.lower().endswith(".json") or _JSON_START.match(text):
-        names = _from_json(text, path)
-    else:
-        names = [line for line in text.split("\n") if line.strip()]
+    text = read_text(path, encoding)
+    is_text = not (path.lower().endswith(".json") or _JSON_START.match(text))
+    names = list(filter(str.strip, text.split("\n"))) if is_text else _from_json(text, path)
     if not names:
         raise UserError(f"{path} names no classes. Write one name a line, class 0 first.")
-    return [tidy(name) for name in names]
+    return NameFile(path, [tidy(name) for name in names], is_text)
+
+
+def read_class_names(path: str, encoding: str | None = None) -> list[str]:
+    """For where no labels are at hand to tell whether the first line is a title."""
+    file = read(path, encoding)
+    if file.seems_titled:
+        _log.warning("Class 0 is %r, the first line of %s. %s", file.names[0], path, TITLE_ADVICE)
+    return file.names
 
 
 def tidy(name: str) -> str:

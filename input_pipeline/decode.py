@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import tensorflow as tf
 
-from input_pipeline.branching import switch
+from input_pipeline.branching import bound, switch
 from input_pipeline.decoders import bmp, gif, header, jpeg, png
+from input_pipeline.pixel_range import PixelRange
 
-_DECODERS = (jpeg, png, gif, bmp)
 # What else is commonly sent, by a pattern for its first bytes, so that the refusal can name it.
 _OTHERS = (
     ("a WebP file", r"RIFF\C{4}WEBP"),
@@ -23,11 +23,17 @@ _OTHERS = (
 )
 
 
-def decode(content: tf.Tensor) -> tf.Tensor:
-    """uint8 [height, width, 3], from a JPEG, PNG, GIF or BMP file."""
-    magics = [*(decoder.MAGIC for decoder in _DECODERS), b""]  # The last matches anything.
+def decode(content: tf.Tensor, scale: PixelRange | None = None) -> tf.Tensor:
+    """uint8 [height, width, 3], from a JPEG, PNG, GIF or BMP file. `scale` is for 16-bit PNGs."""
+    decoders = {
+        jpeg.MAGIC: jpeg.decode,
+        png.MAGIC: bound(png.decode_in_range, scale) if scale else png.decode,
+        gif.MAGIC: gif.decode,
+        bmp.MAGIC: bmp.decode,
+        b"": _refuse,  # It matches anything.
+    }
+    magics, branches = list(decoders), list(decoders.values())
     starts = tf.strings.substr(content, [0] * len(magics), [len(magic) for magic in magics])
-    branches = [*(decoder.decode for decoder in _DECODERS), _refuse]
     return switch(_first(tf.equal(starts, magics)), branches, tf.ensure_shape(content, []))
 
 

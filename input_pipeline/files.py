@@ -1,8 +1,7 @@
-"""The files that a user hands us: finding them in a folder, and reading the ones that are text."""
+"""The files that a user hands us, and finding them in a folder."""
 
 from __future__ import annotations
 
-import codecs
 import functools
 import os
 import posixpath
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
-from hparams.errors import UserError
 from tpu_utils import storage
 
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
@@ -80,19 +78,3 @@ def _remote_names(folder: str) -> Iterator[str]:
 def printable(name: str) -> str:
     """A file's name with any bytes that are not UTF-8 written as escapes."""
     return name.encode(errors="surrogateescape").decode(errors="backslashreplace")
-
-
-def read_text(path: str) -> str:
-    """A text file as editors and spreadsheets save them, with every line ending in `\\n`."""
-    full = storage.absolute(path)
-    if not storage.exists(full) or storage.is_folder(full):
-        raise UserError(f"There is no file {path}. Check the path.")
-    content = storage.read_bytes(full)
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
-    if "\0" in text:
-        raise UserError(f"{path} is not plain text. Save it as UTF-8 text or CSV.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -13,11 +13,11 @@ import threading
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from input_pipeline import files
+from input_pipeline import deep_images, files, pixel_range
 from input_pipeline.limits import MAX_FILE_BYTES, MAX_PIXELS
+from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import storage
 
 with contextlib.suppress(ImportError):
@@ -63,6 +63,7 @@ class Prepared(NamedTuple):
     height: int
     width: int
     format: str  # JPEG or PNG.
+    levels: Levels | None = None  # Of a file of over 8 bits.
 
 
 class Checked(NamedTuple):
@@ -72,30 +73,48 @@ class Checked(NamedTuple):
     width: int
     format: str
     unchanged: bool
+    levels: Levels | None = None
 
 
-def prepare(content: bytes, max_side: int | None = None) -> Prepared:
+def prepare(
+    content: bytes, max_side: int | None = None, scale: PixelRange | None = None
+) -> Prepared:
     """The file itself where it is plain, else a lossless PNG. An image whose longer side is over
-    `max_side` is shrunk to that, and becomes a JPEG."""
+    `max_side` is shrunk to that, and becomes a JPEG. `scale` is for files of over 8 bits."""
     with _decoded(content, max_side, pixels_wanted=True) as (image, checked):
-        height, width, file_format, unchanged = checked
+        height, width, file_format, unchanged, levels = checked
         if not unchanged:
-            plain = _opaque(_eight_bit(image))
+            plain = image
+            if deep := deep_images.read(image, content):
+                levels = _levels(deep, scale)
+                # Pillow's 8 bits of a colour image are right for the full range.
+                if scale or image.mode not in ("RGB", "RGBA"):
+                    plain = deep.scaled(scale or lone_range(levels))
+            plain = _opaque(plain)
             if (turn := _turn(image)) is not None:
                 plain = plain.transpose(turn)
             plain = plain.resize((width, height), Image.Resampling.BICUBIC)
             plain.info, stream = {}, io.BytesIO()
             plain.save(stream, file_format, quality=_SHRUNK_QUALITY, compress_level=3)
             content = stream.getvalue()
-        return Prepared(content, height, width, file_format)
+        return Prepared(content, height, width, file_format, levels)
 
 
-def check(content: bytes, max_side: int | None = None) -> Checked:
+def check(content: bytes, max_side: int | None = None, scale: PixelRange | None = None) -> Checked:
     """Raises `Unreadable` where `prepare` would, at a fraction of its cost."""
     with _decoded(content, max_side, pixels_wanted=False) as (image, checked):
         if not checked.unchanged:
-            _opaque(_eight_bit(image))
+            if deep := deep_images.read(image, content):
+                return checked._replace(levels=_levels(deep, scale))
+            _opaque(image)
         return checked
+
+
+def lone_range(levels: Levels) -> PixelRange:
+    """For a file that comes without a data set's range. A graph reads 16-bit PNGs so too."""
+    usual = pixel_range.usual(levels)
+    assert usual
+    return max(usual, (0, 65535)) if levels.is_integer else usual
 
 
 def check_size(num_bytes: int) -> None:
@@ -216,18 +235,14 @@ def _scale_clear_colour(image: Image.Image, depth: int) -> None:
         image.info["transparency"] = tuple(value >> 8 for value in clear)
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Scales deep grey images, which Pillow's `convert` would clip."""
-    if not image.mode.startswith(("I", "F")):
-        return image
-    values = np.asarray(image)
-    white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-    if not 0 <= values.min() <= values.max() <= white:
-        raise Unreadable(f"its values lie outside 0 to {white}; save it with 8 or 16 bits")
-    grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-    if "transparency" in image.info:
-        grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+def _levels(deep: deep_images.DeepImage, scale: PixelRange | None) -> Levels:
+    try:
+        levels = pixel_range.measure(deep.values)
+    except ValueError as error:
+        raise Unreadable(f"it has {error}") from None
+    if not scale and not pixel_range.usual(levels):
+        raise Unreadable(f"it has {levels}; state black and white with convert's --pixel_range")
+    return levels
 
 
 def _opaque(image: Image.Image) -> Image.Image:

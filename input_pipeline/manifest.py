@@ -6,6 +6,7 @@ import dataclasses
 from dataclasses import dataclass
 
 from hparams.errors import UserError
+from input_pipeline import pixel_range
 from input_pipeline.source import RecordFormat
 from tpu_utils import storage
 
@@ -100,6 +101,8 @@ def _checked(manifest: Manifest) -> Manifest:
         raise ValueError("a shard's name and crc32c must be strings")
     if manifest.digests and not all(isinstance(x, str) for x in vars(manifest.digests).values()):
         raise ValueError("the name, crc32c and kind of digests must be strings")
+    if manifest.pixel_range is not None and not pixel_range.is_valid(manifest.pixel_range):
+        raise ValueError("pixel_range must be two numbers, the lower first")
     numbers = [manifest.image_side, manifest.max_labels, manifest.label_offset]
     numbers += [number for shard in shards for number in (shard.count, shard.num_bytes)]
     for number in numbers + [number for split in splits for number in split.class_counts]:

@@ -17,6 +17,7 @@ from input_pipeline.augment.policies import augment
 from input_pipeline.branching import bound, switch
 from input_pipeline.decode import decode
 from input_pipeline.decoders import jpeg
+from input_pipeline.pixel_range import PixelRange
 
 _SQUASH_FROM = 320  # From this size up, the default family evaluates the whole image.
 _Choose = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # From a shape and a seed to a window.
@@ -27,7 +28,7 @@ def for_training(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor
     """A random view, uint8 [size, size, 3], which follows from `seed`, int64 [2]."""
     size, seed = config.train_size, tf.convert_to_tensor(seed, tf.int64)
     if config.preprocessing == "small":
-        image = _shift_and_flip(_fit(_pixels(image), size), config.data.flip, seed)
+        image = _shift_and_flip(_fit(_pixels(image, _scale(config)), size), config.data.flip, seed)
     else:
         resize = resizing.legacy_bicubic if config.preprocessing == "legacy" else resizing.bilinear
         image = resize(random_crop(image, config, seed), size)
@@ -39,7 +40,7 @@ def for_training(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor
 @tf.autograph.experimental.do_not_convert
 def for_evaluation(image: tf.Tensor, config: Config) -> tf.Tensor:
     """The fixed view, uint8 [size, size, 3], from the whole image at its full size."""
-    image, size, family = _pixels(image), config.eval.isize, config.preprocessing
+    image, size, family = _pixels(image, _scale(config)), config.eval.isize, config.preprocessing
     if family == "small":
         return _fit(image, size)
     if family == "timm":
@@ -55,13 +56,15 @@ def random_crop(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
     least_area = config.data.min_crop_area or cropping.LEAST_AREA[family]
     choose = bound(cropping.random_window, family, least_area, size)
     if image.dtype != tf.string:
-        return _crop_pixels(choose, image, seed)
-    branches = [bound(_crop_pixels, choose), bound(_crop_jpeg, choose, size)]
+        return _crop_pixels(choose, None, image, seed)
+    branches = [bound(_crop_pixels, choose, _scale(config)), bound(_crop_jpeg, choose, size)]
     return switch(jpeg.is_upright(image), branches, image, seed)
 
 
-def _crop_pixels(choose: _Choose, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    image = _pixels(image)
+def _crop_pixels(
+    choose: _Choose, scale: PixelRange | None, image: tf.Tensor, seed: tf.Tensor
+) -> tf.Tensor:
+    image = _pixels(image, scale)
     return cropping.crop(image, choose(tf.shape(image)[:2], seed))
 
 
@@ -70,9 +73,14 @@ def _crop_jpeg(choose: _Choose, size: int, content: tf.Tensor, seed: tf.Tensor) 
     return jpeg.decode_window(content, choose(shape, seed), least_side=size)
 
 
-def _pixels(image: tf.Tensor) -> tf.Tensor:
+def _scale(config: Config) -> PixelRange | None:
+    ends = config.data.pixel_range
+    return (ends[0], ends[1]) if ends else None
+
+
+def _pixels(image: tf.Tensor, scale: PixelRange | None) -> tf.Tensor:
     image = tf.convert_to_tensor(image)
-    return decode(image) if image.dtype == tf.string else image
+    return decode(image, scale) if image.dtype == tf.string else image
 
 
 def _mirror(image: tf.Tensor) -> tf.Tensor:

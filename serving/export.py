@@ -24,7 +24,7 @@ from training import initial, plan
 from training.runs import Run
 from training.state import model_for, restored_model, scored_variables
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _log = logging.getLogger(__name__)
 _SINGLE_FILE = {"tflite": single_file.write_tflite, "keras": single_file.write_keras}
@@ -102,6 +102,7 @@ def _export(config: Config, prefix: str, origin: dict, destination: Destination)
         **origin,
         "image_size": config.eval.isize,
         "preprocessing": config.preprocessing,
+        "pixel_range": config.data.pixel_range,
         "class_names": config.data.class_names,
     }
     check, file_format = SelfCheck(config, model), destination.file_format

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import csv
 import io
 from collections.abc import Sequence
@@ -11,33 +12,43 @@ import numpy as np
 import tensorflow as tf
 
 from hparams.errors import UserError
-from input_pipeline import files, images
+from input_pipeline import files, images, pixel_range
+from input_pipeline.pixel_range import Levels, PixelRange
 from serving import versions
 from tpu_utils import checkpoints, progress, storage
 from training import lone_images, outputs
 
 Prediction = dict[str, Any]
 _BATCH = 32
+_OTHER_RANGE = "export again with --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
 
 
 def predict(export_dir: str, paths: Sequence[str], top_k: int = 1) -> list[Prediction]:
     """One row for each image file in `paths`, or below them: its answer, or its `error`."""
     checkpoints.check_folder_name("export_dir", storage.absolute(export_dir))
     folder = versions.newest_saved_model(storage.absolute(export_dir))
-    names = versions.description(folder)["class_names"]
+    description = versions.description(folder)
+    names, ends = description["class_names"], description.get("pixel_range")  # Not in version 1.
+    scale = (ends[0], ends[1]) if ends else None
+    deep: dict[PixelRange, dict[str, Levels]] = collections.defaultdict(dict)
     rows: list[Prediction] = [{"file": path} for path in _image_files(paths)]
     model = tf.saved_model.load(folder)
     classify = model.signatures[outputs.CLASSIFY]
     with progress.bar("Predicting", len(rows), "image", leave=False, delay=5) as bar:
         for start in range(0, len(rows), _BATCH):
             batch = rows[start : start + _BATCH]
-            readable = [(row, content) for row in batch if (content := _content(row))]
+            readable = [(row, image) for row in batch if (image := _prepared(row, scale))]
+            for row, image in readable:
+                if image.levels:
+                    deep[scale or images.lone_range(image.levels)][row["file"]] = image.levels
             if readable:
-                answers = lone_images.paired(classify, [content for _, content in readable])
+                answers = lone_images.paired(classify, [image.content for _, image in readable])
                 columns = answers["classes"].numpy(), answers["probabilities"].numpy()
                 for (row, _), best, probabilities in zip(readable, *columns, strict=True):
                     row |= _answer(best, probabilities, names, top_k)
             bar.update(len(batch))
+    for used, levels in deep.items():
+        pixel_range.warn_of_blank(levels, used, _OTHER_RANGE)
     return [row | {"file": files.printable(row["file"])} for row in rows]
 
 
@@ -50,12 +61,12 @@ def _image_files(paths: Sequence[str]) -> list[str]:
     return found
 
 
-def _content(row: Prediction) -> bytes | None:
+def _prepared(row: Prediction, scale: PixelRange | None) -> images.Prepared | None:
     """The file as `convert` would store it, so that any format gets evaluation's answer."""
     try:
         file = files.at(row["file"])
         images.check_size(file.size)
-        return images.prepare(file.read()).content
+        return images.prepare(file.read(), scale=scale)
     except (FileNotFoundError, tf.errors.NotFoundError):
         row["error"] = "there is no such file"
     except (images.Unreadable, OSError) as error:

@@ -25,7 +25,9 @@ class SelfCheck:
 
     def __init__(self, config: Config, model: keras.Model) -> None:
         self._files = _sample_files(config.eval.isize)
-        views = [preprocessing.for_evaluation(tf.constant(file), config) for file in self._files]
+        # Run eagerly, each nested branch of the decoder holds a thread, and few cores deadlock.
+        view = tf.function(lambda file: preprocessing.for_evaluation(file, config), autograph=False)
+        views = [view(tf.constant(file)) for file in self._files]
         self._images = tf.stack(views).numpy()
         logits = metrics.forward(config, model, self._images)
         self._expected = losses.probabilities(config, logits).numpy()

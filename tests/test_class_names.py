@@ -36,3 +36,10 @@ def test_mistakes(tmp_path, text, message):
         (tmp_path / "names").write_text(text)
     with pytest.raises(UserError, match=message):
         read_class_names(str(tmp_path / "names"))
+
+
+@pytest.mark.parametrize("text, warned", [("Label\ncat", True), ('["label", "cat"]', False)])
+def test_a_first_line_like_a_title_is_warned_of(tmp_path, logged, text, warned):
+    (tmp_path / "names").write_text(text)
+    read_class_names(str(tmp_path / "names"))
+    assert any("delete that line" in message for message in logged) == warned

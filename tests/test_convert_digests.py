@@ -29,7 +29,7 @@ def test_each_record_has_its_source_file_s_digest(tmp_path, max_side):
 def test_an_array_s_digest_is_of_its_values_as_they_came(tmp_path):
     pixels = np.random.default_rng(0).random((20, 5, 6, 3))
     np.savez(tmp_path / "a.npz", x=pixels, y=np.arange(20) % 2)
-    convert(str(tmp_path / "a.npz"), str(tmp_path / "data"))
+    convert(str(tmp_path / "a.npz"), str(tmp_path / "data"), Options(pixel_range="0,0.5"))
     assert manifest.read(str(tmp_path / "data")).digests.kind == "array"
     assert digests(tmp_path / "data") == {
         f"a.npz/x[{i}]": hashlib.sha256(image).digest()[:8] for i, image in enumerate(pixels)

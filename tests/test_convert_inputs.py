@@ -134,6 +134,9 @@ def test_npz_splits_and_names_as_labels(tmp_path, run):
         ({"x": PIXELS / 127 - 1}, "normalisation"),
         ({"x": PIXELS.reshape(4, -1)}, "Reshape"),
         ({"w": [1, 1, np.nan, 1]}, "finite"),
+        ({"x": PIXELS * np.nan}, "pixels .* must be finite"),
+        ({"w": [0, 0, 0, 1e-60]}, "Every training image has the weight 0"),
+        ({"y": list("abab"), "classes": ["a", "c"]}, "must be in the input's own list"),
         ({"x_test": PIXELS}, "Cannot pair"),
         ({"images": PIXELS}, "both"),
     ],
@@ -142,6 +145,16 @@ def test_npz_mistakes(tmp_path, run, arrays, message):
     np.savez(tmp_path / "a.npz", **{"x": PIXELS, "y": LABELS} | arrays)
     with pytest.raises(UserError, match=message):
         run(tmp_path / "a.npz", ALL)
+
+
+def test_only_training_weights_count_and_a_class_without_any_is_named(tmp_path, run, logged):
+    arrays = {"x": PIXELS, "y": LABELS, "x_test": PIXELS, "y_test": LABELS, "w_test": np.ones(4)}
+    np.savez(tmp_path / "a.npz", **arrays, w=np.zeros(4))
+    with pytest.raises(UserError, match="nothing would be learnt"):
+        run(tmp_path / "a.npz")
+    np.savez(tmp_path / "a.npz", **arrays, w=LABELS)
+    run(tmp_path / "a.npz")
+    assert "Every training image has the weight 0 in these classes: 0." in logged
 
 
 ROWS = PIXELS.transpose(0, 3, 1, 2).reshape(4, -1)

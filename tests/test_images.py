@@ -25,7 +25,7 @@ def stored(content, max_side=None):
     import tensorflow as tf
 
     prepared = images.prepare(content, max_side)
-    assert images.check(content, max_side)[:3] == prepared[1:]
+    assert images.check(content, max_side)[:3] == prepared[1:4]
     if prepared.format == "JPEG":
         pixels = tf.io.decode_jpeg(prepared.content, 3, dct_method="INTEGER_ACCURATE")
     else:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hparams.errors import UserError
-from input_pipeline import manifest
+from input_pipeline import class_names, manifest
 from input_pipeline.convert import Options, convert, label_file
 from input_pipeline.convert.classes import as_number, number
 from input_pipeline.files import File
@@ -144,6 +144,7 @@ def test_one_hot_rows_and_decimal_commas_give_ids(listing, text):
     [
         ("file,tags\na.jpg,clear primary\nb.jpg,clear", "'clear primary' is taken as one class"),
         ("file,label,dataset\na.jpg,x,train\nb.jpg,y,test", "names splits in dataset"),
+        ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "line 2: the label 0,5 is taken as two classes"),
     ],
 )
 def test_what_may_be_meant_otherwise_is_warned_of(listing, logged, text, warning):
@@ -175,6 +176,49 @@ def test_what_may_be_meant_otherwise_is_warned_of(listing, logged, text, warning
 )
 def test_several_labels(listing, text, class_names, expected):
     assert labels(listing(text, class_names=class_names))["a.jpg"] == expected
+
+
+@pytest.mark.parametrize("repeated, warned", [(0, False), (2, True), (12, False)])
+def test_a_stray_few_repeated_rows_are_warned_of(listing, logged, repeated, warned):
+    names = [f"{i}.jpg" for i in range(20)]
+    rows = [f"{name},x" for name in names] + [f"{name},y" for name in names[:repeated]]
+    found = listing("\n".join([*rows, "19.jpg,x"]), names)
+    assert sum(len(example.labels) == 2 for example in found.examples) == repeated
+    assert len(logged) == warned
+    assert all("0.jpg (lines 1 and 21), 1.jpg (lines 2 and 22)." in line for line in logged)
+
+
+def test_a_decimal_comma_does_not_make_two_classes(listing):
+    text = "file;label\na.jpg;1\nb.jpg;0,5"
+    with pytest.raises(UserError, match=r"line 3: the label 0,5 .* 0\.5 .* 0\|5"):
+        listing(text)
+    assert labels(listing(text, class_names=["0,5", "1"]))["b.jpg"] == ["0,5"]
+    for meant in (text.replace("label", "labels"), text.replace(";1", ";1,2,3")):
+        assert labels(listing(meant))["b.jpg"] == ["0", "5"]
+
+
+@pytest.mark.parametrize(
+    "text, cells, outcome",
+    [
+        ("name\ncat\ndog", ["0", "1"], "refused"),
+        ("Class Name\ncat\ndog", ["cat", "dog"], "refused"),
+        ("Tier\nKatze\nHund", ["0", "1"], "warned"),
+        ("name\naddress\ndate", ["0", "1", "2"], "taken"),
+        ("name\naddress\ndate", ["name", "address"], "taken"),
+        ('["name", "cat", "dog"]', ["0", "1"], "taken"),
+    ],
+)
+def test_a_title_does_not_become_class_0(listing, tmp_path, logged, text, cells, outcome):
+    (tmp_path / "names").write_text(text)
+    given = class_names.read(str(tmp_path / "names"))
+    found = listing("\n".join(map(",".join, zip(NAMES, cells, strict=False))))
+    if outcome == "refused":
+        with pytest.raises(UserError, match="first line .* delete that line"):
+            number(found, given)
+    else:
+        assert number(found, given).of(cells) == list(range(len(cells)))
+        assert any("'Tier' class 0" in line for line in logged) == (outcome == "warned")
+        assert len(logged) == (outcome == "warned")
 
 
 def test_rows_and_images_without_a_partner_are_listed(listing):

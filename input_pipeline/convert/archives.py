@@ -24,6 +24,7 @@ from typing import IO
 from hparams.errors import UserError
 from input_pipeline.convert.listing import Skipped
 from input_pipeline.files import File, is_junk
+from input_pipeline.text import decode_names
 
 MAX_EXPANSION = 200  # Times the file's size. Images seldom reach 10.
 ALWAYS_ALLOWED_BYTES = 2**30
@@ -41,14 +42,17 @@ def check_expansion(archive: File, expanded_bytes: int) -> None:
 
 
 @contextlib.contextmanager
-def unpacked(archive: File) -> Iterator[tuple[list[File], list[Skipped]]]:
+def unpacked(archive: File, encoding: str | None) -> Iterator[tuple[list[File], list[Skipped]]]:
     with tempfile.TemporaryFile() as scratch:
         members = _Members(archive, scratch)
         try:
             with archive.open() as stream:
                 is_zip = stream.read(2) == b"PK"
                 stream.seek(0)
-                (_read_zip if is_zip else _read_tar)(stream, members)
+                if is_zip:
+                    _read_zip(stream, members, encoding)
+                else:
+                    _read_tar(stream, members)
         except (*DAMAGE, OSError) as error:
             if isinstance(error, OSError) and error.errno:  # The disk's fault, not the archive's.
                 raise
@@ -97,14 +101,18 @@ def _slice(scratch: IO[bytes], offset: int, size: int) -> IO[bytes]:
     return io.BytesIO(os.pread(scratch.fileno(), size, offset))
 
 
-def _read_zip(stream: IO[bytes], members: _Members) -> None:
+def _read_zip(stream: IO[bytes], members: _Members, encoding: str | None) -> None:
     with zipfile.ZipFile(stream) as archive:
         check_expansion(members.archive, sum(entry.file_size for entry in archive.infolist()))
+        # macOS writes UTF-8 without saying so, and Windows its own code page.
+        unmarked = {
+            entry: entry.filename.encode("cp437")
+            for entry in archive.infolist()
+            if not entry.flag_bits & _UTF8_NAMES and entry.filename == entry.orig_filename
+        }
+        names = decode_names(unmarked.values(), members.archive.name, encoding, usual="cp437")
         for entry in archive.infolist():
-            name = entry.filename
-            if not entry.flag_bits & _UTF8_NAMES:  # macOS writes UTF-8 without saying so.
-                with contextlib.suppress(UnicodeError):
-                    name = name.encode("cp437").decode()
+            name = names[unmarked[entry]] if entry in unmarked else entry.filename
             if not name.endswith(("/", "\\")):
                 with archive.open(entry) as content:
                     members.add(name, content)

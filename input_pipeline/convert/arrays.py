@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import hashlib
 import io
 from typing import IO
 
@@ -11,8 +11,11 @@ import numpy as np
 from PIL import Image
 
 from hparams.errors import UserError
+from input_pipeline import pixel_range
 from input_pipeline.convert.listing import Example
 from input_pipeline.files import File
+from input_pipeline.pixel_range import PixelRange
+from input_pipeline.text import decode_names
 
 _CHANNELS = (1, 3, 4)
 
@@ -24,10 +27,12 @@ def examples(
     images: np.ndarray,
     labels: np.ndarray,
     weights: np.ndarray | None = None,
+    encoding: str | None = None,
 ) -> list[Example]:
     """`name` stands for the image array, in messages and in the records."""
-    images = _channels_last(images, name)
-    pixels = _eight_bit(images, name)
+    pixels = _channels_last(images, name)
+    if pixels.dtype.kind not in "biuf" or not np.isfinite([pixels.min(), pixels.max()]).all():
+        raise UserError(f"The pixels of {name} ({pixels.dtype}) must be finite numbers.")
     weights = np.ones(len(pixels)) if weights is None else weights.reshape(-1)
     for kind, array in (("labels", labels), ("weights", weights)):
         if array.shape[:1] != pixels.shape[:1]:
@@ -40,15 +45,35 @@ def examples(
     return [
         Example(
             File(
-                f"{name}[{i}]", pixels[0].size, source.modified, functools.partial(_png, pixels, i)
+                f"{name}[{i}]", pixels[0].size, source.modified, functools.partial(_png, pixels[i])
             ),
             image_labels,
             split,
             float(weights[i]),
-            array_digest=hashlib.sha256(images[i].tobytes()).digest(),
+            array=pixels[i],
         )
-        for i, image_labels in enumerate(_labels(labels, name))
+        for i, image_labels in enumerate(_labels(labels, name, encoding))
     ]
+
+
+def scaled(
+    examples: list[Example], stated: PixelRange | None
+) -> tuple[list[Example], PixelRange | None]:
+    """Brings all splits to 8 bits on one scale. Arrays that have 8 bits are left as they are,
+    unless a range is stated and there is nothing else that it could be meant for."""
+    every = {e.file.name: e.array for e in examples if e.array is not None}
+    deep = {name: array for name, array in every.items() if array.dtype != np.uint8}
+    levels = {name: pixel_range.measure(array) for name, array in (deep or every).items()}
+    if not deep and not stated:
+        pixel_range.warn_of_blank(levels, (0, 255))
+        return examples, None
+    chosen = pixel_range.settle(levels, stated)
+
+    def rescaled(example: Example) -> Example:
+        opener = functools.partial(_png, every[example.file.name], chosen)
+        return dataclasses.replace(example, file=dataclasses.replace(example.file, open=opener))
+
+    return [rescaled(e) if e.file.name in levels else e for e in examples], chosen
 
 
 def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
@@ -64,33 +89,19 @@ def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
     return shaped[..., 0] if shaped.shape[3] == 1 else shaped
 
 
-def _eight_bit(images: np.ndarray, name: str) -> np.ndarray:
-    if images.dtype == np.uint8:
-        return images
-    if images.dtype.kind in "biuf" and images.min() >= 0:
-        top = images.max()
-        if top <= 255 or images.dtype == np.uint16:
-            white = 65535 if top > 255 else 1 if top <= 1 and images.dtype.kind in "bf" else 255
-            scaled = images * np.float32(255 / white)
-            return np.rint(scaled, out=scaled).astype(np.uint8)
-    raise UserError(
-        f"{name} ({images.dtype}) must hold pixels from 0 to 255, or floats from 0 to 1. Save "
-        "the images as they were before any normalisation."
-    )
-
-
-def _png(pixels: np.ndarray, index: int) -> IO[bytes]:
+def _png(image: np.ndarray, scale: PixelRange | None = None) -> IO[bytes]:
+    pixels = pixel_range.to_eight_bit(image, scale) if scale else image
     stream = io.BytesIO()
-    Image.fromarray(pixels[index]).save(stream, "PNG", compress_level=1)
+    Image.fromarray(pixels).save(stream, "PNG", compress_level=1)
     stream.seek(0)
     return stream
 
 
-def _labels(labels: np.ndarray, name: str) -> list[tuple[str, ...]]:
+def _labels(labels: np.ndarray, name: str, encoding: str | None) -> list[tuple[str, ...]]:
     kind = labels.dtype.kind
     if labels.size == len(labels):
         if kind in "SU":
-            return [(text,) for text in strings(labels)]
+            return [(text,) for text in strings(labels, f"The label array of {name}", encoding)]
         if kind in "biuf" and np.all(np.isfinite(labels) & (labels == np.rint(labels))):
             return [(str(int(label)),) for label in labels.reshape(-1)]
     elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and labels.any(axis=1).all():
@@ -101,6 +112,7 @@ def _labels(labels: np.ndarray, name: str) -> list[tuple[str, ...]]:
     )
 
 
-def strings(array: np.ndarray) -> list[str]:
+def strings(array: np.ndarray, origin: str, encoding: str | None) -> list[str]:
     values = array.reshape(-1).tolist()
-    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]
+    text = decode_names(values, origin, encoding).__getitem__ if array.dtype.kind == "S" else str
+    return list(map(text, values))

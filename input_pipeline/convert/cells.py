@@ -8,6 +8,7 @@ import logging
 import re
 from collections.abc import Collection
 
+from hparams.errors import UserError
 from input_pipeline.class_names import tidy
 from input_pipeline.convert.classes import as_number
 from input_pipeline.convert.table import Table
@@ -37,6 +38,8 @@ def labels(table: Table, path: str, class_names: Collection[str]) -> list[list[s
     found = {label for parts in meanings.values() for label in parts}
     if len(lengths) == 1 and min(lengths) > 1 and set(map(as_number, found)) <= {0, 1}:
         return _marked(rows, [str(number) for number in range(min(lengths))], path)
+    if not table.plural:
+        _check_commas(table, path, {cell for cell in filled if len(meanings[cell]) > 1})
     spaced = [label for label in found - names if " " in label and found & set(label.split())]
     if table.plural and spaced:
         _log.warning(
@@ -44,6 +47,22 @@ def labels(table: Table, path: str, class_names: Collection[str]) -> list[list[s
             *(path, min(spaced)),
         )
     return rows
+
+
+def _check_commas(table: Table, path: str, lists: set[str]) -> None:
+    """`0,5` is how half the world writes 0.5, and it parts its cells with semicolons."""
+    with_commas = {cell for cell in lists if "," in cell}
+    if not with_commas or not all(re.fullmatch(r"[-+]?\d+,\d+", cell) for cell in with_commas):
+        return  # Such a cell as `1,2,3` shows that commas part labels.
+    cells = ((row.line, row.cells[column]) for row in table.rows for column in table.labels)
+    line, cell = next((line, cell) for line, cell in cells if cell in with_commas)
+    advice = (
+        f"Write {cell.replace(',', '.')} for one class. For two, write {cell.replace(',', '|')}, "
+        "or title the column `labels`."
+    )
+    if table.delimiter == ";":
+        raise UserError(f"{path}, line {line}: the label {cell} may be one number or two. {advice}")
+    _log.warning("%s, line %d: the label %s is taken as two classes. %s", path, line, cell, advice)
 
 
 def _marked(rows: list[list[str]], classes: list[str], path: str) -> list[list[str]]:

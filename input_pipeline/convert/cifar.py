@@ -18,7 +18,7 @@ _CIFAR10 = {**{f"data_batch_{n}": "train" for n in range(1, 6)}, "test_batch": "
 _CIFAR100 = {"train": "train", "test": "test"}
 
 
-def read(found: list[File], coarse_labels: bool) -> Listing | None:
+def read(found: list[File], coarse_labels: bool, encoding: str | None) -> Listing | None:
     by_name = {posixpath.basename(file.name): file for file in found}
     if "data_batch_1" in by_name and not coarse_labels:
         batches, meta, prefix = _CIFAR10, "batches.meta", ""
@@ -37,7 +37,7 @@ def read(found: list[File], coarse_labels: bool) -> Listing | None:
             )
         examples += arrays.examples(by_name[name], name, split, data.reshape(-1, 3, 32, 32), labels)
     [names] = _load(by_name[meta], f"{prefix}label_names")
-    return Listing(examples, class_names=arrays.strings(names))
+    return Listing(examples, class_names=arrays.strings(names, meta, encoding))
 
 
 def _load(file: File, *keys: str) -> list[np.ndarray]:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import collections
+import logging
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from hparams.errors import UserError, unknown
+from input_pipeline.class_names import TITLE_ADVICE, NameFile
 from input_pipeline.convert.listing import Listing
 from input_pipeline.files import printable
 from input_pipeline.limits import MAX_CLASSES
+
+_log = logging.getLogger(__name__)
 
 
 class Classes(NamedTuple):
@@ -29,20 +33,23 @@ def as_number(label: str) -> int | None:
     return int(float(label)) if float(label).is_integer() else None
 
 
-def number(listing: Listing, given_names: list[str] | None) -> Classes:
+def number(listing: Listing, given: NameFile | None) -> Classes:
     origins: dict[str, str] = {}
     for example in listing.examples:
         for label in example.labels:
             if label not in origins:
                 origins[label] = example.origin or printable(example.file.name)
     numbers = {label: n for label in origins if (n := as_number(label)) is not None}
-    names = given_names or listing.class_names
+    names = given.names if given else listing.class_names
     if len(numbers) < len(origins):
         if listing.numbers_are_ids and not names:
             _refuse_slip_among_ids(listing, origins, numbers)
         numbers = {}
     if names:
-        classes = Classes(names, _ids_among(names, origins, numbers))
+        source = "--class_names" if given else "the input's own list of class names"
+        classes = Classes(names, _ids_among(names, origins, numbers, source))
+        if given and given.is_text:
+            _check_first_line(given, classes, origins)
     elif numbers and listing.numbers_are_ids and min(numbers.values()) >= 0:
         label = max(numbers, key=numbers.__getitem__)
         if numbers[label] >= MAX_CLASSES:
@@ -66,7 +73,7 @@ def number(listing: Listing, given_names: list[str] | None) -> Classes:
 
 
 def _ids_among(
-    names: list[str], origins: dict[str, str], numbers: dict[str, int]
+    names: list[str], origins: dict[str, str], numbers: dict[str, int], source: str
 ) -> dict[str, int]:
     ids = {name: class_id for class_id, name in enumerate(names)}
     if numbers and not origins.keys() <= ids.keys():
@@ -81,10 +88,24 @@ def _ids_among(
     for label, origin in origins.items():
         if label not in ids:
             advice = unknown("class", label, names) if len(names) <= 20 else f"No class {label!r}."
-            raise UserError(f"{origin}: {advice} Every label must be in --class_names.")
+            raise UserError(f"{origin}: {advice} Every label must be in {source}.")
         if times[label] > 1:
-            raise UserError(f"--class_names lists {label!r} twice. Give each class its own name.")
+            raise UserError(f"{label!r} is twice in {source}. Give each class its own name.")
     return ids
+
+
+def _check_first_line(file: NameFile, classes: Classes, labels: Collection[str]) -> None:
+    """A title above the names would give each id the name of the one before."""
+    used, first, last = classes.of(labels), file.names[0], len(file.names) - 1
+    may_be_shifted = last not in used and not set(labels) <= set(file.names)
+    doubt = (
+        f"The first line of {file.path} makes {first!r} class 0, and no image is of class "
+        f"{last if may_be_shifted else 0}. {TITLE_ADVICE}"
+    )
+    if file.seems_titled and (may_be_shifted or 0 not in used):
+        raise UserError(doubt)
+    if may_be_shifted:
+        _log.warning(doubt)
 
 
 def _refuse_slip_among_ids(

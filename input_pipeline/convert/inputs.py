@@ -20,7 +20,11 @@ _log = logging.getLogger(__name__)
 
 @contextlib.contextmanager
 def opened(
-    input_path: str, labels: str | None, class_names: list[str] | None, coarse_labels: bool
+    input_path: str,
+    labels: str | None,
+    class_names: list[str] | None,
+    coarse_labels: bool,
+    encoding: str | None,
 ) -> Iterator[Listing]:
     """The listing's files can be read until the block ends."""
     path = storage.absolute(input_path)
@@ -35,24 +39,28 @@ def opened(
         elif path.lower().endswith(".npz"):
             found = [files.at(path)]
         else:
-            found, skipped = stack.enter_context(archives.unpacked(files.at(path)))
-        listing = _from_arrays(found, input_path, labels, coarse_labels)
+            found, skipped = stack.enter_context(archives.unpacked(files.at(path), encoding))
+        listing = _from_arrays(found, input_path, labels, coarse_labels, encoding)
         if not listing:
             pictures = _images_among(found, input_path)
             if labels:
-                listing = label_file.read(labels, pictures, class_names or ())
+                listing = label_file.read(labels, pictures, class_names or (), encoding)
             else:
                 listing = folders.read(pictures, input_path)
         yield dataclasses.replace(listing, skipped=skipped + listing.skipped)
 
 
 def _from_arrays(
-    found: list[files.File], input_path: str, labels: str | None, coarse_labels: bool
+    found: list[files.File],
+    input_path: str,
+    labels: str | None,
+    coarse_labels: bool,
+    encoding: str | None,
 ) -> Listing | None:
-    listing = cifar.read(found, coarse_labels)
+    listing = cifar.read(found, coarse_labels, encoding)
     if coarse_labels and not listing:
         raise UserError(f"--coarse_labels is for CIFAR-100, which {input_path} is not. Drop it.")
-    listing = listing or idx.read(found) or npz.read(found)
+    listing = listing or idx.read(found) or npz.read(found, encoding)
     if listing and labels:
         raise UserError(f"{input_path} has its own labels. Drop --labels.")
     return listing

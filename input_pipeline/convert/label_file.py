@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import logging
@@ -14,14 +15,18 @@ from input_pipeline.convert import cells as label_cells
 from input_pipeline.convert import table as tables
 from input_pipeline.convert.file_index import FileIndex, spelling
 from input_pipeline.convert.listing import Example, Listing, Skipped, some, split_named
-from input_pipeline.files import File, printable, read_text
+from input_pipeline.files import File, printable
 from input_pipeline.images import has_image_name
+from input_pipeline.text import read_text
 
 _log = logging.getLogger(__name__)
+_STRAY = 0.2  # Of the images. If more have several labels, that is taken as meant.
 
 
-def read(path: str, images: list[File], class_names: Collection[str] = ()) -> Listing:
-    text, index = read_text(path), FileIndex(images)
+def read(
+    path: str, images: list[File], class_names: Collection[str] = (), encoding: str | None = None
+) -> Listing:
+    text, index = read_text(path, encoding), FileIndex(images)
     if table := tables.find(text, path, index):
         listing = _from_table(table, path, index, label_cells.labels(table, path, class_names))
     else:
@@ -38,6 +43,7 @@ def _from_table(
 ) -> Listing:
     examples: dict[str, Example] = {}
     spellings: dict[str, str] = {}
+    lines = collections.defaultdict(list)
     skipped = []
     for row, labels in zip(table.rows, of_rows, strict=True):
         line, cells = row
@@ -69,6 +75,9 @@ def _from_table(
             origin,
         )
         examples[file.name] = _merged(examples.get(file.name, example), example)
+        lines[file.name].append(line)
+    if all(len(set(labels)) <= 1 for labels in of_rows):
+        _warn_of_stray_repeats(examples, lines, path)
     skipped = [entry for entry in skipped if entry.path not in examples]
     return Listing([examples[name] for name in sorted(examples)], skipped)
 
@@ -108,6 +117,22 @@ def _merged(first: Example, again: Example) -> Example:
             "or split. Make the rows agree."
         )
     return dataclasses.replace(first, labels=tuple(sorted({*first.labels, *again.labels})))
+
+
+def _warn_of_stray_repeats(
+    examples: dict[str, Example], lines: dict[str, list[int]], path: str
+) -> None:
+    places = [
+        f"{printable(name)} (lines {' and '.join(map(str, lines[name]))})"
+        for name, example in examples.items()
+        if len(example.labels) > 1
+    ]
+    if 0 < len(places) <= max(1, _STRAY * len(examples)):
+        _log.warning(
+            "%s lists %s images again with another label, which makes the whole set multi-label: "
+            "%s. If that is a slip, delete the wrong rows and convert into a new folder.",
+            *(path, f"{len(places):,} of {len(examples):,}", some(places, 10)),
+        )
 
 
 def _from_lines(text: str, path: str, images: list[File]) -> Listing:

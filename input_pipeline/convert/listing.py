@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from input_pipeline.files import File
 
 SPLITS = ("train", "validation", "test")
@@ -25,7 +27,7 @@ class Example:
     weight: float = 1.0
     group: str = ""  # Examples of one group stay on one side of a drawn split.
     origin: str = ""  # Where the labels are written, if not in the file's path.
-    array_digest: bytes = b""  # Of the values as they came, where `file` is made from an array.
+    array: np.ndarray | None = field(default=None, compare=False)  # If `file` is made from one.
 
 
 class Skipped(NamedTuple):

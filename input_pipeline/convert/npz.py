@@ -26,16 +26,19 @@ _CLASS_NAMES = ("class_names", "classes", "label_names", "target_names")
 _ADVICE = "Name them x and y, or x_train, y_train, x_test and so on; weights are w or w_train."
 
 
-def read(found: list[File]) -> Listing | None:
+def read(found: list[File], encoding: str | None) -> Listing | None:
     if len(found) != 1 or not found[0].name.lower().endswith(".npz"):
         return None
     file = found[0]
     content = _load(file)
-    names = next((arrays.strings(content.pop(k)) for k in _CLASS_NAMES if k in content), None)
+    names = None
+    if key := next((key for key in _CLASS_NAMES if key in content), None):
+        names = arrays.strings(content.pop(key), f"{file.name}/{key}", encoding)
     examples = []
     for split, keys in _keys_by_split(list(content), file.name).items():
         given = {role: content[key] for role, key in keys.items()}
-        examples += arrays.examples(file, f"{file.name}/{keys['images']}", split, **given)
+        name = f"{file.name}/{keys['images']}"
+        examples += arrays.examples(file, name, split, encoding=encoding, **given)
     return Listing(examples, class_names=names)
 
 

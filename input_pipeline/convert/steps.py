@@ -10,18 +10,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hparams.errors import UserError
-from input_pipeline import manifest
-from input_pipeline.class_names import read_class_names
+from input_pipeline import class_names, manifest, pixel_range, text
+from input_pipeline.convert import arrays, inputs, shards, splits, survey
 from input_pipeline.convert import classes as class_map
-from input_pipeline.convert import inputs, shards, splits, survey
 from input_pipeline.convert.classes import Classes
 from input_pipeline.convert.listing import Example, Listing, Skipped, some
 from input_pipeline.convert.survey import Item
 from input_pipeline.convert.target import Target
 from input_pipeline.files import printable
+from input_pipeline.pixel_range import PixelRange
 from tpu_utils import storage
 
 _log = logging.getLogger(__name__)
+_LEAST_WEIGHT = 2.0**-126  # Less is 0 as a float32.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Options:
     max_side: int | None = None
     seed: int = 0
     coarse_labels: bool = False
+    pixel_range: str | None = None
+    encoding: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,18 +50,31 @@ class Summary:
     skipped: list[dict[str, str]]  # Each has `path` and `reason`.
     duplicates: list[dict]  # Identical files that cross classes or splits: `paths`, `across`.
     already_done: bool = False
+    pixel_range: list[float] | None = None  # Black and white, if any image was scaled.
 
 
 def convert(input_path: str, data_dir: str, options: Options = Options()) -> Summary:  # noqa: B008
     """Writes nothing until the whole input has been checked. Safe to kill and to repeat."""
     if options.split:
         splits.parse(options.split)
-    given_names = read_class_names(options.class_names) if options.class_names else None
+    stated = pixel_range.parse(options.pixel_range) if options.pixel_range else None
+    encoding = text.codec(options.encoding) if options.encoding else None
+    given = class_names.read(options.class_names, encoding) if options.class_names else None
+    names = given.names if given else None
     target = Target(storage.absolute(data_dir))
-    with inputs.opened(input_path, options.labels, given_names, options.coarse_labels) as listing:
-        classes = class_map.number(listing, given_names)
+    with inputs.opened(
+        input_path, options.labels, names, options.coarse_labels, encoding
+    ) as listing:
+        classes = class_map.number(listing, given)
         shares = splits.shares_to_draw(listing.examples, options.split, options.resplit)
-        settings = (classes.names, shares, options.num_shards, options.max_side, options.seed)
+        settings = (
+            classes.names,
+            shares,
+            options.num_shards,
+            options.max_side,
+            options.seed,
+            *(stated or ()),
+        )
         # The stamp spares a repeated command from reading the images; the fingerprint, which
         # goes by their content, recognises a copy of the input too.
         stamp = _hash(
@@ -69,12 +85,13 @@ def convert(input_path: str, data_dir: str, options: Options = Options()) -> Sum
         if whole and target.claim.get("stamp") == stamp:
             return Summary(target.path, **target.claim["summary"], already_done=True)
 
-        items, skipped = _check(listing, input_path, options.max_side)
+        items, skipped, scale = _check(listing, input_path, options.max_side, stated)
         fingerprint = _hash(settings, ((_facts(item.example), item.digest) for item in items))
         if target.claim.get("fingerprint", fingerprint) != fingerprint:
             state = "a conversion" if whole else "an unfinished conversion"
             raise target.taken(f"{state} of other images, or with other options")
         members = splits.assign(items, classes, shares, options.seed)
+        _check_weights(members.get("train", []), classes)
         # Sizes are partly estimated, so a resumed run keeps the counts that it began with.
         counts = target.claim.get("summary", {}).get("shards")
         summary: dict = {
@@ -83,12 +100,15 @@ def convert(input_path: str, data_dir: str, options: Options = Options()) -> Sum
             "shards": counts or shards.counts(members, options.num_shards, options.max_side),
             "skipped": [{"path": printable(path), "reason": reason} for path, reason in skipped],
             "duplicates": survey.crossing_duplicates(items, keep_splits=not shares),
+            "pixel_range": list(scale) if scale else None,
         }
         result = Summary(target.path, **summary, already_done=whole)
         if not whole:
             with target.writing({"fingerprint": fingerprint, "stamp": stamp, "summary": summary}):
                 written = _write(members, result.shards, classes, options.max_side, target)
-                written = dataclasses.replace(written, fingerprint=fingerprint)
+                written = dataclasses.replace(
+                    written, fingerprint=fingerprint, pixel_range=result.pixel_range
+                )
                 target.write_json(manifest.FILE_NAME, written.to_json())
         return result
 
@@ -105,13 +125,36 @@ def _hash(settings: tuple, rows: Iterable[tuple]) -> str:
 
 
 def _check(
-    listing: Listing, input_path: str, max_side: int | None
-) -> tuple[list[Item], list[Skipped]]:
-    items, unreadable = survey.survey(listing.examples, max_side)
+    listing: Listing, input_path: str, max_side: int | None, stated: PixelRange | None
+) -> tuple[list[Item], list[Skipped], PixelRange | None]:
+    examples, scale = listing.examples, None
+    if examples[0].array is not None:
+        examples, scale = arrays.scaled(examples, stated)
+    items, unreadable = survey.survey(examples, max_side, stated)
     if not items:
         path, reason = unreadable[0]
         raise UserError(f"No image in {input_path} can be read. {printable(path)}: {reason}.")
-    return items, sorted(listing.skipped + unreadable)
+    if deep := {item.example.file.name: item.image.levels for item in items if item.image.levels}:
+        scale = pixel_range.settle(deep, stated)
+        items = [dataclasses.replace(i, scale=scale) if i.image.levels else i for i in items]
+    if stated and not scale:
+        _log.warning("--pixel_range has no effect: no image file has over 8 bits.")
+    return items, sorted(listing.skipped + unreadable), scale
+
+
+def _check_weights(train: list[Item], classes: Classes) -> None:
+    present: set[int] = set()
+    weighted: set[int] = set()
+    for item in train:
+        present.update(class_ids := classes.of(item.example.labels))
+        weighted.update(class_ids if item.example.weight >= _LEAST_WEIGHT else ())
+    if present and not weighted:
+        raise UserError(
+            "Every training image has the weight 0, so nothing would be learnt. Give weights "
+            "above 0, or leave the weights out."
+        )
+    if idle := [classes.names[class_id] for class_id in sorted(present - weighted)]:
+        _log.warning("Every training image has the weight 0 in these classes: %s.", some(idle))
 
 
 def _write(
@@ -140,10 +183,9 @@ def _write(
 
 
 def _write_digests(items: list[Item], target: Target) -> manifest.Digests:
-    digests = (item.example.array_digest or item.digest for item in items)
-    content = b"".join(digest[: manifest.DIGEST_BYTES] for digest in digests)
+    content = b"".join(item.source_digest[: manifest.DIGEST_BYTES] for item in items)
     crc32c = target.write_bytes(manifest.DIGESTS_NAME, content)
-    kind = "array" if items[0].example.array_digest else "file"
+    kind = "file" if items[0].example.array is None else "array"
     return manifest.Digests(manifest.DIGESTS_NAME, crc32c, kind)
 
 

@@ -12,6 +12,7 @@ from input_pipeline import images
 from input_pipeline.convert import parallel
 from input_pipeline.convert.listing import Example, Skipped
 from input_pipeline.files import printable
+from input_pipeline.pixel_range import PixelRange
 
 _BATCH = 64
 
@@ -24,6 +25,13 @@ class Item:
     digest: bytes
     num_bytes: int
     image: images.Checked
+    scale: PixelRange | None = None  # The data set's, if this is a file of over 8 bits.
+
+    @property
+    def source_digest(self) -> bytes:
+        """No option changes it. `digest` is of an array's PNG, which a pixel range does change."""
+        array = self.example.array
+        return self.digest if array is None else _digest(array.tobytes())
 
     def prepared(self, max_side: int | None) -> images.Prepared:
         try:
@@ -37,12 +45,14 @@ class Item:
             )
         if self.image.unchanged:
             return images.Prepared(content, self.image.height, self.image.width, self.image.format)
-        return images.prepare(content, max_side)
+        return images.prepare(content, max_side, self.scale)
 
 
-def survey(examples: list[Example], max_side: int | None) -> tuple[list[Item], list[Skipped]]:
+def survey(
+    examples: list[Example], max_side: int | None, stated: PixelRange | None
+) -> tuple[list[Item], list[Skipped]]:
     def work(_: int, batch: Iterable[Example]) -> list[Item | Skipped]:
-        return [_examine(example, max_side) for example in batch]
+        return [_examine(example, max_side, stated) for example in batch]
 
     batches = [examples[start : start + _BATCH] for start in range(0, len(examples), _BATCH)]
     found = [one for batch in parallel.each_batch("Checking", work, batches) for one in batch]
@@ -50,11 +60,13 @@ def survey(examples: list[Example], max_side: int | None) -> tuple[list[Item], l
     return items, [one for one in found if isinstance(one, Skipped)]
 
 
-def _examine(example: Example, max_side: int | None) -> Item | Skipped:
+def _examine(example: Example, max_side: int | None, stated: PixelRange | None) -> Item | Skipped:
     try:
         images.check_size(example.file.size)
         content = example.file.read()
-        return Item(example, _digest(content), len(content), images.check(content, max_side))
+        return Item(
+            example, _digest(content), len(content), images.check(content, max_side, stated)
+        )
     except images.Unreadable as error:
         return Skipped(example.file.name, str(error))
     except OSError as error:

@@ -43,6 +43,7 @@ class Table:
     optional: dict[str, int]  # The weight, group and split columns that it has.
     plural: bool  # The header says that a cell may hold several labels.
     class_titles: list[str]  # If each label column is one class's, and holds a 0 or a 1.
+    delimiter: str
 
 
 def role(header: str) -> str | None:
@@ -70,7 +71,7 @@ def find(text: str, path: str, index: FileIndex) -> Table | None:
     rows = [
         Row(line, cells + [""] * (width - len(cells))) for line, cells in rows if cells != titles
     ]
-    return _with_columns(rows, titles, file_column, path, index)
+    return _with_columns(rows, titles, file_column, path, index, delimiter)
 
 
 def _rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
@@ -132,7 +133,12 @@ def _split_off_header(
 
 
 def _with_columns(
-    rows: list[Row], titles: list[str], file_column: int, path: str, index: FileIndex
+    rows: list[Row],
+    titles: list[str],
+    file_column: int,
+    path: str,
+    index: FileIndex,
+    delimiter: str,
 ) -> Table:
     # Rows of units or totals say nothing of what a column holds.
     data = [row.cells for row in rows if index.find(row.cells[file_column])]
@@ -165,7 +171,7 @@ def _with_columns(
         if "split" not in optional and all(map(split_named, set(filled[column]))):
             _log.warning("%s names splits in %s. To keep them, title it `split`.", path, name)
     plural = titles[labels[0]].lower() in ("labels", "tags", "classes", "categories", "targets")
-    return Table(rows, file_column, labels, optional, plural, class_titles)
+    return Table(rows, file_column, labels, optional, plural, class_titles, delimiter)
 
 
 def _counts_rows(cells: list[str]) -> bool:

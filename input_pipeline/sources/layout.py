@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
+import logging
 import math
 import statistics
 import warnings
@@ -19,6 +20,7 @@ from hparams.config import DataConfig
 from hparams.errors import UserError
 from input_pipeline import manifest
 from input_pipeline.source import RecordFormat
+from input_pipeline.sources.catalog import say
 from input_pipeline.sources.scan import stored_records
 
 SYNSET_KEY = "image/class/synset"
@@ -52,7 +54,14 @@ def detect(examples: list[Features], compression: str, data: DataConfig) -> Reco
     numbers = [key for key in _keys(examples, "int64_list") if not key.endswith(_SIZE_WORDS)]
     image_key = _choose("image_key", data, examples, "bytes_list", _IMAGE_KEYS, images)
     label_key = _choose("label_key", data, examples, "int64_list", _LABEL_KEYS, numbers)
-    has_weights = manifest.WEIGHT_KEY in _keys(examples, "float_list")
+    weights = [_weight(example) for example in examples]
+    has_weights = any(weight is not None for weight in weights)
+    if set(weights) == {0}:
+        say(
+            f"The first records in {data.data_dir} all have the weight 0, and such records train "
+            f"nothing. Check their {manifest.WEIGHT_KEY}.",
+            logging.WARNING,
+        )
     return RecordFormat(
         image_key,
         label_key,
@@ -149,6 +158,11 @@ def _raw_shape(examples: list[Features], key: str, data: DataConfig) -> tuple[in
         "are raw uint8 pixels of one size, set data.image_shape=HEIGHT|WIDTH|CHANNELS to multiply "
         "to that, with 1 or 3 channels."
     )
+
+
+def _weight(example: Features) -> float | None:
+    stored = example[manifest.WEIGHT_KEY].float_list.value if manifest.WEIGHT_KEY in example else ()
+    return next(iter(stored), None)
 
 
 def _number(example: Features, word: str) -> int:
