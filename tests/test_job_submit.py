@@ -155,7 +155,9 @@ def test_the_wheel_has_the_code_and_no_stock_tensorflow():
     packages = {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"tests", "benchmarks"}
     assert {name.split("/")[0] for name in names} == {*packages, "main.py", "tputrain-0.dist-info"}
     needs = [line.split(": ")[1] for line in metadata.splitlines() if line.startswith("Requires")]
-    assert "absl-py" in needs and not any("#" in need for need in needs)
+    assert {"absl-py", "beautifulsoup4", "filelock", "google-crc32c"} <= set(needs)
+    assert 'tensorboard<2.22; python_version < "3.11"' in needs  # The images' Python is 3.10.
+    assert not any("#" in need for need in needs)
     assert [need[:19] for need in needs if need.startswith("tensorflow")] == ["tensorflow-datasets"]
 
 
