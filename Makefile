@@ -31,7 +31,7 @@ export TPUTRAIN_OTHER_PYTHON ?= $(if $(wildcard .venv/$(OTHER)/ready),$(CURDIR)/
 # Or every process of the tests would compile TensorFlow afresh.
 unexport PYTHONDONTWRITEBYTECODE
 MARKS ?= not slow
-# Each worker holds TensorFlow, which takes up to 3 GB.
+# A worker to a core, but few, since each holds its own TensorFlow.
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 
 .PHONY: demo test test-slow lint docs constraints benchmark compile setup

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import io
 import json
@@ -19,6 +20,8 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["NO_GCE_CHECK"] = "true"
 # A shell's background job ignores Ctrl-C, and the commands that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Tracing makes objects by the million. At the default, collecting takes a tenth of the tests' time.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

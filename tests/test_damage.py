@@ -111,7 +111,7 @@ def test_an_unfinished_conversion_is_not_taken_for_records(data):
         ('"a",', "7,", "list of strings"),
         ('"count": 6', '"count": "6"', "'6' stands where a whole number must"),
         ('"count": 6,', "", "damaged or not tputrain's"),
-        ('"format_version": 1', '"format_version": 2', "newer tputrain"),
+        ('"format_version": ', '"format_version": 9', "newer tputrain"),
         ('"c"', '"c",', "line [67]"),
         ('"count": 6', '"count": 5', "holds 6 records, but should hold 5"),
     ],

@@ -101,6 +101,7 @@ def test_formats_do_not_share_a_folder(exported, trained):
     assert "--export_dir of their own" in tputrain("export", model_dir=trained, **flags).error
 
 
+@pytest.mark.any_stack
 def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(single_file, "normalize", lambda pixels, mode: pixels)
     outcome = tputrain("export", model_dir=trained, export_dir=tmp_path, export_format="keras")
@@ -117,6 +118,7 @@ def test_each_exif_file_is_served_as_its_upright_copy(exported, engine, real_dat
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@pytest.mark.any_stack
 def test_predict_takes_any_format_and_keeps_names_as_text(trained, files, tmp_path):
     names = ["=1+1", "<b>x</b>", "café, crème", "-2"]
     (tmp_path / "names.json").write_text(json.dumps(names))

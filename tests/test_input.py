@@ -44,7 +44,10 @@ def test_any_files_are_shared_out_whole_and_once(sizes, hosts):
     assert all(shares) or sum(sizes) < hosts
 
 
-@pytest.mark.parametrize(("files", "hosts"), [(5, 1), (5, 3), (5, 4), (2, 4)])
+@pytest.mark.parametrize(
+    ("files", "hosts"),
+    [(5, 3), (2, 4), *(pytest.param(5, hosts, marks=pytest.mark.slow) for hosts in (1, 4))],
+)
 def test_hosts_read_disjoint_and_complete_records(tmp_path, files, hosts):
     source, config = numbered(tmp_path, files), config_of(f"data.cache={hosts != 3}")
     trained, scored = [], []
@@ -70,6 +73,7 @@ def test_order_follows_from_seed_and_epoch_and_resumes_anywhere(tmp_path, cache)
     assert labels_of(train_dataset(reseeded, source, batch_size=12), 2) != epochs[0].tolist()
 
 
+@pytest.mark.any_stack
 @pytest.mark.parametrize("cache", [True, False])
 def test_resuming_never_decodes_what_it_skips(tmp_path, cache):
     def dataset(rows, start_step):

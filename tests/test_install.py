@@ -44,6 +44,8 @@ def source(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
 
 
+@pytest.mark.slow
+@pytest.mark.demo
 def test_the_demo_learns(tmp_path):
     assert_the_demo_learnt(tputrain("demo", work_dir=tmp_path).json)
 
@@ -111,7 +113,7 @@ def test_the_demo_runs_after_an_unpinned_install(source, tmp_path, version):
     if not python or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip(f"needs python{version} on the PATH")
     call(python, "-m", "venv", venv)
-    call(venv / "bin/pip", "install", "--quiet", "--no-compile", source)
+    call(venv / "bin/pip", "install", "--quiet", "--no-compile", source, timeout=1200)
     call(venv / "bin/pip", "check")
     shutil.rmtree(source)
     demo = call(venv / "bin/tputrain", "demo", "--work_dir=demo", "--json", cwd=tmp_path)

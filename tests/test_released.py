@@ -105,6 +105,11 @@ def test_a_jobs_record_opens_and_its_json_keys_stay(release, gcs, flags):
     assert keys(then["submit"]) <= keys(job("submit", **flags).json)
 
 
+@pytest.mark.any_stack
+@pytest.mark.parametrize(
+    "engine",
+    ["strategy", pytest.param("estimator", marks=[pytest.mark.estimator, pytest.mark.slow])],
+)
 def test_the_first_shards_and_run_open_whole(tmp_path, engine):
     release = RELEASED / "format-1"
     shutil.copytree(release, tmp_path, dirs_exist_ok=True)
