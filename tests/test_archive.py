@@ -12,6 +12,8 @@ from tests.conftest import tputrain
 from tpu_utils import checkpoints
 from training.archive import Archive
 
+pytestmark = pytest.mark.any_stack
+
 
 def test_each_basis_keeps_its_own_winner(tmp_path):
     archive = Archive(str(tmp_path / "archive"))

@@ -3,6 +3,8 @@ import pytest
 from hparams.errors import UserError
 from input_pipeline.class_names import read_class_names
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 @pytest.mark.parametrize(

@@ -14,6 +14,8 @@ import main
 from commands import Result, cli
 from tests.conftest import ROOT, tputrain
 
+pytestmark = pytest.mark.any_stack
+
 ODD = os.fsdecode(b"caf\xe9")
 
 

@@ -12,6 +12,8 @@ from hparams.resolve import Request, resolve
 from tests.conftest import ROOT
 from training import schedules, stages
 
+pytestmark = pytest.mark.any_stack
+
 IMAGENET = Facts(1_256_144, 400, tuple(map(str, range(1000))), device="tpu", replicas=32)
 PHOTOS = Facts(800, 240, ("a", "b", "c"))
 

@@ -13,6 +13,8 @@ from input_pipeline.convert import Options, classes, convert, shards, survey, tf
 from tests.conftest import tputrain
 from tests.converting import class_folders, contents, make, picture, records
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.fixture
 def source(tmp_path):

@@ -9,6 +9,8 @@ from input_pipeline import manifest
 from input_pipeline.convert import Options, convert
 from tests.converting import class_folders, contents, records
 
+pytestmark = pytest.mark.any_stack
+
 
 def digests(data):
     """Each record's, by its name."""

@@ -17,6 +17,8 @@ from tests.cloud_storage import gcs, s3  # noqa: F401
 from tests.conftest import ROOT, start, tputrain
 from tests.converting import class_folders, contents, picture, records
 
+pytestmark = pytest.mark.any_stack
+
 
 @pytest.fixture
 def source(tmp_path):

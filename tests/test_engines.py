@@ -21,6 +21,7 @@ from training import average_precision, initial
 from training.runs import Run
 
 
+@pytest.mark.any_stack
 def test_a_run_learns_and_keeps_its_records(trained):
     rows = json.loads((trained / "metrics.json").read_text())
     assert rows["training"][-1]["loss"] < rows["training"][0]["loss"] - 0.2
@@ -100,6 +101,7 @@ def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, eng
     assert (sketched["global_ap"], sketched["mean_ap"]) == (pytest.approx(micro, abs=0.005), None)
 
 
+@pytest.mark.any_stack
 def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_path):
     shards.converted(tmp_path / "data", train=[[0, 1, 2] * 6])
     outcome = train(tmp_path, tmp_path / "run", init_from=trained, engine="strategy")
@@ -109,6 +111,7 @@ def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_p
     assert first["classifier/bias"].shape == (3,)
 
 
+@pytest.mark.any_stack
 def test_fine_tuning_keeps_a_runs_sizes_not_its_architectures(trained, tmp_path):
     run = Run(str(shutil.copytree(trained, tmp_path / "run")))
     saved = run.read()

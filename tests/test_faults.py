@@ -85,6 +85,7 @@ def test_train_survives_20_kills(shapes, tmp_path, unbroken):
 
 
 @pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.any_stack
 def test_export_survives_kills(trained, tmp_path, kills):
     rng, flags = random.Random(0), {"model_dir": trained, "export_dir": tmp_path}
     for _ in range(kills):
@@ -117,6 +118,7 @@ def test_a_full_disk_leaves_nothing_that_looks_whole(trained, tmp_path, command)
     assert tputrain(command, **flags).json["export_path"] == str(tmp_path / "export/1")
 
 
+@pytest.mark.any_stack
 def test_damaged_checkpoints_fall_back_to_the_one_before(shapes, tmp_path, unbroken):
     shutil.copytree(unbroken("strategy"), tmp_path, dirs_exist_ok=True)
     shards.flip_bit(tmp_path / "model.ckpt-100.data-00000-of-00001", 1000)
@@ -154,6 +156,7 @@ def test_a_fault_before_any_update_is_not_blamed_on_the_rate(shapes, tmp_path):
     assert "rate is not the cause" in outcome.err and "Lower" not in outcome.err
 
 
+@pytest.mark.any_stack
 def test_the_watchdog_ends_a_stalled_process():
     script = (
         "import threading\nfrom tpu_utils import guards\n"
@@ -164,6 +167,7 @@ def test_the_watchdog_ends_a_stalled_process():
 
 
 @pytest.mark.slow
+@pytest.mark.any_stack
 def test_the_watchdog_guards_a_run(shapes, tmp_path):
     outcome = finish(start_training(shapes, tmp_path, "runtime.stall_minutes=0.001"))
     assert outcome.code == 1 and "runtime.stall_minutes" in outcome.err

@@ -20,6 +20,8 @@ from tests.test_decode import bmp
 from tpu_utils.runtime import Device
 from training import plan
 
+pytestmark = pytest.mark.any_stack
+
 MIXED = np.random.default_rng(0).integers(0, 3, 90).tolist()
 
 

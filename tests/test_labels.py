@@ -13,6 +13,8 @@ from input_pipeline.convert.classes import as_number, number
 from input_pipeline.files import File
 from tests.converting import make, records
 
+pytestmark = pytest.mark.any_stack
+
 NAMES = ("a.jpg", "b.jpg", "sub/c é.png")
 
 

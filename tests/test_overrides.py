@@ -10,6 +10,8 @@ from commands import cli, run_flags
 from hparams import Config, overrides
 from hparams.errors import UserError
 
+pytestmark = pytest.mark.any_stack
+
 WORDS = st.text("abcXYZ019_-./é", min_size=1).filter(lambda word: word.lower() != "none")
 SETTINGS = st.fixed_dictionaries(
     {},

@@ -86,6 +86,7 @@ def test_a_sound_run_passes_writes_nothing_and_skips_the_compiler(data, tmp_path
     assert (report.json["hbm_bytes"], report.json["hbm_limit_bytes"]) == (None, 32 * 2**30)
 
 
+@pytest.mark.any_stack
 def test_a_pod_needs_buckets_and_an_image_for_each_host(data, tmp_path):
     report = Report(data, "train.batch_size=128", tpu_type="v5e-128", model_dir=tmp_path / "run")
     for flag in ("data_dir", "model_dir"):
@@ -95,6 +96,7 @@ def test_a_pod_needs_buckets_and_an_image_for_each_host(data, tmp_path):
 
 
 @pytest.mark.parametrize("settings", ["train.batch_size=128", "train.batch_size=30"])
+@pytest.mark.any_stack
 def test_a_pod_cannot_see_the_default_tfds_folder(tmp_path, monkeypatch, settings):
     """Whether or not there is a plan: 30 images do not divide among the cores."""
     folder = shards.prepared(tmp_path, "pets", 2, train=[0, 1] * 4)
@@ -103,6 +105,7 @@ def test_a_pod_cannot_see_the_default_tfds_folder(tmp_path, monkeypatch, setting
     assert f"{folder} is on this machine" in report.said("paths", "failed")
 
 
+@pytest.mark.any_stack
 def test_job_submit_does_not_stage_synthetic_data_for_a_pod(cloud, gcs, flags, monkeypatch):
     monkeypatch.setattr(synthetic, "_COUNTS", {"train": 8, "validation": 4})
     given = {"data_dir": "null", "model_name": "toy", "tpu_type": "v5e-128", "preflight": True}
@@ -112,6 +115,7 @@ def test_job_submit_does_not_stage_synthetic_data_for_a_pod(cloud, gcs, flags, m
     assert not cloud.created
 
 
+@pytest.mark.any_stack
 def test_every_fault_of_the_data_is_listed(tmp_path):
     offsets = shards.converted(tmp_path, train=[[0, 1], [0, 7], [1, 0]], validation=[[0, 1]])
     shards.cut(tmp_path / "train-00002-of-00003", offsets["train-00002-of-00003"][1])
@@ -150,6 +154,7 @@ def test_weights_that_depend_on_the_image_size(data, tmp_path):
     )
 
 
+@pytest.mark.any_stack
 def test_a_run_that_has_begun(data, tmp_path):
     folder, settings = tmp_path / "run", "train.batch_size=16,eval.every_steps=0"
     given = {"model_dir": folder, "model_name": user_model(tmp_path, "x"), "hparam_str": PLAIN}
@@ -164,6 +169,7 @@ def test_a_run_that_has_begun(data, tmp_path):
     assert "--data_dir=gs://" in Report("", **given, tpu_type="v5e-16").said("paths", "failed")
 
 
+@pytest.mark.any_stack
 def test_an_export_folder_of_another_format(data, tmp_path):
     (tmp_path / "1").mkdir()
     (tmp_path / "1/saved_model.pb").touch()
@@ -171,6 +177,7 @@ def test_an_export_folder_of_another_format(data, tmp_path):
     assert "saved_model format" in report.said("paths", "failed")
 
 
+@pytest.mark.any_stack
 def test_what_does_not_fit_gets_a_suggestion(data, monkeypatch):
     def compiled(self, images, *_):
         """A core that holds 20 images, of 1 GiB each."""
@@ -197,6 +204,7 @@ def test_job_submit_stops_at_an_op_that_tpus_lack(cloud, gcs, flags, data, tmp_p
     assert "--nopreflight" in message and not gcs.objects and not cloud.created
 
 
+@pytest.mark.any_stack
 def test_job_submit_runs_preflight_unless_told_not_to(cloud, flags, data):
     cloud.has_capacity = False
     del flags["preflight"]

@@ -46,6 +46,7 @@ def test_the_page_agrees_with_eval_and_needs_no_other_file(run):
 
 
 @pytest.mark.parametrize("count", [3, 1000])
+@pytest.mark.any_stack
 def test_class_names_stay_text(tmp_path, count):
     names = ["<b>x</b>", '"><img src=x>', "=1+1", *map(str, range(count - 3))]
     shards.converted(tmp_path / "data", names, train=[[0, 1, 2] * 6], validation=[[0, 1, 2]])
@@ -57,6 +58,7 @@ def test_class_names_stay_text(tmp_path, count):
     assert ('class="heat"' in page) == (count == 1000)
 
 
+@pytest.mark.any_stack
 def test_without_its_data_a_run_still_shows_its_curves(run):
     config = yaml.safe_load((run / "config.yaml").read_text())
     config["data"]["data_dir"] = str(run / "gone")
@@ -100,6 +102,7 @@ def blind_model(values):
         (blind_model, "Neither the moving average nor batch norm"),
     ],
 )
+@pytest.mark.any_stack
 def test_evaluation_at_chance_is_explained(run, spoil, cause):
     values = checkpoint(run)
     checkpoints.save(str(run / "model.ckpt-400"), values | spoil(values))
@@ -113,6 +116,7 @@ def test_evaluation_at_chance_is_explained(run, spoil, cause):
     [([0.88], [4, 4, 4, 4]), ([0.88] * 40, [140, 7, 7, 6])],
     ids=["luck", "guess"],
 )
+@pytest.mark.any_stack
 def test_a_lucky_batch_or_the_commonest_class_is_not_taken_for_learning(
     run, tmp_path, rows, shares
 ):

@@ -9,6 +9,8 @@ from input_pipeline.text import read_text
 from tests.conftest import tputrain
 from tests.converting import make, picture
 
+pytestmark = pytest.mark.any_stack
+
 NAMES = {"shift_jis": ["犬", "猫"], "windows-1251": ["кошка", "собака"]}
 
 
