@@ -8,8 +8,9 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from commands import cli, console, streams
 from hparams.errors import Failure, Interrupted, UserError
+from tputrain import actions, console, streams
+from tputrain.cli import parsing
 
 _EXIT_CODES = {UserError: 2, Interrupted: 75, Failure: 1}
 
@@ -17,14 +18,15 @@ _EXIT_CODES = {UserError: 2, Interrupted: 75, Failure: 1}
 def main(argv: Sequence[str]) -> int:
     verbose = "--verbose" in argv  # Until the flags have been read.
     try:
-        call = cli.parse(argv)
+        call = parsing.parse(argv)
         if isinstance(call, str):
             print(call)
             return 0
         console.set_up(verbose := call.flags.verbose)
+        call.warn_of_repeats()
         # Whatever a library or a user's model prints must not get into the result.
-        with contextlib.redirect_stdout(sys.stderr), console.explained_errors():
-            result = call.run()
+        with contextlib.redirect_stdout(sys.stderr):
+            result = actions.run(call.request)
     except (UserError, Interrupted, Failure, KeyboardInterrupt) as error:
         if verbose:
             traceback.print_exc()
@@ -32,8 +34,9 @@ def main(argv: Sequence[str]) -> int:
             error = Interrupted("Interrupted. Run the same command again to go on.")
         print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
         return next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
-    print(json.dumps(result.data) if call.flags.json else result.text)
-    return result.exit_code
+    command = actions.module_for(call.request, "tputrain.cli")
+    print(json.dumps(result.to_json()) if call.flags.json else command.describe(result))
+    return command.exit_code(call.request, result) if hasattr(command, "exit_code") else 0
 
 
 def run() -> None:

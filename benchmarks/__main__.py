@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import growth, speed, workloads
-from benchmarks.report import Setting
+from benchmarks.report import Conditions
 
 # Each benchmark, and the flag that names its images.
 BENCHMARKS = {
@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
             folders[flag] = _folder(getattr(flags, flag), Path(scratch, flag)) or parser.error(
                 f"Give --{flag} a folder or tar file that holds .jpg or .jpeg files."
             )
-        setting = Setting(
+        setting = Conditions(
             folders["photos"], folders["cifar"], flags.timm_python, flags.rounds, Path(scratch)
         )
         for name, (benchmark, _) in chosen.items():

@@ -13,13 +13,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from commands import console
 from hparams import overrides
-from hparams.resolve import Request
-from tpu_utils.compiler.client import Rejected
+from hparams.resolve import Choices
+from tputrain import console
+from tputrain.checks.compiler.client import Rejected
 
 if TYPE_CHECKING:
-    from training.preflight.lowering import Steps
+    from tputrain.checks.lowering import Steps
 
 _SMALL = (
     "eval.isize=32,train.isize=None,train.batch_size=128,eval.batch_size=64,data.num_classes=10,"
@@ -67,14 +67,14 @@ def main() -> int:
 def steps_of(model: str, recipe: str, *settings: str) -> Steps:
     """On synthetic data, for eight cores."""
     from tpu_utils.runtime import Device
-    from training import plan
-    from training.preflight.lowering import Steps
+    from tputrain.checks.lowering import Steps
+    from training import planning
 
     user = {"data.ds_name": "null", "model.model_name": model}
     for pairs in settings:
         user |= overrides.parse_pairs(pairs)
     device = Device("strategy", "tpu", replicas=8)
-    return Steps(plan.make(Request(recipe, user), device), device)
+    return Steps(planning.make(Choices(recipe, user), device), device)
 
 
 def _family(name: str) -> bool:

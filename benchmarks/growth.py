@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks import turns, workloads
-from benchmarks.report import Finding, Report, Setting
+from benchmarks.report import Conditions, Measurement, Summary
 from hparams import Config
 
 _SMALL_IMAGES, _PHOTOS = (2_000, 20_000), (1_000, 10_000)
@@ -26,7 +26,7 @@ _TRAINING = (
 )
 
 
-def convert_time(setting: Setting) -> Report:
+def convert_time(setting: Conditions) -> Summary:
     """`convert` on small images, whose decoding hides none of its own work."""
     folders = {count: _class_folders(setting.cifar, count, setting) for count in _SMALL_IMAGES}
     results: turns.Results = {f"{count:,} images": [] for count in folders}
@@ -36,11 +36,11 @@ def convert_time(setting: Setting) -> Report:
                 figures = _run("convert", f"--input={folder}", f"--data_dir={data}")
             results[f"{count:,} images"].append(figures)
     few, many = results
-    growth = Finding("Growth in time", turns.ratio(results, many, few, "seconds"), most=11)
-    return Report(results, [growth, _peak(results, many, _convert_budget(max(folders)))])
+    growth = Measurement("Growth in time", turns.ratio(results, many, few, "seconds"), most=11)
+    return Summary(results, [growth, _peak(results, many, _convert_budget(max(folders)))])
 
 
-def memory(setting: Setting) -> Report:
+def memory(setting: Conditions) -> Summary:
     """Peak memory of `convert` and `train` on photos, against their budgets."""
     results, findings, data = {}, [], Config().data
     for count in _PHOTOS:
@@ -54,19 +54,19 @@ def memory(setting: Setting) -> Report:
             name = f"{command}, {count:,} photos"
             results[name] = [_run(command, records, *flags)]
             findings.append(_peak(results, name, budget))
-    return Report(results, findings)
+    return Summary(results, findings)
 
 
 def _convert_budget(images: int) -> float:
     return _CONVERT_BASE + _CONVERT_PER_IMAGE * images
 
 
-def _peak(results: turns.Results, name: str, budget: float) -> Finding:
+def _peak(results: turns.Results, name: str, budget: float) -> Measurement:
     peak = max(figures["peak_MiB"] for figures in results[name])
-    return Finding(f"Peak MiB of {name}", peak, most=budget)
+    return Measurement(f"Peak MiB of {name}", peak, most=budget)
 
 
-def _class_folders(images: str, count: int, setting: Setting) -> Path:
+def _class_folders(images: str, count: int, setting: Conditions) -> Path:
     """`count` distinct files: the images over and over, each with a number after its end."""
     root = Path(tempfile.mkdtemp(dir=setting.scratch))
     for label in range(_CLASSES):

@@ -13,11 +13,12 @@ from benchmarks import turns, workloads
 from benchmarks.workloads import INPUT_BATCH, INPUT_SIZE, jpeg_files
 from hparams import Config, overrides, resolve
 from hparams.facts import Facts
-from input_pipeline import cropping, throughput
+from input_pipeline import cropping
 from input_pipeline.decoders import jpeg
 from input_pipeline.input_fn import Batch, train_dataset
 from input_pipeline.manifest import IMAGE_KEY, LABEL_KEY
 from input_pipeline.source import RecordFormat, Shard, Source, Split
+from tputrain.data import throughput
 
 _SHARDS = 4  # Each holds all the images.
 _CIFAR = Facts(50_000, 32, tuple("0123456789"))
@@ -77,7 +78,7 @@ def training(model: str, photos: str, scratch: str) -> turns.Turn:
 
 def cifar_step(extra: str, images: str, scratch: str) -> turns.Turn:
     """The `auto` recipe's step: on one batch in memory, or with `input`, or with `mixing`."""
-    config, source = resolve.resolve(resolve.Request(), _CIFAR), _records(images, scratch)
+    config, source = resolve.resolve(resolve.Choices(), _CIFAR), _records(images, scratch)
     if extra == "input":
         dataset = train_dataset(config, source, batch_size=config.train.batch_size)
         return _steps(config, iter(dataset))
@@ -86,8 +87,8 @@ def cifar_step(extra: str, images: str, scratch: str) -> turns.Turn:
 
 
 def serving(photos: str, scratch: str) -> turns.Turn:
-    from serving import saved_model
     from tpu_utils import checkpoints
+    from tputrain.serving import saved_model
     from training.state import TrainState
 
     settings = f"eval.isize={workloads.SERVED_SIZE},data.preprocessing=timm,train.ema_decay=0"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from benchmarks import turns
 
 
-class Setting(NamedTuple):
+class Conditions(NamedTuple):
     photos: str  # A folder of JPEG photos.
     cifar: str  # A folder of 32 x 32 JPEG files.
     timm_python: str | None
@@ -16,7 +16,7 @@ class Setting(NamedTuple):
     scratch: Path
 
 
-class Finding(NamedTuple):
+class Measurement(NamedTuple):
     what: str
     value: float
     least: float | None = None
@@ -35,9 +35,9 @@ class Finding(NamedTuple):
         return text
 
 
-class Report(NamedTuple):
+class Summary(NamedTuple):
     results: turns.Results
-    findings: list[Finding]
+    findings: list[Measurement]
 
     def __str__(self) -> str:
         return "\n".join([turns.table(self.results), "", *(f"- {f}" for f in self.findings)])

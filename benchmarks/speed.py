@@ -5,11 +5,11 @@ from __future__ import annotations
 import sys
 
 from benchmarks import turns, workloads
-from benchmarks.report import Finding, Report, Setting
+from benchmarks.report import Conditions, Measurement, Summary
 from benchmarks.turns import COST, SPEED, ratio
 
 
-def input_cost(setting: Setting) -> Report:
+def input_cost(setting: Conditions) -> Summary:
     """The host's cost of a training image: our pipeline, the floor and timm's loader."""
     commands = {
         "tputrain": _ours(setting, "pipeline", setting.photos),
@@ -18,16 +18,20 @@ def input_cost(setting: Setting) -> Report:
     }
     results = turns.compete(commands, 2 * setting.rounds)
     findings = [
-        Finding("Our cost over the floor's", ratio(results, "tputrain", "floor", COST), most=2.2),
-        Finding("Bytes sent", turns.median(results, "tputrain", "bytes_per_image"), most=155_000),
+        Measurement(
+            "Our cost over the floor's", ratio(results, "tputrain", "floor", COST), most=2.2
+        ),
+        Measurement(
+            "Bytes sent", turns.median(results, "tputrain", "bytes_per_image"), most=155_000
+        ),
     ]
     if setting.timm_python:
         value = ratio(results, "timm", "tputrain", COST)
-        findings.append(Finding("timm's cost over ours", value, least=1.5))
-    return Report(results, findings)
+        findings.append(Measurement("timm's cost over ours", value, least=1.5))
+    return Summary(results, findings)
 
 
-def training(setting: Setting) -> Report:
+def training(setting: Conditions) -> Summary:
     """Training steps on the CPU, against timm's."""
     commands = {}
     for model in workloads.MODELS:
@@ -37,26 +41,28 @@ def training(setting: Setting) -> Report:
     for model in workloads.MODELS if setting.timm_python else ():
         pair = results, f"{model}, tputrain", f"{model}, timm", SPEED
         findings += [
-            Finding(f"{model}, our speed over timm's", ratio(*pair), least=1.1),
-            Finding(f"{model}, over timm's channels last", ratio(*pair, workloads.CHANNELS_LAST)),
+            Measurement(f"{model}, our speed over timm's", ratio(*pair), least=1.1),
+            Measurement(
+                f"{model}, over timm's channels last", ratio(*pair, workloads.CHANNELS_LAST)
+            ),
         ]
-    return Report(results, findings)
+    return Summary(results, findings)
 
 
-def step_extras(setting: Setting) -> Report:
+def step_extras(setting: Conditions) -> Summary:
     """What input, and what mixing on the device, add to a CIFAR-10 step."""
     extras = ("bare", "input", "mixing")
     commands = {extra: _ours(setting, "cifar_step", extra, setting.cifar) for extra in extras}
     results = turns.compete(commands, 2 * setting.rounds)
 
-    def added(extra: str, most: float | None) -> Finding:
+    def added(extra: str, most: float | None) -> Measurement:
         percent = 100 * (ratio(results, extra, "bare", COST) - 1)
-        return Finding(f"Percent of CPU time that {extra} adds", percent, most=most)
+        return Measurement(f"Percent of CPU time that {extra} adds", percent, most=most)
 
-    return Report(results, [added("input", 10), added("mixing", None)])
+    return Summary(results, [added("input", 10), added("mixing", None)])
 
 
-def serving(setting: Setting) -> Report:
+def serving(setting: Conditions) -> Summary:
     """From JPEG bytes to the answer: our SavedModel, and timm with Pillow."""
     as_a_server = ["env", "-u", "TF_ENABLE_ONEDNN_OPTS"]  # With TensorFlow's default, not ours.
     commands = {
@@ -65,19 +71,19 @@ def serving(setting: Setting) -> Report:
     }
     results = turns.compete(commands, setting.rounds)
     findings = [
-        Finding(
+        Measurement(
             f"Batch {n}, timm's time over ours", ratio(results, "timm", "tputrain", f"ms_for_{n}")
         )
         for n in (1, workloads.SERVED_BATCH)
         if setting.timm_python
     ]
-    return Report(results, findings)
+    return Summary(results, findings)
 
 
-def _ours(setting: Setting, *words: str) -> list[str]:
+def _ours(setting: Conditions, *words: str) -> list[str]:
     return [sys.executable, "-m", "benchmarks.our_side", *words, str(setting.scratch)]
 
 
-def _timms(setting: Setting, name: str, *words: str) -> dict[str, list[str]]:
+def _timms(setting: Conditions, name: str, *words: str) -> dict[str, list[str]]:
     python = setting.timm_python
     return {name: [python, "-m", "benchmarks.timm_side", *words]} if python else {}

@@ -14,7 +14,7 @@ import sys
 import numpy as np
 import tensorflow as tf
 
-from tpu_utils.compiler.client import compile_hlo
+from tputrain.checks.compiler.client import compile_hlo
 
 _SIZE = 224
 _ORDERS = {"plain": None, "HWCN": (1, 2, 3, 0), "HWNC": (1, 2, 0, 3)}

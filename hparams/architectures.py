@@ -112,10 +112,16 @@ ARCHITECTURES: dict[str, Overrides] = {
 }
 
 
+def model_file(model_name: str) -> tuple[str, str | None] | None:
+    """The path and the function that `FILE.py[:FUNCTION]` names, if the name has that form."""
+    match = re.fullmatch(r"(.*\.py)(?::(\w+))?", model_name, re.DOTALL)
+    return (match[1], match[2]) if match else None
+
+
 def family(model_name: str) -> str:
     """The builder's name: efficientnet, resnet, resnet9, densenet, mobilenet, nasnetmobile, toy,
     or custom for a user's Python file."""
-    if re.search(r"\.py(:\w+)?$", model_name):
+    if model_file(model_name):
         return "custom"
     if model_name not in ARCHITECTURES:
         raise unknown("model", model_name, ARCHITECTURES)

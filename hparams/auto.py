@@ -14,7 +14,7 @@ from hparams.facts import Facts
 from hparams.overrides import Overrides
 
 _SMALL_SIDE = 64
-_FEWEST_TO_A_PASS = 4  # Batch norm and mixing need several images.
+_MIN_MICRO_BATCH_SIZE = 4  # Batch norm and mixing need several images.
 _ADAM_FINE_TUNING_PEAK = 1e-3
 _EVALUATION_SHARE = 0.1  # Of the run's cost.
 _PASSES_TO_A_STEP = 3  # Training on an image costs about as much as three forward passes.
@@ -68,10 +68,10 @@ def _length(config: Config, facts: Facts) -> Overrides:
     while per_core > 8 and per_core * facts.replicas * 20 > facts.num_images:
         per_core //= 2
     accumulated = config.train.grad_accum_steps
-    to_a_pass = max(_FEWEST_TO_A_PASS, -(-per_core // accumulated))
+    micro_batch_size = max(_MIN_MICRO_BATCH_SIZE, -(-per_core // accumulated))
     from_scratch = 30 if facts.device == "cpu" else 100
     chosen = {
-        "train.batch_size": to_a_pass * accumulated * facts.replicas,
+        "train.batch_size": micro_batch_size * accumulated * facts.replicas,
         "eval.batch_size": per_core * facts.replicas,
         "train.epochs": 10 if config.train.ft_init_ckpt else from_scratch,
         "train.stages": 0,

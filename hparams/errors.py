@@ -45,10 +45,9 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 
 def not_utf8(what: str, path: str) -> UserError:
-    shown = path.encode(errors="surrogateescape").decode(errors="backslashreplace")
     return UserError(
-        f"{what}{shown} is not UTF-8, and TensorFlow takes no other paths or names. Rename it, or "
-        "reach it through a link whose name is UTF-8."
+        f"{what}{printable(path)} is not UTF-8, and TensorFlow takes no other paths or names. "
+        "Rename it, or reach it through a link whose name is UTF-8."
     )
 
 
@@ -59,3 +58,14 @@ def from_graph(message: str) -> UserError | None:
         return None
     raw = codecs.decode(marked[1].encode(), "unicode_escape").encode("latin-1", "replace")
     return UserError(raw.decode(errors="replace"))
+
+
+def abbreviate(names: list[str], most: int = 5) -> str:
+    """A list short enough for a message."""
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def printable(name: str) -> str:
+    """A file's name with any bytes that are not UTF-8 written as escapes."""
+    return name.encode(errors="surrogateescape").decode(errors="backslashreplace")

@@ -151,6 +151,11 @@ def _unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
 
+def is_yaml_file(text: str) -> bool:
+    """Whether `hparam_str` or `sweeps` names a file, and is not pairs."""
+    return "=" not in text and text.lower().endswith((".yaml", ".yml"))
+
+
 def parse_pairs(text: str) -> dict[str, Any]:
     """Reads `a.b=1,c.d=2`. Only a comma before `KEY=` separates, so values may hold commas."""
     pairs = {}

@@ -12,37 +12,39 @@ from hparams.overrides import Overrides
 
 
 @dataclass(frozen=True)
-class Request:
+class Choices:
+    """What the user chose, from which a whole config follows."""
+
     recipe: str = "auto"
     user: Overrides = field(default_factory=dict)  # From flags, `hparam_str` and `sweeps`.
     pretrained: Overrides = field(default_factory=dict)  # What `--init_from`'s weights bring.
 
 
-def data_config(request: Request) -> Config:
+def data_config(choices: Choices) -> Config:
     """A config whose data and split keys are final: enough to open the data and learn its facts."""
-    recipe = {} if request.recipe == "auto" else recipes.recipe(request.recipe, request.user)
-    ds_name = overrides.apply(Config(), recipe, request.user).data.ds_name
-    return overrides.apply(Config(), recipes.data_set(ds_name), recipe, request.user)
+    recipe = {} if choices.recipe == "auto" else recipes.recipe(choices.recipe, choices.user)
+    ds_name = overrides.apply(Config(), recipe, choices.user).data.ds_name
+    return overrides.apply(Config(), recipes.data_set(ds_name), recipe, choices.user)
 
 
-def resolve(request: Request, facts: Facts) -> Config:
-    is_auto = request.recipe == "auto"
-    name = request.user.get("model.model_name") or request.pretrained.get("model.model_name")
+def resolve(choices: Choices, facts: Facts) -> Config:
+    is_auto = choices.recipe == "auto"
+    name = choices.user.get("model.model_name") or choices.pretrained.get("model.model_name")
     if name is None:
-        name = auto.model_name(facts) if is_auto else recipes.default_model(request.recipe)
-    if request.pretrained.get("model.model_name", name) != name:
+        name = auto.model_name(facts) if is_auto else recipes.default_model(choices.recipe)
+    if choices.pretrained.get("model.model_name", name) != name:
         raise UserError(
-            f"The weights of --init_from are {request.pretrained['model.model_name']}'s, not "
+            f"The weights of --init_from are {choices.pretrained['model.model_name']}'s, not "
             f"{name}'s. Leave out --model_name: the weights bring their own architecture."
         )
-    data = data_config(request).data
+    data = data_config(choices).data
     of_data = {
         "model.num_classes": len(facts.class_names),
         "data.num_classes": len(facts.class_names),
         "data.class_names": facts.class_names,
         "data.multiclass": facts.multi_label or bool(data.multiclass),
     }
-    brought = dict(request.pretrained)
+    brought = dict(choices.pretrained)
     if data.named_family:  # The recipe and the user come after the weights.
         brought.pop("data.preprocessing", None)
     base = overrides.apply(
@@ -53,11 +55,11 @@ def resolve(request: Request, facts: Facts) -> Config:
         of_data,
     )
     if is_auto:
-        recipe = auto.recipe(base, facts, request.user)
+        recipe = auto.recipe(base, facts, choices.user)
     else:
-        recipe = recipes.recipe(request.recipe, request.user)
-    config = overrides.apply(base, recipe, request.user, of_data)
-    return validate.checked(config, facts, request.user)
+        recipe = recipes.recipe(choices.recipe, choices.user)
+    config = overrides.apply(base, recipe, choices.user, of_data)
+    return validate.checked(config, facts, choices.user)
 
 
 def make_config(model_name: str, hparam_str: str = "", dataset_cfg: str | None = None) -> Config:

@@ -36,7 +36,7 @@ class SplitEntry:
 
 
 @dataclass(frozen=True)
-class Digests:
+class DigestsEntry:
     """A file with the first 8 bytes of the SHA-256 of each record's source, whatever the options
     made of it. They are in the manifest's order: by split, then shard, then record."""
 
@@ -54,7 +54,7 @@ class Manifest:
     label_offset: int = 1  # As in ImageNet's records, so that other trainers read ours.
     fingerprint: str = ""  # Of the inputs and options, so that a repeated `convert` knows its work.
     pixel_range: list[float] | None = None  # Black and white in sources of over 8 bits.
-    digests: Digests | None = None  # Version 1 has none.
+    digests: DigestsEntry | None = None  # Version 1 has none.
 
     @property
     def record_format(self) -> RecordFormat:
@@ -79,7 +79,7 @@ def read(data_dir: str) -> Manifest | None:
             for name, split in values.pop("splits").items()
         }
         if values.get("digests") is not None:
-            values["digests"] = Digests(**values["digests"])
+            values["digests"] = DigestsEntry(**values["digests"])
         return _checked(Manifest(splits=splits, **values))
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hparams.errors import UserError
-from input_pipeline.files import printable
+from hparams.errors import UserError, printable
 
 PixelRange = tuple[float, float]
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hparams import architectures
 from hparams.errors import UserError
 from models import neighbours
 from tpu_utils import storage
@@ -21,8 +22,8 @@ _DEFAULT_FUNCTION = "build_model"
 
 
 def call(model_name: str, num_classes: int, image_size: int) -> Any:
-    path, _, name = model_name.rpartition(".py")
-    path, name = storage.absolute(f"{path}.py"), name.removeprefix(":") or _DEFAULT_FUNCTION
+    path, name = architectures.model_file(model_name) or (model_name, None)
+    path, name = storage.absolute(path), name or _DEFAULT_FUNCTION
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"The model's file {path} does not exist. Check --model_name.")
     with _running(path):

@@ -83,7 +83,7 @@ def real_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Drawn images in `images/SPLIT/CLASS`, converted into `data`: 160 train, 103 validation."""
-    from input_pipeline.shapes import draw_folder
+    from tputrain.data.shapes import draw_folder
 
     root = tmp_path_factory.mktemp("shapes")
     draw_folder(str(root / "images/train"), per_class=40, side=24)

@@ -141,7 +141,7 @@ def toy_run(*overrides):
 
 def config(folder, hparams="", recipe="auto"):
     user = overrides.parse_pairs(hparams) | ({"data.data_dir": str(folder)} if folder else {})
-    return resolve.data_config(resolve.Request(recipe, user))
+    return resolve.data_config(resolve.Choices(recipe, user))
 
 
 def opened(folder, hparams="", recipe="auto", **options):

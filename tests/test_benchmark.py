@@ -7,9 +7,9 @@ import tensorflow as tf
 from benchmarks import turns
 from benchmarks.__main__ import main
 from benchmarks.report import Finding
-from input_pipeline import throughput
 from tests import shards
 from tests.conftest import tputrain
+from tputrain.data import throughput
 
 pytestmark = pytest.mark.any_stack
 

@@ -64,7 +64,7 @@ def test_an_install_is_whole_and_runs_from_a_folder_with_its_own_models(source, 
         package = f"git+{source.as_uri()}"
     call(*pip, "install", *OFFLINE, "--no-compile", "--target", site, package)
     shutil.rmtree(source)
-    assert package_files(site) == expected and (site / "training/report/page.html").exists()
+    assert package_files(site) == expected and (site / "tputrain/reports/page.html").exists()
 
     # Decoys in the working folder, which is on the path too: behind the install, and ahead of the
     # checkout, so that the checkout cannot make up for a package that the install lacks.

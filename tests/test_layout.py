@@ -1,33 +1,69 @@
 import ast
+import graphlib
 import re
 import subprocess
 import sys
 
 import pytest
 
-from commands import cli
 from tests.conftest import ROOT
+from tpu_utils import installation
+from tputrain.cli import parsing
 
 pytestmark = pytest.mark.any_stack
 
-LEVELS = {"main": 7, "commands": 6, "serving": 5, "training": 4, "input_pipeline": 3, "models": 3}
-LEVELS |= {"tpu_utils": 2, "hparams": 1}
+# Each part may import only those of a lower level.
+LEVELS = {"main": 12, "tputrain.cli": 11, "tputrain.worker": 11, "tputrain.actions": 10}
+LEVELS |= {"tputrain.checks": 9, "tputrain.serving": 8, "tputrain.reports": 8, "tputrain.jobs": 8}
+LEVELS |= {"tputrain.data": 7, "tputrain.console": 7, "tputrain.streams": 6, "tputrain.api": 5}
+LEVELS |= {"training": 4, "input_pipeline": 3, "models": 3, "tpu_utils": 2, "hparams": 1}
 
 
-def imports(package):
-    for path in [*(ROOT / package).rglob("*.py"), *ROOT.glob(f"{package}.py")]:
-        for node in ast.walk(ast.parse(path.read_bytes())):
+def part_of(module):
+    words = module.split(".")
+    return ".".join(words[: 2 if words[0] == "tputrain" else 1])
+
+
+def modules(part):
+    """Each module's name, with the dotted names that it imports, wherever it does."""
+    path = ROOT / part.replace(".", "/")
+    for file in [*path.rglob("*.py"), *path.parent.glob(f"{path.name}.py")]:
+        used = set()
+        for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import):
-                yield from (alias.name.split(".")[0] for alias in node.names)
+                used |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
-                yield node.module.split(".")[0]
+                used |= {f"{node.module}.{alias.name}" for alias in node.names}
+        yield ".".join(file.relative_to(ROOT).with_suffix("").parts), used
 
 
-@pytest.mark.parametrize("package", LEVELS)
-def test_imports_point_one_way(package):
-    used = set(imports(package)) - {package}
-    assert used and not {name for name in used if LEVELS.get(name, 0) >= LEVELS[package]}
-    assert package == "commands" or "absl" not in used
+def imports(part):
+    return {part_of(name) for _, used in modules(part) for name in used} - {part}
+
+
+@pytest.mark.parametrize("part", LEVELS)
+def test_imports_point_one_way(part):
+    assert not {name for name in imports(part) if LEVELS.get(name, 0) >= LEVELS[part]}
+    assert part == "tputrain.cli" or "absl" not in imports(part)
+
+
+def test_every_module_has_a_level_and_none_is_in_a_circle():
+    graph = {name: used for package in installation.PACKAGES for name, used in modules(package)}
+    assert {part_of(name) for name in graph} - {"tputrain.__init__"} <= set(LEVELS)
+    edges = {
+        name: {other if other in graph else other.rpartition(".")[0] for other in used}
+        for name, used in graph.items()
+    }
+    graphlib.TopologicalSorter(edges).prepare()
+
+
+def test_no_use_case_prints():
+    for file in (ROOT / "tputrain/actions").glob("*.py"):
+        assert not re.search(r"\b(print|sys\.stdout|sys\.stderr)\b", file.read_text()), file
+
+
+def test_the_api_imports_only_the_standard_library():
+    assert imports("tputrain.api") - {"typing_extensions"} <= sys.stdlib_module_names
 
 
 def test_hparams_has_no_tensorflow_and_no_files():
@@ -37,7 +73,7 @@ def test_hparams_has_no_tensorflow_and_no_files():
 def test_help_and_a_mistyped_flag_answer_without_tensorflow():
     script = (
         "import sys, main\n"
-        f"assert not any(main.main([name, '--help']) for name in {list(cli.COMMANDS)})\n"
+        f"assert not any(main.main([name, '--help']) for name in {list(parsing.COMMANDS)})\n"
         "assert main.main(['train', '--model_dri=x']) == 2\n"
         "assert 'tensorflow' not in sys.modules\n"
     )
@@ -52,7 +88,7 @@ def test_the_docs_link_to_files_that_exist_and_use_real_flags():
         for target in re.findall(r"[\w`]\]\((?!http|#)([^)#]+)", text):
             assert (page.parent / target).exists(), (page.name, target)
         for name, rest in re.findall(r"^\s*tputrain (\w+)([^#\n]*)", text, re.MULTILINE):
-            if name in cli.COMMANDS:
-                known = set(cli.parse([name]).flags)
+            if name in parsing.COMMANDS:
+                known = set(parsing.parse([name]).flags)
                 used = set(re.findall(r" --(\w+)", rest))
                 assert used <= known | {f"no{flag}" for flag in known}, (page.name, rest)

@@ -7,11 +7,14 @@ import shutil
 
 import pytest
 
-from commands import cli
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, tputrain
-from tests.jobs import flags, job  # noqa: F401
-from tests.tpu_api import cloud  # noqa: F401
+from tests.tputrain.jobs.jobs import (
+    flags,  # noqa: F401
+    job,  # noqa: F401
+)
+from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
+from tputrain.cli import parsing
 
 RELEASED = ROOT / "tests/released"
 RECORDED = sorted(path.parent for path in RELEASED.glob("*/answers.json"))
@@ -63,7 +66,7 @@ def assert_same_answer(release, name, **more):
 def test_every_flag_is_still_taken(release):
     for command, words in json.loads((release / "flags.json").read_text()).items():
         for word in words:
-            parsed = cli.parse([command, word]).flags
+            parsed = parsing.parse([command, word]).flags
             assert sum(parsed[name].present for name in parsed) == 1, (command, word)
 
 

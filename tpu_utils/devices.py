@@ -38,7 +38,7 @@ _TF_CONFIG_EXAMPLE = (
 
 
 @dataclass(frozen=True)
-class Target:
+class Placement:
     asked_engine: str = "auto"
     tpu: str | None = None  # LOCAL, a TPU's name or a grpc:// address.
     zone: str | None = None
@@ -86,8 +86,8 @@ def find(
     zone: str | None = None,
     project: str | None = None,
     job_name: str | None = None,
-) -> Target:
-    """What the flags ask for on this machine. Call it before TensorFlow is imported."""
+) -> Placement:
+    """What the flags ask for on this machine. It only looks; `prepare` acts."""
     attached = _attached_generation()
     name = _tpu_name(use_tpu, tpu, attached)
     workers, is_chief = _cluster()
@@ -96,7 +96,7 @@ def find(
             "TF_CONFIG lists several workers, but one process drives all of a TPU's hosts. "
             "Unset TF_CONFIG, or pass --use_tpu=false."
         )
-    target = Target(
+    placement = Placement(
         asked_engine=engine,
         tpu=name,
         zone=zone,
@@ -109,11 +109,27 @@ def find(
         is_chief=is_chief,
     )
     if name == LOCAL:
-        _prepare_attached_tpu(target)
-    elif name or attached:
+        _check_attached_tpu(placement)
+    return placement
+
+
+def prepare(placement: Placement) -> None:
+    """Sets the environment that TensorFlow reads. Call it before TensorFlow is imported."""
+    if placement.tpu == LOCAL:
+        # Up to TensorFlow 2.16, the older chips run whichever runtime the VM's image chose.
+        is_older = placement.generation in _ESTIMATOR_GENERATIONS
+        if not (is_older and _tensorflow_version() <= (2, 16)) and (library := _libtpu()):
+            os.environ.setdefault(_PJRT, "true")
+            os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", library)
+    elif placement.tpu or _attached_generation():
         # A chip has one owner: a pod's own worker, or the trainer that this process runs beside.
         os.environ["TPU_LOAD_LIBRARY"] = "0"
-    return target
+
+
+def stay_off_tpu(engine: str = "auto") -> Placement:
+    """For work that needs no TPU: leaves an attached one to its trainer."""
+    prepare(placement := find(engine, use_tpu=False))
+    return placement
 
 
 def _tpu_name(use_tpu: bool | None, flag: str | None, attached: str | None) -> str | None:
@@ -145,8 +161,8 @@ def _attached_generation() -> str | None:
     return None
 
 
-def _prepare_attached_tpu(target: Target) -> None:
-    if target.generation == "7x":
+def _check_attached_tpu(placement: Placement) -> None:
+    if placement.generation == "7x":
         raise UserError("TensorFlow does not run on TPU7x. Use v2 to v6e, or --use_tpu=false.")
     tpu_type = os.environ.get("TPU_ACCELERATOR_TYPE")
     if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") or (
@@ -156,12 +172,6 @@ def _prepare_attached_tpu(target: Target) -> None:
             "This machine is one host of a TPU pod, whose chips work only together. "
             "Pass the pod's name as --tpu=NAME, with every path on gs://."
         )
-    # Up to TensorFlow 2.16, the older chips run whichever runtime the VM's image chose.
-    if target.generation in _ESTIMATOR_GENERATIONS and _tensorflow_version() <= (2, 16):
-        return
-    if library := _libtpu():
-        os.environ.setdefault(_PJRT, "true")
-        os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", library)
 
 
 def _libtpu() -> str | None:

@@ -5,7 +5,7 @@ import importlib.metadata
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent  # A checkout, or site-packages.
-PACKAGES = ("commands", "hparams", "input_pipeline", "models", "serving", "tpu_utils", "training")
+PACKAGES = ("hparams", "input_pipeline", "models", "tpu_utils", "tputrain", "training")
 
 
 def version() -> str:

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from hparams.errors import Failure, UserError
 from tpu_utils import storage, topologies
-from tpu_utils.devices import LOCAL, Target
+from tpu_utils.devices import LOCAL, Placement
 
 _log = logging.getLogger(__name__)
 
@@ -42,6 +42,18 @@ class Device:
         if self.engine == "strategy" and self.strategy is None:
             object.__setattr__(self, "strategy", tf.distribute.get_strategy())
 
+    @classmethod
+    def like(cls, topology: topologies.Topology | None, engine: str = "strategy") -> Device:
+        """What `connect` would find on such a TPU, or without one. No address is ever used."""
+        if topology is None:
+            return cls(engine)
+        device = cls(engine, "tpu", f"TPU {topology.api_name}", topology.replicas, topology.hosts)
+        if topology.hosts == 1:
+            return device
+        hosts = tf.train.ClusterSpec({"worker": ["localhost:0"] * topology.hosts})
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(hosts)
+        return dataclasses.replace(device, resolver=resolver, job_name="worker")
+
     def check_reachable(self, **paths: str | None) -> None:
         """Refuses paths that the TPU's hosts cannot open. Each keyword is a flag's name."""
         if self.resolver is None or not self.resolver.cluster_spec():
@@ -64,26 +76,26 @@ class Device:
             return False
 
 
-def connect(target: Target) -> Device:
+def connect(placement: Placement) -> Device:
     """Call this before any TensorFlow op runs: a cluster cannot be joined afterwards."""
-    if target.tpu:
-        return _connect_tpu(target)
+    if placement.tpu:
+        return _connect_tpu(placement)
     gpus = len(tf.config.list_physical_devices("GPU"))
-    if target.gpus and not gpus:
+    if placement.gpus and not gpus:
         _log.warning(
             "This machine has a GPU that TensorFlow cannot use, so the CPU does the work. "
             "pip install 'tensorflow[and-cuda]' adds the libraries."
         )
     kind = "gpu" if gpus else "cpu"
     description = f"{gpus} GPUs" if gpus > 1 else kind.upper()
-    if target.engine == "estimator":
+    if placement.engine == "estimator":
         return Device("estimator", kind, kind.upper())
-    if target.workers > 1:
-        _log.info("Waiting for the %d workers that TF_CONFIG lists.", target.workers)
+    if placement.workers > 1:
+        _log.info("Waiting for the %d workers that TF_CONFIG lists.", placement.workers)
         # This starts TensorFlow's coordination service, whose heartbeats end the other workers
         # with an error when one dies.
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
-        description = f"{target.workers} workers ({description})"
+        description = f"{placement.workers} workers ({description})"
     else:
         strategy = tf.distribute.MirroredStrategy() if gpus > 1 else tf.distribute.get_strategy()
     return Device(
@@ -91,48 +103,48 @@ def connect(target: Target) -> Device:
         kind,
         description,
         replicas=strategy.num_replicas_in_sync,
-        hosts=max(target.workers, 1),
-        is_chief=target.is_chief,
+        hosts=max(placement.workers, 1),
+        is_chief=placement.is_chief,
         strategy=strategy,
     )
 
 
-def _connect_tpu(target: Target) -> Device:
-    resolver = _resolve(target)
-    label = target.generation or target.tpu
+def _connect_tpu(placement: Placement) -> Device:
+    resolver = _resolve(placement)
+    label = placement.generation or placement.tpu
     if api := _api(resolver):
         # TPUEstimator's preemption thread polls through this client, which reads flags of its own
         # from absl's global set. Nothing parses that set, so its defaults stand.
         sys.modules[type(api).__module__].FLAGS.mark_as_parsed()
         _wait_until_healthy(api)
         label = api.accelerator_type()
-        target = dataclasses.replace(  # Checks the engine again, now that the TPU is known.
-            target,
+        placement = dataclasses.replace(  # Checks the engine again, now that the TPU is known.
+            placement,
             generation=topologies.parse(label).generation,
             pjrt="pjrt" in (api.runtime_version() or ""),
         )
     strategy = None
-    if target.engine == "estimator":
+    if placement.engine == "estimator":
         with tf.Graph().as_default():  # In eager mode, this would count this machine's devices.
             system = resolver.get_tpu_system_metadata()
         replicas, hosts = system.num_cores, system.num_hosts
-        _require_cores(target, replicas)
+        _require_cores(placement, replicas)
     else:
-        if target.tpu != LOCAL:
+        if placement.tpu != LOCAL:
             join_hosts(resolver)
-        _require_cores(target, len(tf.config.list_logical_devices("TPU")))
+        _require_cores(placement, len(tf.config.list_logical_devices("TPU")))
         tf.tpu.experimental.initialize_tpu_system(resolver)
         strategy = tf.distribute.TPUStrategy(resolver)
         replicas, hosts = strategy.num_replicas_in_sync, strategy.extended.num_hosts
     return Device(
-        target.engine,
+        placement.engine,
         "tpu",
         f"TPU {label}" if api else f"TPU {label} ({replicas} cores)",
         replicas=replicas,
         hosts=hosts,
         strategy=strategy,
         resolver=resolver,
-        job_name=target.job_name,
+        job_name=placement.job_name,
     )
 
 
@@ -146,14 +158,17 @@ def join_hosts(resolver: Any) -> None:
     tf.config.experimental_connect_to_cluster(resolver)
 
 
-def _resolve(target: Target) -> Any:
+def _resolve(placement: Placement) -> Any:
     try:
         return tf.distribute.cluster_resolver.TPUClusterResolver(
-            target.tpu, target.zone, target.project, job_name=target.job_name or "worker"
+            placement.tpu,
+            placement.zone,
+            placement.project,
+            job_name=placement.job_name or "worker",
         )
     except OSError as error:  # It asks the metadata server for whichever was not given.
         raise UserError(
-            f"The zone and project of TPU {target.tpu} are unknown, since this machine is not "
+            f"The zone and project of TPU {placement.tpu} are unknown, since this machine is not "
             "on Google Cloud. Pass --tpu_zone and --gcp_project."
         ) from error
 
@@ -201,16 +216,16 @@ def _status(api: Any) -> tuple[str | None, str | None]:
         ) from error
 
 
-def _require_cores(target: Target, cores: int) -> None:
+def _require_cores(placement: Placement, cores: int) -> None:
     if cores:
         return
-    if target.tpu != LOCAL:
+    if placement.tpu != LOCAL:
         raise UserError(
-            f"{target.tpu} answers, but has no TPU cores. Create it with a TensorFlow runtime "
+            f"{placement.tpu} answers, but has no TPU cores. Create it with a TensorFlow runtime "
             "for pods, such as tpu-vm-tf-2.15.1-pod-se."
         )
     raise UserError(
-        f"A TPU {target.generation} is attached, but TensorFlow cannot use it. Either another "
+        f"A TPU {placement.generation} is attached, but TensorFlow cannot use it. Either another "
         "process holds it, or this is the stock `tensorflow` package: uninstall that and "
         "pip install tensorflow-tpu. To run without the TPU, pass --use_tpu=false."
     )

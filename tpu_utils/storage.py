@@ -23,7 +23,8 @@ def is_remote(path: str) -> bool:
     return "://" in path
 
 
-def absolute(path: str) -> str:
+def absolute(path: str | os.PathLike) -> str:
+    path = os.fspath(path)
     return path.rstrip("/") if is_remote(path) else os.path.abspath(os.path.expanduser(path))
 
 

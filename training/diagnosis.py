@@ -20,7 +20,7 @@ from input_pipeline.normalization import normalize
 from input_pipeline.source import Source
 from models import context
 from tpu_utils import checkpoints
-from training import examples, lone_images, plan
+from training import device_settings, examples, lone_images
 from training.metrics import Scores
 from training.runs import Run
 from training.state import restored_model
@@ -50,7 +50,7 @@ def warn(run: Run, config: Config, source: Source, prefix: str, scores: Scores) 
         return
     if not _beats_guessing(run, source, trained, len(rows) * config.train.batch_size, commonest):
         return
-    cause = _cause(plan.portable(config), source, prefix, gain=lead / 3)
+    cause = _cause(device_settings.portable(config), source, prefix, gain=lead / 3)
     scores["diagnosis"] = f"Evaluation is at chance, but training gets {trained:.0%} right. {cause}"
     _log.warning("%s", scores["diagnosis"])
 
@@ -64,8 +64,8 @@ def _beats_guessing(run: Run, source: Source, accuracy: float, count: int, guess
         assert split is not None
         count = min(count, split.num_examples)
         guess = max(guess, max(split.class_counts or [0]) / split.num_examples)
-    luck = math.sqrt(-math.log(_FALSE_ALARMS) / (2 * count))  # Hoeffding's bound.
-    return accuracy - guess >= max(_LEAST_LEAD, luck)
+    noise = math.sqrt(-math.log(_FALSE_ALARMS) / (2 * count))  # Hoeffding's bound.
+    return accuracy - guess >= max(_LEAST_LEAD, noise)
 
 
 def _cause(config: Config, source: Source, prefix: str, gain: float) -> str:

@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from hparams import Config
-from input_pipeline.source import Source, Split
-from tpu_utils.runtime import Device
+from input_pipeline.source import Split
 from training.metrics import Totals
 from training.state import TrainState
 
 
-class Live(NamedTuple):
+class LiveState(NamedTuple):
     """A state in training, with the engine's ways to reach its variables."""
 
     state: TrainState
@@ -20,7 +19,7 @@ class Live(NamedTuple):
     save: Callable[[str], None]  # Writes a checkpoint with this prefix.
 
 
-AfterLoop = Callable[[Live], bool]  # Returns whether to stop.
+AfterLoop = Callable[[LiveState], bool]  # Returns whether to stop.
 
 
 class Diverged(Exception):
@@ -36,15 +35,8 @@ class Engine(Protocol):
     ) -> Totals:
         """`progress` hears of each loop's number of steps."""
 
-    def anyone(self, flag: bool) -> bool:
+    def any_worker(self, flag: bool) -> bool:
         """Whether any worker's flag is set. Every worker must call it, so it is a barrier too."""
 
-
-def for_device(device: Device, source: Source) -> Engine:
-    if device.engine == "estimator":
-        from training.estimator_engine import EstimatorEngine
-
-        return EstimatorEngine(device, source)
-    from training.strategy_engine import StrategyEngine
-
-    return StrategyEngine(device, source)
+    def barrier(self) -> None:
+        self.any_worker(False)

@@ -18,7 +18,7 @@ from input_pipeline.input_fn import eval_steps, input_fn
 from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
-from training.engine import AfterLoop, Diverged, Live
+from training.engine import AfterLoop, Diverged, Engine, LiveState
 from training.metrics import Totals
 from training.model_fn import model_fn
 from training.state import TrainState
@@ -60,7 +60,7 @@ def eval_params(config: Config, device: Device, source: Source) -> dict[str, Any
     return {"source": source, "eval_batches": batches}
 
 
-class EstimatorEngine:
+class EstimatorEngine(Engine):
     def __init__(self, device: Device, source: Source) -> None:
         self._device, self._source = device, source
 
@@ -95,7 +95,7 @@ class EstimatorEngine:
             totals = scorer.evaluate(input_fn, steps, [hook], checkpoint)
         return {name[4:]: value for name, value in totals.items() if name.startswith("sum_")}
 
-    def anyone(self, flag: bool) -> bool:
+    def any_worker(self, flag: bool) -> bool:
         return flag  # One process drives even a pod.
 
 
@@ -136,7 +136,7 @@ class _LoopHook(tf.compat.v1.train.SessionRunHook):
                 saver.save(session, prefix, write_meta_graph=False, write_state=False)
 
         with eager_mode():  # Hooks run with Estimator's finished graph as the default.
-            if self._after_loop(Live(self._state, session.run, save)):
+            if self._after_loop(LiveState(self._state, session.run, save)):
                 context.request_stop()
 
 

@@ -16,8 +16,18 @@ from input_pipeline.input_fn import eval_steps
 from input_pipeline.source import Source
 from tpu_utils import checkpoints, progress, storage
 from tpu_utils.runtime import Device
-from training import archive, diagnosis, lone_images, metrics, plan, summaries
-from training import engine as engines
+from training import (
+    archive,
+    device_settings,
+    diagnosis,
+    engines,
+    inference,
+    lone_images,
+    metrics,
+    summaries,
+)
+from training.description import summary
+from training.engine import Engine
 from training.leakage import Leakage
 from training.metrics import Scores
 from training.runs import Run
@@ -36,7 +46,7 @@ class Evaluator:
         config: Config,
         source: Source,
         device: Device,
-        engine: engines.Engine,
+        engine: Engine,
         between_loops: Callable[[], None] = lambda: None,
     ) -> None:
         self.config, self.source, self.leakage = config, source, Leakage(run, source)
@@ -90,28 +100,12 @@ class Evaluator:
 
 def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
     """Evaluates a run's checkpoints apart from its training, with the user's overrides."""
-    config = plan.on_device(plan.for_inference(run, run.read(), user), device)
+    config = device_settings.on_device(inference.for_inference(run, run.read(), user), device)
     lone_images.warn(device, config.eval.batch_size, "Raise eval.batch_size")
     device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
-    source = plan.open_for_scoring(config)
+    source = inference.open_for_scoring(config)
     device.check_reachable(data_dir=source.folder)
     return Evaluator(run, config, source, device, engines.for_device(device, source))
-
-
-def summary(scores: Scores) -> str:
-    what = f"{scores['num_examples']:,} images, {scores['weights']} weights"
-    lines = [f"Step {scores['step']}, {scores['split']} ({what}): {_figures(scores)}"]
-    if unseen := scores["without_seen"]:
-        lines.append(f"Without the {scores['num_seen']:,} that it trained on: {_figures(unseen)}")
-    return "\n".join(lines)
-
-
-def _figures(scores: Scores) -> str:
-    shares = {"top-1": "acc_top1", "top-5": "acc_top5", "balanced": "balanced_accuracy"}
-    shares |= {"global AP": "global_ap", "mean AP": "mean_ap"}
-    words = [f"{name} {scores[k]:.2%}" for name, k in shares.items() if scores.get(k) is not None]
-    loss = "not finite" if scores["loss"] is None else f"{scores['loss']:.4f}"
-    return ", ".join([*words, f"loss {loss}"])
 
 
 def watch(run: Run, user: Overrides, device: Device, name: str | None, keep_best: bool) -> Scores:

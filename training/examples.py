@@ -11,7 +11,7 @@ import tensorflow as tf
 from hparams import Config, overrides
 from input_pipeline.input_fn import Batch, eval_dataset
 from input_pipeline.source import Source
-from training import lone_images, metrics, plan
+from training import device_settings, lone_images, metrics
 from training.state import restored_model
 
 BATCH_SIZE = 32
@@ -29,7 +29,7 @@ def batches(config: Config, source: Source, limit: int) -> Iterator[Batch]:
 
 def classifier(config: Config, prefix: str) -> Callable[[np.ndarray], tf.Tensor]:
     """From uint8 images to logits, in float32."""
-    config = plan.portable(config)
+    config = device_settings.portable(config)
     model = restored_model(config, prefix)
     images = tf.TensorSpec([None, config.eval.isize, config.eval.isize, 3], tf.uint8)
     forward = tf.function(lambda x: metrics.forward(config, model, x), [images], autograph=False)

@@ -14,7 +14,7 @@ from input_pipeline.input_fn import Batch, images_of
 from models import registry
 from tpu_utils.checkpoints import STEP
 from training import metrics, outputs, replicas, summaries
-from training.plan import with_precision
+from training.device_settings import with_precision
 from training.state import READINGS, TrainState, model_for, scored_variables
 from training.step import train_step
 

@@ -13,7 +13,7 @@ from tpu_utils import checkpoints
 from tpu_utils.claim import Claim
 from training import schedules, summaries
 from training.display import Display
-from training.engine import Live
+from training.engine import LiveState
 from training.metrics import Scores
 from training.plan import Plan
 from training.runs import Run
@@ -42,9 +42,9 @@ class Monitor:
         self._display.pause()
         self._profile()
 
-    def after_loop(self, live: Live) -> bool:
-        state, before = live.state, self._step
-        step, diverged_at, vector = live.read((state.step, state.diverged_at, state.readings))
+    def after_loop(self, live_state: LiveState) -> bool:
+        state, before = live_state.state, self._step
+        step, diverged_at, vector = live_state.read((state.step, state.diverged_at, state.readings))
         if diverged_at >= 0:
             raise self.divergence(int(diverged_at))
         self._step = step = int(step)
@@ -62,12 +62,12 @@ class Monitor:
         if ending or is_due(max(runtime.log_step_count_steps, self._plan.last_step // _MOST_ROWS)):
             self._record()
         if self._claim and is_due(runtime.histogram_steps):
-            tensors = live.read((state.trained, state.gradients))
+            tensors = live_state.read((state.trained, state.gradients))
             summaries.write_tensors(self._run.folder, step, *tensors)
         if ending or is_due(
             runtime.save_checkpoints_steps or max(100, runtime.iterations_per_loop)
         ):
-            self._save(live)
+            self._save(live_state)
         return self.stopped
 
     def divergence(self, step: int | None) -> Failure:
@@ -104,12 +104,12 @@ class Monitor:
         )
         self._unrecorded.clear()
 
-    def _save(self, live: Live) -> None:
+    def _save(self, live_state: LiveState) -> None:
         if self._claim:
             self._claim.check()
             prefix = checkpoints.prefix(self._run.folder, self._step)
             self._run.write_metrics(self._rows)
-            live.save(prefix)
+            live_state.save(prefix)
             self._run.publish(prefix, self._plan.config)
         self.saved_step = self._step
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,7 +28,7 @@ class Saved:
 
 
 class Run:
-    def __init__(self, model_dir: str) -> None:
+    def __init__(self, model_dir: str | os.PathLike) -> None:
         self.folder = storage.absolute(model_dir)
         checkpoints.check_folder_name("model_dir", self.folder)
         self.archive = Archive(storage.join(self.folder, "archive"))
@@ -72,7 +73,7 @@ class Run:
         """False for a run that failed before its first checkpoint: it holds nothing to lose."""
         return any(checkpoints.steps(self.folder))
 
-    def checkpoint(self, which: str = "last") -> str:
+    def checkpoint(self, which: str | int = "last") -> str:
         """The prefix of the `last` or `best` checkpoint, or of a step's."""
         if which == "last":
             found = checkpoints.newest_whole(self.folder)
@@ -83,7 +84,7 @@ class Run:
                     "train again in a new --model_dir."
                 )
             return found
-        step = self._best_step() if which == "best" else which.removeprefix("model.ckpt-")
+        step = self._best_step() if which == "best" else str(which).removeprefix("model.ckpt-")
         kept = {
             str(step): checkpoints.prefix(folder, step)
             for folder in (self.archive.folder, self.folder)

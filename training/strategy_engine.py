@@ -16,14 +16,14 @@ from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from training import metrics, replicas, summaries
-from training.engine import AfterLoop, Live
+from training.engine import AfterLoop, Engine, LiveState
 from training.state import TrainState, model_for, scored_variables
 from training.step import train_step
 
 _SUM = tf.distribute.ReduceOp.SUM
 
 
-class StrategyEngine:
+class StrategyEngine(Engine):
     def __init__(self, device: Device, source: Source) -> None:
         self._device, self._source, self._strategy = device, source, device.strategy
         # Tracing and compiling take long, so the loops are kept from one call to the next.
@@ -35,7 +35,7 @@ class StrategyEngine:
         checkpoints.restore(checkpoint, state.saved)
         step = checkpoints.step_of(checkpoint)
         batches = iter(distributed(self._strategy, config, self._source, start_step=step))
-        live = Live(state, _read, lambda prefix: checkpoints.save(prefix, state.saved))
+        live_state = LiveState(state, _read, lambda prefix: checkpoints.save(prefix, state.saved))
         writer = tf.summary.create_noop_writer()
         if self._device.is_chief and not config.runtime.skip_host_call:
             writer = tf.summary.create_file_writer(posixpath.dirname(checkpoint), max_queue=1000)
@@ -47,7 +47,7 @@ class StrategyEngine:
                 if step // every > before // every:
                     with writer.as_default():
                         summaries.write_readings(config, step, state.readings.read_value())
-                if after_loop(live):
+                if after_loop(live_state):
                     break
         finally:
             writer.close()
@@ -122,7 +122,7 @@ class StrategyEngine:
 
         return scored_variables(config, model), loop
 
-    def anyone(self, flag: bool) -> bool:
+    def any_worker(self, flag: bool) -> bool:
         if self._device.hosts == 1 or self._device.kind == "tpu":  # One process drives a pod.
             return flag
         votes = self._strategy.run(lambda: tf.constant(float(flag)))

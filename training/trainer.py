@@ -13,11 +13,13 @@ from input_pipeline.sources import digests
 from tpu_utils import access, checkpoints, guards, storage
 from tpu_utils.claim import Claim, claimed
 from tpu_utils.runtime import Device
-from training import engine as engines
-from training import evaluator, history, initial, lone_images, stages, summaries
+from training import engines, evaluator, history, initial, lone_images, stages, summaries
+from training.description import describe, summary
+from training.device_settings import on_device
+from training.engine import Diverged, Engine
 from training.metrics import Scores
 from training.monitor import Monitor
-from training.plan import Plan, describe, on_device
+from training.plan import Plan
 from training.runs import Run, Saved
 from training.state import check_one_model
 
@@ -31,8 +33,10 @@ def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
     _log.info("%s", describe(plan))
     if plan.source.eval is None:
         _log.warning("The data has no validation or test split, so the run is not evaluated.")
-    to_a_pass = plan.config.train.batch_size // plan.config.train.grad_accum_steps
-    lone_images.warn(device, to_a_pass, "Raise train.batch_size or lower train.grad_accum_steps")
+    micro_batch_size = plan.config.train.batch_size // plan.config.train.grad_accum_steps
+    lone_images.warn(
+        device, micro_batch_size, "Raise train.batch_size or lower train.grad_accum_steps"
+    )
     if plan.evaluates:
         lone_images.warn(device, plan.config.eval.batch_size, "Raise eval.batch_size")
     engine = engines.for_device(device, plan.source)
@@ -43,13 +47,13 @@ def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
 
         def should_stop() -> bool:
             alive()
-            return engine.anyone(stop.is_set())
+            return engine.any_worker(stop.is_set())
 
-        engine.anyone(False)  # Every worker has made its plan before the chief changes the folder.
+        engine.barrier()  # Every worker has made its plan before the chief changes the folder.
         claim = _open(plan, device, run, stack) if device.is_chief else None
-        engine.anyone(False)
+        engine.barrier()
         start = tf.train.latest_checkpoint(run.folder)
-        if engine.anyone(start is None):
+        if engine.any_worker(start is None):
             raise UserError(
                 f"Not every worker sees the chief's files in {run.folder}. Give all of them one "
                 "--model_dir, in a bucket or on a shared disk."
@@ -58,7 +62,7 @@ def train(plan: Plan, device: Device, run: Run) -> tuple[int, Scores | None]:
         stack.callback(monitor.close)
         try:
             return _run(plan, device, run, engine, monitor, should_stop)
-        except engines.Diverged as error:
+        except Diverged as error:
             raise monitor.divergence(None) from error
         except tf.errors.OpError as error:
             if device.was_preempted():
@@ -105,7 +109,7 @@ def _run(
     plan: Plan,
     device: Device,
     run: Run,
-    engine: engines.Engine,
+    engine: Engine,
     monitor: Monitor,
     should_stop: Callable[[], bool],
 ) -> tuple[int, Scores | None]:
@@ -127,7 +131,7 @@ def _run(
         # The last step is always scored anew: the data or the settings may have changed.
         if pauses and (finished or step in pauses and not monitor.scores_at(step)):
             scores = scorer.score_and_archive(prefix)
-            _log.info("%s", evaluator.summary(scores))
+            _log.info("%s", summary(scores))
             if device.is_chief:
                 summaries.write_scores(storage.join(run.folder, "eval"), scores)
             monitor.record_scores(scores)
@@ -140,7 +144,7 @@ def _run(
         engine.train(stage.config, prefix, until, monitor.after_loop)
         if monitor.stopped:
             raise _interrupted("Stopped", monitor)
-        engine.anyone(False)  # The chief has written the checkpoint that the others will read.
+        engine.barrier()  # The chief has written the checkpoint that the others will read.
 
 
 def _interrupted(reason: str, monitor: Monitor) -> Interrupted:

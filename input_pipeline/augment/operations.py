@@ -18,7 +18,7 @@ class Strength(NamedTuple):
 
     magnitude: tf.Tensor  # float32.
     reach: tf.Tensor  # Scales shifts and cutouts.
-    luck: tf.Tensor  # int32, uniform below `luck_limit`: a sign, or a place in the image.
+    draw: tf.Tensor  # int32, uniform below `luck_limit`: a sign, or a place in the image.
 
     def of(self, full: float) -> tf.Tensor:
         return self.magnitude * full / 10
@@ -27,14 +27,14 @@ class Strength(NamedTuple):
         return tf.cast(self.of(full), tf.int32)
 
     def signed(self, value: tf.Tensor) -> tf.Tensor:
-        return value * tf.cast(self.luck % 2 * 2 - 1, value.dtype)
+        return value * tf.cast(self.draw % 2 * 2 - 1, value.dtype)
 
     def length(self, full: float, image: tf.Tensor) -> tf.Tensor:
         pixels = self.of(full) * self.reach * image.shape[0] / _REFERENCE_SIZE
         return tf.cast(tf.round(pixels), tf.int32)
 
     def place(self, image: tf.Tensor) -> tf.Tensor:
-        return self.luck // [1, image.shape[0]] % image.shape[0]
+        return self.draw // [1, image.shape[0]] % image.shape[0]
 
     def factor(self) -> tf.Tensor:
         return 0.1 + self.of(1.8)
@@ -62,7 +62,7 @@ NAMES = tuple(_OPERATIONS)
 SKIP = len(NAMES)  # The index that leaves the image alone.
 
 
-def luck_limit(image: tf.Tensor) -> int:
+def draw_limit(image: tf.Tensor) -> int:
     return 2 * image.shape[0] ** 2  # Even, and a multiple of the pixels: both uses are fair.
 
 

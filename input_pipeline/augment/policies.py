@@ -58,8 +58,8 @@ def augment(image: tf.Tensor, data: DataConfig, seed: tf.Tensor) -> tf.Tensor:
 def _rand_augment(layers: int, magnitude: float, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     for layer in range(layers):
         index = draws.integers(seed, f"randaug operation {layer}", len(NAMES))
-        luck = draws.integers(seed, f"randaug luck {layer}", operations.luck_limit(image))
-        image = operations.apply(image, index, Strength(magnitude, 1.0, luck))
+        draw = draws.integers(seed, f"randaug luck {layer}", operations.draw_limit(image))
+        image = operations.apply(image, index, Strength(magnitude, 1.0, draw))
     return image
 
 
@@ -69,8 +69,8 @@ def _auto_augment(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
     for layer, entry in enumerate(tf.unstack(pair)):
         index, chance, magnitude = tf.unstack(entry)
         index = tf.where(draws.integers(seed, f"autoaug chance {layer}", 10) < chance, index, SKIP)
-        luck = draws.integers(seed, f"autoaug luck {layer}", operations.luck_limit(image))
-        strength = Strength(tf.cast(magnitude, tf.float32), _AUTO_AUGMENT_REACH, luck)
+        draw = draws.integers(seed, f"autoaug luck {layer}", operations.draw_limit(image))
+        strength = Strength(tf.cast(magnitude, tf.float32), _AUTO_AUGMENT_REACH, draw)
         image = operations.apply(image, index, strength)
     return image
 

@@ -20,7 +20,7 @@ EVAL_SPLITS = ("validation", "test")  # What `eval` means, in order of preferenc
 
 
 @dataclass(frozen=True)
-class File:
+class RecordFile:
     """A TFRecord file that should exist. What the catalog does not state is None."""
 
     path: str
@@ -35,7 +35,7 @@ class Selection:
     """The files of one split."""
 
     name: str
-    files: tuple[File, ...]
+    files: tuple[RecordFile, ...]
     class_counts: tuple[int, ...] | None = None
     tfds_split: str | None = None
 
@@ -56,7 +56,7 @@ class Catalog(abc.ABC):
         """The splits that the data itself has."""
 
     @abc.abstractmethod
-    def stored_files(self, name: str) -> tuple[File, ...]:
+    def stored_files(self, name: str) -> tuple[RecordFile, ...]:
         """All of a stored split, whatever `data.splits` says."""
 
     @abc.abstractmethod
@@ -98,14 +98,14 @@ class Catalog(abc.ABC):
 class FileCatalog(Catalog):
     """A folder whose splits are whole files, chosen by `data.splits.*.files` and `slice`."""
 
-    files: dict[str, File]  # By path under the folder.
+    files: dict[str, RecordFile]  # By path under the folder.
     members: dict[str, list[str]]  # Those paths, for each stored split.
     idle_split_keys = ("tfds_split",)
 
     def stored_splits(self) -> list[str]:
         return list(self.members)
 
-    def stored_files(self, name: str) -> tuple[File, ...]:
+    def stored_files(self, name: str) -> tuple[RecordFile, ...]:
         return tuple(self.files[member] for member in self.members.get(name, []))
 
     def defines(self, split: SplitConfig) -> bool:
@@ -155,7 +155,7 @@ def _sliced(names: list[str], text: str, key: str) -> list[str]:
     return chosen
 
 
-def shard_of(file: File, count: int, num_bytes: int) -> Shard:
+def shard_of(file: RecordFile, count: int, num_bytes: int) -> Shard:
     """The split's share of a file's first `count` records, which take up `num_bytes`."""
     part = range(count) if file.part is None else file.part
     records = range(min(part.start, count), min(part.stop, count))
@@ -163,6 +163,6 @@ def shard_of(file: File, count: int, num_bytes: int) -> Shard:
 
 
 @functools.cache
-def say(message: str, level: int = logging.INFO) -> None:
+def log_once(message: str, level: int = logging.INFO) -> None:
     """Logs a message once, though a run opens its data several times."""
     logging.getLogger(__name__).log(level, message)

@@ -8,7 +8,7 @@ import logging
 from hparams.config import DataConfig
 from hparams.errors import UserError
 from input_pipeline.manifest import FILE_NAME, Manifest
-from input_pipeline.sources.catalog import File, FileCatalog, Selection, say
+from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection, log_once
 from tpu_utils import storage
 
 
@@ -22,7 +22,9 @@ class Converted(FileCatalog):
             name: [shard.name for shard in split.shards] for name, split in manifest.splits.items()
         }
         self.files = {
-            s.name: File(storage.join(folder, s.name), s.count, size=s.num_bytes, crc32c=s.crc32c)
+            s.name: RecordFile(
+                storage.join(folder, s.name), s.count, size=s.num_bytes, crc32c=s.crc32c
+            )
             for split in manifest.splits.values()
             for s in split.shards
         }
@@ -31,7 +33,7 @@ class Converted(FileCatalog):
         stated = {**dataclasses.asdict(self.format), "image_shape": None}
         for key in ("image_key", "label_key", "label_offset", "image_shape"):
             if getattr(data, key) not in (None, stated[key]):
-                say(f"data.{key} has no effect: {folder} has a manifest.", logging.WARNING)
+                log_once(f"data.{key} has no effect: {folder} has a manifest.", logging.WARNING)
 
     def select(self, name: str) -> Selection | None:
         selection = super().select(name)

@@ -11,7 +11,7 @@ import numpy as np
 
 from input_pipeline import manifest
 from input_pipeline.source import RecordFormat, Source, Split
-from input_pipeline.sources.catalog import say
+from input_pipeline.sources.catalog import log_once
 from input_pipeline.sources.scan import scan
 from tpu_utils import buckets, storage
 
@@ -65,7 +65,7 @@ def _stored(folder: str) -> tuple[str, dict[str, np.ndarray]] | None:
         and storage.size(path) == total * DTYPE.itemsize
         and buckets.crc32c(path) == written.digests.crc32c
     ):
-        say(f"{path} is missing or damaged. The same `convert` mends it.", logging.WARNING)
+        log_once(f"{path} is missing or damaged. The same `convert` mends it.", logging.WARNING)
         return None
     values = np.frombuffer(storage.read_bytes(path), DTYPE)
     return written.digests.kind, dict(zip(shards, np.split(values, ends), strict=True))

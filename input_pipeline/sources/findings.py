@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from input_pipeline.source import RecordFormat, Shard
-from input_pipeline.sources.catalog import Catalog, File, shard_of
+from input_pipeline.sources.catalog import Catalog, RecordFile, shard_of
 from input_pipeline.sources.scan import Scan, Visitor, scan
 from tpu_utils import progress, storage
 
@@ -26,7 +26,7 @@ RESTORE = (
 
 @dataclass(frozen=True)
 class Finding:
-    file: File
+    file: RecordFile
     size: int | None  # None if the file is missing.
     scan: Scan | None = None
 
@@ -90,10 +90,10 @@ class Finding:
         return self.scan.labels[start:stop], self.scan.owners[start:stop]
 
 
-def look_for(files: Sequence[File]) -> list[Finding]:
+def look_for(files: Sequence[RecordFile]) -> list[Finding]:
     """Which files exist, and their sizes. Reads none."""
 
-    def look(file: File) -> Finding:
+    def look(file: RecordFile) -> Finding:
         try:
             return Finding(file, storage.size(file.path))
         except tf.errors.NotFoundError:
@@ -113,7 +113,7 @@ def read(
     catalog: Catalog,
     *,
     budget: float = math.inf,
-    visitor: Callable[[File], Visitor] | None = None,
+    visitor: Callable[[RecordFile], Visitor] | None = None,
 ) -> list[Finding]:
     """The same findings with their scans, of up to `budget` bytes each."""
 
@@ -132,7 +132,7 @@ def read(
 def read_sample(
     findings: Sequence[Finding],
     catalog: Catalog,
-    visitor: Callable[[File], Visitor] | None = None,
+    visitor: Callable[[RecordFile], Visitor] | None = None,
 ) -> list[Finding]:
     """Reads the first 4 MiB of up to 16 files, spread over the split."""
     step = math.ceil(len(findings) / 16)

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 
 from hparams.config import DataConfig
 from hparams.errors import UserError
-from input_pipeline.convert.listing import SPLITS, splits_mentioned
 from input_pipeline.source import RecordFormat
 from input_pipeline.sources import layout
-from input_pipeline.sources.catalog import CONFIGURABLE, File, FileCatalog, matching, say
+from input_pipeline.sources.catalog import CONFIGURABLE, FileCatalog, RecordFile, log_once, matching
+from input_pipeline.split_names import SPLITS, splits_mentioned
 from tpu_utils import storage
 
 _SERIES = re.compile(r"(.*?)(\d+)(-of-(\d+).*)")
@@ -28,7 +28,7 @@ class Foreign(FileCatalog):
 
     def __init__(self, folder: str, names: Sequence[str], data: DataConfig) -> None:
         self.folder, self.data = folder, data
-        self.files = {name: File(storage.join(folder, name)) for name in _with_absent(names)}
+        self.files = {name: RecordFile(storage.join(folder, name)) for name in _with_absent(names)}
         members = {
             split: [name for name in self.files if _split_of(name) == split] for split in SPLITS
         }
@@ -49,7 +49,7 @@ class Foreign(FileCatalog):
         self.text_key = layout.text_key(examples, self.format.label_key)
         self.image_side = layout.image_side(examples, self.format)
         if strays and not _patterns(data):
-            say(
+            log_once(
                 f"{len(strays)} of the files, such as {strays[0]}, name no split and are not used. "
                 "Set data.splits.train.files to include them.",
                 logging.WARNING,
@@ -60,7 +60,7 @@ class Foreign(FileCatalog):
         pixels = f"raw {'x'.join(map(str, shape))} pixels" if shape else "encoded images"
         labels = "labels" if format.max_labels == 1 else "several labels each"
         named = f", named by {self.text_key}" if self.text_key else ""
-        say(
+        log_once(
             f"Detected in {self.folder}: {format.compression or 'plain'} records with {pixels} in "
             f"{format.image_key}, and {labels} in {format.label_key} that count from "
             f"{format.label_offset}; {len(class_names)} classes{named}."

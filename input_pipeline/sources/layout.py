@@ -20,7 +20,7 @@ from hparams.config import DataConfig
 from hparams.errors import UserError
 from input_pipeline import manifest
 from input_pipeline.source import RecordFormat
-from input_pipeline.sources.catalog import say
+from input_pipeline.sources.catalog import log_once
 from input_pipeline.sources.scan import stored_records
 
 SYNSET_KEY = "image/class/synset"
@@ -57,7 +57,7 @@ def detect(examples: list[Features], compression: str, data: DataConfig) -> Reco
     weights = [_weight(example) for example in examples]
     has_weights = any(weight is not None for weight in weights)
     if set(weights) == {0}:
-        say(
+        log_once(
             f"The first records in {data.data_dir} all have the weight 0, and such records train "
             f"nothing. Check their {manifest.WEIGHT_KEY}.",
             logging.WARNING,

@@ -35,9 +35,9 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
 
 
 def _tfds(folder: str, data: DataConfig) -> Catalog:
-    from input_pipeline.sources.tfds_sets import Prepared  # TFDS takes seconds to import.
+    from input_pipeline.sources.tfds_sets import TfdsCatalog  # TFDS takes seconds to import.
 
-    return Prepared(folder, data)
+    return TfdsCatalog(folder, data)
 
 
 def _nothing_there(folder: str | None) -> str:

@@ -11,7 +11,7 @@ from hparams.errors import UserError
 from input_pipeline.source import RecordFormat, Shard, Source, Split, count
 from input_pipeline.sources import findings as reading
 from input_pipeline.sources import labels
-from input_pipeline.sources.catalog import Catalog, File, Selection, say
+from input_pipeline.sources.catalog import Catalog, RecordFile, Selection, log_once
 from input_pipeline.sources.findings import Finding
 from input_pipeline.sources.locate import find_catalog
 from input_pipeline.sources.scan import scan
@@ -35,15 +35,19 @@ def open_source(
     elif eval and (selection := catalog.select("eval")):
         chosen["eval"] = selection
     elif eval and config.data.splits.eval.files:
-        say(catalog.no_such_split("eval"), logging.WARNING)
+        log_once(catalog.no_such_split("eval"), logging.WARNING)
 
     for name, key in itertools.product([names[role] for role in chosen], catalog.idle_split_keys):
         if getattr(catalog.split_config(name), key):
-            say(f"data.splits.{name}.{key} has no effect on this kind of data.", logging.WARNING)
+            log_once(
+                f"data.splits.{name}.{key} has no effect on this kind of data.", logging.WARNING
+            )
 
     totals = {"train": catalog.split_config(names["train"]).num_images, "eval": None}
     if config.data.splits.eval.num_images:
-        say("data.splits.eval.num_images has no effect: the split is counted.", logging.WARNING)
+        log_once(
+            "data.splits.eval.num_images has no effect: the split is counted.", logging.WARNING
+        )
     found = {role: _examine(catalog, chosen[role], totals[role]) for role in chosen}
     findings = list(itertools.chain(*found.values()))
     format, class_names = labels.settle(catalog, findings)
@@ -57,7 +61,7 @@ def open_source(
         for role in chosen
     }
     if len(splits) == 2 and (shared := overlap(splits["train"], splits["eval"])):
-        say(
+        log_once(
             f"The splits {splits['train'].name} and {splits['eval'].name} share {shared} records, "
             "so the scores will flatter the model.",
             logging.WARNING,
@@ -79,7 +83,7 @@ def class_counts(source: Source, split: Split) -> tuple[int, ...]:
         return split.class_counts
     findings = []
     for shard in progress.bar("Counting", None, "shard", iterable=split.shards, delay=2):
-        file = File(shard.path, part=shard.records if split.counted else None)
+        file = RecordFile(shard.path, part=shard.records if split.counted else None)
         finding = Finding(file, storage.size(shard.path), scan(shard.path, source.format))
         # Damage beyond the shard's records has been skipped already, or is another split's.
         damaged = not split.counted or len(finding.scanned) < len(shard.records)
@@ -136,7 +140,7 @@ def _refuse_damage(findings: Sequence[Finding]) -> None:
 def _report_cost(catalog: Catalog, selection: Selection, findings: Sequence[Finding]) -> None:
     for finding in findings:
         if finding.damage:
-            say(f"{finding.damage} {finding.cost(catalog.format)}", logging.WARNING)
+            log_once(f"{finding.damage} {finding.cost(catalog.format)}", logging.WARNING)
     if not any(finding.shard.records for finding in findings):
         raise UserError(f"No record of the {selection.name} split is readable. Restore its files.")
 
@@ -156,7 +160,7 @@ def _split(
     if not shards:
         raise UserError(f"The {selection.name} split of {catalog.folder} has no records.")
     if total and total != count(shards):
-        say(
+        log_once(
             f"The {selection.name} split has {count(shards)} records, so its num_images={total} "
             "is not used.",
             logging.WARNING,

@@ -10,7 +10,7 @@ from PIL import Image
 
 from hparams.config import DataConfig
 from input_pipeline import manifest
-from input_pipeline.sources.catalog import Catalog, say
+from input_pipeline.sources.catalog import Catalog, log_once
 from input_pipeline.sources.converted import Converted
 from tpu_utils import buckets, storage
 
@@ -27,7 +27,7 @@ def catalog(data: DataConfig) -> Catalog:
     written = manifest.read(folder)
     if written is None or not _is_whole(folder, written):
         written = _write(folder, classes)
-    say(f"The data is synthetic noise, in {folder}. Its scores mean nothing.")
+    log_once(f"The data is synthetic noise, in {folder}. Its scores mean nothing.")
     # A recipe's file patterns and record keys describe the real data set.
     plain = DataConfig(num_classes=data.num_classes, class_names=data.class_names)
     return Converted(folder, written, plain)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from hparams.config import DataConfig
 from hparams.errors import UserError
-from input_pipeline.sources.catalog import say
+from input_pipeline.sources.catalog import log_once
 from tpu_utils import storage
 
 _INFO = "dataset_info.json"
@@ -59,7 +59,7 @@ def prepare(data: DataConfig, download: bool) -> str:
         nearest = re.search(r"Did you mean.*", str(error))
         advice = nearest[0] if nearest else str(error).splitlines()[0]
         raise UserError(f"TFDS has no set {name!r}. {advice}") from None
-    say(f"Downloading and preparing the TFDS set {name} in {root}.")
+    log_once(f"Downloading and preparing the TFDS set {name} in {root}.")
     try:
         builder.download_and_prepare()
     except (OSError, AssertionError, tfds.download.DownloadError) as error:

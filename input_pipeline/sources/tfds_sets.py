@@ -13,7 +13,7 @@ from hparams.config import DataConfig, SplitConfig
 from hparams.errors import UserError
 from input_pipeline.source import RecordFormat, Shard, Split
 from input_pipeline.sources import layout
-from input_pipeline.sources.catalog import Catalog, File, Selection, say
+from input_pipeline.sources.catalog import Catalog, RecordFile, Selection, log_once
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class TfdsSplit(Split):
         )
 
 
-class Prepared(Catalog):
+class TfdsCatalog(Catalog):
     idle_split_keys = ("files", "slice")
 
     def __init__(self, folder: str, data: DataConfig) -> None:
@@ -48,7 +48,7 @@ class Prepared(Catalog):
             )
         for key in ("label_offset", "image_shape"):
             if getattr(data, key):
-                say(f"data.{key} has no effect: {folder} is a TFDS set.", logging.WARNING)
+                log_once(f"data.{key} has no effect: {folder} is a TFDS set.", logging.WARNING)
         image_key = self._key("image_key", lambda f: isinstance(f, tfds.features.Image))
         label_key = self._key("label_key", lambda f: isinstance(_item(f), tfds.features.ClassLabel))
         label = self._info.features[label_key]
@@ -62,7 +62,7 @@ class Prepared(Catalog):
     def stored_splits(self) -> list[str]:
         return list(self._info.splits)
 
-    def stored_files(self, name: str) -> tuple[File, ...]:
+    def stored_files(self, name: str) -> tuple[RecordFile, ...]:
         return _files(self._info, name)
 
     def defines(self, split: SplitConfig) -> bool:
@@ -114,8 +114,10 @@ def _info(folder: str) -> Any:
         raise UserError(f"TFDS cannot read {folder}: {error}\nPrepare the set again.") from None
 
 
-def _files(info: Any, split: Any) -> tuple[File, ...]:
+def _files(info: Any, split: Any) -> tuple[RecordFile, ...]:
     return tuple(
-        File(str(part.filename), part.examples_in_shard, range(part.skip, part.skip + part.take))
+        RecordFile(
+            str(part.filename), part.examples_in_shard, range(part.skip, part.skip + part.take)
+        )
         for part in info.splits[split].file_instructions
     )

@@ -12,12 +12,12 @@ import re
 import shutil
 from pathlib import Path
 
-from commands import cli
-from input_pipeline.shapes import draw_folder
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, tputrain
-from tests.jobs import flags, job  # noqa: F401
-from tests.tpu_api import cloud  # noqa: F401
+from tests.tputrain.jobs.jobs import flags, job  # noqa: F401
+from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
+from tputrain.cli import parsing
+from tputrain.data.shapes import draw_folder
 
 # A run that stops inside its warm-up, so that the resume follows the stored schedule.
 TRAIN = "--model_name=toy --hparam_str=train.batch_size=8,train.epochs=20,train.max_steps=4"
@@ -53,12 +53,13 @@ def answer(line):
 
 def flag_words(command):
     """Each flag, with each of its choices or else with some value."""
-    offered, words = cli.parse([command]).flags, []
+    offered, words = parsing.parse([command]).flags, []
     for name in offered:
         if offered[name].boolean:
             words += [f"--{name}", f"--no{name}"]
         else:
-            words += [f"--{name}={v}" for v in getattr(offered[name].parser, "enum_values", [1])]
+            rules = parsing.COMMANDS[command].fields()[name].metadata
+            words += [f"--{name}={value}" for value in rules.get("choices", [1])]
     return words
 
 
@@ -90,7 +91,7 @@ def test_record(tmp_path, monkeypatch, gcs, flags):
     objects = {name: data.decode() for name, data in gcs.objects.items() if ".whl" not in name}
     write_json(kept / "job.json", {"bucket": gcs.bucket, "objects": objects, "answers": jobs})
 
-    write_json(kept / "flags.json", {command: flag_words(command) for command in cli.COMMANDS})
+    write_json(kept / "flags.json", {command: flag_words(command) for command in parsing.COMMANDS})
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     (kept / "program.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     shutil.copytree(kept, release, ignore=shutil.ignore_patterns("events.out.*", "graph.pbtxt"))

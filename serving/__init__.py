@@ -1,3 +1,0 @@
-"""Exports, their self-check, and prediction with them."""
-
-__all__: list[str] = []

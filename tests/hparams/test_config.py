@@ -1,0 +1,170 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from docs import configuration
+from hparams import make_config, overrides
+from hparams.errors import UserError
+from hparams.facts import Facts
+from hparams.resolve import Choices, resolve
+from tests.conftest import ROOT
+from tputrain.actions import settings
+from tputrain.cli import parsing
+from training import schedules, stages
+
+pytestmark = pytest.mark.any_stack
+
+IMAGENET = Facts(1_256_144, 400, tuple(map(str, range(1000))), device="tpu", replicas=32)
+PHOTOS = Facts(800, 240, ("a", "b", "c"))
+
+
+def resolved(text="", facts=PHOTOS):
+    return resolve(Choices("auto", overrides.parse_pairs(text)), facts)
+
+
+def test_upstreams_command_line_gives_upstreams_values():
+    line = "--mode=train --model_name=efficientnetv2-s --dataset_cfg=Imagenet --model_dir=gs://b/m"
+    flags = parsing.parse(line.split()).request
+    config = resolve(settings.choices(flags), IMAGENET)
+    expected = overrides.parse_pairs(
+        "train.epochs=350,train.batch_size=4096,train.optimizer=rmsprop,train.lr_base=0.016,"
+        "train.lr_sched=exponential,train.lr_decay_epoch=2.4,train.lr_decay_factor=0.97,"
+        "train.lr_warmup_epoch=5,train.weight_decay=1e-5,train.label_smoothing=0.1,"
+        "train.ema_decay=0.9999,train.isize=300,train.stages=4,train.sched=true,eval.isize=384,"
+        "model.dropout_rate=0.2,model.survival_prob=0.8,model.bn_momentum=0.9,model.act_fn=silu,"
+        "model.bn_epsilon=0.001,data.ds_name=imagenet,data.augname=randaug,data.ram=10,"
+        "data.mixup_alpha=0,data.cutmix_alpha=0,data.ibase=128,runtime.iterations_per_loop=1000"
+    )
+    assert {key: overrides.get(config, key) for key in expected} == expected
+    assert flags.use_tpu and config.total_steps(IMAGENET.num_images) == 107_336
+    assert parsing.parse(["--mode", "eval"]).request.watch
+    assert parsing.parse(["--model_dir=x"]).request.dataset_cfg == "imagenet"
+
+
+def test_later_layers_win():
+    words = ["train", "--dataset_cfg=cifar10ft", "--model_name=efficientnetv2-m"]
+    words += ["--hparam_str=train.epochs=2,train.lr_base=0.5", "--sweeps=train.epochs=3"]
+    config = resolve(settings.choices(parsing.parse(words).request), PHOTOS)
+    assert (config.eval.isize, config.data.augname) == (480, "ft")  # The model's, the recipe's.
+    assert (config.train.lr_base, config.train.epochs) == (0.5, 3)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.train.epochs = 4
+
+
+def test_stages_are_upstreams():
+    found = stages.stages(make_config("efficientnetv2-m", "train.epochs=10"), 409_600)
+    assert [(stage.end, stage.config.train_size) for stage in found] == [
+        *((250, 192), (500, 256), (750, 320), (1000, 384))
+    ]
+    data = [stage.config.data for stage in found]
+    assert [d.ram for d in data] == pytest.approx([5, 8.33, 11.67, 15], abs=0.01)
+    assert [d.cutmix_alpha for d in data] == pytest.approx([0, 0.067, 0.133, 0.2], abs=0.001)
+
+
+@pytest.mark.parametrize("facts", [PHOTOS, IMAGENET, Facts(50_000, 32, ("a", "b"))])
+@pytest.mark.parametrize("epochs", [1, 6, 200])
+def test_auto_averages_forget_their_start_within_the_run(facts, epochs):
+    config = resolved(f"train.epochs={epochs}", facts)
+    steps = config.total_steps(facts.num_images)
+    assert max(config.model.bn_momentum, config.train.ema_decay) ** steps < 1e-3
+    assert config.train.lr_warmup_epoch < epochs / 2
+    assert config.train.batch_size % facts.replicas == 0
+    assert (config.model.model_name == "resnet9") == (facts.image_side == 32)
+
+
+def test_the_evaluation_batch_is_rounded_up_to_the_cores():
+    assert resolved("eval.batch_size=33", IMAGENET).eval.batch_size == 64
+
+
+def test_a_key_without_effect_is_warned_of(logged):
+    resolved("model.growth_rate=12,train.lr_decay_factor=0.5,train.seed=1")
+    resolved("train.stages=2,data.ibase=500,train.sched=false")
+    assert [message.split()[0] for message in logged] == [
+        *("model.growth_rate", "train.lr_decay_factor", "train.stages", "data.ibase")
+    ]
+
+
+def test_autos_stages_grow():
+    found = stages.stages(resolved("train.stages=4"), PHOTOS.num_images)
+    assert [stage.config.train_size for stage in found] == [80, 96, 112, 128]
+
+
+def test_auto_leaves_several_images_to_a_pass():
+    assert resolved("train.grad_accum_steps=32").train.batch_size == 4 * 32
+
+
+@pytest.mark.parametrize(
+    ("recipe", "augname", "family"),
+    [
+        ("auto", "randaug", "timm"),
+        ("auto", "effnetv1_", "legacy"),
+        ("flowersft", None, "finetune"),
+        ("imagenet", None, "timm"),
+    ],
+)
+def test_a_family_that_is_asked_for_replaces_that_of_the_weights(recipe, augname, family):
+    weights = {"model.model_name": "resnet18", "data.preprocessing": "timm"}
+    request = Choices(recipe, {"data.augname": augname} if augname else {}, weights)
+    assert resolve(request, PHOTOS).preprocessing == family
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train.batch_size=1000,train.epochs=1", "do not fill one batch"),
+        ("train.isize=0.01", "is a ratio"),
+        ("data.augname=randaugment", "Unknown data.augname"),
+        ("train.varsexp=(", "not a regular expression"),
+        ("model.data_format=channels_first", "CPU kernels"),
+        ("eval.best_metric=global_ap", "multi-label"),
+        ("train.isize=22400", r"must lie in \(0, 8192\]"),
+        ("train.isize=8000", "over the limit of 715,827,882 pixels"),
+        ("eval.batch_size=1000000", "Lower eval.isize or eval.batch_size"),
+        ("model.width_coefficient=1e6", "must lie in"),
+        ("model.model_name=resnet5", "Did you mean resnet"),
+    ],
+)
+def test_what_cannot_run_is_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        resolved(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["data.augname=RandAugment", "train.varsexp=(", "train.lr_min=9", "train.isize=8"]
+)
+def test_make_config_refuses_what_the_commands_refuse(text):
+    with pytest.raises(UserError) as by_command:
+        resolved(text)
+    with pytest.raises(UserError) as by_function:
+        make_config("resnet18", text)
+    assert str(by_function.value).split()[:2] == str(by_command.value).split()[:2]
+
+
+def test_make_config_warns_of_a_key_without_effect(logged):
+    make_config("resnet18", "model.growth_rate=12")
+    assert logged == ["model.growth_rate has no effect: resnet18 does not use it."]
+
+
+@pytest.mark.parametrize("side", [32, 240])
+def test_autos_rate_is_continuous_and_a_named_recipes_is_unchanged(side):
+    config = resolved("train.epochs=10,train.batch_size=8", Facts(800, side, ("a", "b")))
+    rates = schedules.learning_rate(config, 800, np.arange(1001)).numpy()
+    peak, warmup = config.train.lr_base * 8 / 256, config.train.lr_warmup_epoch * 100
+    assert rates.max() == pytest.approx(peak) and rates.argmax() == warmup
+    assert np.abs(np.diff(rates)).max() <= 1.001 * peak / warmup and rates[-1] < 1e-6 * peak
+    assert not make_config("resnet50", "", "imagenet21k").train.lr_decay_after_warmup
+
+
+@pytest.mark.parametrize(
+    ("epochs", "held_out", "count"), [(10, 200, 10), (5, 200, 6), (1, 200, 1), (10, 8000, 2)]
+)
+def test_auto_evaluates_ten_times_where_that_costs_under_a_tenth(epochs, held_out, count):
+    facts = Facts(800, 32, ("a", "b"), num_eval_images=held_out)
+    config = resolved(f"train.epochs={epochs}", facts)
+    assert len(stages.evaluation_steps(config, 800)) == count
+
+
+def test_the_configuration_page_is_current():
+    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
+    assert page == configuration.page(), "Run `make docs`."

@@ -1,0 +1,154 @@
+import codecs
+import dataclasses
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hparams import Config, overrides
+from hparams.errors import UserError
+from tputrain.actions import settings
+from tputrain.cli import parsing
+
+pytestmark = pytest.mark.any_stack
+
+WORDS = st.text("abcXYZ019_-./é", min_size=1).filter(lambda word: word.lower() != "none")
+SETTINGS = st.fixed_dictionaries(
+    {},
+    optional={
+        "train.lr_base": st.floats(0, 1e6),
+        "train.batch_size": st.integers(1, 10**6),
+        "data.flip": st.booleans(),
+        "train.varsexp": st.none() | st.sampled_from([".*(a|b){1,2}", "x=y", "[0-9]+", "1e3"]),
+        "data.class_names": st.lists(WORDS, min_size=2).map(tuple),
+    },
+)
+
+
+@given(SETTINGS, st.sampled_from([",", ", ", " ,,"]), st.sampled_from(["=", " = "]))
+def test_pairs_say_what_they_spell(settings, comma, equals):
+    spelt = {k: "|".join(v) if isinstance(v, tuple) else v for k, v in settings.items()}
+    text = comma.join(f"{key}{equals}{value}" for key, value in spelt.items())
+    assert overrides.parse_pairs(text + comma) == settings
+
+
+@given(SETTINGS, st.booleans())
+def test_a_config_survives_yaml(settings, flow):
+    config = overrides.apply(Config(), settings)
+    content = yaml.safe_dump(dataclasses.asdict(config), default_flow_style=flow)
+    assert overrides.apply(Config(), overrides.parse_yaml(content, "file")) == config
+
+
+@given(st.sampled_from(list(overrides.KEYS)), st.text() | st.text("0123456789.e-|,=[]'"))
+def test_any_value_is_typed_or_refused(key, value):
+    try:
+        result = overrides.parse_pairs(f"{key}={value}")[key]
+    except UserError as error:
+        assert str(error)
+    else:
+        spec = overrides.KEYS[key]
+        assert result is None or isinstance(result, tuple if spec.is_list else spec.kind)
+
+
+CLEAN = "train:\n  lr_base: 0.001\n  epochs: 6\ndata:\n  flip: false\n  class_names: [no, '007']\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+        ("# Café\n" + CLEAN).encode("cp1252"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("  ", "\t").encode(),
+        CLEAN.replace(": 6", ":\t6\t# six").encode(),
+        CLEAN.replace(" ", "\xa0").encode(),
+        f"---\n{CLEAN}---\n".encode(),
+        f"---\n# Mine\n{CLEAN}eval:\n...\n".encode(),
+        CLEAN.replace("0.001", "1e-3").replace("false", "Off").replace("'007'", "007").encode(),
+        b"train.lr_base: '0.001'\ntrain.epochs: 6.0\ndata: {flip: no, class_names: no|007}",
+        b'{"train": {"lr_base": 1E-3, "epochs": 6},\n'
+        b'\t"data": {"flip": false, "class_names": ["no", "007"]}}',
+    ],
+)
+def test_ordinary_spellings_of_yaml(content, tmp_path):
+    (tmp_path / "My.YML").write_bytes(content)
+    flags = parsing.parse(["train", f"--hparam_str={tmp_path}/My.YML"]).request
+    assert settings.user_overrides(flags) == {
+        "train.lr_base": 0.001,
+        "train.epochs": 6,
+        "data.flip": False,
+        "data.class_names": ("no", "007"),
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"train:\n  epochs: 1\ntrain:\n  seed: 2\n", "line 3 repeats 'train'"),
+        (b"train.seed: 1\n---\ntrain.seed: 2\n", "several documents"),
+        (b"- train\n", "sections"),
+        (b"train: {epochs: [", "not valid YAML"),
+        (b"train: !!python/object/apply:os.getcwd []", "not valid YAML"),
+    ],
+)
+def test_faulty_yaml(content, message):
+    with pytest.raises(UserError, match=message):
+        overrides.parse_yaml(content.decode(), "file")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("train.epoch=3", "Did you mean train.epochs"),
+        ("batch_size=3", "train.batch_size or eval.batch_size"),
+        ("train=3", "is a section"),
+        ("train.epochs", "KEY=VALUE"),
+        ("train.epochs=3,train.seed", "has no value"),
+        ("train.epochs=nan", "takes a number"),
+        ("train.batch_size=2.5", "a whole number"),
+        ("train.ema_decay=1", r"must lie in \[0, 1\)"),
+        ("train.optimizer=adamv", "Did you mean adam"),
+    ],
+)
+def test_faulty_pairs(text, message):
+    with pytest.raises(UserError, match=message):
+        overrides.parse_pairs(text)
+
+
+def nested_aliases(first, form):
+    """Ten levels, each of nine aliases of the level before."""
+    levels = [f"&a{i + 1} " + form % ", ".join([f"*a{i}"] * 9) for i in range(10)]
+    return f"data:\n  class_names: [&a0 {first}, {', '.join(levels)}]"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (nested_aliases("[x]", "[%s]"), "limit of 200,000 keys"),
+        (nested_aliases("[]", "[%s]"), "limit of 200,000 keys"),
+        (nested_aliases("{x: y}", "{<<: [%s]}"), "limit of 200,000 keys"),
+        (f"data.class_names: [&a {'x' * 10_001}{', *a' * 1000}]", "10,000,000 characters"),
+        ("train: &a {x: *a}", "inside its own anchor"),
+        ("train: &a {<<: *a}", "inside its own anchor"),
+        ("data.class_names: &a [*a]", "inside its own anchor"),
+        ("train: " + "{a: " * 50 + "}" * 50, "limit of 50 levels"),
+        ("- " * 5000, "limit of 50 levels"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_yaml_past_a_limit_is_refused(text, message):
+    with pytest.raises(UserError, match=message):
+        overrides.parse_yaml(text, "file")
+
+
+def test_anchors_and_merges_work():
+    text = "train: &both {<<: {isize: 1, batch_size: 8}, isize: &side 64}\n"
+    text += "eval: {<<: *both, batch_size: 4}\ndata.ibase: *side"
+    assert overrides.parse_yaml(text, "file") == {
+        **{"train.isize": 64, "train.batch_size": 8},
+        **{"eval.isize": 64, "eval.batch_size": 4, "data.ibase": 64},
+    }

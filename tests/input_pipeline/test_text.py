@@ -1,0 +1,87 @@
+import zipfile
+
+import numpy as np
+import pytest
+
+from hparams.errors import UserError
+from input_pipeline.text import read_text
+from tests.conftest import tputrain
+from tests.tputrain.data.converting import make, picture
+from tputrain.actions import settings
+from tputrain.cli import parsing
+
+pytestmark = pytest.mark.any_stack
+
+NAMES = {"shift_jis": ["犬", "猫"], "windows-1251": ["кошка", "собака"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("stated", [None, "ascii"])
+def test_unicode_is_read_in_silence(tmp_path, logged, encoding, stated):
+    text = "猫\ncafé"
+    (tmp_path / "a").write_bytes(text.encode(encoding))
+    assert read_text(str(tmp_path / "a"), stated) == text and not logged
+
+
+@pytest.mark.parametrize(
+    "content, encoding, message",
+    [
+        ("ネコ、イヌ".encode("shift_jis"), None, "not utf-8 or windows-1252 text.*--encoding"),
+        ("café".encode("cp1252"), "shift_jis", "not shift_jis or utf-8 text"),
+        ("cat".encode("utf-16-le"), None, "not plain text.*--encoding"),
+        (b"cat", "klingon", "not known"),
+        (b"cat", "base64", "not known"),
+    ],
+)
+def test_what_cannot_be_decoded_is_refused(tmp_path, content, encoding, message):
+    (tmp_path / "a").write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read_text(str(tmp_path / "a"), encoding)
+
+
+def in_names(folder, names):
+    (folder / "names.txt").write_bytes(b"\n".join(names))
+    return {"input": make(folder / "in", "0/a.jpg", "1/b.jpg"), "class_names": folder / "names.txt"}
+
+
+def in_labels(folder, names):
+    (folder / "labels.csv").write_bytes(b"a.jpg,%s\nb.jpg,%s" % tuple(names))
+    return {"input": make(folder / "in", "a.jpg", "b.jpg"), "labels": folder / "labels.csv"}
+
+
+def in_array(folder, names):
+    np.savez(folder / "a.npz", x=np.zeros((2, 5, 5), np.uint8), y=names)
+    return {"input": folder / "a.npz"}
+
+
+def in_zip(folder, names):
+    stand_ins = {letter * len(name): name for letter, name in zip("XY", names, strict=True)}
+    with zipfile.ZipFile(path := folder / "a.zip", "w") as archive:
+        for stand_in in stand_ins:
+            archive.writestr(f"{stand_in}/a.jpg", picture(stand_in))
+    for stand_in, name in stand_ins.items():
+        path.write_bytes(path.read_bytes().replace(f"{stand_in}/a".encode(), name + b"/a"))
+    return {"input": path}
+
+
+@pytest.mark.parametrize("encoding", NAMES)
+@pytest.mark.parametrize("place", [in_names, in_labels, in_array, in_zip])
+def test_convert_shows_a_guess_and_takes_an_encoding(tmp_path, encoding, place):
+    names = [name.encode(encoding) for name in NAMES[encoding]]
+    flags = place(tmp_path, names) | {"split": 100}
+    guessed = tputrain("convert", data_dir=tmp_path / "guessed", **flags)
+    assert "--encoding" in guessed.err and f"'{guessed.json['classes'][0]}" in guessed.err
+    stated = tputrain("convert", data_dir=tmp_path / "stated", encoding=encoding, **flags)
+    assert stated.json["classes"] == NAMES[encoding] and "--encoding" not in stated.err
+
+
+@pytest.mark.parametrize(
+    "command", ["inspect", "train", "eval", "export", "preflight", "benchmark", "job"]
+)
+@pytest.mark.parametrize(
+    "flag, text", [("class_names", "犬\n猫"), ("hparam_str", "data:\n  class_names: [犬, 猫]")]
+)
+def test_other_commands_take_an_encoding(tmp_path, command, flag, text):
+    (tmp_path / "a.yaml").write_bytes(text.encode("shift_jis"))
+    flags = parsing.parse([command, f"--{flag}={tmp_path}/a.yaml", "--encoding=Shift-JIS"]).request
+    assert list(settings.user_overrides(flags)["data.class_names"]) == ["犬", "猫"]

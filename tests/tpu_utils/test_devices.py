@@ -1,0 +1,195 @@
+"""Which hardware and engine a machine and its flags lead to."""
+
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import types
+
+import pytest
+
+from hparams.errors import UserError
+from tests.conftest import HAS_ESTIMATOR, ROOT
+from tpu_utils import devices
+
+PCI = {"v3": "0x0027", "v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f"}
+PJRT, LIBRARY = "NEXT_PLUGGABLE_DEVICE_USE_C_API", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
+
+
+def tf_config(job="worker", index=0, **cluster):
+    cluster = cluster or {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}
+    return json.dumps({"cluster": cluster, "task": {"type": job, "index": index}})
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Describes a machine to `devices`: its files, packages and environment."""
+
+    def describe(pci=None, gpus=0, tensorflow="tensorflow==2.15.1", libtpu=False, **env):
+        # Google's network card is on the bus of every VM.
+        for slot, device in enumerate(["0x0042", *filter(None, [PCI.get(pci, pci)])]):
+            folder = tmp_path / "sys/bus/pci/devices" / f"0000:00:0{slot}.0"
+            folder.mkdir(parents=True)
+            (folder / "vendor").write_text("0x1ae0\n")
+            (folder / "device").write_text(f"{device}\n")
+        for name in [*(f"dev/nvidia{i}" for i in range(gpus)), "dev/nvidiactl", "lib/libtpu.so"]:
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).touch()
+        (tmp_path / "libtpu.so").touch()
+        package = importlib.machinery.ModuleSpec("libtpu", None)
+        package.submodule_search_locations = [str(tmp_path)]
+        specs = {"tensorflow_estimator": object(), "libtpu": package if libtpu else None}
+
+        def version(name):
+            if not tensorflow.startswith(f"{name}=="):
+                raise importlib.metadata.PackageNotFoundError(name)
+            return tensorflow.partition("==")[2]
+
+        space = types.SimpleNamespace
+        missing = importlib.metadata.PackageNotFoundError
+        metadata = space(version=version, PackageNotFoundError=missing)
+        packages = space(metadata=metadata, util=space(find_spec=specs.get))
+        monkeypatch.setattr(devices, "importlib", packages)
+        monkeypatch.setattr(devices, "_ROOT", tmp_path)
+        monkeypatch.setattr(devices, "os", space(environ=env, path=os.path))
+        return env
+
+    return describe
+
+
+def test_finding_loads_no_tensorflow_and_sees_the_installed_one():
+    code = (
+        "import sys; from tpu_utils import devices; "
+        "print(devices.find().engine, 'tensorflow' in sys.modules)"
+    )
+    out = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    assert out.split() == ["estimator" if HAS_ESTIMATOR else "strategy", "False"]
+
+
+@pytest.mark.parametrize(
+    ("described", "tpu"),
+    [
+        ({}, None),
+        ({"pci": "v3"}, "local"),
+        ({"pci": "v4", "tensorflow": "tensorflow-cpu==2.15.1"}, "local"),
+        ({"pci": "v4", "TPU_NAME": "my-pod"}, "my-pod"),
+        ({"gpus": 2, "CUDA_VISIBLE_DEVICES": ""}, None),
+        ({"gpus": 2, "CUDA_VISIBLE_DEVICES": "-1"}, None),
+        ({"TF_CONFIG": "{}", "TPU_NAME": ""}, None),
+    ],
+)
+def test_auto_takes_the_estimator_where_it_suits(machine, described, tpu):
+    machine(**described)
+    assert (devices.find().engine, devices.find().tpu) == ("estimator", tpu)
+    assert devices.find("strategy").engine == "strategy"
+
+
+@pytest.mark.parametrize(
+    ("described", "reason"),
+    [
+        ({"pci": "v5e"}, "this is a TPU v5e"),
+        ({"pci": "v5p"}, "this is a TPU v5p"),
+        ({"pci": "v6e", "TPU_NAME": "my-pod"}, "this is a TPU v6e"),
+        ({"pci": "v4", PJRT: "true"}, "runs PJRT"),
+        ({"tensorflow": "tensorflow==2.16.1"}, "ended with TensorFlow 2.15"),
+        ({"tensorflow": "tensorflow-cpu==2.22.0rc1"}, "ended with TensorFlow 2.15"),
+        ({"tensorflow": "tensorflow-tpu==2.19.1"}, "ended with TensorFlow 2.15"),
+        ({"gpus": 4, "CUDA_VISIBLE_DEVICES": "0,3"}, "2 are visible"),
+        ({"TF_CONFIG": tf_config()}, "TF_CONFIG"),
+    ],
+)
+def test_the_estimator_is_refused_where_it_cannot_run(machine, described, reason):
+    machine(**described)
+    assert devices.find().engine == "strategy"
+    with pytest.raises(UserError, match=f"{reason}.*Use --engine=strategy"):
+        devices.find("estimator")
+
+
+def test_one_gpu_suits_either_engine(machine):
+    machine(gpus=1)
+    assert (devices.find().engine, devices.find("estimator").engine) == ("strategy", "estimator")
+
+
+@pytest.mark.parametrize(
+    ("described", "flags", "message"),
+    [
+        ({}, {"use_tpu": True}, "--use_tpu asks for a TPU, but none is attached"),
+        ({}, {"tpu": "local"}, "--tpu=local asks for a TPU"),
+        ({"TPU_NAME": "local"}, {}, "TPU_NAME=local asks for a TPU"),
+        ({}, {"use_tpu": False, "tpu": "my-pod"}, "contradicts"),
+        ({"pci": "0x0076"}, {}, "TPU7x"),
+        ({"pci": "v4", "TPU_ACCELERATOR_TYPE": "v4-32"}, {}, "one host of a TPU pod"),
+        ({"pci": "v5e", "TPU_WORKER_HOSTNAMES": "a,b"}, {}, "--tpu=NAME"),
+        ({"pci": "v4", "TF_CONFIG": tf_config()}, {}, "Unset TF_CONFIG"),
+    ],
+)
+def test_a_tpu_that_cannot_be_had_is_an_error(machine, described, flags, message):
+    machine(**described)
+    with pytest.raises(UserError, match=message):
+        devices.find(**flags)
+
+
+@pytest.mark.parametrize(
+    ("described", "flags", "added"),
+    [
+        ({}, {}, {}),
+        ({"pci": "v4"}, {}, {}),
+        ({"pci": "v4"}, {"tpu": "my-pod"}, {"TPU_LOAD_LIBRARY": "0"}),
+        ({"pci": "v5e"}, {"use_tpu": False}, {"TPU_LOAD_LIBRARY": "0"}),
+        ({"pci": "v5e"}, {}, {PJRT: "true", LIBRARY: "ROOT/lib/libtpu.so"}),
+        (
+            {"pci": "v4", "tensorflow": "tensorflow-tpu==2.19.1", "libtpu": True},
+            {},
+            {PJRT: "true", LIBRARY: "ROOT/libtpu.so"},
+        ),
+    ],
+)
+def test_the_runtimes_environment_is_set(machine, tmp_path, described, flags, added):
+    env = machine(**described)
+    placement = devices.find(**flags)
+    assert not env  # Finding a device changes nothing.
+    devices.prepare(placement)
+    assert {name: value.replace(str(tmp_path), "ROOT") for name, value in env.items()} == added
+
+
+def test_the_users_library_is_kept(machine):
+    env = machine(pci="v6e", **{LIBRARY: "/opt/libtpu.so"})
+    devices.prepare(devices.find())
+    assert env == {PJRT: "true", LIBRARY: "/opt/libtpu.so"}
+
+
+@pytest.mark.parametrize(
+    ("config", "workers", "is_chief"),
+    [
+        (tf_config(), 2, True),
+        (tf_config(index=1), 2, False),
+        (tf_config(chief=["a:1"], worker=["b:1", "c:1"]), 3, False),
+        (tf_config("chief", chief=["a:1"], worker=["b:1"]), 2, True),
+    ],
+)
+def test_a_cluster_has_one_chief(machine, config, workers, is_chief):
+    machine(TF_CONFIG=config)
+    assert (devices.find().workers, devices.find().is_chief) == (workers, is_chief)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        "{'cluster': 1}",
+        "[]",
+        '{"cluster": {"worker": ["a:1"]}}',
+        tf_config(index=2),
+        tf_config("chief"),
+        tf_config(worker="a:1"),
+        tf_config(worker=["a", "b"]),
+        tf_config(worker=["a:1"], ps=["b:1"]),
+        tf_config("chief", chief=["a:1", "b:1"]),
+    ],
+)
+def test_a_wrong_tf_config_is_explained(machine, config):
+    machine(TF_CONFIG=config)
+    with pytest.raises(UserError, match="(?s)TF_CONFIG is not.*write it like"):
+        devices.find()

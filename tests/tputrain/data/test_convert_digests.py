@@ -1,0 +1,60 @@
+import hashlib
+import json
+import os
+
+import numpy as np
+import pytest
+
+from input_pipeline import manifest
+from tests.tputrain.data.converting import class_folders, contents, records
+from tputrain.api.requests import Convert
+from tputrain.data.convert.steps import convert
+
+pytestmark = pytest.mark.any_stack
+
+
+def digests(data):
+    """Each record's, by its name."""
+    content = (data / manifest.read(str(data)).digests.name).read_bytes()
+    stored = [content[at : at + 8] for at in range(0, len(content), 8)]
+    return dict(zip(records(data), stored, strict=True))
+
+
+@pytest.mark.parametrize("max_side", [None, 6])
+def test_each_record_has_its_source_file_s_digest(tmp_path, max_side):
+    source, data = tmp_path / "photos", tmp_path / "data"
+    convert(class_folders(source, a=20, b=20), str(data), Convert(max_side=max_side))
+    assert manifest.read(str(data)).digests.kind == "file"
+    for name, digest in digests(data).items():
+        assert digest == hashlib.sha256((source / name).read_bytes()).digest()[:8]
+
+
+def test_an_array_s_digest_is_of_its_values_as_they_came(tmp_path):
+    pixels = np.random.default_rng(0).random((20, 5, 6, 3))
+    np.savez(tmp_path / "a.npz", x=pixels, y=np.arange(20) % 2)
+    convert(str(tmp_path / "a.npz"), str(tmp_path / "data"), Convert(pixel_range="0,0.5"))
+    assert manifest.read(str(tmp_path / "data")).digests.kind == "array"
+    assert digests(tmp_path / "data") == {
+        f"a.npz/x[{i}]": hashlib.sha256(image).digest()[:8] for i, image in enumerate(pixels)
+    }
+
+
+@pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_bytes(bytes(80))])
+def test_repeating_convert_mends_the_digests(tmp_path, damage):
+    source, data = class_folders(tmp_path / "photos", a=5, b=5), tmp_path / "data"
+    convert(source, str(data))
+    whole = contents(data)
+    damage(data / "digests.bin")
+    assert not convert(source, str(data)).already_done
+    assert contents(data) == whole
+
+
+def test_a_folder_of_version_1_opens_and_is_whole(tmp_path):
+    source, data = class_folders(tmp_path / "photos", a=5, b=5), tmp_path / "data"
+    convert(source, str(data))
+    written = json.loads((data / "manifest.json").read_text())
+    del written["digests"], written["pixel_range"]
+    (data / "manifest.json").write_text(json.dumps(written | {"format_version": 1}))
+    (data / "digests.bin").unlink()
+    assert convert(source, str(data)).already_done
+    assert manifest.read(str(data)).digests is None

@@ -1,0 +1,148 @@
+"""Kills, full disks, damage and buckets: nothing looks whole that is not, and a rerun mends it."""
+
+import fcntl
+import os
+import random
+import resource
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from hparams.errors import Failure, UserError
+from tests.cloud_storage import gcs, s3  # noqa: F401
+from tests.conftest import ROOT, start, tputrain
+from tests.tputrain.data.converting import class_folders, contents, picture, records
+from tputrain.api.requests import Convert
+from tputrain.data.convert import shards
+from tputrain.data.convert.steps import convert
+
+pytestmark = pytest.mark.any_stack
+
+
+@pytest.fixture
+def source(tmp_path):
+    return class_folders(tmp_path / "photos", a=20, b=20)
+
+
+@pytest.fixture
+def clean(source, tmp_path):
+    convert(source, str(tmp_path / "clean"))
+    return contents(tmp_path / "clean")
+
+
+@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
+def test_sigkill_at_random_moments(tmp_path, kills):
+    source = class_folders(tmp_path / "photos", size=(96, 96), a=100, b=100)
+    flags = {"num_shards": 32, "max_side": 64}
+    convert(source, str(tmp_path / "clean"), Convert(**flags))
+    clean, rng, unfinished = contents(tmp_path / "clean"), random.Random(1), 0
+    for attempt in range(kills):
+        data = tmp_path / f"data{attempt}"
+        process = start("convert", input=source, data_dir=data, **flags)
+        entries = rng.randrange(len(clean))  # Progress, not the clock, picks the moment.
+        while process.poll() is None and not (data.exists() and len(os.listdir(data)) >= entries):
+            time.sleep(0.001)
+        process.send_signal(signal.SIGKILL)
+        process.communicate()
+        left = {name: value for name, value in contents(data).items() if name[0] != "."}
+        assert left.items() <= clean.items()
+        assert "manifest.json" not in left or left == clean
+        unfinished += left != clean
+        convert(source, str(data), Convert(**flags))
+        assert contents(data) == clean
+        assert "manifest.json" in left or sorted(os.listdir(data)) == sorted(clean)
+    assert unfinished >= kills // 2
+
+
+def test_a_full_disk_leaves_no_manifest(source, clean, tmp_path):
+    data = tmp_path / "data"
+    full = subprocess.run(
+        [
+            sys.executable,
+            "-B",
+            ROOT / "main.py",
+            "convert",
+            f"--input={source}",
+            f"--data_dir={data}",
+        ],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)),
+        capture_output=True,
+        text=True,
+    )
+    assert full.returncode == 1 and "disk is full" in full.stderr and "Traceback" not in full.stderr
+    assert "manifest.json" not in os.listdir(data) and contents(data).items() < clean.items()
+    convert(source, str(data))
+    assert contents(data) == clean
+
+
+def test_a_rerun_mends_a_damaged_result(source, clean, tmp_path):
+    data = tmp_path / "clean"
+    for name, content in (("train-00003-of-00008", b"x"), ("manifest.json", b"[")):
+        (data / name).write_bytes(content + clean[name][1:-1])
+        assert not convert(source, str(data)).already_done
+        assert contents(data) == clean
+
+
+def test_a_second_writer_is_refused(source, tmp_path):
+    (tmp_path / "data").mkdir()
+    held = os.open(tmp_path / "data", os.O_RDONLY)
+    fcntl.flock(held, fcntl.LOCK_EX)
+    assert "Another convert" in tputrain("convert", input=source, data_dir=tmp_path / "data").error
+    os.close(held)
+
+
+def test_an_image_that_changes_midway_stops_the_run(source, tmp_path, monkeypatch):
+    def edit_then_deal(*arguments, deal=shards.deal):
+        (tmp_path / "photos/a/0.jpg").write_bytes(picture("edited"))
+        return deal(*arguments)
+
+    monkeypatch.setattr(shards, "deal", edit_then_deal)
+    with pytest.raises(UserError, match="a/0.jpg changed"):
+        convert(source, str(tmp_path / "data"))
+    assert not (tmp_path / "data/manifest.json").exists()
+
+
+def test_an_upload_goes_on_where_it_stopped(source, clean, gcs):  # noqa: F811
+    gcs.fail("validation-00000", status=400)
+    with pytest.raises(Failure, match="again"):
+        convert(source, gcs.url("data"))
+    arrived = set(gcs.names("data")) - {"convert.json"}
+    assert arrived and "manifest.json" not in arrived
+    gcs.fail("validation-00000", status=503)
+    convert(source, gcs.url("data"))
+    assert gcs.objects == {f"data/{name}": content for name, content in clean.items()}
+    assert all(gcs.written.count(f"data/{name}") == 1 for name in arrived)
+    assert gcs.written[-1] == "data/manifest.json"
+    assert convert(source, gcs.url("data")).already_done
+
+
+def test_a_bucket_folder_that_is_taken_or_read_only_is_refused(source, gcs):  # noqa: F811
+    gcs.put("data/theirs", b"x")
+    assert "holds theirs" in tputrain("convert", input=source, data_dir=gcs.url("data")).error
+    gcs.access = "read"
+    assert gcs.bucket in tputrain("convert", input=source, data_dir=gcs.url("new")).error
+    assert gcs.objects == {"data/theirs": b"x"}
+
+
+def test_input_and_labels_may_be_in_a_bucket(tmp_path, gcs):  # noqa: F811
+    for name in ("a.jpg", "more/b.jpg", "._a.jpg"):
+        gcs.put(f"photos/{name}", picture(name))
+    gcs.put("labels.csv", b"a.jpg,cat\nb.jpg,dog\n")
+    convert(
+        gcs.url("photos"),
+        str(tmp_path / "data"),
+        Convert(labels=gcs.url("labels.csv"), split="100"),
+    )
+    assert {name: (r.classes, r.image) for name, r in records(tmp_path / "data").items()} == {
+        "a.jpg": (["cat"], picture("a.jpg")),
+        "more/b.jpg": (["dog"], picture("more/b.jpg")),
+    }
+
+
+def test_upload_to_s3(source, clean, s3):  # noqa: F811
+    convert(source, s3.url("data"))
+    assert s3.objects == {f"data/{name}": content for name, content in clean.items()}
+    assert convert(source, s3.url("data")).already_done

@@ -1,0 +1,143 @@
+"""`inspect`, the audit behind it and `preflight`, and the preview."""
+
+import collections
+import io
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import main
+from hparams.resolve import Choices
+from input_pipeline.sources import findings
+from tests import shards
+from tests.conftest import tputrain
+from tests.input_pipeline.test_decode import bmp
+from tpu_utils.runtime import Device
+from tputrain.data import preview
+from tputrain.data.audit import audit
+from training import planning
+
+pytestmark = pytest.mark.any_stack
+
+MIXED = np.random.default_rng(0).integers(0, 3, 90).tolist()
+
+
+def problems(folder, settings="", sample=False):
+    found = audit(shards.config(folder, settings), sample=sample).problems
+    return {problem.kind: f"{problem.severity}: {problem.message}" for problem in found}
+
+
+def test_counts_and_sizes_by_split_and_class(tmp_path, capsys):
+    shards.converted(tmp_path, train=[[0, 1, 2], [2, 2]], validation=[[2, 1, 0]], test=[[0, 1, 2]])
+    report = tputrain("inspect", data_dir=tmp_path).json
+    assert (report["classes"], report["problems"]) == (["a", "b", "c"], [])
+    assert report["splits"] == {"train": 5, "validation": 3, "test": 3}
+    train = report["details"]["train"]
+    assert train["class_counts"] == [1, 1, 3]
+    assert (train["widths"], train["heights"]) == ([12] * 3, [8] * 3)
+    assert main.main(["inspect", f"--data_dir={tmp_path}"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert ["train", "5", "2", "12", "8"] in lines and ["c", "3", "1", "1"] in lines
+    assert "does not exist" in tputrain("inspect", data_dir=tmp_path / "gone").error
+
+
+@pytest.mark.parametrize("mode", ["whole", "sample", "sample of much"])
+def test_every_kind_of_problem_is_found(tmp_path, mode, monkeypatch):
+    if mode == "sample of much":
+        monkeypatch.setattr(findings, "_QUICK_BYTES", 0)
+    train = shards.rows(sorted(MIXED))
+    train[7]["image"] = train[7]["image"][:-40]
+    shards.write(tmp_path / "train-0-of-2", train)
+    shards.write(tmp_path / "val-0-of-1", [train[3], *shards.rows([1, 2, 3, 9], seed=100)])
+    assert problems(tmp_path, "data.num_classes=4", mode != "whole") == {
+        "damage": f"error: {tmp_path}/train-1-of-2 is missing.",
+        "undecodable": f"error: {tmp_path}/train-0-of-2 has images that do not decode as JPEG, "
+        "PNG, GIF or BMP of at most 130,000,000 pixels, in these records: 7.",
+        "label": f"error: Record 4 of {tmp_path}/val-0-of-1 has the label 9, but the labels of 4 "
+        "classes must be 0 to 3.",
+        "empty_class": "warning: The train split has no image of 1 of the classes: 3.",
+        "sorted": "warning: The train split is sorted by class: the label changes 2 times in 90 "
+        "records, and would about 59 times if they were shuffled.",
+        "duplicate": "warning: The train and validation splits have 1 of their images in common, "
+        f"such as record 3 of {tmp_path}/train-0-of-2 and record 0 of {tmp_path}/val-0-of-1.",
+    }
+
+
+def test_a_bmp_that_only_pillow_decodes(tmp_path):
+    rows, plain = shards.rows([0, 1, 0]), shards.picture(0, format="BMP")
+    run_length = bmp(8, np.uint8([[2, 7, 0, 1]]), 2, palette=bytes(1024), compression=1)
+    assert Image.open(io.BytesIO(run_length)).getpixel((1, 0)) == 7
+    rows[1]["image"], rows[2]["image"] = plain, run_length
+    shards.write(tmp_path / "train-0", rows)
+    assert problems(tmp_path)["undecodable"].endswith("in these records: 2.")
+
+
+def test_a_setting_for_another_kind_of_data_is_warned_of(tmp_path, logged):
+    shards.converted(tmp_path, train=[[0, 1, 2]])
+    shards.opened(tmp_path, "data.splits.train.tfds_split=train[:10%]")
+    assert "data.splits.train.tfds_split has no effect on this kind of data." in logged
+
+
+def test_a_class_to_a_file_is_sorted_but_a_rare_class_is_not(tmp_path):
+    shards.converted(tmp_path / "by file", train=[[label] * 20 for label in range(3)])
+    assert "sorted" in problems(tmp_path / "by file", sample=True)
+    shards.converted(tmp_path / "rare", train=[([0] * 29 + [1, 2]) * 6], validation=[[0, 1, 2]])
+    assert problems(tmp_path / "rare") == {}
+
+
+def test_shards_are_compared_with_the_manifest(tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "_QUICK_BYTES", 0)
+    offsets = shards.converted(tmp_path, train=[[0, 1, 2]] * 18, validation=[[0, 1, 2]])
+    unsampled = tmp_path / "train-00001-of-00018"
+    whole = unsampled.read_bytes()
+    shards.cut(unsampled, offsets[unsampled.name][2])
+    assert f"{unsampled} has {unsampled.stat().st_size} bytes, but the manifest says" in (
+        problems(tmp_path, sample=True).pop("damage")
+    )
+    first, second = offsets[unsampled.name][1:3]  # Sound records in another order.
+    unsampled.write_bytes(whole[first:second] + whole[:first] + whole[second:])
+    assert problems(tmp_path, sample=True) == {}
+    assert list(problems(tmp_path)) == ["checksum"]
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """Each class is one pure colour, so that an image shows what it was mixed from."""
+    records = []
+    for label in MIXED:
+        file = io.BytesIO()
+        Image.new("RGB", (40, 30), ("red", "lime", "blue")[label]).save(file, "PNG")
+        records.append({"image": file.getvalue(), "label": label})
+    shards.write(tmp_path / "data/train.tfrecord", records)
+    return tmp_path / "data"
+
+
+def test_the_previews_labels_have_the_shares_that_its_pixels_show(colours):
+    user = {"data.data_dir": str(colours), "data.augname": None, "train.batch_size": 12}
+    user |= {"data.mixup_alpha": 1.0, "data.cutmix_alpha": 1.0}
+    run = planning.make(Choices(user=user), Device("strategy"))
+    tiles = preview.first_tiles(run.config, run.source, 1)
+    assert len(tiles) == 32
+    for tile in tiles:
+        stated = np.zeros(3)
+        for share, [label] in tile.shares:
+            stated[label] += share
+        np.testing.assert_allclose(tile.pixels.mean((0, 1)) / 255, stated, atol=0.003)
+    kinds = collections.Counter(
+        (len(tile.shares), len(np.unique(tile.pixels.reshape(-1, 3), axis=0))) for tile in tiles
+    )
+    assert set(kinds) == {(1, 1), (2, 1), (2, 2)}  # Pure, blended, and with a box pasted in.
+    mixed = preview.Tile(tiles[0].pixels, [(0.704, [2]), (0.296, [0, 1])])
+    assert preview.caption(mixed, "abc") == ["70% c (2)", "30% a (0), b (1)"]
+
+
+def test_the_preview_is_drawn_whatever_the_names(colours, tmp_path):
+    (tmp_path / "names.json").write_text(json.dumps(["猫", "two\nlines", "long " * 400]))
+    flags = {"data_dir": colours, "class_names": tmp_path / "names.json", "tpu_type": "v4-8"}
+    outcome = tputrain("inspect", preview=tmp_path / "new/grid.png", **flags)
+    page = Image.open(outcome.json["preview"])
+    assert "mixup" in outcome.err and page.format == "PNG"
+    assert {(255, 255, 255), (0, 0, 0)} < {colour for _, colour in page.getcolors(2**24)}
+    assert ".png file" in tputrain("inspect", preview=tmp_path / "names.json", **flags).error

@@ -1,0 +1,317 @@
+import collections
+import csv
+import io
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hparams.errors import UserError
+from input_pipeline import manifest
+from tests.tputrain.data.converting import make, records
+from tputrain.api.requests import Convert
+from tputrain.data import class_names
+from tputrain.data.convert import label_file
+from tputrain.data.convert.classes import as_number, number
+from tputrain.data.convert.steps import convert
+from tputrain.data.files import File
+
+pytestmark = pytest.mark.any_stack
+
+NAMES = ("a.jpg", "b.jpg", "sub/c é.png")
+
+
+@pytest.fixture(scope="module")
+def listing(tmp_path_factory):
+    path = tmp_path_factory.mktemp("labels") / "labels.csv"
+
+    def read(content, names=NAMES, class_names=()):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        images = [File(name, 0, 0, io.BytesIO) for name in names]
+        return label_file.read(str(path), images, class_names)
+
+    return read
+
+
+def labels(listing):
+    return {example.file.name: list(example.labels) for example in listing.examples}
+
+
+@given(
+    delimiter=st.sampled_from(",;\t"),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    title=st.sampled_from([[], [["Labels"]], [["Survey, June", "", ""], ["Class", "2024"], []]]),
+    case=st.sampled_from([str.lower, str.upper, str.title]),
+    prefix=st.sampled_from(["", "./", "C:\\Users\\Zoë\\photos\\", "/home/me/"]),
+    columns=st.permutations(range(3)),
+    blank=st.integers(0, 4),
+    padding=st.sampled_from(["", " "]),
+    decimal=st.sampled_from(".,"),
+    classes=st.lists(
+        st.sampled_from(["chat é", 'a "b"', "x, y", "=1+1", "7"]), min_size=3, max_size=3
+    ),
+)
+def test_every_spelling_of_a_table_means_the_same(
+    listing,
+    delimiter,
+    newline,
+    encoding,
+    quoting,
+    title,
+    case,
+    prefix,
+    columns,
+    blank,
+    padding,
+    decimal,
+    classes,
+):
+    paths = [prefix + (name.replace("/", "\\") if "\\" in prefix else name) for name in NAMES]
+    rows = [[case(header) for header in ("file name", "label", "weight")]]
+    rows += [[path, name, f"0{decimal}5"] for path, name in zip(paths, classes, strict=True)]
+    rows = [[padding + row[column] + padding for column in columns] for row in rows]
+    rows.insert(blank, ["", "", ""])
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator=newline, quoting=quoting).writerows(
+        title + rows
+    )
+    found = listing(text.getvalue().encode(encoding))
+    assert labels(found) == {name: [label] for name, label in zip(NAMES, classes, strict=True)}
+    assert [example.weight for example in found.examples] == [0.5] * 3 and not found.skipped
+
+
+@given(st.lists(st.sampled_from([*NAMES, *',;\t"\n |[]', "label", "weight", "split", "x", "1"])))
+def test_any_text_gives_labels_or_a_message(listing, pieces):
+    try:
+        found = listing("".join(pieces))
+    except UserError as error:
+        assert "labels.csv" in str(error)
+    else:
+        assert set(labels(found)) | {entry.path for entry in found.skipped} >= set(NAMES)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a.jpg,x\nb.jpg,y",
+        "a.jpg x\nb.jpg y",
+        "Bild;Art\nA.JPG;x\nB.JPG;y",
+        "id,breed\na,x\nb,y",
+        ",image,notes,class\n0,a.jpg,fine,x\n1,b.jpg,,y",
+        ",filename,species\n7,a.jpg,x\n3,b.jpg,y",
+        "file,species,split\na.jpg,x,train\nb.jpg,y,test",
+        "file,group\na.jpg,x\nb.jpg,y",
+        "file,class_id,class_name\na.jpg,4,x\nb.jpg,2,y",
+        "filename, x, y\na.jpg, 1, 0\nb.jpg,,1.0\nTotal,12,7",
+        "file,label\na.jpg,x;\nb.jpg,[y]",
+        'file,label,notes\na.jpg,x,"two\nlines"\nb.jpg,y,',
+        "file,label\na.jpg,x\nfile,label\nb.jpg,y\nb.jpg,y",
+    ],
+)
+def test_other_shapes(listing, text):
+    assert labels(listing(text)) == {"a.jpg": ["x"], "b.jpg": ["y"]}
+
+
+@pytest.mark.parametrize("cell", ["1500.5", "1,500.5", "1.500,5", "1\xa0500,5", "1.5005E+03"])
+def test_spellings_of_a_weight(listing, cell):
+    assert listing(f"file;label;weight\na.jpg;x;{cell}").examples[0].weight == 1500.5
+
+
+def test_spellings_of_an_id():
+    cells = ("30", "030", "30.0", "3.000000000000000000e+01", "3.5", "3e1")
+    assert [as_number(cell) for cell in cells] == [30, 30, 30, 30, None, None]
+
+
+@pytest.mark.parametrize("header", [",id", "id,image_id", "ID,image"])
+def test_row_numbers_are_not_taken_for_numbered_files(listing, header):
+    found = listing(f"{header},label\n0,1,x\n1,0,y", names=["0.jpg", "1.jpg"])
+    assert labels(found) == {"0.jpg": ["y"], "1.jpg": ["x"]}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,label_0,label_1,label_2\na.jpg,0,0,1\nb.jpg,1,0,0",
+        'file,label\na.jpg,"[0, 0, 1]"\nb.jpg,"[1, 0, 0]"',
+        "file,label\na.jpg,[0. 0. 1.]\nb.jpg,[1. 0. 0.]",
+        "file,label\na.jpg,0 0 1\nb.jpg,1 0 0",
+        "file;label\na.jpg;2,0\nb.jpg;0,0",
+    ],
+)
+def test_one_hot_rows_and_decimal_commas_give_ids(listing, text):
+    assert labels(listing(text)) == {"a.jpg": ["2"], "b.jpg": ["0"]}
+
+
+@pytest.mark.parametrize(
+    "text, warning",
+    [
+        ("file,tags\na.jpg,clear primary\nb.jpg,clear", "'clear primary' is taken as one class"),
+        ("file,label,dataset\na.jpg,x,train\nb.jpg,y,test", "names splits in dataset"),
+        ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "line 2: the label 0,5 is taken as two classes"),
+    ],
+)
+def test_what_may_be_meant_otherwise_is_warned_of(listing, logged, text, warning):
+    listing(text)
+    assert any(warning in message for message in logged)
+
+
+@pytest.mark.parametrize(
+    "text, class_names, expected",
+    [
+        ("file,label\na.jpg,x|y", (), ["x", "y"]),
+        ("file,label\na.jpg,x; y", (), ["x", "y"]),
+        ("file,label\na.jpg,x\na.jpg,y", (), ["x", "y"]),
+        ("file,label1,label2\na.jpg,x,y\nb.jpg,x,", (), ["x", "y"]),
+        ("file,label\na.jpg,x;y;", (), ["x", "y"]),
+        ("file,label\na.jpg,['x' 'y z']", (), ["x", "y z"]),
+        ("file;label\na.jpg;[np.str_('x'), np.str_('y, z')]", (), ["x", "y, z"]),
+        ('file,label\na.jpg,"[x, y z]"', (), ["x", "y z"]),
+        ("file,label\na.jpg,0 1\nb.jpg,1", (), ["0", "1"]),
+        ("file,label\na.jpg,3 5", (), ["3", "5"]),
+        ("file,label\na.jpg,\"['x', 'y']\"", (), ["x", "y"]),
+        ('file,labels\na.jpg,"x, y"', (), ["x", "y"]),
+        ('file,label\na.jpg,"x, y"\nb.jpg,x\nc é.png,y', (), ["x", "y"]),
+        ("file,label\na.jpg,x y", ("x", "y"), ["x", "y"]),
+        ('file,label\na.jpg,"tench, Tinca tinca"', (), ["tench, Tinca tinca"]),
+        ("file,label\na.jpg,hot dog\nb.jpg,hot\nc é.png,dog", (), ["hot dog"]),
+        ("file,label\na.jpg,x|y", ("x|y",), ["x|y"]),
+    ],
+)
+def test_several_labels(listing, text, class_names, expected):
+    assert labels(listing(text, class_names=class_names))["a.jpg"] == expected
+
+
+@pytest.mark.parametrize("repeated, warned", [(0, False), (2, True), (12, False)])
+def test_a_stray_few_repeated_rows_are_warned_of(listing, logged, repeated, warned):
+    names = [f"{i}.jpg" for i in range(20)]
+    rows = [f"{name},x" for name in names] + [f"{name},y" for name in names[:repeated]]
+    found = listing("\n".join([*rows, "19.jpg,x"]), names)
+    assert sum(len(example.labels) == 2 for example in found.examples) == repeated
+    assert len(logged) == warned
+    assert all("0.jpg (lines 1 and 21), 1.jpg (lines 2 and 22)." in line for line in logged)
+
+
+def test_a_decimal_comma_does_not_make_two_classes(listing):
+    text = "file;label\na.jpg;1\nb.jpg;0,5"
+    with pytest.raises(UserError, match=r"line 3: the label 0,5 .* 0\.5 .* 0\|5"):
+        listing(text)
+    assert labels(listing(text, class_names=["0,5", "1"]))["b.jpg"] == ["0,5"]
+    for meant in (text.replace("label", "labels"), text.replace(";1", ";1,2,3")):
+        assert labels(listing(meant))["b.jpg"] == ["0", "5"]
+
+
+@pytest.mark.parametrize(
+    "text, cells, outcome",
+    [
+        ("name\ncat\ndog", ["0", "1"], "refused"),
+        ("Class Name\ncat\ndog", ["cat", "dog"], "refused"),
+        ("Tier\nKatze\nHund", ["0", "1"], "warned"),
+        ("name\naddress\ndate", ["0", "1", "2"], "taken"),
+        ("name\naddress\ndate", ["name", "address"], "taken"),
+        ('["name", "cat", "dog"]', ["0", "1"], "taken"),
+    ],
+)
+def test_a_title_does_not_become_class_0(listing, tmp_path, logged, text, cells, outcome):
+    (tmp_path / "names").write_text(text)
+    given = class_names.read(str(tmp_path / "names"))
+    found = listing("\n".join(map(",".join, zip(NAMES, cells, strict=False))))
+    if outcome == "refused":
+        with pytest.raises(UserError, match="first line .* delete that line"):
+            number(found, given)
+    else:
+        assert number(found, given).of(cells) == list(range(len(cells)))
+        assert any("'Tier' class 0" in line for line in logged) == (outcome == "warned")
+        assert len(logged) == (outcome == "warned")
+
+
+def test_rows_and_images_without_a_partner_are_listed(listing):
+    assert listing("file,label\nother/c é.png,x\na.jpg,x\nb.jpg,").skipped == [
+        ("other/c é.png", "no such image (line 2)"),
+        ("b.jpg", "line 4 gives it no label"),
+        ("sub/c é.png", "not in the label file"),
+    ]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("file,label,weight\n\na.jpg,x,heavy", "line 3: the weight 'heavy'"),
+        ("file,label,weight\na.jpg,x,-1", "line 2: the weight"),
+        ("file;label;weight\na.jpg;x;1,234", "line 2: .* ambiguous"),
+        ("file,label,weight\na.jpg,x,1\na.jpg,y,2", "line 3: .* line 2"),
+        ("file,label,split\na.jpg,x,later", "line 2: the split"),
+        ("file,label\na.jpg,x\nb.jpg,x,y", "line 3: this row does not fit"),
+        ('file,label\na.jpg,"x\nb.jpg,y', "line 2: .* quote"),
+        ('file,label,notes\na.jpg,x,"big\nb.jpg,y,', "line 2: .* quote"),
+        ("file,split\na.jpg,train\nb.jpg,test", "line 2: cannot tell"),
+        (",file\n0,a.jpg\n1,b.jpg", "line 2: cannot tell"),
+        ("file,class_id,category\na.jpg,1,x\nb.jpg,2,x", "line 2: cannot tell"),
+        ("a.jpg,x,2\nb.jpg,y,3", "line 1: cannot tell"),
+        ("file,label\ntrain/a.jpg,x\ntest/a.jpg,y", "line 3: .* both lead"),
+        ("file,label\nz.jpg,x\nw.jpg,y", "line 2: .* not an image"),
+        ("p,x\nq,y\nr,x", "line 1: .* not an image"),
+        ("x\ny", "2 lines .* 3 images"),
+        ("file,label,weight\na.jpg,,1\nb.jpg,#REF!,2", "gives no image a label"),
+        ("file,label,weight\na.jpg,,1\nb.jpg,,2", "gives no image a label"),
+    ],
+)
+def test_mistakes_name_the_line(listing, text, message):
+    with pytest.raises(UserError, match=message):
+        listing(text)
+
+
+@pytest.mark.parametrize(
+    "cells, expected",
+    [
+        (["2", "10", "2", "about 2"], "line 4: the label 'about 2' stands among class ids"),
+        (["2", "10", "2", "#DIV/0!"], [str(n) for n in range(11)]),
+        (["2", "2", "2", "2", "2", "none", "none"], ["2", "none"]),
+        (["cat", "dog", "dog."], "line 3.*line 2.* differ only"),
+        (["cat", "dog", "ｄｏｇ"], "line 3.*line 2.* differ only"),
+    ],
+)
+def test_a_slip_does_not_become_a_class(listing, cells, expected):
+    names = [f"{i}.jpg" for i in range(len(cells))]
+    found = listing("\n".join(map(",".join, zip(names, cells, strict=True))), names)
+    if isinstance(expected, str):
+        with pytest.raises(UserError, match=expected):
+            number(found, None)
+    else:
+        assert number(found, None).names == expected
+
+
+def test_ambiguous_names_and_orders_are_refused(listing):
+    with pytest.raises(UserError, match="line 1: 1.jpg could be any of p/1.jpg, q/1.jpg"):
+        listing("1.jpg,x", names=["p/1.jpg", "q/1.jpg"])
+    with pytest.raises(UserError, match="order is ambiguous"):
+        listing("x\ny", names=["10.jpg", "2.jpg"])
+
+
+@pytest.mark.parametrize("text", ["n2\r\nn1\r\nn2\r\n\r\n", "Label\nn2\nn1\nn2"])
+def test_one_label_a_line(listing, text):
+    assert list(labels(listing(text)).values()) == [["n2"], ["n1"], ["n2"]]
+
+
+def test_splits_come_from_a_column_or_from_folders(listing):
+    by_column = listing("file,label,split\na.jpg,x,Valid\nb.jpg,y,train")
+    by_folder = listing("a.jpg,x\nb.jpg,y", names=["val/a.jpg", "train/b.jpg"])
+    for found in (by_column, by_folder):
+        assert {e.labels[0]: e.split for e in found.examples} == {"x": "validation", "y": "train"}
+
+
+def test_ids_weights_and_groups_reach_the_records(tmp_path):
+    source = make(tmp_path / "photos", *(f"p{i}.jpg" for i in range(40)))
+    rows = [f"p{i}.jpg,{'0|3' if i % 2 else '1.0'},{i / 4},patient{i // 4}" for i in range(40)]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,weight,group", *rows]))
+    summary = convert(source, str(tmp_path / "data"), Convert(labels=str(tmp_path / "labels.csv")))
+    assert summary.classes == ["0", "1", "2", "3"]
+    assert summary.splits == {"train": 32, "validation": 8}
+    assert manifest.read(str(tmp_path / "data")).max_labels == 2
+    stored, sides = records(tmp_path / "data"), collections.defaultdict(set)
+    for i in range(40):
+        record = stored[f"p{i}.jpg"]
+        assert (record.classes, record.weight) == (["0", "3"] if i % 2 else ["1"], i / 4)
+        sides[i // 4].add(record.split)
+    assert all(len(side) == 1 for side in sides.values())

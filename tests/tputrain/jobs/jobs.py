@@ -1,0 +1,57 @@
+"""What the tests of jobs share."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.conftest import tputrain
+from tests.tputrain.jobs.tpu_api import PROJECT, REAL_GCLOUD, ZONE, wait_until
+
+# A call of the real gcloud costs seconds, so most scenarios meet it only among the slow tests.
+real_gcloud = pytest.mark.parametrize("cloud", [REAL_GCLOUD], indirect=True)
+either_gcloud = pytest.mark.parametrize(
+    "cloud", ["stand-in", pytest.param(REAL_GCLOUD, marks=pytest.mark.slow)], indirect=True
+)
+both_gclouds = pytest.mark.parametrize("cloud", ["stand-in", REAL_GCLOUD], indirect=True)
+either_way = pytest.mark.parametrize("queued", [True, False], ids=["queued", "direct"])
+
+
+@pytest.fixture
+def flags(gcs, cloud):
+    return {
+        **{"name": "cats", "tpu_type": "v4-8", "tpu_zone": ZONE, "gcp_project": PROJECT},
+        **{"data_dir": gcs.url("data"), "model_dir": gcs.url("run"), "poll_seconds": 0.3},
+        "preflight": False,
+    }
+
+
+@pytest.fixture
+def background():
+    """Runs something beside the test, which then waits for its `result()`."""
+    with ThreadPoolExecutor() as pool:
+        yield pool.submit
+
+
+def job(action, **flags):
+    return tputrain("job", action, **{"name": "cats", **flags})
+
+
+def leave(flags, **more):
+    """Submits, and goes away as if the machine were switched off. Gives the TPU's name."""
+    (name,) = job("submit", **flags | more, watch=False).json["tpus"]
+    return name
+
+
+def ending(outcome):
+    return outcome.code, json.loads(outcome.out)["state"], json.loads(outcome.out)["reason"]
+
+
+def wait_for_run(cloud, number=1):
+    wait_until(lambda: len(cloud.calls("tputrain")) >= number)
+    return next(iter(cloud.nodes))
+
+
+def preempt(cloud, *runs):
+    for number in runs:
+        cloud.preempt(wait_for_run(cloud, number))

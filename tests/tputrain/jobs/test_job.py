@@ -1,0 +1,254 @@
+"""Whole jobs, against a loopback TPU API and bucket, with the VM's scripts running under bash."""
+
+# ruff: noqa: F811
+import json
+import signal
+import time
+from datetime import datetime
+
+import pytest
+
+from tests.cloud_storage import gcs  # noqa: F401
+from tests.conftest import finish, start
+from tests.tputrain.jobs.jobs import (
+    both_gclouds,
+    either_gcloud,
+    either_way,
+    ending,
+    job,
+    leave,
+    preempt,
+    real_gcloud,
+    wait_for_run,
+)
+from tests.tputrain.jobs.tpu_api import (
+    ACCOUNT,  # noqa: F401
+    PROJECT,  # noqa: F401
+    ZONE,  # noqa: F401
+    cloud,  # noqa: F401
+    wait_until,  # noqa: F401
+)
+from tputrain.cli import parsing
+from tputrain.jobs import gcloud, ledger, payload, supervisor
+
+pytestmark = pytest.mark.any_stack
+
+
+@both_gclouds
+def test_a_preempted_tpu_is_replaced_and_the_last_one_deleted(cloud, gcs, flags, background):
+    awkward = """it's "$HOME" `id` $(id) \\ ; é\n*"""
+    given = {"eval_name": awkward, "data_dir": gcs.url("my $data's folder")}
+    given["hparam_str"] = 'train.varsexp=(a b|"c")$,train.epochs=2'
+    scores = [{"step": 10, "acc_top1": 0.5}, {"step": 20, "acc_top1": 0.75}]
+    gcs.put("run/metrics.json", json.dumps({"evaluations": scores}).encode())
+    gcs.put("run/checkpoint", b'model_checkpoint_path: "model.ckpt-20"\n')
+    cloud.script_trainer("hang", 0)
+    preemption = background(preempt, cloud, 1)
+
+    outcome = job("submit", **flags | given, spot=True)
+
+    preemption.result()
+    result = outcome.json
+    assert (result["state"], result["restarts"], result["tpus"]) == ("finished", 1, [])
+    assert (result["step"], result["eval"]) == (20, scores[1])
+    assert cloud.is_empty and len(cloud.created) == len(cloud.deleted) == 2
+    assert "Run 1 is training." in outcome.err
+    first, second = cloud.calls("tputrain")
+    received = parsing.parse(second).flags
+    assert first == second
+    assert {name: received[name].value for name in given} == given
+    assert (received.tpu, received.engine) == ("local", "estimator")
+
+
+@real_gcloud
+@either_way
+def test_the_request_says_what_the_flags_say(cloud, flags, queued):
+    cloud.boots = False
+    del flags["tpu_zone"], flags["gcp_project"]  # So they come from gcloud's configuration.
+    given = {"tpu_type": "v5e-8", "service_account": ACCOUNT, "max_hours": 2, "queued": queued}
+    name = leave(flags, **given, spot=True)
+
+    (body,) = cloud.created
+    node = body["tpu"]["nodeSpec"][0]["node"] if queued else body
+    assert (node["acceleratorType"], node["runtimeVersion"]) == (
+        "v5litepod-8",
+        "v2-alpha-tpuv5-lite",
+    )
+    assert node["serviceAccount"]["email"] == ACCOUNT
+    assert node["labels"] == {"tputrain-job": "cats"}
+    submitted = ledger.load("cats", None)
+    assert node["metadata"]["startup-script"] == payload.startup_script(submitted, 0)
+    if queued:
+        until = body["queueingPolicy"]["validUntilTime"][:19] + "+00:00"
+        assert datetime.fromisoformat(until).timestamp() - time.time() == pytest.approx(7200, 0.1)
+    assert "spot" in body if queued else body["schedulingConfig"]["spot"]
+    gcloud.delete(submitted, name)
+    assert cloud.is_empty
+
+
+@either_gcloud
+def test_restarts_are_bounded(cloud, flags, background):
+    cloud.script_trainer("hang", "hang")
+    preemptions = background(preempt, cloud, 1)
+    background(lambda: (preemptions.result(), preempt(cloud, 2)))
+    code, state, reason = ending(job("submit", **flags, spot=True, queued=False, max_restarts=1))
+    assert (code, state) == (1, "failed") and "no restart is left" in reason
+    assert cloud.is_empty and len(cloud.created) == 2
+
+
+@both_gclouds
+def test_out_of_quota(cloud, flags):
+    cloud.has_quota = False
+    code, state, reason = ending(job("submit", **flags))
+    assert (code, state) == (2, "failed")
+    assert "TPUV4CoresPerZone" in reason and "Quotas page" in reason
+    assert cloud.is_empty
+
+
+@either_gcloud
+def test_stop_lets_the_trainer_write_a_checkpoint(cloud, gcs, flags):
+    cloud.script_trainer("hang", 0)
+    leave(flags)
+    wait_for_run(cloud)
+    assert job("status").json["state"] == "training"
+    assert job("stop").json["state"] == "stopped"
+    assert cloud.is_empty
+    assert job("logs").json["log"].endswith("Wrote a checkpoint.\n")
+    assert job("submit", **flags).json["state"] == "finished"  # The name is free again.
+
+
+@either_gcloud
+def test_stop_withdraws_a_request_once_the_service_allows_it(cloud, flags):
+    cloud.has_capacity = False
+    name = leave(flags)
+    assert job("status").json["state"] == "queued"
+    cloud.requests[name]["state"] = {"state": "PROVISIONING"}
+    ledger.Ledger(ledger.load("cats", None)).end("stopped", "By a `stop` that was interrupted.")
+    assert job("status").json["tpus"] == [name]
+    cloud.grant(name)
+    wait_until(lambda: cloud.is_empty)
+    assert cloud.deleted == [(name, "vm")] and not cloud.calls("pip")
+
+
+@either_gcloud
+def test_another_machine_takes_over_from_a_killed_submitter(cloud, flags, monkeypatch, tmp_path):
+    cloud.script_trainer("hang", 0)
+    submitter = start("job", "submit", **flags, spot=True)
+    name = wait_for_run(cloud)
+    submitter.kill()
+    finish(submitter)
+    cloud.preempt(name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    assert "--model_dir" in job("status").error
+    wait_until(lambda: job("status", model_dir=flags["model_dir"]).json["state"] == "preempted")
+    assert cloud.is_empty  # Looking tidies up, and rents nothing.
+    result = job("status", model_dir=flags["model_dir"], watch=True).json
+    assert (result["state"], result["restarts"]) == ("finished", 1) and cloud.is_empty
+
+
+def test_ctrl_c_leaves_the_job_running_and_the_same_command_goes_on(cloud, gcs, flags):
+    cloud.script_trainer("wait")
+    submitter = start("job", "submit", **flags)
+    name = wait_for_run(cloud)
+    submitter.send_signal(signal.SIGINT)
+    outcome = finish(submitter)
+    assert outcome.code == 75 and "tputrain job stop --name=cats" in outcome.err
+    assert "still in use" in job("submit", **flags, model_name="resnet50").error
+    assert leave(flags) == name
+    cloud.release()
+    assert job("status", watch=True).json["state"] == "finished"
+    assert len(cloud.created) == 1
+
+
+def test_a_request_that_was_never_recorded_is_not_made_twice(cloud, gcs, flags):
+    cloud.has_capacity = False
+    name = leave(flags)
+    del gcs.objects[next(key for key in gcs.objects if key.endswith("0-requested"))]
+    assert leave(flags) == name
+    assert job("stop").json["state"] == "stopped"
+    assert len(cloud.created) == 1 and cloud.deleted == [(name, "user")]
+
+
+def test_two_supervisors_rent_one_replacement(cloud, flags, background):
+    cloud.script_trainer("hang", 0)
+    leave(flags, spot=True)
+    watchers = [background(supervisor.Supervisor(ledger.load("cats", None)).watch) for _ in "ab"]
+    preempt(cloud, 1)
+    assert [watcher.result().state for watcher in watchers] == ["finished"] * 2
+    assert len(cloud.calls("tputrain")) == 2 and cloud.is_empty
+
+
+def test_a_trainer_that_fails_because_its_pod_is_preempted_is_restarted(cloud, flags):
+    cloud.script_trainer("wait", 0)
+    name = leave(flags, tpu_type="v5e-16", spot=True)
+    wait_for_run(cloud)
+    cloud.nodes[name]["state"] = "PREEMPTED"
+    cloud.release(exit_code=1)
+    wait_until(lambda: cloud.is_empty)
+    result = job("status", watch=True).json
+    assert (result["state"], result["restarts"]) == ("finished", 1)
+    received = parsing.parse(cloud.calls("tputrain")[1]).flags
+    assert (received.tpu, received.tpu_zone) == (name[:-1] + "1", ZONE)
+    assert (received.gcp_project, received.engine) == (PROJECT, "strategy")
+
+
+def test_preemption_is_seen_while_the_request_is_still_active(cloud, flags):
+    cloud.boots = False
+    cloud.nodes[leave(flags, spot=True)]["state"] = "PREEMPTED"
+    assert job("status").json["state"] == "preempted" and cloud.is_empty
+
+
+def test_a_vm_that_could_not_delete_itself_does_not_train(cloud, flags):
+    cloud.vm_may_delete = False
+    code, _, reason = ending(job("submit", **flags))
+    assert code == 2 and f"serviceAccount:{ACCOUNT} --role=roles/tpu.admin" in reason
+    assert cloud.is_empty and not cloud.calls("pip")
+
+
+def test_a_tpu_that_never_reports_is_given_up(cloud, flags, monkeypatch):
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 0)
+    cloud.boots = False
+    assert "never reported" in ending(job("submit", **flags))[2]
+    assert cloud.is_empty and len(cloud.created) == 1
+
+
+def test_a_tpu_that_goes_silent_counts_as_preempted(cloud, flags, monkeypatch):
+    cloud.script_trainer("hang")
+    name = leave(flags)
+    wait_for_run(cloud)
+    cloud.power_off(name)
+    assert job("status").json["state"] in ("installing", "training")
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 0)
+    assert job("status").json["state"] == "preempted" and cloud.is_empty
+
+
+@pytest.mark.parametrize(
+    ("state", "reason"),
+    [
+        ({"state": "FAILED", "failedData": {"error": {"message": "No addresses."}}}, "addresses"),
+        ({"state": "SUSPENDED", "stateInitiator": "USER"}, "Someone deleted"),
+    ],
+)
+def test_a_request_that_fails_or_is_cancelled_is_not_made_again(cloud, flags, state, reason):
+    cloud.has_capacity = False
+    cloud.requests[leave(flags)]["state"] = state
+    assert reason in ending(job("status", watch=True))[2]
+    assert cloud.is_empty and len(cloud.created) == 1
+
+
+def test_waiting_in_line_ends_at_max_hours(cloud, flags):
+    cloud.has_capacity = False
+    assert ending(job("submit", **flags, max_hours=2 / 3600))[:2] == (1, "timed_out")
+    assert cloud.is_empty
+
+
+def test_supervision_outlasts_faults_of_the_api_and_the_bucket(cloud, gcs, flags):
+    cloud.has_capacity = False
+    name = leave(flags)
+    cloud.outages = 3
+    gcs.fail("POST.*(outcome|report)", times=3)
+    cloud.grant(name)
+    outcome = job("status", watch=True)
+    assert outcome.json["state"] == "finished" and outcome.err.count("Trying again") == 3
+    assert gcs.failures == 3

@@ -1,0 +1,188 @@
+"""What `job submit` decides, refuses and stages before it rents anything."""
+
+# ruff: noqa: F811
+import io
+import shlex
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from tests.cloud_storage import gcs  # noqa: F401
+from tests.conftest import ROOT, command_line, tputrain
+from tests.tputrain.jobs.jobs import (
+    flags,  # noqa: F401
+    job,  # noqa: F401
+    leave,  # noqa: F401
+    wait_for_run,  # noqa: F401
+)
+from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
+from tpu_utils import hub
+from tputrain.cli import parsing
+from tputrain.jobs import payload, staging
+
+pytestmark = pytest.mark.any_stack
+
+
+@pytest.mark.parametrize(
+    ("given", "runtime", "engine", "is_local"),
+    [
+        ({"tpu_type": "v3-8"}, "tpu-vm-tf-2.15.1-se", "estimator", True),
+        ({"tpu_type": "v4-32"}, "tpu-vm-tf-2.15.1-pod-se", "estimator", False),
+        ({"engine": "strategy"}, "tpu-vm-tf-2.15.1-se", "strategy", True),
+        ({"runtime_version": "tpu-ubuntu2204-base"}, "tpu-ubuntu2204-base", "strategy", True),
+        ({"tpu_type": "v5e-8"}, "v2-alpha-tpuv5-lite", "strategy", True),
+        ({"tpu_type": "v5litepod-8"}, "v2-alpha-tpuv5-lite", "strategy", True),
+        ({"tpu_type": "v6e-4"}, "v2-alpha-tpuv6e", "strategy", True),
+        ({"tpu_type": "v5p-16"}, "tpu-vm-tf-2.18.0-pod-pjrt", "strategy", False),
+    ],
+)
+def test_the_type_chooses_runtime_and_engine(flags, given, runtime, engine, is_local):
+    commands = job("submit", **flags | given, dry_run=True).json["commands"]
+    assert f"--runtime-version={runtime}" in commands["start"]
+    received = parsing.parse(commands["train"][1:]).flags
+    assert (received.engine, received.tpu == "local") == (engine, is_local)
+
+
+def test_a_dry_run_prints_commands_for_a_shell_and_does_nothing(cloud, gcs, flags, capsys):
+    import main
+
+    given = {"eval_name": "a 'b' $c", "init_from": "hf://timm/resnet18.a1_in1k"}
+    words = command_line("job", "submit", "--dry_run", "--noarchive_ckpt", **flags, **given)
+    assert main.main(words) == 0
+    lines = capsys.readouterr().out.splitlines()
+    start, train, delete = (shlex.split(line) for line in lines if not line.startswith("#"))
+    assert start[:5] == ["gcloud", "compute", "tpus", "queued-resources", "create"]
+    assert delete[3:6] == ["queued-resources", "delete", start[5]]
+    received = parsing.parse(train[1:]).flags
+    assert (received.eval_name, received.archive_ckpt) == (given["eval_name"], False)
+    assert received.init_from.startswith(gcs.url())
+    assert not gcs.objects and not cloud.created
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"name": "My_Job"}, "lower-case"),
+        ({"model_dir": "/tmp/run"}, "gs://BUCKET"),
+        ({"export_dir": "exports"}, "--export_dir=exports is not in Cloud Storage"),
+        ({"data_dir": "s3://bucket/data"}, "Copy it to gs://"),
+        ({"data_dir": "no/such/folder"}, "Check --data_dir"),
+        ({"model_name": "resnet51"}, "Did you mean resnet50"),
+        ({"dataset_cfg": "imagnet"}, "Did you mean imagenet"),
+        ({"hparam_str": "train.epoch=3"}, "train.epochs"),
+        ({"hparam_str": "train.ft_init_ckpt=/tmp"}, "Give it as --init_from"),
+        ({"tpu_type": ""}, "--tpu_type is required"),
+        ({"tpu_type": "v5e-8", "engine": "estimator"}, "--engine=strategy"),
+        ({"tpu_type": "v5e-8", "runtime_version": "tpu-vm-tf-2.15.1-se"}, "v2-alpha-tpuv5-lite"),
+        ({"tpu_type": "v4-32", "runtime_version": "tpu-ubuntu2204-base"}, "2.15.1-pod-se"),
+        ({"use_tpu": False}, "use `tputrain train`"),
+        ({"max_hours": "nan"}, "--max_hours must be above 0"),
+        ({"tpu": "mine", "spot": True}, "--spot is for a TPU that the job rents"),
+        ({"tpu": "mine"}, "There is no TPU mine"),
+        ({"tpu_zone": "us-central9-z"}, "Check --gcp_project and --tpu_zone"),
+    ],
+)
+def test_a_mistake_stages_and_rents_nothing(cloud, gcs, flags, given, message):
+    assert message in job("submit", **flags | given).error
+    assert not gcs.objects and not cloud.created
+
+
+def test_other_mistakes(gcs, flags, monkeypatch, tmp_path):
+    assert "Give one action" in tputrain("job", name="cats").error
+    assert "Did you mean status" in job("stats").error
+    assert "does not take --dry_run" in job("stop", dry_run=True).error
+    assert "There is no job at gs://" in job("logs", model_dir=gcs.url("run")).error
+    (tmp_path / "net.py").write_text("import keras\nfrom my_blocks import block\n")
+    (tmp_path / "my_blocks.py").touch()
+    assert "neighbour my_blocks" in job("submit", **flags, model_name=tmp_path / "net.py").error
+    gcs.access = "read"
+    assert gcs.bucket in job("submit", **flags).error
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "needs gcloud" in job("submit", **flags).error
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"# {name}")
+
+
+def staged(gcs, url):
+    return gcs.objects[url.removeprefix(gcs.url(""))]
+
+
+def test_local_files_and_hub_weights_reach_the_trainer(cloud, gcs, flags, tmp_path, monkeypatch):
+    write(tmp_path, "my data/train-0", "my data/deep/val-0", "net's.py", "hub/model.safetensors")
+    (tmp_path / "short.yaml").write_text("train:\n  epochs: 2\n")
+    (tmp_path / "classes.txt").write_text("cat\ndog\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "cached", lambda *_: str(tmp_path / "hub"))
+    given = {"data_dir": "my data/", "model_name": "net's.py:build", "hparam_str": "short.yaml"}
+    leave(flags, **given, class_names="classes.txt", init_from="hf://timm/resnet18.a1_in1k")
+    wait_for_run(cloud)
+
+    received = parsing.parse(cloud.calls("tputrain")[0]).flags
+    assert staged(gcs, f"{received.data_dir}/train-0") == b"# my data/train-0"
+    assert staged(gcs, f"{received.data_dir}/deep/val-0") == b"# my data/deep/val-0"
+    assert received.model_name.endswith(".py:build")
+    assert staged(gcs, received.model_name.removesuffix(":build")) == b"# net's.py"
+    assert staged(gcs, received.hparam_str) == b"train:\n  epochs: 2\n"
+    assert staged(gcs, received.class_names) == b"cat\ndog\n"
+    assert staged(gcs, f"{received.init_from}/model.safetensors") == b"# hub/model.safetensors"
+
+
+@pytest.mark.parametrize("name", ["model.ckpt-5", "model.ckpt-5.index"])
+def test_a_checkpoint_is_staged_whole_and_alone(gcs, tmp_path, name):
+    wanted = ["config.yaml", "model.ckpt-5.data-00000-of-00001", "model.ckpt-5.index"]
+    write(tmp_path, *wanted, "model.ckpt-50.index", "events.out")
+    values, (upload,) = staging.plan({"init_from": str(tmp_path / name)}, gcs.url("job"))
+    staging.send(upload)
+    assert gcs.names("job/inputs/init_from") == wanted
+    assert values["init_from"] == gcs.url("job/inputs/init_from", name)
+
+
+def test_staging_again_sends_the_difference(gcs, tmp_path):
+    write(tmp_path, "data/kept", "data/changed", "data/removed")
+    _, (upload,) = staging.plan({"data_dir": str(tmp_path / "data")}, gcs.url("job"))
+    staging.send(upload)
+    (tmp_path / "data/changed").write_text("new")
+    (tmp_path / "data/removed").unlink()
+    staging.send(upload)
+    assert gcs.written[3:] == ["job/inputs/data_dir/data/changed"]
+    assert gcs.names("job/inputs/data_dir/data") == ["changed", "kept"]
+
+
+def test_the_wheel_has_the_code_and_no_stock_tensorflow():
+    with zipfile.ZipFile(io.BytesIO(payload.wheel())) as wheel:
+        names, metadata = wheel.namelist(), wheel.read("tputrain-0.dist-info/METADATA").decode()
+    packages = {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"tests", "benchmarks"}
+    assert {name.split("/")[0] for name in names} == {*packages, "main.py", "tputrain-0.dist-info"}
+    needs = [line.split(": ")[1] for line in metadata.splitlines() if line.startswith("Requires")]
+    assert {"absl-py", "beautifulsoup4", "filelock", "google-crc32c"} <= set(needs)
+    assert 'tensorboard<2.22; python_version < "3.11"' in needs  # The images' Python is 3.10.
+    assert not any("#" in need for need in needs)
+    assert [need[:19] for need in needs if need.startswith("tensorflow")] == ["tensorflow-datasets"]
+
+
+def test_an_install_without_a_checkout_can_ship_itself(tmp_path):
+    wheel = zipfile.ZipFile(io.BytesIO(payload.wheel()))
+    wheel.extractall(tmp_path)
+    code = "import sys; from tputrain.jobs import payload; sys.stdout.buffer.write(payload.wheel())"
+    again = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
+    record = "tputrain-0.dist-info/RECORD"  # Every file's hash.
+    assert zipfile.ZipFile(io.BytesIO(again)).read(record) == wheel.read(record)
+
+
+@pytest.mark.parametrize("image", [None, "tensorflow==2.15.1", "tensorflow-tpu==2.18.0"])
+def test_the_install_keeps_an_images_tensorflow(cloud, tmp_path, image):
+    if image:
+        name, version = image.split("==")
+        (tmp_path / "a.dist-info").mkdir()
+        (tmp_path / "a.dist-info/METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    script = ROOT / "tputrain/jobs/install.sh"
+    env = {**cloud.vm_env, "PYTHONPATH": str(tmp_path)}
+    subprocess.run(["bash", script, tmp_path / "venv", "ours.whl"], env=env, check=True)
+    assert cloud.calls("pip")[-1][-2:] == [image or "tensorflow-tpu==2.19.1", "ours.whl"]
+    assert ("--system-site-packages" in cloud.calls("venv")[0]) == bool(image)

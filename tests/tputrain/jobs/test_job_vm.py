@@ -1,0 +1,147 @@
+"""What the VM does by itself: with no one supervising, and on a TPU that is the user's own."""
+
+# ruff: noqa: F811
+import dataclasses
+import signal
+import time
+
+import pytest
+
+from tests.cloud_storage import gcs  # noqa: F401
+from tests.tputrain.jobs.jobs import (
+    both_gclouds,
+    either_gcloud,
+    ending,
+    job,
+    leave,
+    preempt,
+    wait_for_run,
+)
+from tests.tputrain.jobs.tpu_api import (
+    cloud,  # noqa: F401
+    wait_until,  # noqa: F401
+)
+from tputrain.jobs import agent, ledger, payload
+
+pytestmark = pytest.mark.any_stack
+
+
+class TestWithTheUsersMachineOff:
+    def unwatched_end(self, cloud, name):
+        wait_until(lambda: cloud.is_empty)
+        assert cloud.deleted == [(name, "vm")]
+        return ending(job("status", watch=True))
+
+    @either_gcloud
+    def test_a_request_granted_later_runs_and_is_deleted(self, cloud, flags):
+        cloud.has_capacity = False
+        name = leave(flags)
+        cloud.grant(name)
+        assert self.unwatched_end(cloud, name)[:2] == (0, "finished")
+
+    @pytest.mark.parametrize(
+        ("runs", "code", "reason"),
+        [
+            ([2], 2, "The trainer's own words."),
+            ([1], 1, "The trainer's own words."),
+            ([139], 1, "exited with code 139"),
+            ([75, 0], 0, "complete"),
+            ([75, 75], 1, "--max_restarts"),
+        ],
+    )
+    def test_however_the_trainer_ends(self, cloud, flags, runs, code, reason):
+        cloud.script_trainer(*runs)
+        result = self.unwatched_end(cloud, leave(flags, queued=False, max_restarts=1))
+        assert result[0] == code and reason in result[2]
+        assert len(cloud.calls("tputrain")) == len(runs)
+
+    def test_a_failed_install(self, cloud, flags):
+        cloud.vm_env["PIP_ERROR"] = "No matching distribution"
+        assert "install failed" in self.unwatched_end(cloud, leave(flags))[2]
+        assert "No matching distribution" in job("logs").json["log"]
+
+    def test_a_bucket_that_the_vm_cannot_reach(self, cloud, gcs, flags):
+        cloud.has_capacity = False
+        name = leave(flags)
+        gcs.access = "none"
+        cloud.grant(name)
+        wait_until(lambda: cloud.is_empty)
+        gcs.access = "write"
+        assert "cannot write to gs://" in self.unwatched_end(cloud, name)[2]
+
+    def test_max_hours(self, cloud, flags):
+        cloud.has_capacity = False
+        cloud.script_trainer("hang")
+        name = leave(flags)
+        self.move_deadline(cloud, name, time.time() + 4)
+        cloud.grant(name)
+        assert self.unwatched_end(cloud, name) == (1, "timed_out", agent.TIMED_OUT)
+        # A busy machine may take all of the time to install.
+        assert ("Wrote a checkpoint" in job("logs").json["log"]) == bool(cloud.calls("tputrain"))
+
+    def test_a_pods_other_host_deletes_it_if_the_first_is_dead(self, cloud, flags):
+        cloud.has_capacity = cloud.boots = False
+        name = leave(flags, tpu_type="v4-32")
+        self.move_deadline(cloud, name, time.time() - 2 * agent.GRACE_SECONDS + 1)
+        cloud.grant(name)
+        cloud.boots = True
+        cloud.boot(name, worker=1)
+        self.unwatched_end(cloud, name)
+        assert not cloud.calls("pip")
+
+    def test_an_agent_that_is_terminated(self, cloud, flags):
+        cloud.script_trainer("hang")
+        name = leave(flags, poll_seconds=0.1)
+        wait_for_run(cloud)
+        cloud.signal(name, signal.SIGTERM)
+        assert self.unwatched_end(cloud, name)[1] == "failed"
+
+    def test_a_reboot_resumes(self, cloud, gcs, flags):
+        cloud.script_trainer("hang", 0)
+        name = leave(flags, poll_seconds=30)
+        wait_for_run(cloud)
+        cloud.boot(name)  # A second start beside a live agent does nothing.
+        cloud.signal(name, signal.SIGTERM)
+        wait_until(lambda: "Wrote a checkpoint" in job("logs").json["log"])
+        cloud.power_off(name)
+        cloud.boot(name)
+        assert self.unwatched_end(cloud, name)[1] == "finished"
+
+    @staticmethod
+    def move_deadline(cloud, name, deadline):
+        moved = dataclasses.replace(ledger.load("cats", None), deadline=deadline)
+        node = cloud.requests[name]["tpu"]["nodeSpec"][0]["node"]
+        node["metadata"]["startup-script"] = payload.startup_script(moved, 0)
+
+
+class TestTheUsersOwnTpu:
+    @pytest.fixture
+    def flags(self, flags, cloud):
+        cloud.add_tpu("mine", acceleratorType="v3-8", runtimeVersion="tpu-vm-tf-2.15.0-se")
+        del flags["tpu_type"]
+        yield flags | {"tpu": "mine"}
+        assert "mine" in cloud.nodes and "mine" not in dict(cloud.deleted)
+
+    @both_gclouds
+    def test_it_is_used_and_kept(self, cloud, flags):
+        assert leave(flags, eval_name="a '$b'") == "mine"
+        wait_until(lambda: cloud.calls("tputrain") and not cloud.processes())
+        assert job("status").json["state"] == "finished" and not cloud.created
+        assert {"--eval_name=a '$b'", "--engine=estimator"} <= set(cloud.calls("tputrain")[0])
+
+    def test_it_is_kept_after_a_stop(self, cloud, flags):
+        cloud.script_trainer("hang")
+        leave(flags)
+        wait_for_run(cloud)
+        assert job("stop").json["state"] == "stopped"
+        wait_until(lambda: not cloud.processes())
+
+    def test_it_is_not_replaced_when_preempted(self, cloud, flags):
+        cloud.script_trainer("hang")
+        leave(flags)
+        preempt(cloud, 1)
+        assert ending(job("status", watch=True))[:2] == (1, "failed") and not cloud.created
+
+    def test_a_job_of_the_same_name_leaves_it_alone(self, cloud, flags):
+        rented = flags | {"name": "mine", "tpu": "", "tpu_type": "v3-8", "queued": False}
+        assert job("submit", **rented).json["state"] == "finished"

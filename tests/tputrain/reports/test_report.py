@@ -1,0 +1,133 @@
+"""The report, and the diagnosis of an evaluation that sits at chance."""
+
+import html
+import json
+import re
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import yaml
+
+from tests import shards
+from tests.conftest import tputrain
+from tests.runs import checkpoint, train
+from tpu_utils import checkpoints
+from tputrain.data.shapes import CLASSES
+from tputrain.reports import figures
+
+EMA = checkpoints.AVERAGE
+
+
+@pytest.fixture
+def run(trained, tmp_path):
+    return shutil.copytree(trained, tmp_path / "run")
+
+
+def report(folder, **flags):
+    with open(tputrain("report", model_dir=folder, **flags).json["path"], encoding="utf-8") as file:
+        return file.read()
+
+
+def test_the_page_agrees_with_eval_and_needs_no_other_file(run):
+    page = report(run)
+    scores = json.loads((run / "metrics.json").read_text())["evaluations"][-1]
+    assert f"<dd>{scores['acc_top1']:.1%}</dd><dt>top-1" in page and "at chance" not in page
+    cells = re.findall(r'<td style="--depth[^>]*>(\d*)<', page)
+    matrix = np.reshape([int(cell or 0) for cell in cells], (4, 4))
+    recalls = [row["recall"] for row in scores["per_class"]]
+    assert matrix.sum() == 103 and matrix.diagonal() / matrix.sum(1) == pytest.approx(recalls)
+    confidences = [float(text) for text in re.findall(r"</b> ([\d.]+)%", page)]
+    assert len(confidences) == min(24, 103 - matrix.trace())
+    assert confidences == sorted(confidences, reverse=True)
+    assert page.count("<polyline") == 5 and not re.search(r'(src|href)="(?!data:)|<script', page)
+    assert "of the 103 validation images" in report(run, max_images=40)
+
+
+@pytest.mark.parametrize("count", [3, 1000])
+@pytest.mark.any_stack
+def test_class_names_stay_text(tmp_path, count):
+    names = ["<b>x</b>", '"><img src=x>', "=1+1", *map(str, range(count - 3))]
+    shards.converted(tmp_path / "data", names, train=[[0, 1, 2] * 6], validation=[[0, 1, 2]])
+    assert train(tmp_path, tmp_path / "run", "eval.every_steps=0", engine="strategy").json
+    page = report(tmp_path / "run")
+    assert names[0] not in page and names[1] not in page
+    listed = re.findall(r"<tr><td>(.*?)</td><td>\d+</td><td>", page)
+    assert sorted(map(html.unescape, listed)) == sorted(names)
+    assert ('class="heat"' in page) == (count == 1000)
+
+
+@pytest.mark.any_stack
+def test_without_its_data_a_run_still_shows_its_curves(run):
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    config["data"]["data_dir"] = str(run / "gone")
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    page = report(run)
+    assert "No images were scored" in page and "<polyline" in page
+
+
+def test_points_lie_where_the_axes_say():
+    chart = figures.chart("Loss", {"training": [(0, 0.0), (150, 1.5), (390, 0.5)]})
+    assert chart.x_ticks == {"0": 0, "100": 25, "200": 50, "300": 75, "400": 100}
+    assert chart.lines["training"][1:] == [
+        (37.5, chart.y_ticks["1.5"]),
+        (97.5, chart.y_ticks["0.5"]),
+    ]
+    assert len(figures.heat_map(Counter({(21_842, 0): 1}), 21_843)) < 20_000
+
+
+def lagging_average(values):
+    return {f"classifier/kernel{EMA}": 0 * values["classifier/kernel"]}
+
+
+def stale_statistics(values):
+    return {f"conv2_bn/moving_mean{suffix}": np.full(16, 1e3, np.float32) for suffix in ("", EMA)}
+
+
+def shifted_labels(values):
+    return {name: np.roll(value, 1, -1) for name, value in values.items() if "classifier" in name}
+
+
+def blind_model(values):
+    return {name: 0 * value for name, value in values.items() if "classifier" in name}
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lagging_average, "moving average (EMA) lags"),
+        (stale_statistics, "Batch norm's moving statistics"),
+        (shifted_labels, "The labels differ between the splits"),
+        (blind_model, "Neither the moving average nor batch norm"),
+    ],
+)
+@pytest.mark.any_stack
+def test_evaluation_at_chance_is_explained(run, spoil, cause):
+    values = checkpoint(run)
+    checkpoints.save(str(run / "model.ckpt-400"), values | spoil(values))
+    # A finished run is evaluated again by `train`.
+    outcome = tputrain("train" if spoil is stale_statistics else "eval", model_dir=run)
+    assert cause in outcome.err and cause in outcome.json.get("eval", outcome.json)["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "shares"),
+    [([0.88], [4, 4, 4, 4]), ([0.88] * 40, [140, 7, 7, 6])],
+    ids=["luck", "guess"],
+)
+@pytest.mark.any_stack
+def test_a_lucky_batch_or_the_commonest_class_is_not_taken_for_learning(
+    run, tmp_path, rows, shares
+):
+    labels = [label for label, count in enumerate(shares) for _ in range(count)]
+    shards.converted(tmp_path / "data", CLASSES, train=[labels], validation=[[0, 1, 2, 3] * 8])
+    values = checkpoint(run)
+    checkpoints.save(str(run / "model.ckpt-400"), values | blind_model(values))
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    config["data"]["data_dir"], config["train"]["batch_size"] = str(tmp_path / "data"), 8
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    training = [{"step": step, "acc_top1": value} for step, value in enumerate(rows)]
+    (run / "metrics.json").write_text(json.dumps({"training": training}))
+    scores = tputrain("eval", model_dir=run, engine="strategy").json
+    assert scores["acc_top1"] == 0.25 and "diagnosis" not in scores

@@ -1,0 +1,160 @@
+"""`train` and `eval`, on both engines."""
+
+import dataclasses
+import json
+import os
+import shutil
+
+import keras
+import numpy as np
+import pytest
+from sklearn.metrics import average_precision_score
+
+from hparams import overrides
+from hparams.facts import Facts
+from hparams.resolve import Choices, resolve
+from input_pipeline.preprocessing import for_evaluation
+from tests import shards
+from tests.conftest import HAS_ESTIMATOR, finish, start, tputrain
+from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
+from training import average_precision, initial
+from training.runs import Run
+
+
+@pytest.mark.any_stack
+def test_a_run_learns_and_keeps_its_records(trained):
+    rows = json.loads((trained / "metrics.json").read_text())
+    assert rows["training"][-1]["loss"] < rows["training"][0]["loss"] - 0.2
+    assert [row["step"] for row in rows["evaluations"]] == [200, 400]
+    assert rows["evaluations"][-1]["acc_top1"] > 0.5
+    best = max(rows["evaluations"], key=lambda row: (row["acc_top1"], row["step"]))
+    assert checkpoint(trained / "archive")["global_step"] == best["step"]
+    assert events(trained / "eval")["eval/acc_top1"] == [200, 400]
+
+
+@pytest.mark.estimator
+def test_both_engines_make_the_same_updates(shapes, tmp_path):
+    hparams = f"{BUSY},train.lr_warmup_epoch=0,runtime.save_checkpoints_steps=1,train.max_steps=3"
+    hparams += ",runtime.iterations_per_loop=1,runtime.log_step_count_steps=1"
+    folders = [tmp_path / engine for engine in ("estimator", "strategy")]
+    for folder in folders:
+        assert train(shapes, folder, hparams, engine=folder.name).json["engine"] == folder.name
+        assert events(folder)["loss/xent"] == [1, 2, 3]
+    start_values = checkpoint(folders[0], 0)
+    assert not any(np.array_equal(start_values[k], v) for k, v in checkpoint(folders[0], 1).items())
+    for step in range(4):
+        assert_same(*(checkpoint(folder, step) for folder in folders))
+
+
+@pytest.mark.parametrize("batch", [8, 64])
+def test_103_images_are_scored_as_103_with_one_accuracy(trained, engine, batch):
+    flags = {"engine": engine, "hparam_str": f"eval.batch_size={batch}"}
+    found = tputrain("eval", model_dir=trained, **flags).json
+    expected = json.loads((trained / "metrics.json").read_text())["evaluations"][-1]
+    assert (found["num_examples"], found["step"], found["weights"]) == (103, 400, "ema")
+    assert [row["num_examples"] for row in found["per_class"]] == [26, 25, 26, 26]
+    assert found["acc_top1"] == expected["acc_top1"]
+    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
+
+
+def test_stages_resume_anywhere_and_histograms_and_profiles_are_written(shapes, tmp_path, engine):
+    hparams = "train.stages=2,data.ibase=17,train.grad_accum_steps=2,eval.every_steps=0"
+    hparams += ",runtime.log_step_count_steps=5"
+    extras = "runtime.histogram_steps=10,runtime.profile_steps=10|15"
+    assert train(shapes, tmp_path / "whole", f"{hparams},{extras}", engine=engine).json
+    for limit in (7, None):
+        assert train(
+            shapes, tmp_path / "parts", f"{hparams},train.max_steps={limit}", engine=engine
+        ).json
+    assert_same(checkpoint(tmp_path / "whole", 20), checkpoint(tmp_path / "parts", 20))
+    tags = events(tmp_path / "whole")
+    for tag in ("weights/conv2/kernel", "gradients/conv2/kernel", "kernels/conv1/kernel"):
+        assert tags[tag] == [10, 20]
+    assert list(tmp_path.glob("whole/plugins/profile/*/*.xplane.pb"))
+
+
+def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, engine, monkeypatch):
+    labels = [[0, 1], [2], [1, 2], [0]] * 5
+    for split in ("train", "validation"):
+        shards.write(tmp_path / f"data/{split}-0", shards.rows(labels))
+    hparams = "data.mixup_alpha=0.2,eval.best_metric=mean_ap,eval.batch_size=8"
+    hparams += ",runtime.iterations_per_loop=2"
+    scores = train(tmp_path, tmp_path / "run", hparams, engine=engine).json["eval"]
+    assert [row["num_examples"] for row in scores["per_class"]] == [10, 10, 10]
+    assert (scores["num_examples"], scores["num_seen"], scores["without_seen"]) == (20, 20, None)
+
+    flags = {"init_from": tmp_path / "run", "export_format": "keras"}
+    assert tputrain("export", export_dir=tmp_path / "export", **flags).json
+    served = keras.models.load_model(tmp_path / "export/1/model.keras")
+    assert served.layers[-1].activation is keras.activations.sigmoid
+    config = Run(str(tmp_path / "run")).read().config
+    views = [for_evaluation(shards.picture(seed), config) for seed in range(20)]
+    probabilities = np.asarray(served(np.array(views, np.float32)))
+    hot = [[index in row for index in range(3)] for row in labels]
+    micro, macro = (
+        average_precision_score(hot, probabilities, average=a) for a in ("micro", "macro")
+    )
+    assert (scores["global_ap"], scores["mean_ap"]) == pytest.approx((micro, macro), abs=0.005)
+
+    monkeypatch.setattr(average_precision, "MAX_KEPT_SCORES", 0)
+    sketched = tputrain("eval", model_dir=tmp_path / "run", engine=engine).json
+    assert (sketched["global_ap"], sketched["mean_ap"]) == (pytest.approx(micro, abs=0.005), None)
+
+
+@pytest.mark.any_stack
+def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_path):
+    shards.converted(tmp_path / "data", train=[[0, 1, 2] * 6])
+    outcome = train(tmp_path, tmp_path / "run", init_from=trained, engine="strategy")
+    assert outcome.json and "reset classifier/kernel, classifier/bias" in outcome.err
+    first, theirs = checkpoint(tmp_path / "run", 0), checkpoint(trained)
+    assert np.array_equal(first["conv1/kernel"], theirs["conv1/kernel/ExponentialMovingAverage"])
+    assert first["classifier/bias"].shape == (3,)
+
+
+@pytest.mark.any_stack
+def test_fine_tuning_keeps_a_runs_sizes_not_its_architectures(trained, tmp_path):
+    run = Run(str(shutil.copytree(trained, tmp_path / "run")))
+    saved = run.read()
+    name = {"model.model_name": "efficientnetv2-b0"}  # Which by default trains at 192 px.
+    run.write(dataclasses.replace(saved, config=overrides.apply(saved.config, name)))
+    request = Choices(
+        "auto", {"train.ft_init_ckpt": run.folder}, initial.load(run.folder).overrides
+    )
+    config = resolve(request, Facts(1000, 24, ("a", "b")))
+    assert (config.train_size, config.eval.isize) == (24, 24)
+
+
+@pytest.mark.slow
+def test_watch_follows_a_run_from_before_its_start_to_its_end(shapes, tmp_path):
+    watcher = start("eval", "--watch", model_dir=tmp_path / "run")
+    assert "Waiting for a run" in watcher.stderr.readline()
+    assert train(shapes, tmp_path / "run", "eval.every_steps=0", engine="strategy").json
+    scores = finish(watcher).json
+    assert (scores["step"], scores["num_examples"]) == (20, 103)
+    assert checkpoint(tmp_path / "run/archive")["global_step"] == 20
+
+
+def test_settings_for_evaluation_are_checked(trained):
+    flags = {"model_dir": trained, "hparam_str": "data.augname=bogus"}
+    assert "Unknown data.augname" in tputrain("eval", **flags).error
+
+
+def test_watch_ends_at_the_last_step(trained, tmp_path):
+    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
+    assert tputrain("--mode=eval", use_tpu="false", model_dir=tmp_path).json["step"] == 400
+    assert events(tmp_path / "eval_watch")["eval/acc_top1"] == [400]
+
+
+@pytest.mark.skipif(not os.environ.get("TPUTRAIN_OTHER_PYTHON"), reason="needs the other stack")
+def test_the_other_stack_resumes_evaluates_and_exports(shapes, tmp_path):
+    here, there, hparams = tmp_path / "here", tmp_path / "there", "train.ema_decay=0.9"
+    assert train(shapes, here, f"{hparams},train.max_steps=15,eval.every_steps=0").json
+    shutil.copytree(here, there)
+    hparams += ",eval.every_steps=None"
+    other = {"python": os.environ["TPUTRAIN_OTHER_PYTHON"], "export_dir": tmp_path / "export"}
+    process = start_training(shapes, there, hparams, **other)
+    ours, theirs = train(shapes, here, hparams).json, finish(process).json
+    assert (ours["engine"] == "estimator") == HAS_ESTIMATOR != (theirs["engine"] == "estimator")
+    assert_same(checkpoint(here, 20), checkpoint(there, 20), tolerance=1e-4)
+    assert theirs["eval"]["loss"] == pytest.approx(ours["eval"]["loss"], abs=1e-4)
+    assert (tmp_path / "export/1/saved_model.pb").exists()

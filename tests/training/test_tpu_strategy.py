@@ -1,0 +1,100 @@
+"""The strategy engine's loops, traced under the real TPUStrategy for a described TPU of 4 cores."""
+
+import dataclasses
+import types
+
+import pytest
+import tensorflow as tf
+
+from hparams import overrides
+from hparams.resolve import Choices
+from input_pipeline.input_fn import distributed
+from tests import shards
+from tpu_utils.runtime import Device
+from training import device_settings, metrics, planning
+from training.strategy_engine import StrategyEngine
+
+CORES, CLASSES = 4, 3
+SETTINGS = (
+    "model.model_name=toy,data.augname=None,train.batch_size=32,eval.batch_size=8,train.epochs=50,"
+    "train.ema_decay=0.9,model.dropout_rate=0.1,data.mixup_alpha=0.2,model.bn_group_size=2"
+)
+
+
+class Described(tf.distribute.cluster_resolver.TPUClusterResolver):
+    def get_tpu_system_metadata(self):
+        names = [f"/job:localhost/replica:0/task:0/device:TPU:{core}" for core in range(CORES)]
+        devices = [types.SimpleNamespace(name=name, device_type="TPU") for name in names]
+        return tf.tpu.experimental.TPUSystemMetadata(CORES, 1, CORES, None, devices)
+
+
+@pytest.fixture
+def device():
+    """What would be placed on a core falls back to the CPU. Nothing is run there."""
+    before = tf.config.get_soft_device_placement()
+    strategy = tf.distribute.TPUStrategy(Described("local"))
+    tf.config.set_soft_device_placement(True)
+    strategy._enable_packed_variable_in_eager_mode = False
+    strategy.extended._device_input_worker_devices = strategy.extended._host_input_worker_devices
+    yield Device("strategy", "tpu", replicas=CORES, strategy=strategy)
+    tf.config.set_soft_device_placement(before)
+
+
+def planned(folder, device, settings=""):
+    shards.converted(folder, train=[[0, 1, 2]] * 4, validation=[[0, 1, 2]])
+    user = overrides.parse_pairs(f"{SETTINGS},{settings}") | {"data.data_dir": str(folder)}
+    plan = planning.make(Choices("auto", user), device)
+    return device_settings.on_device(plan.config, device), plan.source
+
+
+class Traced:
+    def __init__(self, loop, dataset):
+        function = loop.get_concrete_function(iter(dataset), tf.constant(2))
+        self.outputs, graph = function.structured_outputs, function.graph.as_graph_def()
+        self._functions = {each.signature.name: each.node_def for each in graph.library.function}
+        nodes = self._with_called(graph.node)
+        self.on_tpu = list(self._with_called(n for n in nodes if "_tpu_replicate" in n.attr))
+        self.ops = {node.op for node in self.on_tpu}
+        (metadata,) = self.of_type("TPUReplicateMetadata")
+        assert metadata.attr["num_replicas"].i == CORES
+        assert not metadata.attr["padding_map"].list.s  # Every shape is static.
+        assert not self.ops & {"Placeholder", "VarHandleOp", "IteratorGetNext"}
+        assert {n.attr["T"].type for n in self.of_type("Conv2D")} == {tf.bfloat16.as_datatype_enum}
+
+    def _with_called(self, nodes):
+        for node in nodes:
+            yield node
+            for name in [node.op, *(attr.func.name for attr in node.attr.values())]:
+                yield from self._with_called(self._functions.get(name, ()))
+
+    def of_type(self, op):
+        return [node for node in self.on_tpu if node.op == op]
+
+
+def test_training_sums_across_cores(device, tmp_path):
+    config, source = planned(tmp_path, device)
+    _, loop = StrategyEngine(device, source)._trainer(config)
+    traced = Traced(loop, distributed(device.strategy, config, source, start_step=0))
+    # 8 gradients, 4 moving statistics and 3 readings; and two batch norms, forward and back.
+    assert len(traced.of_type("CrossReplicaSum")) == 15 + 4
+    assert "XlaReplicaId" in traced.ops
+
+
+@pytest.mark.parametrize(
+    ("multi_label", "count", "rows"),
+    [(False, 3, set()), (True, 3, {"scores", "labels"}), (True, 10**9, {"positives", "negatives"})],
+    ids=["single-label", "multi-label", "past the budget for scores"],
+)
+def test_evaluation_changes_nothing_and_gathers_on_the_host(
+    device, tmp_path, multi_label, count, rows
+):
+    config, source = planned(tmp_path, device, f"data.multiclass={multi_label}")
+    source = dataclasses.replace(source, eval=dataclasses.replace(source.eval, seen=b"\1\0\0"))
+    _, loop = StrategyEngine(device, source)._scorer(config, count, True)
+    traced = Traced(loop, distributed(device.strategy, config, source))
+    assert not [op for op in traced.ops if op.startswith(("Assign", "CrossReplica"))]
+    for subset in ("", "unseen/"):
+        assert traced.outputs[f"{subset}correct"].shape == [CLASSES]
+        assert traced.outputs[f"{subset}examples"].dtype == tf.float64
+        assert {f"{subset}rows/{name}" for name in rows} <= set(traced.outputs)
+    assert any(map(metrics.is_rows, traced.outputs)) == multi_label

@@ -1,0 +1,23 @@
+"""One module to a use case, whose `run` takes a request and gives a result.
+
+They import what loads TensorFlow inside `run`, once the device is chosen, so that a mistake in the
+request is answered at once.
+"""
+
+import importlib
+from types import ModuleType
+
+from tputrain.actions import checking, explaining
+from tputrain.api.requests import Request
+from tputrain.api.results import Result
+
+
+def run(request: Request) -> Result:
+    """Every way in which this ends early on purpose is one of `hparams.errors`."""
+    checking.check_values(request)
+    with explaining.explained_errors(request):
+        return module_for(request, __name__).run(request)
+
+
+def module_for(request: Request, package: str) -> ModuleType:
+    return importlib.import_module(f"{package}.{type(request).__name__.lower()}")

@@ -1,0 +1,45 @@
+"""Checks of a request's own values."""
+
+import logging
+import numbers
+import re
+from typing import get_args
+
+from hparams.errors import UserError, not_utf8, unknown
+from tputrain.api.fields import kind
+from tputrain.api.requests import Convert, Job, Request
+
+_log = logging.getLogger(__name__)
+_ABSTRACT = {int: numbers.Integral, float: numbers.Real}  # NumPy's numbers count too.
+# Paths that need not pass through TensorFlow, so may hold any bytes.
+_ANY_BYTES = {Convert: ("input",), Job: ("data_dir", "init_from", "model_name")}
+
+
+def check_values(request: Request) -> None:
+    for name, value in request.given().items():
+        field = request.fields()[name]
+        rules, allowed = field.metadata, get_args(field.type) or (field.type,)
+        if not field.kw_only:
+            continue
+        if not isinstance(value, tuple(_ABSTRACT.get(each, each) for each in allowed)):
+            raise UserError(f"{name} takes {kind(field.type).__name__} values, not {value!r}.")
+        if value not in rules.get("choices", [value]):
+            raise unknown(f"--{name}", str(value), rules["choices"])
+        if kind(field.type) is int and value < (least := rules.get("least", 1)):
+            raise UserError(f"--{name}={value} must be at least {least}.")
+        # Python has put a surrogate in place of each byte that it could not decode.
+        if re.search("[\udc80-\udcff]", str(value)) and name not in _ANY_BYTES.get(
+            type(request), ()
+        ):
+            raise not_utf8(f"--{name}=", str(value))
+
+
+def required(request: Request, name: str) -> str:
+    if not (value := getattr(request, name)):
+        raise UserError(f"--{name} is required: {request.fields()[name].metadata['doc']}")
+    return value
+
+
+def warn_unused(request: Request, *names: str) -> None:
+    for name in filter(request.given().__contains__, names):
+        _log.warning("--%s has no effect here.", name)

@@ -1,0 +1,206 @@
+import logging
+import secrets
+import time
+
+from hparams import architectures, resolve
+from hparams.errors import Interrupted, UserError, unknown
+from tpu_utils import buckets, storage, topologies
+from tputrain.actions import preflight, settings
+from tputrain.actions.checking import required
+from tputrain.api import requests
+from tputrain.api.results import JobLog, JobPlan, JobStatus
+from tputrain.checks.checks import table
+from tputrain.jobs import gcloud, ledger, payload, runtimes, spec, staging
+from tputrain.jobs.spec import Job
+from tputrain.jobs.supervisor import Status, Supervisor
+
+_log = logging.getLogger(__name__)
+
+_ACTIONS = ("submit", "status", "logs", "stop")
+_FINDING_FLAGS = ("action", "name", "model_dir", "verbose")
+_RENTING_FLAGS = ("spot", "queued", "service_account", "runtime_version")
+_PLACING_FLAGS = ("engine", "use_tpu", "tpu", "tpu_zone", "gcp_project")  # The job sets these.
+_PATH_KEYS = {"data.data_dir": "data_dir", "train.ft_init_ckpt": "init_from"}
+
+
+def run(request: requests.Job) -> JobStatus | JobLog | JobPlan:
+    if not (action := request.action):
+        raise UserError(f"Give one action: tputrain job {'|'.join(_ACTIONS)} --name=NAME ...")
+    if action not in _ACTIONS:
+        raise unknown("action", action, _ACTIONS)
+    name = spec.checked_name(required(request, "name"))
+    if action == "submit":
+        return _submit(request, name)
+    allowed = (*_FINDING_FLAGS, "watch") if action == "status" else _FINDING_FLAGS
+    if extra := [flag for flag in request.given() if flag not in allowed]:
+        raise UserError(f"`job {action}` does not take --{extra[0]}. Leave it out.")
+    supervisor = Supervisor(ledger.load(name, str(request.model_dir)))
+    if action == "logs":
+        return JobLog(name=name, log=supervisor.ledger.log(supervisor.ledger.read().attempt))
+    if action == "stop":
+        return _result(supervisor, supervisor.stop())
+    return _watch(supervisor) if request.watch else _result(supervisor, supervisor.step(rent=False))
+
+
+def _submit(request: requests.Job, name: str) -> JobStatus | JobPlan:
+    job, uploads = _plan(request, name)
+    if request.dry_run:
+        return _dry_run(job, uploads)
+    if running := _running_job(job):
+        _log.info("The job %s is under way already, with the files it was submitted with.", name)
+        job = running
+    else:
+        gcloud.tpus(job)  # A wrong zone or a missing permission shows before the slow parts.
+        buckets.open_folder(job.model_dir).probe()
+        if request.preflight:
+            _preflight(request, job)
+        _stage(job, uploads)
+    supervisor = Supervisor(job)
+    if request.watch is False:
+        return _result(supervisor, supervisor.step(rent=True))
+    return _watch(supervisor)
+
+
+def _plan(request: requests.Job, name: str) -> tuple[Job, list[staging.Upload]]:
+    _check(request)
+    given = request.narrowed(requests.Train).given()
+    values = {name: str(given[name]) for name in sorted(given) if name not in _PLACING_FLAGS}
+    values, uploads = staging.plan(values, spec.home(name, str(request.model_dir)))
+    _check_overrides(request)
+    project, zone = _place(request)
+    if request.tpu:
+        tpu_type, runtime = gcloud.describe(request.tpu, project, zone)
+        topology = topologies.parse(tpu_type)
+        if request.tpu_type and topologies.parse(request.tpu_type) != topology:
+            raise UserError(f"The TPU {request.tpu} is a {tpu_type}. Leave out --tpu_type.")
+    else:
+        topology = topologies.parse(required(request, "tpu_type"))
+        runtime = request.runtime_version or runtimes.default(topology)
+    values["engine"] = runtimes.engine(topology, runtime, request.engine)
+    job = Job(
+        name=name,
+        id=secrets.token_hex(4),
+        model_dir=storage.absolute(request.model_dir),
+        arguments=[f"--{flag}={value}" for flag, value in values.items()],
+        project=project,
+        zone=zone,
+        tpu_type=topology.api_name,
+        runtime_version=runtime,
+        borrowed_tpu=request.tpu,
+        spot=request.spot,
+        queued=request.queued and not request.tpu,
+        service_account=request.service_account,
+        max_restarts=request.max_restarts,
+        deadline=time.time() + request.max_hours * 3600,
+        poll_seconds=request.poll_seconds,
+    )
+    return job, uploads
+
+
+def _check(request: requests.Job) -> None:
+    required(request, "model_dir")
+    for flag in ("model_dir", "export_dir"):
+        if path := getattr(request, flag):
+            spec.bucket_of(path, flag)
+    if request.use_tpu is False:
+        raise UserError("A job runs on a TPU. To train without one, use `tputrain train`.")
+    for flag, most in (("max_hours", 24 * 365), ("poll_seconds", 300)):
+        if not 0 < getattr(request, flag) <= most:
+            raise UserError(f"--{flag} must be above 0 and at most {most}.")
+    if request.tpu and (renting := [flag for flag in _RENTING_FLAGS if flag in request.given()]):
+        raise UserError(
+            f"--{renting[0]} is for a TPU that the job rents, and --tpu names one of yours. "
+            "Leave out one of them."
+        )
+
+
+def _check_overrides(request: requests.Job) -> None:
+    """Reads the recipe and overrides, so that a slip in them is found here and not on the TPU."""
+    resolve.data_config(choices := settings.choices(request))
+    user = choices.user
+    paths = dict(_PATH_KEYS)
+    if architectures.model_file(user.get("model.model_name", "")):
+        paths["model.model_name"] = "model_name"
+    for key, flag in paths.items():
+        path = user.get(key) or "gs://"
+        if not path.startswith("gs://") and path != storage.absolute(getattr(request, flag) or "-"):
+            raise UserError(f"The TPU cannot read {key}={path}. Give it as --{flag} to stage it.")
+
+
+def _place(request: requests.Job) -> tuple[str, str]:
+    project, zone = request.gcp_project, request.tpu_zone
+    if not (project and zone):
+        usual_project, usual_zone = gcloud.configured()
+        project, zone = project or usual_project, zone or usual_zone
+    if not project:
+        raise UserError("Give --gcp_project, or run `gcloud config set project PROJECT`.")
+    if not zone:
+        raise UserError("Give --tpu_zone, or run `gcloud config set compute/zone ZONE`.")
+    return project, zone
+
+
+def _running_job(job: Job) -> Job | None:
+    """The same job, if an earlier `submit` began it and it has not ended."""
+    earlier = ledger.find(job.name, job.model_dir)
+    if earlier is None:
+        return None
+    status = Supervisor(earlier).step(rent=False)
+    if status.settled:
+        return None
+    if status.exit_code is None and earlier.is_like(job):
+        return earlier
+    raise UserError(
+        f"The job {job.name} is {status.state}, and its name is still in use. Choose another "
+        f"--name, or first run `tputrain job stop --name={job.name} --model_dir={job.model_dir}`."
+    )
+
+
+def _preflight(request: requests.Job, job: Job) -> None:
+    stages_data = any(argument.startswith("--data_dir=gs://") for argument in job.arguments)
+    where = {"tpu_type": job.tpu_type, "runtime_version": job.runtime_version}
+    found = preflight.check(request.narrowed(requests.Preflight, **where), stages_data)
+    if not found.ok:
+        raise UserError(
+            f"Preflight failed, so nothing was uploaded or rented.\n\n{table(found.checks)}\n"
+            "Mend what failed, or pass --nopreflight to submit the job as it is."
+        )
+    _log.info("%s", table(found.checks))
+
+
+def _stage(job: Job, uploads: list[staging.Upload]) -> None:
+    for upload in uploads:
+        _log.info("Staging %s as %s.", *upload)
+        staging.send(upload)
+    buckets.open_folder(job.folder).write(payload.WHEEL, payload.wheel())
+    ledger.save(job)
+
+
+def _watch(supervisor: Supervisor) -> JobStatus:
+    try:
+        status = supervisor.watch()
+    except KeyboardInterrupt:
+        name = supervisor.job.name
+        raise Interrupted(
+            f"The job {name} goes on, but a preempted TPU is not replaced until you run `tputrain "
+            f"job status --name={name} --watch`. `tputrain job stop --name={name}` ends it."
+        ) from None
+    return _result(supervisor, status)
+
+
+def _result(supervisor: Supervisor, status: Status) -> JobStatus:
+    values = {"restarts": status.attempt, **supervisor.ledger.training()}
+    return JobStatus.from_json(vars(supervisor.job) | status._asdict() | values)
+
+
+def _dry_run(job: Job, uploads: list[staging.Upload]) -> JobPlan:
+    return JobPlan(
+        name=job.name,
+        folder=job.folder,
+        uploads=[upload._asdict() for upload in uploads],
+        commands={
+            "start": gcloud.start_command(job, 0),
+            "train": ["tputrain", *job.train_command(0)],
+            "delete": None if job.borrowed_tpu else gcloud.delete_command(job, job.tpu_name(0)),
+        },
+        startup_script=payload.startup_script(job, 0),
+    )

@@ -1,0 +1,39 @@
+from hparams.errors import UserError
+from tpu_utils import devices, topologies
+from tputrain.actions import settings
+from tputrain.actions.checking import required
+from tputrain.api.requests import Preflight
+from tputrain.api.results import Checks, Compiler
+from tputrain.checks.compiler import environment
+from tputrain.jobs import runtimes
+
+
+def run(request: Preflight) -> Checks | Compiler:
+    if request.install_compiler:
+        python = environment.install()
+        if not request.tpu_type:
+            return Compiler(compiler_python=python)
+    return check(request)
+
+
+def check(request: Preflight, stages_data: bool = False) -> Checks:
+    """`stages_data` says that a job will copy the data to its bucket."""
+    topology = topologies.parse(required(request, "tpu_type"))
+    if not environment.find() and request.find_batch_size:
+        raise UserError(f"--find_batch_size needs the TPU compiler. Run `{environment.INSTALL}`.")
+    runtime = request.runtime_version or runtimes.default(topology)
+    engine = runtimes.engine(topology, runtime, request.engine)
+    devices.stay_off_tpu()
+    choices = settings.choices(request)
+
+    from tputrain.checks import suite
+
+    checks = suite.run(request, choices, suite.Setting(topology, runtime, engine, stages_data))
+    return Checks.from_json(
+        {
+            "ok": all(each.status != "failed" for each in checks),
+            "checks": [each._asdict() for each in checks],
+            "hbm_limit_bytes": topology.hbm_bytes,
+            **{name: value for each in checks for name, value in each.figures.items()},
+        }
+    )

@@ -1,0 +1,125 @@
+"""All of preflight's checks, the cheap ones first."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from hparams import Config, resolve
+from hparams.errors import OtherClasses, UserError
+from hparams.resolve import Choices
+from input_pipeline import sources
+from tpu_utils.runtime import Device
+from tpu_utils.topologies import Topology
+from tputrain.api.requests import Preflight
+from tputrain.checks import compiling, graphs, layout
+from tputrain.checks.checks import Check, failure, guarded
+from tputrain.data.audit import audit
+from training import planning
+from training.runs import Run
+
+_log = logging.getLogger(__name__)
+_MEND_MODEL = "Mend the model."
+_MOST_PROBLEMS = 8
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a run is to happen."""
+
+    topology: Topology
+    runtime: str
+    engine: str
+    stages_data: bool  # A job copies the folder that --data_dir names to its bucket.
+
+
+def run(request: Preflight, choices: Choices, setting: Setting) -> list[Check]:
+    with tf.device("CPU"):
+        checks = list(_checks(request, choices, setting))
+    due = ["plan", "CPU step", *["TPU graph"] * (setting.engine == "estimator"), "compiler"]
+    skipped = [name for name in due if all(check.name != name for check in checks)]
+    return checks + [Check(name, "skipped", "A failure above comes first.") for name in skipped]
+
+
+def _checks(request: Preflight, choices: Choices, setting: Setting) -> Iterator[Check]:
+    topology, device = setting.topology, Device.like(setting.topology, setting.engine)
+    yield Check(
+        "TPU",
+        "passed",
+        f"{topology.api_name}: {topology.hosts} host(s) and {topology.replicas} core(s), on the "
+        f"runtime {setting.runtime}, with the {setting.engine} engine.",
+    )
+    folder = Run(request.model_dir) if request.model_dir else None
+    config = resolve.data_config(choices)
+    _log.info("Checking the data.")
+    try:
+        plan = planning.make(choices, device, folder, download=False)
+    except UserError as error:
+        if isinstance(error, OtherClasses) and "data.class_names" not in choices.user:
+            error = error.of_run()
+        yield from _paths(request, setting, _data_folder(config))
+        # The plan stops at the data's first fault, and the audit lists them all. A run that has
+        # begun may have named its data only in its own config.
+        names_data = config.data.data_dir or config.data.ds_name != "auto"
+        data = list(_data(config)) if names_data or not folder else []
+        yield from data
+        if not _any_failed(data):
+            yield failure("plan", error)
+        return
+    yield from _paths(request, setting, plan.source.folder)
+    basics = [*_data(plan.config), layout.steps(plan)]
+    basics += [layout.batch(plan, device), layout.files(plan, device)]
+    yield from basics
+    if _any_failed(basics):
+        return
+    yield from guarded("input", layout.host_cores(plan, device, request.target_rate))
+
+    _log.info("Running one step on the CPU.")
+    stepped = list(guarded("CPU step", graphs.cpu_step(plan, device, folder), _MEND_MODEL))
+    yield from stepped
+    if _any_failed(stepped):
+        return
+    _log.info("Tracing the steps for the TPU.")
+    yield from guarded("TPU graph", graphs.estimator_graphs(plan, device), _MEND_MODEL)
+    compiled = compiling.check(plan, device, topology.generation, request.find_batch_size)
+    yield from guarded("compiler", compiled, _MEND_MODEL)
+
+
+def _data_folder(config: Config) -> str | None:
+    """Synthetic data and TFDS sets have a folder even where the user names none."""
+    if config.data.data_dir:
+        return config.data.data_dir
+    try:
+        return sources.open_source(config, download=False).folder
+    except UserError:  # The check of the data reports it.
+        return None
+
+
+def _paths(request: Preflight, setting: Setting, data_folder: str | None) -> Iterator[Check]:
+    device = Device.like(setting.topology, setting.engine)
+    return layout.paths(request, device, None if setting.stages_data else data_folder)
+
+
+def _data(config: Config) -> Iterator[Check]:
+    report = audit(config, sample=True)
+    if report.ok:
+        shards = sum(split.shards for split in report.details.values())
+        decoded = sum(split.images_decoded for split in report.details.values())
+        yield Check(
+            "data",
+            "passed",
+            f"{len(report.classes):,} classes in {shards:,} file(s). A sample's labels are in "
+            f"range, and {decoded:,} images decode. `tputrain inspect` reads all of them.",
+        )
+    for problem in report.problems[:_MOST_PROBLEMS]:
+        is_error = problem.severity == "error"
+        yield Check("data", "failed" if is_error else "warning", problem.message, problem.fix)
+    if more := report.problems[_MOST_PROBLEMS:]:
+        yield Check("data", "warning", f"{len(more):,} more problems.", "Run `tputrain inspect`.")
+
+
+def _any_failed(checks: list[Check]) -> bool:
+    return any(check.status == "failed" for check in checks)

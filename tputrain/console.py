@@ -1,0 +1,43 @@
+"""What reaches standard error: our log, and none of TensorFlow's noise."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import warnings
+
+from tqdm import tqdm
+
+from tpu_utils import installation
+from tputrain import streams
+
+owns_process = False  # False where `main` is called from a program, whose streams we leave alone.
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        tqdm.write(prefix + self.format(record), file=sys.stderr)  # Keeps progress bars whole.
+
+
+def set_up(verbose: bool) -> None:
+    for name in installation.PACKAGES:
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [_Handler()], False
+        logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+    # TensorFlow leaves oneDNN off on some processors where it is a third faster.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    if verbose or not owns_process:
+        return
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    warnings.simplefilter("ignore")
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).addFilter(_is_last_word)
+    streams.divert_native_logs()
+
+
+def _is_last_word(record: logging.LogRecord) -> bool:
+    """TPUEstimator's polling thread logs a preemption, and then ends the process itself."""
+    return record.levelno >= logging.CRITICAL or "TPUPollingThread found" in str(record.msg)

@@ -1,0 +1,1 @@
+"""Tools for data: convert, inspect, preview and benchmark."""

@@ -1,0 +1,82 @@
+"""NumPy's .npz files, whose arrays are told apart by their names."""
+
+from __future__ import annotations
+
+import collections
+import io
+import logging
+import re
+import zipfile
+
+import numpy as np
+
+from hparams.errors import UserError, abbreviate
+from input_pipeline.split_names import split_named
+from tputrain.data.convert import archives, arrays
+from tputrain.data.convert.listing import Listing
+from tputrain.data.files import File
+
+_log = logging.getLogger(__name__)
+_ROLES = {  # The first that fits, so `image_labels` are labels.
+    "weights": {"w", "sw", "weight", "weights"},
+    "labels": {"y", "label", "labels", "target", "targets"},
+    "images": {"x", "image", "images", "img", "imgs", "data", "inputs", "features"},
+}
+_UNNAMED = {"arr_0": "x", "arr_1": "y"}
+_CLASS_NAMES = ("class_names", "classes", "label_names", "target_names")
+_ADVICE = "Name them x and y, or x_train, y_train, x_test and so on; weights are w or w_train."
+
+
+def read(found: list[File], encoding: str | None) -> Listing | None:
+    if len(found) != 1 or not found[0].name.lower().endswith(".npz"):
+        return None
+    file = found[0]
+    content = _load(file)
+    names = None
+    if key := next((key for key in _CLASS_NAMES if key in content), None):
+        names = arrays.strings(content.pop(key), f"{file.name}/{key}", encoding)
+    examples = []
+    for split, keys in _keys_by_split(list(content), file.name).items():
+        given = {role: content[key] for role, key in keys.items()}
+        name = f"{file.name}/{keys['images']}"
+        examples += arrays.examples(file, name, split, encoding=encoding, **given)
+    return Listing(examples, class_names=names)
+
+
+def _load(file: File) -> dict[str, np.ndarray]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(file.read())) as archive:
+            archives.check_expansion(file, sum(entry.file_size for entry in archive.infolist()))
+            return {
+                name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name))
+                for name in archive.namelist()
+            }
+    except (*archives.DAMAGE, ValueError, MemoryError) as error:
+        raise UserError(
+            f"Cannot load {file.name} ({error}). Save it with numpy.savez, as arrays of numbers "
+            "or strings that fit in memory; arrays of Python objects are never loaded."
+        ) from None
+
+
+def _keys_by_split(keys: list[str], file_name: str) -> dict[str | None, dict[str, str]]:
+    splits: dict[str | None, dict[str, str]] = collections.defaultdict(dict)
+    unused = []
+    for key in keys:
+        spaced = re.sub("(?<=[a-z])(?=[A-Z])", "_", _UNNAMED.get(key, key))  # As in trainX.
+        words = set(re.findall("[a-z]+", spaced.lower()))
+        role = next((role for role, names in _ROLES.items() if names & words), None)
+        if not role or "names" in words or (role == "weights" and "class" in words):
+            unused.append(key)
+        elif (first := splits[split_named(spaced)].setdefault(role, key)) != key:
+            raise UserError(f"In {file_name}, both {first} and {key} look like {role}. {_ADVICE}")
+    paired = all({"images", "labels"} <= roles.keys() for roles in splits.values())
+    if not splits or not paired or (None in splits and "train" in splits):
+        raise UserError(
+            f"Cannot pair images with labels among the arrays of {file_name} "
+            f"({abbreviate(keys, 12)}). {_ADVICE}"
+        )
+    if unused:
+        _log.warning("Not using these arrays of %s: %s.", file_name, abbreviate(unused))
+    if None in splits and len(splits) > 1:
+        splits["train"] = splits.pop(None)
+    return splits

@@ -1,0 +1,144 @@
+"""The folder that receives the shards: local, or in a bucket.
+
+`convert.json` goes in first and says whose the folder is; `manifest.json` goes in last.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from hparams.errors import UserError, abbreviate, printable
+from input_pipeline import manifest
+from tpu_utils import buckets, storage
+from tputrain.data import files
+
+_log = logging.getLogger(__name__)
+
+
+class _LocalFolder:
+    """A local folder, with the methods of `buckets.Folder`."""
+
+    def __init__(self, path: str) -> None:
+        self._path = Path(path)
+
+    def checksums(self) -> dict[str, str | None]:
+        paths = self._path.iterdir() if self._path.exists() else ()
+        # Others' files may be huge, and are refused anyway.
+        ours = (self._path / manifest.CLAIM_NAME).exists()
+        return {p.name: buckets.crc32c(str(p)) if ours and p.is_file() else None for p in paths}
+
+    def upload(self, local_path: str, name: str, crc32c: str) -> None:
+        os.replace(local_path, self._path / name)
+
+    def read(self, name: str) -> bytes | None:
+        path = self._path / name
+        return path.read_bytes() if path.is_file() else None
+
+    def write(self, name: str, content: bytes) -> None:
+        storage.write_bytes(str(self._path / name), content)
+
+    def delete(self, name: str) -> None:
+        (self._path / name).unlink()
+
+    def probe(self) -> None:
+        nearest = next(path for path in (self._path, *self._path.parents) if path.exists())
+        if not nearest.is_dir():
+            raise UserError(f"{nearest} is a file. Give a new or empty folder as --data_dir.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UserError(f"{nearest} is not writable. Choose another --data_dir.")
+
+
+class ShardFolder:
+    def __init__(self, path: str) -> None:
+        """Looks at what is there, and refuses a folder that is not `convert`'s."""
+        self.path, self.is_remote = path, storage.is_remote(path)
+        self._folder = buckets.open_folder(path) if self.is_remote else _LocalFolder(path)
+        self._folder.probe()
+        self._present = {n: c for n, c in self._folder.checksums().items() if not files.is_junk(n)}
+        self.claim = self._read_json(manifest.CLAIM_NAME)
+        if self._present and "fingerprint" not in self.claim:
+            raise self.taken(printable(abbreviate(sorted(self._present))))
+
+    def taken(self, content: str) -> UserError:
+        return UserError(
+            f"{self.path} already holds {content}. Give a new or empty folder as --data_dir, or "
+            "delete that one."
+        )
+
+    def is_whole(self) -> bool:
+        """Whether the manifest is there, and every file has the checksum that it records."""
+        try:
+            written = self._read_json(manifest.FILE_NAME)
+            entries = [shard for split in written["splits"].values() for shard in split["shards"]]
+            entries += filter(None, [written.get("digests")])
+            return all(self._holds(entry["name"], entry["crc32c"]) for entry in entries)
+        except (KeyError, TypeError, AttributeError):
+            return False
+
+    @contextlib.contextmanager
+    def writing(self, claim: dict) -> Iterator[None]:
+        with contextlib.nullcontext() if self.is_remote else self._locked():
+            if self._read_json(manifest.CLAIM_NAME) != self.claim:
+                raise self.taken("a conversion that began while this one checked its images")
+            if manifest.FILE_NAME in self._present:
+                _log.info("Mending %s: some of it is missing or damaged.", self.path)
+                self._folder.delete(manifest.FILE_NAME)
+            elif self.claim:
+                _log.info("Going on with the unfinished conversion in %s.", self.path)
+            self.write_json(manifest.CLAIM_NAME, claim)
+            yield
+
+    @contextlib.contextmanager
+    def scratch_file(self, name: str) -> Iterator[str]:
+        # Beside its final place, a shard is delivered by renaming it.
+        folder = None if self.is_remote else self.path
+        with tempfile.TemporaryDirectory(prefix=storage.PARTIAL, dir=folder) as scratch:
+            yield os.path.join(scratch, storage.PARTIAL + name)
+
+    def deliver(self, local_path: str, name: str, crc32c: str) -> None:
+        if not self._holds(name, crc32c):
+            self._folder.upload(local_path, name, crc32c)
+
+    def write_bytes(self, name: str, content: bytes) -> str:
+        """Returns the checksum."""
+        with self.scratch_file(name) as path:
+            storage.write_bytes(path, content)
+            self.deliver(path, name, crc32c := buckets.crc32c(path))
+        return crc32c
+
+    def write_json(self, name: str, value: dict) -> None:
+        self._folder.write(name, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+
+    def _holds(self, name: str, crc32c: str) -> bool:
+        return self._present.get(name) == crc32c
+
+    def _read_json(self, name: str) -> dict:
+        try:
+            value = json.loads(self._folder.read(name) or "{}")
+        except ValueError:
+            return {}
+        return value if isinstance(value, dict) else {}
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system frees this lock when a process dies, so a killed run never blocks."""
+        os.makedirs(self.path, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UserError(f"Another convert is writing {self.path}. Let it end.") from None
+            except OSError:
+                _log.debug("%s is on a file system without locks.", self.path)
+            storage.remove_partial_files(self.path)
+            yield
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,101 @@
+"""A labelled grid of a run's first training images, as its step has them before normalising."""
+
+from __future__ import annotations
+
+import io
+import logging
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from PIL import Image, ImageDraw, ImageFont
+
+from hparams import Config
+from hparams.resolve import Choices
+from input_pipeline import mixing
+from input_pipeline.input_fn import images_of, train_dataset
+from input_pipeline.source import Source
+from models.context import Context
+from tpu_utils.runtime import Device
+from training import description, planning
+
+_log = logging.getLogger(__name__)
+_COLUMNS, _TILES = 8, 32
+_SIDE, _GAP, _LINE = 160, 10, 17  # In pixels.
+_Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+
+class Tile(NamedTuple):
+    pixels: np.ndarray  # uint8 [S, S, 3].
+    shares: list[tuple[float, list[int]]]  # Of the target, with their classes; its own come first.
+
+
+def of_run(choices: Choices, device: Device) -> bytes:
+    plan = planning.make(choices, device, download=False)
+    _log.info("Drawing the input of this run:\n%s", description.describe(plan))
+    return draw(first_tiles(plan.config, plan.source, device.replicas), plan.source.class_names)
+
+
+def first_tiles(config: Config, source: Source, replicas: int) -> list[Tile]:
+    size = min(config.train.batch_size // replicas // config.train.grad_accum_steps, _TILES)
+    batches = train_dataset(config, source, batch_size=size).take(math.ceil(_TILES / size))
+    tiles = []
+    for number, batch in enumerate(batches):
+        images = tf.cast(images_of(config, batch, config.train_size), tf.float32)
+        mixed = mixing.Mixed(images, tf.ones([size]), list(range(size)))
+        if mixing.is_on(config.data):
+            mixed = mixing.mix(images, config.data, Context(config.train.seed, number).key)
+        classes = [row[row >= 0].tolist() for row in batch[1].numpy()]
+        pixels, shares = np.rint(mixed.images).astype(np.uint8), mixed.share.numpy().tolist()
+        for own, other in enumerate(mixed.partners):
+            parts = [(shares[own], classes[own]), (1 - shares[own], classes[other])]
+            is_pure = classes[own] == classes[other] or shares[own] == 1
+            tiles.append(Tile(pixels[own], [(1.0, classes[own])] if is_pure else parts))
+    return tiles[:_TILES]
+
+
+def caption(tile: Tile, class_names: Sequence[str]) -> list[str]:
+    """Ids stand beside the names, which the font may lack the letters for."""
+    return [
+        f"{share:.0%} " * (len(tile.shares) > 1)
+        + (", ".join(f"{class_names[index]} ({index})" for index in classes) or "no label")
+        for share, classes in tile.shares
+    ]
+
+
+def draw(tiles: Sequence[Tile], class_names: Sequence[str]) -> bytes:
+    """A PNG file."""
+    captions = [caption(tile, class_names) for tile in tiles]
+    width, height = _SIDE + _GAP, _SIDE + _GAP + _LINE * max(map(len, captions))
+    rows = math.ceil(len(tiles) / _COLUMNS)
+    page = Image.new("RGB", (_GAP + _COLUMNS * width, _GAP + rows * height), "white")
+    pen, font = ImageDraw.Draw(page), _font()
+    for index, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
+        left, top = _GAP + index % _COLUMNS * width, _GAP + index // _COLUMNS * height
+        # Small images keep their pixels sharp, so that none seems to have detail that it lacks.
+        method = Image.Resampling.NEAREST if len(tile.pixels) <= _SIDE else Image.Resampling.BICUBIC
+        page.paste(Image.fromarray(tile.pixels).resize((_SIDE, _SIDE), method), (left, top))
+        for number, line in enumerate(lines):
+            pen.text((left, top + _SIDE + 2 + number * _LINE), _fitted(line, font), "black", font)
+    file = io.BytesIO()
+    page.save(file, "PNG")
+    return file.getvalue()
+
+
+def _font() -> _Font:
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", 12)  # It has more scripts than Pillow's own.
+    except OSError:
+        return ImageFont.load_default(13)
+
+
+def _fitted(text: str, font: _Font) -> str:
+    """Shortens the middle, which keeps the share and the id."""
+    whole = text = " ".join(text.split())
+    kept = min(len(whole), _SIDE)
+    while font.getlength(text) > _SIDE:
+        kept -= 1
+        text = f"{whole[: kept * 2 // 3]}...{whole[len(whole) - kept // 3 :]}"
+    return text

@@ -1,0 +1,88 @@
+"""What travels to the VM: a startup script, and the code that is running here as a wheel.
+
+The project may have been installed with no checkout, and no index has it, so the wheel is made
+from the installed files.
+"""
+
+from __future__ import annotations
+
+import base64
+import configparser
+import hashlib
+import importlib.metadata
+import io
+import json
+import re
+import shlex
+import zipfile
+from pathlib import Path
+
+from tpu_utils.installation import PACKAGES, ROOT
+from tputrain.jobs import runtimes
+from tputrain.jobs.spec import Job
+
+WHEEL = "tputrain-0-py3-none-any.whl"
+_HERE = Path(__file__).parent
+
+
+def startup_script(job: Job, attempt: int) -> str:
+    tpu = job.tpu_name(attempt)
+    collection = "queuedResources" if job.queued else "nodes"
+    settings = {
+        "attempt": attempt,
+        "tpu": tpu,
+        "resource": f"{collection}/{tpu}" if job.created(tpu) else None,  # What it may delete.
+        "command": job.train_command(attempt),
+        "wheel": WHEEL,
+        "packages": runtimes.packages(job.runtime_version),
+        **{
+            name: getattr(job, name)
+            for name in ("folder", "project", "zone", "deadline", "max_restarts", "poll_seconds")
+        },
+    }
+    variables = {
+        "job_id": job.id,
+        "job": json.dumps(settings),
+        "shutdown_seconds": str(10 * job.poll_seconds),
+        "agent": (_HERE / "agent.py").read_text(),
+        "installer": (_HERE / "install.sh").read_text(),
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in variables.items()]
+    return "\n".join(["#!/bin/bash", *lines, (_HERE / "startup.sh").read_text()])
+
+
+def wheel() -> bytes:
+    paths = [ROOT / "main.py", *(p for name in PACKAGES for p in (ROOT / name).rglob("*"))]
+    files = {
+        path.relative_to(ROOT).as_posix(): path.read_bytes()
+        for path in sorted(paths)
+        if path.is_file() and "__pycache__" not in path.parts
+    }
+    needs = [r for r in _requirements() if not re.match(r"tensorflow(?![\w.-])", r)]
+    info = {
+        "METADATA": ["Metadata-Version: 2.1", "Name: tputrain", "Version: 0"]
+        + [f"Requires-Dist: {requirement}" for requirement in needs],
+        "WHEEL": ["Wheel-Version: 1.0", "Root-Is-Purelib: true", "Tag: py3-none-any"],
+        "entry_points.txt": ["[console_scripts]", "tputrain = main:run"],
+    }
+    folder = "tputrain-0.dist-info"
+    files |= {f"{folder}/{name}": "\n".join([*lines, ""]).encode() for name, lines in info.items()}
+    record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
+    files[f"{folder}/RECORD"] = "".join([*record, f"{folder}/RECORD,,\n"]).encode()
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in files.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+def _requirements() -> list[str]:
+    setup = configparser.ConfigParser(interpolation=None)
+    setup.read(ROOT / "setup.cfg", encoding="utf-8")
+    if setup.get("metadata", "name", fallback="") == "tputrain":
+        return setup["options"]["install_requires"].strip().splitlines()
+    return [r for r in importlib.metadata.requires("tputrain") or [] if "extra ==" not in r]
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,110 @@
+"""Copies to the bucket what the trainer needs and only this machine has."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from hparams import architectures, overrides
+from hparams.errors import UserError
+from tpu_utils import buckets, hub, progress, storage
+
+_CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+_CONFIGS = ("config.yaml", hub.CONFIG)  # Weights are read along with the one beside them.
+
+
+class Upload(NamedTuple):
+    source: str
+    url: str
+
+
+def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upload]]:
+    """The flags' values as the VM must see them, and the uploads that make them true.
+
+    An address depends on the file's name alone, so a run that is submitted again finds its
+    settings unchanged.
+    """
+    staged, uploads = dict(values), []
+    for flag, value in values.items():
+        path, suffix = _path_in(flag, value)
+        if not path or path.startswith("gs://"):
+            continue
+        if storage.is_remote(path) and not (flag == "init_from" and hub.is_hub(path)):
+            raise UserError(f"A TPU cannot read --{flag}={value}. Copy it to gs://BUCKET/FOLDER.")
+        source = storage.absolute(path)
+        if not (hub.is_hub(source) or os.path.exists(source) or os.path.exists(f"{source}.index")):
+            raise UserError(f"There is no {source} on this machine. Check --{flag}.")
+        if flag == "model_name":
+            _check_stands_alone(Path(source))
+        url = storage.join(home, "inputs", flag, os.path.basename(source))
+        staged[flag] = url + suffix
+        uploads.append(Upload(source, url))
+    return staged, uploads
+
+
+def send(upload: Upload) -> None:
+    """Sends only the files that the bucket lacks, so it goes on where it stopped."""
+    for url, paths in _folders(upload):
+        _mirror(paths, buckets.open_folder(url))
+
+
+def _path_in(flag: str, value: str) -> tuple[str | None, str]:
+    """The path in a flag's value, if it has one, and what follows it."""
+    if flag == "model_name" and (file := architectures.model_file(value)):
+        return file[0], value.removeprefix(file[0])
+    if flag in ("hparam_str", "sweeps") and overrides.is_yaml_file(value):
+        return value, ""
+    if flag in ("init_from", "class_names") or (flag == "data_dir" and value != "null"):
+        return value, ""
+    return None, ""
+
+
+def _check_stands_alone(model: Path) -> None:
+    """A file in a bucket cannot import its neighbours, as a local one can."""
+    source = model.read_text(encoding="utf-8", errors="replace")
+    for name in re.findall(r"^\s*(?:from|import) +(\w+)", source, re.MULTILINE):
+        is_beside = model.with_name(f"{name}.py").exists() or model.with_name(name).is_dir()
+        if is_beside and not importlib.util.find_spec(name):
+            raise UserError(
+                f"{model} imports its neighbour {name}, and a job takes one file along. "
+                f"Move what it needs into {model.name}."
+            )
+
+
+def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:
+    source = Path(hub.fetch(upload.source))
+    if source.is_dir():
+        for folder, subfolders, names in os.walk(source, followlinks=True):
+            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+            url = storage.join(upload.url, *Path(folder).relative_to(source).parts)
+            yield url, [Path(folder, name) for name in names if not name.startswith(".")]
+        return
+    paths = [source]
+    prefix = _CHECKPOINT_FILE.sub("", source.name)
+    if source.suffix == ".safetensors" or source.with_name(f"{prefix}.index").exists():
+        paths = [
+            path
+            for path in source.parent.iterdir()
+            if _CHECKPOINT_FILE.sub("", path.name) == prefix or path.name in _CONFIGS
+        ]
+    yield upload.url.rpartition("/")[0], paths
+
+
+def _mirror(paths: list[Path], folder: buckets.Folder) -> None:
+    present = folder.checksums()
+    for stale in present.keys() - {path.name for path in paths}:
+        folder.delete(stale)  # An earlier submission's shards would be read along with these.
+
+    def send_file(path: Path) -> None:
+        checksum = buckets.crc32c(str(path))
+        if present.get(path.name) != checksum:
+            folder.upload(str(path), path.name, checksum)
+
+    with ThreadPoolExecutor(8) as pool, progress.bar("Staging", len(paths), "file") as bar:
+        for _ in pool.map(send_file, paths):
+            bar.update()

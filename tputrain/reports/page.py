@@ -1,0 +1,102 @@
+"""Gathers a run's records and its answers, and fills page.html with them."""
+
+from __future__ import annotations
+
+import logging
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from hparams import Config, overrides
+from hparams.errors import UserError
+from hparams.overrides import Overrides
+from tpu_utils import checkpoints
+from tputrain.reports import answers, figures
+from training import diagnosis, inference
+from training.metrics import Scores
+from training.runs import Run
+
+_log = logging.getLogger(__name__)
+_MOST_CLASSES_IN_TABLE = 20
+_MOST_PAIRS = 15
+
+
+def render(
+    run: Run, user: Overrides, which: str | int, max_images: int | None
+) -> tuple[str, Scores | None]:
+    """The page, and the scores on it."""
+    saved = run.read()
+    config = inference.for_inference(run, saved, user)
+    prefix, rows = run.checkpoint(which), run.read_metrics()
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("tputrain.reports", "."),
+        autoescape=True,  # Class names and paths are the user's text.
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters["percent"] = lambda share: "–" if share is None else f"{share:.1%}"
+    templates.filters["number"] = "{:,}".format
+    templates.filters["thumbnail"] = figures.thumbnail
+    results = _results(run, config, prefix, max_images, must_score=bool(user))
+    html = templates.get_template("page.html").render(
+        name=posixpath.basename(run.folder),
+        config=config,
+        recipe=saved.recipe,
+        step=checkpoints.step_of(prefix),
+        charts=list(_charts(rows["training"], rows["evaluations"])),
+        settings=_settings(saved.config),
+        **results,
+    )
+    return html, results["found"] and results["found"].scores
+
+
+def _results(
+    run: Run, config: Config, prefix: str, max_images: int | None, must_score: bool
+) -> dict[str, Any]:
+    try:
+        source = inference.open_for_scoring(config, download=False)
+    except UserError as error:
+        if must_score:
+            raise
+        _log.warning("The report has only the curves and the config. %s", error)
+        return {"found": None, "obstacle": str(error)}
+    found = answers.collect(run, config, source, prefix, max_images)
+    diagnosis.warn(run, config, source, prefix, found.scores)
+    is_small = source.num_classes <= _MOST_CLASSES_IN_TABLE
+    errors = [(*pair, n) for pair, n in found.confusion.most_common() if pair[0] != pair[1]]
+    return {
+        "found": found,
+        "split": source.eval,
+        "names": source.class_names,
+        "classes": sorted(found.scores["per_class"], key=_worst_first),
+        "heat_map": None if is_small else figures.heat_map(found.confusion, source.num_classes),
+        "pairs": errors[:_MOST_PAIRS],
+    }
+
+
+def _worst_first(row: Mapping[str, Any]) -> tuple[bool, float]:
+    return row["recall"] is None, row["recall"] or 0
+
+
+def _charts(training: Sequence[Mapping], evaluations: Sequence[Mapping]) -> Iterator[figures.Chart]:
+    kinds = [("Loss", "loss", "g"), ("Top-1", "acc_top1", ".0%")]
+    for title, key, y_format in [*kinds, ("Learning rate", "learning_rate", "g")]:
+        series = {
+            name: [(row["step"], row[key]) for row in rows if row.get(key) is not None]
+            for name, rows in (("training", training), ("evaluation", evaluations))
+        }
+        if any(series.values()):
+            yield figures.chart(title, series, y_format)
+
+
+def _settings(config: Config) -> dict[str, dict[str, Any]]:
+    """The keys that are set, by section."""
+    sections: dict[str, dict[str, Any]] = {}
+    for name in overrides.KEYS:
+        section, _, key = name.partition(".")
+        if (value := overrides.get(config, name)) is not None and name != "data.class_names":
+            sections.setdefault(section, {})[key] = value
+    return sections

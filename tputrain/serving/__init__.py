@@ -1,0 +1,1 @@
+"""Exports, their self-check, and prediction with them."""

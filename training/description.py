@@ -1,0 +1,47 @@
+"""A plan and its scores, in words."""
+
+from __future__ import annotations
+
+from training.metrics import Scores
+from training.plan import Plan
+
+
+def describe(plan: Plan) -> str:
+    config, train, data = plan.config, plan.config.train, plan.config.data
+    total = config.total_steps(plan.num_images)
+    extras = [
+        data.augname and data.augname + f" {data.ram:g}" * ("randaug" in data.augname),
+        f"mixup {data.mixup_alpha:g}" if data.mixup_alpha else None,
+        f"CutMix {data.cutmix_alpha:g}" if data.cutmix_alpha else None,
+    ]
+    rows = {
+        "recipe": plan.recipe,
+        "data": f"{plan.num_images:,} images of {config.model.num_classes:,} classes",
+        "model": f"{config.model.model_name}, trained at {config.train_size} px"
+        + f" (in {train.stages} stages)" * (train.stages > 1)
+        + f", evaluated at {config.eval.isize} px",
+        "length": f"{total:,} steps of {train.batch_size} images "
+        f"({total * train.batch_size / plan.num_images:.3g} epochs)",
+        "optimizer": f"{train.optimizer}, peak rate {train.lr_base * train.batch_size / 256:.3g}, "
+        f"{train.lr_sched} after {train.lr_warmup_epoch:g} warm-up epochs, "
+        f"weight decay {train.weight_decay:g}",
+        "augmentation": ", ".join(filter(None, [f"{config.preprocessing} family", *extras])),
+        "averages": f"batch norm {config.model.bn_momentum:g}, EMA {train.ema_decay or 'off'}",
+    }
+    return "\n".join(f"  {name:<13}{text}" for name, text in rows.items())
+
+
+def summary(scores: Scores) -> str:
+    what = f"{scores['num_examples']:,} images, {scores['weights']} weights"
+    lines = [f"Step {scores['step']}, {scores['split']} ({what}): {_figures(scores)}"]
+    if unseen := scores["without_seen"]:
+        lines.append(f"Without the {scores['num_seen']:,} that it trained on: {_figures(unseen)}")
+    return "\n".join(lines)
+
+
+def _figures(scores: Scores) -> str:
+    shares = {"top-1": "acc_top1", "top-5": "acc_top5", "balanced": "balanced_accuracy"}
+    shares |= {"global AP": "global_ap", "mean AP": "mean_ap"}
+    words = [f"{name} {scores[k]:.2%}" for name, k in shares.items() if scores.get(k) is not None]
+    loss = "not finite" if scores["loss"] is None else f"{scores['loss']:.4f}"
+    return ", ".join([*words, f"loss {loss}"])

@@ -1,0 +1,15 @@
+"""Chooses the engine. Each is imported only where it can run."""
+
+from input_pipeline.source import Source
+from tpu_utils.runtime import Device
+from training.engine import Engine
+
+
+def for_device(device: Device, source: Source) -> Engine:
+    if device.engine == "estimator":
+        from training.estimator_engine import EstimatorEngine
+
+        return EstimatorEngine(device, source)
+    from training.strategy_engine import StrategyEngine
+
+    return StrategyEngine(device, source)
