@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from hparams import architectures, auto, overrides, recipes, validate
@@ -18,6 +19,7 @@ class Choices:
     recipe: str = "auto"
     user: Overrides = field(default_factory=dict)  # From flags, `hparam_str` and `sweeps`.
     pretrained: Overrides = field(default_factory=dict)  # What `--init_from`'s weights bring.
+    peak_rate: float | None = None  # Becomes `train.lr_base` once the batch size is known.
 
 
 def data_config(choices: Choices) -> Config:
@@ -59,7 +61,19 @@ def resolve(choices: Choices, facts: Facts) -> Config:
     else:
         recipe = recipes.recipe(choices.recipe, choices.user)
     config = overrides.apply(base, recipe, choices.user, of_data)
-    return validate.checked(config, facts, choices.user)
+    return validate.checked(with_peak_rate(config, choices), facts, choices.user)
+
+
+def with_peak_rate(config: Config, choices: Choices) -> Config:
+    if choices.peak_rate is None:
+        return config
+    if "train.lr_base" in choices.user:
+        raise UserError("--lr and train.lr_base both set the learning rate. Leave out one of them.")
+    if not 0 <= choices.peak_rate < math.inf:
+        raise UserError(f"--lr={choices.peak_rate} must be a finite number, 0 or more.")
+    return overrides.apply(
+        config, {"train.lr_base": choices.peak_rate * 256 / config.train.batch_size}
+    )
 
 
 def make_config(model_name: str, hparam_str: str = "", dataset_cfg: str | None = None) -> Config:

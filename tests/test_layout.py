@@ -1,11 +1,13 @@
 import ast
 import graphlib
+import pkgutil
 import re
 import subprocess
 import sys
 
 import pytest
 
+import tputrain
 from tests.conftest import ROOT
 from tpu_utils import installation
 from tputrain.cli import parsing
@@ -60,6 +62,11 @@ def test_every_module_has_a_level_and_none_is_in_a_circle():
 def test_no_use_case_prints():
     for file in (ROOT / "tputrain/actions").glob("*.py"):
         assert not re.search(r"\b(print|sys\.stdout|sys\.stderr)\b", file.read_text()), file
+
+
+def test_no_module_would_replace_a_function_of_the_api():
+    names = {module.name for module in pkgutil.iter_modules(tputrain.__path__)}
+    assert not names & set(tputrain.__all__)
 
 
 def test_the_api_imports_only_the_standard_library():

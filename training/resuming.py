@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 
-from hparams import Config, overrides
+from hparams import Config, overrides, resolve
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
@@ -42,7 +42,8 @@ def resumed(run: Run, choices: Choices) -> Saved:
     if bool(config.train.ema_decay) != bool(saved.config.train.ema_decay):
         before, after = saved.config.train.ema_decay, config.train.ema_decay
         raise another_run(run, "train.ema_decay", before, after)
-    for name in choices.user.keys() - {"train.max_steps"}:
+    config = resolve.with_peak_rate(config, choices)
+    for name in sorted({*choices.user, "train.lr_base"} - {"train.max_steps"}):
         before, after = overrides.get(saved.config, name), overrides.get(config, name)
         if before != after:
             _log.info("Changing %s from %s to %s.", name, before, after)

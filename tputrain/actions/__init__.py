@@ -6,17 +6,17 @@ request is answered at once.
 
 import importlib
 from types import ModuleType
+from typing import Any
 
 from tputrain.actions import checking, explaining
 from tputrain.api.requests import Request
-from tputrain.api.results import Result
 
 
-def run(request: Request) -> Result:
+def run(request: Request, *more: Any) -> Any:
     """Every way in which this ends early on purpose is one of `hparams.errors`."""
     checking.check_values(request)
     with explaining.explained_errors(request):
-        return module_for(request, __name__).run(request)
+        return module_for(request, __name__).run(request, *more)
 
 
 def module_for(request: Request, package: str) -> ModuleType:

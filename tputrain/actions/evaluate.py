@@ -9,7 +9,9 @@ def run(request: Evaluate) -> Scores:
     model_dir = required(request, "model_dir")
     if request.watch and request.checkpoint != "last":
         raise UserError("--watch scores each new checkpoint. Leave out --checkpoint, or --watch.")
-    warn_unused(request, "export_to_tpu", *(() if request.watch else ("eval_name", "archive_ckpt")))
+    warn_unused(
+        request, "lr", "export_to_tpu", *(() if request.watch else ("eval_name", "archive_ckpt"))
+    )
     device = settings.connect(request)
     user = settings.user_overrides(request)
 

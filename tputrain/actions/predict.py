@@ -1,17 +1,22 @@
+from typing import TYPE_CHECKING
+
 from hparams.errors import UserError
+from tputrain.actions import load
 from tputrain.actions.checking import required
-from tputrain.api.requests import Predict
+from tputrain.api.requests import Load, Predict
 from tputrain.api.results import Predictions
 
+if TYPE_CHECKING:
+    from tputrain.serving.predict import Predictor
 
-def run(request: Predict) -> Predictions:
-    export_dir = required(request, "export_dir")
+
+def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
+    required(request, "export_dir")
     if not request.images:
         raise UserError("Name the images to classify: tputrain predict --export_dir=DIR FILE...")
-
-    from tputrain.serving import predict
-
-    rows = predict.predict(export_dir, request.images, request.top_k)
+    rows = (loaded or load.run(request.narrowed(Load))).predict(request.images, request.top_k)
     if request.csv:
-        predict.write_csv(str(request.csv), rows)
+        from tputrain.serving.predict import write_csv
+
+        write_csv(str(request.csv), rows)
     return Predictions.from_json({"predictions": rows})

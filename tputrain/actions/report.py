@@ -7,7 +7,9 @@ from tputrain.api.results import Page
 
 
 def run(request: Report) -> Page:
-    model_dir = storage.absolute(required(request, "model_dir"))
+    model_dir = storage.absolute(
+        request.runs[0] if request.runs else required(request, "model_dir")
+    )
     path = storage.absolute(request.output or storage.join(model_dir, "report.html"))
     if not path.lower().endswith((".html", ".htm")):
         raise UserError(f"--output={request.output} must name a file that ends in .html.")
@@ -19,4 +21,4 @@ def run(request: Report) -> Page:
 
     html, scores = page.render(Run(model_dir), user, request.checkpoint, request.max_images)
     storage.write_bytes(path, html.encode())
-    return Page.from_json({**(scores or {}), "path": path})
+    return Page.from_json({**(scores or {}), "path": path, "html": html})

@@ -1,20 +1,25 @@
 """From a request to the config keys that it sets, and to the device that it asks for."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from hparams import architectures, overrides
 from hparams.resolve import Choices
 from tpu_utils import devices, storage
-from tputrain.api.requests import OnDevice, Recipe, Request
+from tputrain.api.requests import Evaluate, OnDevice, Recipe, Request
 
 if TYPE_CHECKING:
     from tpu_utils.runtime import Device
 
+_log = logging.getLogger(__name__)
 _KEYS = {
     "data_dir": "data.data_dir",
     "model_name": "model.model_name",
     "init_from": "train.ft_init_ckpt",
     "split": "eval.split",
+    "epochs": "train.epochs",
+    "batch_size": "train.batch_size",
+    "image_size": "eval.isize",
 }
 
 
@@ -30,8 +35,12 @@ def connect(request: OnDevice) -> "Device":
 
 def user_overrides(request: Request) -> dict[str, Any]:
     """The config keys that the request sets, through whichever of the fields it has."""
-    given = {name: value for name, value in request.given().items() if value}
-    user = {key: given[name] for name, key in _KEYS.items() if name in given}
+    given = {name: value for name, value in request.given().items() if value != ""}
+    keys = _KEYS | ({"batch_size": "eval.batch_size"} if isinstance(request, Evaluate) else {})
+    user = {key: given[name] for name, key in keys.items() if name in given}
+    user |= overrides.typed({key: x for key, x in user.items() if not isinstance(x, str)})
+    if "image_size" in given and isinstance(request, Recipe) and not isinstance(request, Evaluate):
+        user["train.isize"] = None
     if user.get("data.data_dir") == "null":
         user["data.ds_name"] = user.pop("data.data_dir")
     if "class_names" in given:
@@ -42,6 +51,11 @@ def user_overrides(request: Request) -> dict[str, Any]:
         )
     for name in ("hparam_str", "sweeps"):
         user |= _read_overrides(given.get(name, ""), given.get("encoding"))
+    for name, key in keys.items():
+        if name in given and user.get(key, given[name]) != given[name]:
+            _log.warning(
+                "Ignoring --%s=%s: the override %s=%s counts.", name, given[name], key, user[key]
+            )
     paths = ["data.data_dir", "train.ft_init_ckpt"]
     if architectures.family(user.get("model.model_name", "toy")) == "custom":
         paths.append("model.model_name")
@@ -57,4 +71,4 @@ def _read_overrides(value: str, encoding: str | None) -> dict[str, Any]:
 
 
 def choices(request: Recipe) -> Choices:
-    return Choices(request.dataset_cfg.lower(), user_overrides(request))
+    return Choices(request.dataset_cfg.lower(), user_overrides(request), peak_rate=request.lr)

@@ -2,7 +2,7 @@
 both the command's help and the function's."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import field
 from typing import Any, TypeVar
 
@@ -10,7 +10,14 @@ from tputrain.api.fields import Frozen, StrPath, flag
 
 R = TypeVar("R", bound="Request")
 _SPLIT = "Such as test; by default validation, else test."
+_IMAGES = "Files or folders; in Python also files' bytes, Pillow images and arrays."
 _RUNTIME = "The VM's image; by default the one that suits the TPU."
+
+
+def _several(value: Any) -> tuple:
+    """One path or image stands for a list of one."""
+    is_one = isinstance(value, str | bytes | bytearray) or getattr(value, "ndim", 0) in (2, 3)
+    return tuple(value) if isinstance(value, Iterable) and not is_one else (value,)
 
 
 class Request(Frozen):
@@ -51,13 +58,17 @@ class _Engine(Request):
 class Recipe(_Text):
     """The data, the model and the hyper-parameters."""
 
-    data_dir: StrPath | None = flag(None, "Folder of TFRecords, from `convert` or elsewhere.")
+    data_dir: StrPath | None = flag(None, "Folder of TFRecords, or of images in class folders.")
     model_name: StrPath | None = flag(None, "Such as resnet50, or FILE.py; else the recipe's.")
     dataset_cfg: str = flag("auto", "The recipe: auto, imagenet, cifar10ft, resnet, ...")
     hparam_str: StrPath | None = flag(None, "Overrides: a.b=1,c.d=2, or the path of a .yaml file.")
     sweeps: StrPath | None = flag(None, "More overrides, applied last.")
     init_from: StrPath | None = flag(None, "Weights: a run, a checkpoint, a folder or hf://REPO.")
     class_names: StrPath | None = flag(None, "Text or JSON file that names others' classes.")
+    epochs: float | None = flag(None, "How long to train; the same as train.epochs.")
+    batch_size: int | None = flag(None, "Images to a step, over all cores.")
+    image_size: int | None = flag(None, "In pixels, for training and evaluation alike.", least=8)
+    lr: float | None = flag(None, "The peak learning rate itself, whatever the batch size.")
 
 
 class OnDevice(_Engine):
@@ -143,6 +154,7 @@ class Evaluate(_Watching, OnDevice, Recipe, _Checkpoint):
 
     split: str | None = flag(None, _SPLIT)
     watch: bool = flag(False, "Score each new checkpoint until the run ends.")
+    csv: StrPath | None = flag(None, "Write each image's file, label and answer to this CSV file.")
 
 
 class Export(_Engine, _Text, _Exporting, _Checkpoint):
@@ -150,28 +162,53 @@ class Export(_Engine, _Text, _Exporting, _Checkpoint):
 
     init_from: StrPath | None = flag(None, "Weights to serve as they are, in place of --model_dir.")
     class_names: StrPath | None = flag(None, "Text or JSON file that names the classes, in order.")
-    hparam_str: StrPath | None = flag(None, "Overrides, such as eval.isize=288.")
+    hparam_str: StrPath | None = flag(None, "Overrides, such as train.ema_decay=0.")
+    image_size: int | None = flag(None, "In pixels; by default the run's evaluation size.", least=8)
 
 
 class Predict(Request):
     """Classify image files, or the images in folders, with the newest export."""
 
-    images: Sequence[Any] = field(
-        default=(), kw_only=False, metadata={"usage": "FILE_OR_FOLDER..."}
+    images: Any = field(
+        default=(), kw_only=False, metadata={"doc": _IMAGES, "usage": "FILE_OR_FOLDER..."}
     )
     export_dir: StrPath = flag("", "The folder that `export` wrote to, or one version in it.")
     top_k: int = flag(1, "How many classes to give for each image.")
     csv: StrPath | None = flag(None, "Also write the answers to this CSV file.")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "images", _several(self.images))
+
+
+class Load(Request):
+    """Keep an export in memory, to answer `Predict` requests."""
+
+    export_dir: StrPath = flag("", "The folder that `export` wrote to, or one version in it.")
+
 
 class Report(_Text, _Checkpoint):
-    """Write one self-contained HTML page of a run: curves, classes, mistakes and config."""
+    """Write one self-contained HTML page of a run: curves, classes, mistakes and config.
 
+    Given several runs, it compares them: tputrain report RUN RUN..."""
+
+    runs: Any = field(
+        default=(),
+        kw_only=False,
+        metadata={"doc": "Runs' folders, to compare.", "usage": "[RUN...]"},
+    )
     data_dir: StrPath | None = flag(None, "Where the data is, if not where the run read it.")
     split: str | None = flag(None, _SPLIT)
     hparam_str: StrPath | None = flag(None, "Overrides, such as train.ema_decay=0.")
     max_images: int | None = flag(None, "Score only this many of the split's images.")
     output: StrPath | None = flag(None, "The file to write; by default MODEL_DIR/report.html.")
+
+    def __post_init__(self) -> None:
+        """`runs` becomes all of them, however they were given."""
+        runs = [*_several(self.model_dir), *_several(self.runs)]
+        object.__setattr__(self, "runs", tuple(map(os.fspath, filter(None, runs))))
+        object.__setattr__(self, "model_dir", "")
+        super().__post_init__()
 
 
 class Preflight(Train):
@@ -204,7 +241,11 @@ class Job(Train):
     logs     Give its output so far.
     stop     End it with a checkpoint, and delete its TPU."""
 
-    action: str = field(default="", kw_only=False, metadata={"usage": "submit|status|logs|stop"})
+    action: str = field(
+        default="",
+        kw_only=False,
+        metadata={"doc": "See above.", "usage": "submit|status|logs|stop"},
+    )
     name: str = flag("", "The job's name: lower-case letters, digits and hyphens.")
     tpu_type: str = flag("", "The TPU to rent, such as v4-8 or v5e-16.")
     spot: bool = flag(False, "Rent a spot TPU: cheaper, and may be preempted.")

@@ -1,8 +1,10 @@
 """What each use case gives. The attributes are the keys of `--json`, but `class` is `class_id`."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
+from tputrain.api import tables
 from tputrain.api.fields import Frozen, kind
 
 R = TypeVar("R", bound="Result")
@@ -13,7 +15,11 @@ class Result(Frozen):
     def to_json(self) -> dict[str, Any]:
         """As `--json` has it. An attribute whose default is None is left out while it is None."""
         fields = self.fields()
-        kept = {k: v for k, v in vars(self).items() if not v is None is fields[k].default}
+        kept = {
+            k: v
+            for k, v in vars(self).items()
+            if fields[k].repr and not v is None is fields[k].default
+        }
         return {_KEYS.get(name, name): _plain(value) for name, value in kept.items()}
 
     @classmethod
@@ -21,6 +27,9 @@ class Result(Frozen):
         """What is missing, as in the records of an earlier release, is None."""
         fields = cls.fields().items()
         return cls(**{k: _typed(values.get(_KEYS.get(k, k)), field.type) for k, field in fields})
+
+    def _repr_html_(self) -> str:
+        return tables.as_html(self.to_json())
 
 
 def _plain(value: Any) -> Any:
@@ -144,10 +153,22 @@ class Prediction(Result):
 
 
 class Predictions(Result):
+    """It can be indexed and iterated, as its list can."""
+
     predictions: list[Prediction]
 
+    def __getitem__(self, index: int) -> Prediction:
+        return self.predictions[index]
 
-class DemoRun(Predictions, TrainedRun):
+    def __iter__(self) -> Iterator[Prediction]:
+        return iter(self.predictions)
+
+    def __len__(self) -> int:
+        return len(self.predictions)
+
+
+class DemoRun(TrainedRun):
+    predictions: list[Prediction]
     test: Scores
     work_dir: str
 
@@ -156,6 +177,10 @@ class Page(Result):
     path: str
     num_seen: int | None
     without_seen: Metrics | None
+    html: str = dataclasses.field(repr=False)  # Not in the JSON.
+
+    def _repr_html_(self) -> str:
+        return tables.framed(self.html)
 
 
 class CheckOutcome(Result):

@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 
 from tputrain.api.requests import Predict
-from tputrain.api.results import Answer, Prediction, Predictions
+from tputrain.api.results import Answer, DemoRun, Prediction, Predictions
 
 
-def describe(found: Predictions) -> str:
+def describe(found: Predictions | DemoRun) -> str:
     lines = []
     for row in found.predictions:
         ranked: Sequence[Answer | Prediction] = row.top_k or (row,)

@@ -1,11 +1,12 @@
-"""Classifies image files with an exported SavedModel."""
+"""Classifies images with an exported SavedModel."""
 
 from __future__ import annotations
 
 import collections
 import csv
 import io
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from hparams.errors import UserError, printable
 from input_pipeline import pixel_range
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import checkpoints, progress, storage
-from tputrain.data import files, images
+from tputrain.data import files, images, in_memory
 from tputrain.serving import versions
 from training import lone_images, outputs
 
@@ -24,48 +25,61 @@ _BATCH = 32
 _OTHER_RANGE = "export again with --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
 
 
-def predict(export_dir: str, paths: Sequence[str], top_k: int = 1) -> list[Prediction]:
-    """One row for each image file in `paths`, or below them: its answer, or its `error`."""
-    checkpoints.check_folder_name("export_dir", storage.absolute(export_dir))
-    folder = versions.newest_saved_model(storage.absolute(export_dir))
-    description = versions.description(folder)
-    names, ends = description["class_names"], description.get("pixel_range")  # Not in version 1.
-    scale = (ends[0], ends[1]) if ends else None
-    deep: dict[PixelRange, dict[str, Levels]] = collections.defaultdict(dict)
-    rows: list[Prediction] = [{"file": path} for path in _image_files(paths)]
-    model = tf.saved_model.load(folder)
-    classify = model.signatures[outputs.CLASSIFY]
-    with progress.bar("Predicting", len(rows), "image", leave=False, delay=5) as bar:
-        for start in range(0, len(rows), _BATCH):
-            batch = rows[start : start + _BATCH]
-            readable = [(row, image) for row in batch if (image := _prepared(row, scale))]
-            for row, image in readable:
-                if image.levels:
-                    deep[scale or images.lone_range(image.levels)][row["file"]] = image.levels
-            if readable:
-                answers = lone_images.paired(classify, [image.content for _, image in readable])
-                columns = answers["classes"].numpy(), answers["probabilities"].numpy()
-                for (row, _), best, probabilities in zip(readable, *columns, strict=True):
-                    row |= _answer(best, probabilities, names, top_k)
-            bar.update(len(batch))
-    for used, levels in deep.items():
-        pixel_range.warn_of_blank(levels, used, _OTHER_RANGE)
-    return [row | {"file": printable(row["file"])} for row in rows]
+class Predictor:
+    """The newest version in `export_dir`, loaded."""
+
+    def __init__(self, export_dir: str) -> None:
+        checkpoints.check_folder_name("export_dir", storage.absolute(export_dir))
+        self.folder = versions.newest_saved_model(storage.absolute(export_dir))
+        description = versions.description(self.folder)
+        self.class_names, self.image_size = description["class_names"], description["image_size"]
+        ends = description.get("pixel_range")  # Not in version 1.
+        self._scale = (ends[0], ends[1]) if ends else None
+        self._model = tf.saved_model.load(self.folder)
+
+    def predict(self, inputs: Sequence[Any], top_k: int = 1) -> list[Prediction]:
+        """One row for each image in `inputs`, or below them: its answer, or its `error`."""
+        named, rows = list(_named(inputs)), []
+        deep: dict[PixelRange, dict[str, Levels]] = collections.defaultdict(dict)
+        classify = self._model.signatures[outputs.CLASSIFY]
+        with progress.bar("Predicting", len(named), "image", leave=False, delay=5) as bar:
+            for start in range(0, len(named), _BATCH):
+                readable = []
+                for name, item in named[start : start + _BATCH]:
+                    rows.append(row := {"file": printable(name)})
+                    if image := _prepared(row, item, self._scale):
+                        readable.append((row, image.content))
+                        if image.levels:
+                            deep[self._scale or images.lone_range(image.levels)][name] = (
+                                image.levels
+                            )
+                if readable:
+                    answers = lone_images.paired(classify, [content for _, content in readable])
+                    columns = answers["classes"].numpy(), answers["probabilities"].numpy()
+                    for (row, _), best, probabilities in zip(readable, *columns, strict=True):
+                        row |= _answer(best, probabilities, self.class_names, top_k)
+                bar.update(len(rows) - bar.n)
+        for used, levels in deep.items():
+            pixel_range.warn_of_blank(levels, used, _OTHER_RANGE)
+        return rows
 
 
-def _image_files(paths: Sequence[str]) -> list[str]:
-    found = []
-    for path in paths:
-        if not (below := images.find_images(path)):
-            raise UserError(f"{path} holds no images. Give image files, or folders of them.")
-        found += below
-    return found
+def _named(inputs: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    for index, item in enumerate(inputs):
+        if not isinstance(item, str | os.PathLike):
+            yield f"images[{index}]", item
+        elif below := images.find_images(os.fspath(item)):
+            yield from zip(below, below, strict=True)
+        else:
+            raise UserError(f"{item} holds no images. Give image files, or folders of them.")
 
 
-def _prepared(row: Prediction, scale: PixelRange | None) -> images.StoredImage | None:
-    """The file as `convert` would store it, so that any format gets evaluation's answer."""
+def _prepared(row: Prediction, item: Any, scale: PixelRange | None) -> images.StoredImage | None:
+    """The image as `convert` would store it, so that any format gets evaluation's answer."""
     try:
-        file = files.at(row["file"])
+        if not isinstance(item, str):
+            return images.prepare(in_memory.as_file(item, row["file"], scale), scale=scale)
+        file = files.at(item)
         images.check_size(file.size)
         return images.prepare(file.read(), scale=scale)
     except (FileNotFoundError, tf.errors.NotFoundError):

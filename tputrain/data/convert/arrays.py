@@ -30,7 +30,7 @@ def examples(
     encoding: str | None = None,
 ) -> list[Example]:
     """`name` stands for the image array, in messages and in the records."""
-    pixels = _channels_last(images, name)
+    pixels = channels_last(images, name)
     if pixels.dtype.kind not in "biuf" or not np.isfinite([pixels.min(), pixels.max()]).all():
         raise UserError(f"The pixels of {name} ({pixels.dtype}) must be finite numbers.")
     weights = np.ones(len(pixels)) if weights is None else weights.reshape(-1)
@@ -45,7 +45,7 @@ def examples(
     return [
         Example(
             File(
-                f"{name}[{i}]", pixels[0].size, source.modified, functools.partial(_png, pixels[i])
+                f"{name}[{i}]", pixels[0].size, source.modified, functools.partial(png, pixels[i])
             ),
             image_labels,
             split,
@@ -70,13 +70,13 @@ def scaled(
     chosen = pixel_range.settle(levels, stated)
 
     def rescaled(example: Example) -> Example:
-        opener = functools.partial(_png, every[example.file.name], chosen)
+        opener = functools.partial(png, every[example.file.name], chosen)
         return dataclasses.replace(example, file=dataclasses.replace(example.file, open=opener))
 
     return [rescaled(e) if e.file.name in levels else e for e in examples], chosen
 
 
-def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
+def channels_last(images: np.ndarray, name: str) -> np.ndarray:
     if images.ndim == 4 and images.shape[3] not in _CHANNELS:
         shaped = images.transpose(0, 2, 3, 1)
     else:
@@ -89,7 +89,7 @@ def _channels_last(images: np.ndarray, name: str) -> np.ndarray:
     return shaped[..., 0] if shaped.shape[3] == 1 else shaped
 
 
-def _png(image: np.ndarray, scale: PixelRange | None = None) -> IO[bytes]:
+def png(image: np.ndarray, scale: PixelRange | None = None) -> IO[bytes]:
     pixels = pixel_range.to_eight_bit(image, scale) if scale else image
     stream = io.BytesIO()
     Image.fromarray(pixels).save(stream, "PNG", compress_level=1)

@@ -1,0 +1,47 @@
+"""An image that a Python caller holds, as the file that `convert` would have been given."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from hparams.errors import UserError
+from input_pipeline import pixel_range
+from input_pipeline.pixel_range import PixelRange
+from tputrain.data.convert import arrays
+
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+
+
+def as_file(item: Any, name: str, scale: PixelRange | None) -> bytes:
+    """`item` is a file's bytes, a Pillow image or an array."""
+    if isinstance(item, bytes | bytearray):
+        return bytes(item)
+    if not isinstance(item, Image.Image):
+        return _of_array(np.asarray(item), name, scale)
+    stream, exif = io.BytesIO(), item.info.get("exif", b"")
+    if item.mode.startswith(("I", "F")):
+        item.save(stream, "TIFF")
+    else:
+        plain = item if item.mode in _PNG_MODES else item.convert("RGB")
+        plain.save(stream, "PNG", compress_level=1, exif=exif)
+    return stream.getvalue()
+
+
+def _of_array(values: np.ndarray, name: str, scale: PixelRange | None) -> bytes:
+    is_image = values.ndim == 2 or values.ndim == 3 and {1, 3, 4} & {*values.shape[::2]}
+    if not (is_image and values.size and values.dtype.kind in "biuf" and np.isfinite(values).all()):
+        raise UserError(
+            f"{name} ({values.dtype}, shape {values.shape}) is no image. Give a path, a file's "
+            "bytes, a Pillow image, or finite numbers as (height, width) or (height, width, "
+            "channels), with 1, 3 or 4 channels."
+        )
+    (pixels,) = arrays.channels_last(values[None], name)
+    if pixels.dtype == np.uint8:
+        return arrays.png(pixels).read()
+    levels = pixel_range.measure(pixels)
+    if not (scale := scale or pixel_range.usual(levels)):
+        raise UserError(f"{name} has {levels}. Give it as it was before any normalisation.")
+    pixel_range.warn_of_blank({name: levels}, scale, "give them as uint8")
+    return arrays.png(pixels, scale).read()
