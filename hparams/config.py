@@ -185,6 +185,7 @@ class DataConfig:
     pixel_range: tuple[float, ...] | None = key(
         None, "`LOW|HIGH`: black and white in images of over 8 bits; unset follows the data."
     )
+    encoding: str | None = key(None, "Of class names in others' records; `--encoding` sets it.")
     skip_damaged: bool = key(False, "Use what is readable of damaged shards, and say the cost.")
     tfds_name: str | None = key(None, "The TFDS data set to read.")
     tfds_split: str | None = key(None, "Accepted for upstream's sake; see `data.splits`.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,8 +18,10 @@ from input_pipeline.sources import findings as reading
 from input_pipeline.sources.catalog import Catalog
 from input_pipeline.sources.findings import Finding
 from input_pipeline.sources.layout import SYNSET_KEY
+from input_pipeline.text import decode_names
 
 _ROOM_FOR_LABELS = 32  # To a record, where most of a multi-label set has not been read.
+_decode_once = functools.cache(decode_names)  # A run opens its data often, and should warn once.
 
 
 def settle(catalog: Catalog, findings: Sequence[Finding]) -> tuple[RecordFormat, tuple[str, ...]]:
@@ -105,24 +108,25 @@ def _other_class(catalog: Catalog, index: int, name: str, expected: str) -> User
     return OtherClasses(f"Class {index} is {name!r} in {catalog.folder}, but {expected!r}")
 
 
-def _texts(findings: Sequence[Finding]) -> dict[int, str]:
+def _texts(catalog: Catalog, findings: Sequence[Finding]) -> dict[int, str]:
     """The class name that the records give to each stored label."""
+    named = [(*pair, f.file.path) for f in findings if f.scan for pair in f.scan.texts if pair[0]]
+    names = frozenset(name for name, _, _ in named)
+    decoded = _decode_once(names, catalog.folder, catalog.data.encoding)
     texts: dict[int, tuple[str, str]] = {}
-    for finding in findings:
-        for text, labels in finding.scan.texts.items() if finding.scan else ():
-            for label in labels if text else ():
-                known, path = texts.setdefault(label, (text, finding.file.path))
-                if known != text:
-                    raise UserError(
-                        f"The label {label} means {known!r} in {path}, but {text!r} in "
-                        f"{finding.file.path}. Write all the records with one list of classes."
-                    )
+    for name, label, path in named:
+        known, first_path = texts.setdefault(label, (decoded[name], path))
+        if known != decoded[name]:
+            raise UserError(
+                f"The label {label} means {known!r} in {first_path}, but {decoded[name]!r} in "
+                f"{path}. Write all the records with one list of classes."
+            )
     return {label: text for label, (text, _) in texts.items()}
 
 
 def _offset(catalog: Catalog, findings: Sequence[Finding]) -> int:
     data, count = catalog.data, _asked_count(catalog.data)
-    texts = _texts(findings)
+    texts = _texts(catalog, findings)
     if data.class_names:
         places = {name: index for index, name in enumerate(data.class_names)}
         offsets = {label - places[text] for label, text in texts.items() if text in places}
@@ -161,7 +165,7 @@ def _found_names(catalog: Catalog, findings: Sequence[Finding], offset: int) -> 
     if count is None:
         indexes = _all_labels(findings) - offset
         count = int(indexes[indexes < MAX_CLASSES].max(initial=0)) + 1
-    texts = {label - offset: text for label, text in _texts(findings).items()}
+    texts = {label - offset: text for label, text in _texts(catalog, findings).items()}
     texts = {index: text for index, text in texts.items() if 0 <= index < count}
     if not asked:
         uses = collections.Counter(texts.values())  # ImageNet has two classes named crane.
@@ -170,6 +174,7 @@ def _found_names(catalog: Catalog, findings: Sequence[Finding], offset: int) -> 
     if catalog.text_key == SYNSET_KEY and set(asked).isdisjoint(texts.values()):
         return asked  # Words in place of WordNet's ids.
     for index, text in texts.items():
-        if asked[index] not in (text, f"{text} ({index})"):
+        # Older runs saved U+FFFD for whatever was not UTF-8.
+        if asked[index] not in (text, f"{text} ({index})") and "\ufffd" not in asked[index]:
             raise _other_class(catalog, index, text, asked[index])
     return asked

@@ -19,7 +19,7 @@ from tensorflow.python.eager.context import eager_mode
 from input_pipeline.source import RecordFormat
 from tpu_utils import storage
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _FRAME_BYTES = 16  # A record's length and two checksums.
 _BATCH_BYTES = 2**21
 
@@ -35,7 +35,7 @@ class Scan:
     whole: bool  # False if the scan stopped at its budget.
     labels: np.ndarray  # As stored, in order.
     owners: np.ndarray  # The record that each of those is in.
-    texts: dict[str, list[int]]  # Class names that records give, and the labels that go with them.
+    texts: list[tuple[bytes, int]]  # Class names that records give, each with its label.
 
 
 def stored_records(path: str, compression: str) -> Iterator[bytes]:
@@ -96,11 +96,8 @@ class _Scanner:
         if whole and not self.format.compression and seen < size:
             damage = damage or "is cut short"  # TensorFlow takes half a header for the end.
         damage = self._add(batch) or damage
-        texts: dict[str, list[int]] = {}
-        for text, label in sorted(self.named):
-            texts.setdefault(text.decode(errors="replace"), []).append(label)
         labels, owners = np.concatenate(self.labels), np.concatenate(self.owners)
-        return Scan(self.count, self.num_bytes, damage, whole, labels, owners, texts)
+        return Scan(self.count, self.num_bytes, damage, whole, labels, owners, sorted(self.named))
 
     def _add(self, batch: list[bytes]) -> str | None:
         """Takes in the records up to the first unusable one, and says what is wrong with that."""
@@ -138,13 +135,14 @@ def _load(cache: str) -> Scan | None:
     try:
         with np.load(cache) as saved:
             summary = json.loads(saved["summary"].item())
+            summary["texts"] = [(bytes.fromhex(text), label) for text, label in summary["texts"]]
             return Scan(labels=saved["labels"], owners=saved["owners"], **summary)
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         return None
 
 
 def _save(cache: str, result: Scan) -> None:
-    summary = dict(vars(result))
+    summary = vars(result) | {"texts": [(text.hex(), label) for text, label in result.texts]}
     labels, owners = summary.pop("labels"), summary.pop("owners")
     content = io.BytesIO()
     np.savez_compressed(content, summary=json.dumps(summary), labels=labels, owners=owners)
