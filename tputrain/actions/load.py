@@ -1,3 +1,4 @@
+import os
 from typing import TYPE_CHECKING
 
 from tpu_utils import devices
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
 def run(request: Load) -> "Predictor":
     export_dir = required(request, "export_dir")
     devices.stay_off_tpu()
+    # Or TensorFlow would take all of a GPU's memory, and keep it from the next run.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
     from tputrain.serving.predict import Predictor
 

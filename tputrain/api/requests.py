@@ -24,8 +24,11 @@ class Request(Frozen):
     verbose: bool = flag(False, "Show TensorFlow's logs, and the traceback of an error.")
 
     def __post_init__(self) -> None:
+        """None stands for the default, and a path object for its text."""
         for name, value in vars(self).items():
-            if isinstance(value, os.PathLike):
+            if value is None:
+                object.__setattr__(self, name, self.fields()[name].default)
+            elif isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
 
     def given(self) -> dict[str, Any]:
@@ -89,8 +92,11 @@ class _Watching(Request):
     )
 
 
-class _Checkpoint(Request):
-    model_dir: StrPath = flag("", "The run's folder.")
+class _OfRun(Request):
+    model_dir: StrPath = flag("", "The run's folder: its checkpoints, config and metrics.")
+
+
+class _Checkpoint(_OfRun):
     checkpoint: str | int = flag("last", "last, best, or a step.")
 
 
@@ -141,12 +147,10 @@ class Inspect(Recipe):
     tpu_type: str | None = flag(None, "Preview the recipe as for this TPU, such as v4-8.")
 
 
-class Train(_Watching, OnDevice, _Exporting, Recipe):
+class Train(_Watching, OnDevice, _Exporting, Recipe, _OfRun):
     """Train a model, evaluating as it goes.
 
     Run it again with the same --model_dir to go on."""
-
-    model_dir: StrPath = flag("", "Folder for the run: checkpoints, config and metrics.")
 
 
 class Evaluate(_Watching, OnDevice, Recipe, _Checkpoint):
