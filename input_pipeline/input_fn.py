@@ -113,23 +113,36 @@ def train_dataset(
 
 @tf.autograph.experimental.do_not_convert
 def eval_dataset(
-    config: Config, source: Source, *, batch_size: int, host: int = 0, num_hosts: int = 1
+    config: Config,
+    source: Source,
+    *,
+    batch_size: int,
+    host: int = 0,
+    num_hosts: int = 1,
+    with_files: bool = False,
 ) -> tf.data.Dataset:
-    """The host's examples once each, then padding for ever. Run it for `eval_steps` steps."""
+    """The host's examples once each, then padding for ever. Run it for `eval_steps` steps.
+
+    `with_files` adds the feature `file`, for use on the host: a TPU takes no strings.
+    """
     split, size = source.eval, config.eval.isize
     assert split is not None
 
-    def example(path: tf.Tensor, place: tf.Tensor, serialized: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def example(path: tf.Tensor, place: tf.Tensor, serialized: tf.Tensor) -> tuple[Any, ...]:
         record = records.parse(path, place, serialized, source)
         image = preprocessing.for_evaluation(record.image, config)
-        return image, record.labels, record.weight, tf.constant(True), _is_seen(split, path, place)
+        extras = {"seen": _is_seen(split, path, place)} if split.seen else {}
+        if with_files:
+            extras["file"] = records.file_name(path, place, serialized, source.format, split)
+        return image, record.labels, record.weight, tf.constant(True), extras
 
-    def batch(*columns: tf.Tensor) -> Batch:
+    def batch(*columns: Any) -> Batch:
         features, labels = _packed(config, *columns[:-1])
-        return features | ({"seen": columns[-1]} if split.seen else {}), labels
+        return features | columns[-1], labels
 
     blank = tf.zeros([size, size, 3], tf.uint8), tf.fill([source.format.max_labels], -1), 0.0, False
-    dataset = tf.data.Dataset.from_tensors((*blank, False)).repeat()
+    extras = ({"seen": False} if split.seen else {}) | ({"file": b""} if with_files else {})
+    dataset = tf.data.Dataset.from_tensors((*blank, extras)).repeat()
     if shards := split.host_shards(host, num_hosts):
         examples = order.in_file_order(shards, source.format)
         dataset = examples.map(example, num_parallel_calls=tf.data.AUTOTUNE).concatenate(dataset)
@@ -160,8 +173,7 @@ def _packed(
 
 
 def _is_seen(split: Split, path: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
-    if not split.seen:
-        return tf.constant(False)
+    assert split.seen
     table = records.shard_table(split.shards)
     holds = tf.equal(table["path"], path) & (table["start"] <= place) & (place < table["stop"])
     offsets = tf.cumsum(table["stop"] - table["start"], exclusive=True) - table["start"]

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
-from input_pipeline.source import RecordFormat, Shard, Source
+from input_pipeline.source import RecordFormat, Shard, Source, Split
 
 Dataset: TypeAlias = tf.data.Dataset
 
@@ -136,6 +137,21 @@ def parse(path: tf.Tensor, index: tf.Tensor, record: tf.Tensor, source: Source) 
         labels,
         features[format.weight_key] if format.weight_key else tf.constant(1.0),
     )
+
+
+def file_name(
+    path: tf.Tensor, index: tf.Tensor, record: tf.Tensor, format: RecordFormat, split: Split
+) -> tf.Tensor:
+    """The original file's name, else SHARD:INDEX, without the folder that all the shards share."""
+    shared = os.path.commonprefix([shard.path.encode() for shard in split.shards])
+    shard = tf.strings.substr(path, shared.rfind(b"/") + 1, -1)
+    place = tf.strings.join([shard, tf.strings.as_string(index)], ":")
+    if format.name_key is None:
+        return place
+    feature = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
+    stored = tf.io.parse_single_example(record, {format.name_key: feature})[format.name_key]
+    name = tf.strings.reduce_join(stored[:1])
+    return tf.where(tf.equal(name, b""), place, name)
 
 
 def _features(format: RecordFormat) -> dict[str, Any]:

@@ -18,11 +18,11 @@ BATCH_SIZE = 32
 
 
 def batches(config: Config, source: Source, limit: int) -> Iterator[Batch]:
-    """The first `limit` examples of the evaluation split, as arrays, not transposed."""
+    """The first `limit` examples of the evaluation split, as untransposed arrays, with `file`."""
     assert source.eval is not None
     count = min(limit, source.eval.num_examples)
     config = overrides.apply(config, {"runtime.transpose_input": False})
-    dataset = eval_dataset(config, source, batch_size=BATCH_SIZE)
+    dataset = eval_dataset(config, source, batch_size=BATCH_SIZE, with_files=True)
     for left, batch in zip(range(count, 0, -BATCH_SIZE), dataset, strict=False):
         yield tf.nest.pack_sequence_as(batch, [x.numpy()[:left] for x in tf.nest.flatten(batch)])
 

@@ -1,10 +1,11 @@
-"""What a checkpoint answers for each evaluation image, reduced to what a report shows."""
+"""What a checkpoint answers for each evaluation image, and what a report shows of that."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
-import heapq
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,42 +20,74 @@ from training.runs import Run
 _MOST_MISTAKES = 24
 
 
-class Mistake(NamedTuple):
-    probability: float
-    guess: int
+class Answer(NamedTuple):
+    file: str
     labels: list[int]
-    image: np.ndarray  # As the model received it.
+    guess: int | None  # As in evaluation, logits that are not finite name no class.
+    probability: float
+    seen: bool | None  # Whether the checkpoint was trained on the image, where that is known.
+
+    @property
+    def is_correct(self) -> bool:
+        return self.guess in self.labels
 
 
-class Answers(NamedTuple):
+class Classifier:
+    """Yields the answer for each of the first `limit` images, and the image as the model got it."""
+
+    def __init__(
+        self, run: Run, config: Config, source: Source, prefix: str, limit: int | None = None
+    ) -> None:
+        split, self._knows_seen = Leakage(run, source).marked_split(checkpoints.step_of(prefix))
+        self._config, self._source = config, dataclasses.replace(source, eval=split)
+        self._count = min(limit or split.num_examples, split.num_examples)
+        self._classify = examples.classifier(config, prefix)
+        self._totals: list[metrics.Totals] = []
+
+    def __iter__(self) -> Iterator[tuple[Answer, np.ndarray]]:
+        config, count, self._totals = self._config, self._count, []
+        with progress.bar("Classifying", count, "image", leave=False, delay=5) as bar:
+            for batch in examples.batches(config, self._source, count):
+                features, labels = batch
+                logits = self._classify(features["image"])
+                self._totals.append(metrics.batch_totals(config, count, logits, batch))
+                confidence = losses.probabilities(config, logits).numpy().max(-1)
+                guesses, answered = np.argmax(logits, -1), np.isfinite(logits).all(-1)
+                seen = features.get("seen", np.zeros(len(labels), bool))
+                for i, image in enumerate(features["image"]):
+                    answer = Answer(
+                        features["file"][i].decode(errors="backslashreplace"),
+                        labels[i][labels[i] >= 0].tolist(),
+                        int(guesses[i]) if answered[i] else None,
+                        float(confidence[i]),
+                        bool(seen[i]) if self._knows_seen else None,
+                    )
+                    yield answer, image
+                bar.update(len(labels))
+
+    def scores(self) -> metrics.Scores:
+        """Of the images that were yielded."""
+        totals = metrics.merged(self._totals)
+        return metrics.scores(totals, self._source.class_names, self._knows_seen)
+
+
+class Summary(NamedTuple):
     scores: metrics.Scores
     confusion: Counter[tuple[int, int]]  # By label and guess.
-    mistakes: list[Mistake]  # The most confident first.
+    mistakes: list[tuple[Answer, np.ndarray]]  # The most confident first.
 
 
-def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | None) -> Answers:
+def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | None) -> Summary:
     """An image with several labels counts for the one that was guessed, else for its first."""
-    split, knows_seen = Leakage(run, source).marked_split(checkpoints.step_of(prefix))
-    source = dataclasses.replace(source, eval=split)
-    count = min(limit or split.num_examples, split.num_examples)
-    classify = examples.classifier(config, prefix)
-    totals = []
+    classifier = Classifier(run, config, source, prefix, limit)
     confusion: Counter[tuple[int, int]] = Counter()
-    mistakes: list[Mistake] = []
-    with progress.bar("Classifying", count, "image", leave=False, delay=5) as bar:
-        for batch in examples.batches(config, source, count):
-            images, padded = batch[0]["image"], batch[1]
-            logits = classify(images)
-            totals.append(metrics.batch_totals(config, count, logits, batch))
-            confidence = losses.probabilities(config, logits).numpy().max(-1).tolist()
-            guesses = np.argmax(logits, -1).tolist()
-            for image, row, guess, chance in zip(images, padded, guesses, confidence, strict=True):
-                labels = row[row >= 0].tolist()
-                if labels:
-                    confusion[guess if guess in labels else labels[0], guess] += 1
-                if guess not in labels:
-                    mistakes.append(Mistake(chance, guess, labels, image.copy()))
-            mistakes = heapq.nlargest(_MOST_MISTAKES, mistakes, key=lambda m: m.probability)
-            bar.update(len(images))
-    scores = metrics.scores(metrics.merged(totals), source.class_names, knows_seen)
-    return Answers(scores, confusion, mistakes)
+    mistakes: list[tuple[Answer, np.ndarray]] = []
+    for answer, image in classifier:
+        if answer.guess is None:
+            continue
+        if answer.labels:
+            confusion[answer.guess if answer.is_correct else answer.labels[0], answer.guess] += 1
+        if not answer.is_correct:
+            bisect.insort(mistakes, (answer, image.copy()), key=lambda m: -m[0].probability)
+            del mistakes[_MOST_MISTAKES:]
+    return Summary(classifier.scores(), confusion, mistakes)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import collections
-import csv
-import io
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,7 +14,7 @@ from hparams.errors import UserError, printable
 from input_pipeline import pixel_range
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import checkpoints, progress, storage
-from tputrain.data import files, images, in_memory
+from tputrain.data import files, images, in_memory, spreadsheet
 from tputrain.serving import versions
 from training import lone_images, outputs
 
@@ -101,24 +99,14 @@ def _answer(best: int, probabilities: np.ndarray, names: Sequence[str], top_k: i
 
 def write_csv(path: str, rows: Sequence[Prediction]) -> None:
     """One line for each file and rank."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, ["file", "rank", "class", "class_name", "probability", "error"])
-    writer.writeheader()
+    lines = []
     for row in rows:
         ranked = [{**a, "rank": rank} for rank, a in enumerate(ranking(row), 1)]
-        for line in ranked or [{"error": row["error"]}]:
-            writer.writerow({k: _inert(v) for k, v in {"file": row["file"], **line}.items()})
-    # The byte order mark is what makes spreadsheets read the file as UTF-8.
-    storage.write_bytes(storage.absolute(path), text.getvalue().encode("utf-8-sig"))
+        lines += [{"file": row["file"], **line} for line in ranked or [{"error": row["error"]}]]
+    spreadsheet.write(path, ["file", "rank", "class", "class_name", "probability", "error"], lines)
 
 
 def ranking(row: Prediction) -> list[Prediction]:
     if "error" in row:
         return []
     return row.get("top_k") or [{key: value for key, value in row.items() if key != "file"}]
-
-
-def _inert(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if risky else value

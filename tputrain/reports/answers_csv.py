@@ -1,0 +1,37 @@
+"""A checkpoint's answer for each evaluation image, as a CSV file."""
+
+from __future__ import annotations
+
+import string
+from typing import Any
+
+from hparams import Config
+from input_pipeline.source import Source
+from tputrain.data import spreadsheet
+from tputrain.reports.answers import Answer, Classifier
+from training.runs import Run
+
+_COLUMNS = ("file", "label", "answer", "probability", "correct", "seen")
+
+
+def write(path: str, run: Run, config: Config, source: Source, prefix: str) -> None:
+    """One row to each image of `source.eval`, sorted by file."""
+    answers = (answer for answer, _ in Classifier(run, config, source, prefix))
+    rows = (_row(answer, source.class_names) for answer in sorted(answers, key=_by_file))
+    spreadsheet.write(path, _COLUMNS, rows)
+
+
+def _by_file(answer: Answer) -> tuple[str, int, str]:
+    """SHARD:9 comes before SHARD:10."""
+    return answer.file.rstrip(string.digits), len(answer.file), answer.file
+
+
+def _row(answer: Answer, names: tuple[str, ...]) -> dict[str, Any]:
+    return {
+        "file": answer.file,
+        "label": "|".join(names[label] for label in answer.labels),
+        "answer": None if answer.guess is None else names[answer.guess],
+        "probability": None if answer.guess is None else answer.probability,
+        "correct": answer.is_correct,
+        "seen": answer.seen,
+    }
