@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 
-from hparams import resolve, validate
+from hparams import architectures, resolve, validate
 from hparams.facts import Facts
 from hparams.resolve import Choices
 from input_pipeline import sources
@@ -34,6 +35,26 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
         weights = initial.load(location, data_config.train.ft_init_ema)
         choices = dataclasses.replace(choices, pretrained=weights.overrides)
     return Plan(resolve.resolve(choices, _facts(source, device)), source, choices.recipe, weights)
+
+
+def check_without_data(choices: Choices, run: Run) -> None:
+    """Finds those of `make`'s mistakes that need no data. `make` will say all else."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        if run.has_trained():
+            config = resuming.resumed(run, choices).config
+        else:
+            if run.exists():
+                run.read()
+            config = resolve.data_config(choices)
+            if name := choices.user.get("model.model_name"):
+                architectures.defaults(name)
+            if location := config.train.ft_init_ckpt:
+                initial.load(location, config.train.ft_init_ema)
+        validate.check_settings(config, {})
+    finally:
+        logging.disable(before)
 
 
 def _facts(source: Source, device: Device) -> Facts:

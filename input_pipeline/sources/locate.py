@@ -34,6 +34,21 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
     raise UserError(_nothing_there(folder))
 
 
+def record_files(data: DataConfig) -> list[str] | None:
+    """The files that `find_catalog` would take for others' records, going by their names.
+
+    None where it would not look for any: the data is synthetic, converted or TFDS's."""
+    folder = data.data_dir
+    if not folder or data.ds_name == "null" or data.ds_name.startswith("tfds:"):
+        return None
+    access.probe(folder, write=False)
+    marks = (manifest.FILE_NAME, manifest.CLAIM_NAME, *["downloads"] * bool(data.tfds_name))
+    if not storage.is_folder(folder) or any(storage.exists(storage.join(folder, m)) for m in marks):
+        return None
+    names = foreign.record_files(folder, data)
+    return None if tfds_folders.find(data, beside_records=bool(names)) else names
+
+
 def _tfds(folder: str, data: DataConfig) -> Catalog:
     from input_pipeline.sources.tfds_sets import TfdsCatalog  # TFDS takes seconds to import.
 
@@ -43,8 +58,8 @@ def _tfds(folder: str, data: DataConfig) -> Catalog:
 def _nothing_there(folder: str | None) -> str:
     if not folder:
         return (
-            "--data_dir is required: the folder that `tputrain convert` wrote. "
-            "For synthetic images, say --data_dir=null."
+            "--data_dir is required: a folder of images in class folders, or one that `tputrain "
+            "convert` wrote. For synthetic images, say --data_dir=null."
         )
     if storage.exists(folder) and not storage.is_folder(folder):
         return f"{folder} is a file. Give --data_dir the folder that holds the TFRecords."
@@ -54,6 +69,7 @@ def _nothing_there(folder: str | None) -> str:
     if not storage.names_in(folder):
         return f"The data folder {folder} is empty. {convert}"
     return (
-        f"{folder} holds no TFRecords. {convert} If it does hold some, with unusual names, "
-        "set data.splits.train.files and data.splits.eval.files to their patterns."
+        f"{folder} holds no TFRecords, and no images in class folders. {convert} If it holds "
+        "records with unusual names, set data.splits.train.files and data.splits.eval.files to "
+        "their patterns."
     )

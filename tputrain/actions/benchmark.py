@@ -15,14 +15,16 @@ def run(request: Benchmark) -> InputCost:
     choices = settings.choices(request)
 
     from tpu_utils.runtime import Device
+    from tputrain.actions import photos
     from tputrain.data import throughput
     from training import description, planning
 
     device = Device.like(topology)
-    plan = planning.make(choices, device)
-    _log.info("Measuring the input of this run:\n%s", description.describe(plan))
-    batch_size = min(plan.config.train.batch_size // device.replicas, _LARGEST_BATCH)
-    measured = throughput.of_training(plan.config, plan.source, batch_size, request.seconds)
+    with photos.for_a_look(choices) as choices:
+        plan = planning.make(choices, device)
+        _log.info("Measuring the input of this run:\n%s", description.describe(plan))
+        batch_size = min(plan.config.train.batch_size // device.replicas, _LARGEST_BATCH)
+        measured = throughput.of_training(plan.config, plan.source, batch_size, request.seconds)
     return InputCost(
         **measured._asdict(),
         image_size=plan.config.train_size,

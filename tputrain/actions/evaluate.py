@@ -1,4 +1,7 @@
+import posixpath
+
 from hparams.errors import UserError
+from tpu_utils import access, storage
 from tputrain.actions import settings
 from tputrain.actions.checking import required, warn_unused
 from tputrain.api.requests import Evaluate
@@ -9,20 +12,35 @@ def run(request: Evaluate) -> Scores:
     model_dir = required(request, "model_dir")
     if request.watch and request.checkpoint != "last":
         raise UserError("--watch scores each new checkpoint. Leave out --checkpoint, or --watch.")
+    if request.watch and request.csv:
+        raise UserError("--csv holds one checkpoint's answers. Leave out --csv, or --watch.")
     warn_unused(
         request, "lr", "export_to_tpu", *(() if request.watch else ("eval_name", "archive_ckpt"))
     )
     device = settings.connect(request)
     user = settings.user_overrides(request)
 
+    from tputrain.actions import photos
     from training import evaluator
     from training.runs import Run
 
     folder = Run(model_dir)
+    csv = storage.absolute(request.csv) if request.csv and device.is_chief else None
+    if csv:
+        access.probe(posixpath.dirname(csv), write=True)
     if request.watch:
-        scores = evaluator.watch(folder, user, device, request.eval_name, request.archive_ckpt)
+        # A folder of images is converted with the run's classes, so the run must have begun.
+        evaluator._wait_for(folder.exists, f"a run to begin in {folder.folder}")
+        with photos.for_scoring(user, folder, device) as user:
+            scores = evaluator.watch(folder, user, device, request.eval_name, request.archive_ckpt)
     else:
-        scores = evaluator.for_run(folder, user, device).score(
-            folder.checkpoint(request.checkpoint)
-        )
+        folder.read()  # Says that there is no run, rather than that it has no checkpoint.
+        prefix = folder.checkpoint(request.checkpoint)
+        with photos.for_scoring(user, folder, device) as user:
+            scorer = evaluator.for_run(folder, user, device)
+            scores = scorer.score(prefix)
+            if csv:
+                from tputrain.reports import answers_csv
+
+                answers_csv.write(csv, folder, scorer.config, scorer.source, prefix)
     return Scores.from_json({**scores, "engine": device.engine, "device": device.description})

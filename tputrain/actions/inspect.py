@@ -21,15 +21,17 @@ def run(request: Inspect) -> Inspection:
     choices = settings.choices(request)
 
     from tpu_utils.runtime import Device
+    from tputrain.actions import photos
     from tputrain.data import audit, preview
 
-    found = audit.audit(resolve.data_config(choices), sample=request.sample)
-    if not found.splits:
-        raise UserError(f"{found.problems[0].message} {found.problems[0].fix}".rstrip())
-    if request.preview and found.ok:
-        path = storage.absolute(request.preview)
-        storage.write_bytes(path, preview.of_run(choices, Device.like(topology)))
-        return dataclasses.replace(found, preview=path)
+    with photos.for_a_look(choices) as choices:
+        found = audit.audit(resolve.data_config(choices), sample=request.sample)
+        if not found.splits:
+            raise UserError(f"{found.problems[0].message} {found.problems[0].fix}".rstrip())
+        if request.preview and found.ok:
+            path = storage.absolute(request.preview)
+            storage.write_bytes(path, preview.of_run(choices, Device.like(topology)))
+            return dataclasses.replace(found, preview=path)
     if request.preview:
         _log.warning("No preview is drawn until the errors are mended.")
     return found

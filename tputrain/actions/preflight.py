@@ -1,8 +1,9 @@
 from hparams.errors import UserError
+from hparams.resolve import Choices
 from tpu_utils import devices, topologies
 from tputrain.actions import settings
 from tputrain.actions.checking import required
-from tputrain.api.requests import Preflight
+from tputrain.api.requests import Preflight, Recipe
 from tputrain.api.results import Checks, Compiler
 from tputrain.checks.compiler import environment
 from tputrain.jobs import runtimes
@@ -16,6 +17,17 @@ def run(request: Preflight) -> Checks | Compiler:
     return check(request)
 
 
+def refuse_photos(request: Recipe) -> Choices:
+    """The request's choices, unless its data is a folder of images, which a job does not take."""
+    devices.stay_off_tpu()
+    choices = settings.choices(request)
+
+    from tputrain.actions import photos
+
+    photos.refuse(choices)
+    return choices
+
+
 def check(request: Preflight, stages_data: bool = False) -> Checks:
     """`stages_data` says that a job will copy the data to its bucket."""
     topology = topologies.parse(required(request, "tpu_type"))
@@ -23,8 +35,7 @@ def check(request: Preflight, stages_data: bool = False) -> Checks:
         raise UserError(f"--find_batch_size needs the TPU compiler. Run `{environment.INSTALL}`.")
     runtime = request.runtime_version or runtimes.default(topology)
     engine = runtimes.engine(topology, runtime, request.engine)
-    devices.stay_off_tpu()
-    choices = settings.choices(request)
+    choices = refuse_photos(request)
 
     from tputrain.checks import suite
 

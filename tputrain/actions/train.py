@@ -10,15 +10,16 @@ def run(request: Train) -> results.TrainedRun:
     device = settings.connect(request)
     choices = settings.choices(request)
 
+    from tputrain.actions import photos
     from tputrain.serving import export
     from training import planning, trainer
     from training.runs import Run
 
     folder, destination, export_path = Run(model_dir), None, None
-    plan = planning.make(choices, device, folder)
     if request.export_dir and device.is_chief:
         destination = export.Destination(request.export_dir, request.export_format, device.engine)
-    step, scores = trainer.train(plan, device, folder)
+    with photos.for_training(choices, device, folder) as choices:
+        step, scores = trainer.train(planning.make(choices, device, folder), device, folder)
     if destination:
         with export.on_this_machine(device):
             export_path = export.from_run(folder, {}, "last", destination)["export_path"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.split_names import split_named
@@ -13,9 +14,10 @@ from tputrain.data.files import File
 _log = logging.getLogger(__name__)
 
 
-def read(images: list[File], input_path: str) -> Listing:
+def read(images: list[File], input_path: str, known: Collection[str] = ()) -> Listing:
+    """`known` are classes, of which the input may hold only one."""
     folders = {image.name.rpartition("/")[0] for image in images}
-    paths = _unwrapped({folder: folder.split("/") if folder else [] for folder in folders})
+    paths = _unwrapped({folder: folder.split("/") if folder else [] for folder in folders}, known)
     splits = _split_folders(list(paths.values()))
     places = {folder: _place(path, splits) for folder, path in paths.items()}
     examples, skipped = [], []
@@ -33,13 +35,16 @@ def read(images: list[File], input_path: str) -> Listing:
     return Listing(examples, skipped, numbers_are_ids=False)
 
 
-def _unwrapped(paths: dict[str, list[str]]) -> dict[str, list[str]]:
+def _unwrapped(paths: dict[str, list[str]], known: Collection[str]) -> dict[str, list[str]]:
     """Drops the folders that hold everything, as an archive's top folder does."""
     while True:
         tops = {path[0] for path in paths.values() if path}
         if len(tops) != 1 or max(map(len, paths.values())) < 2:
             return paths
         top = tops.pop()
+        below = {tidy(name) for path in paths.values() for name in path[1:]}
+        if tidy(top) in known and below.isdisjoint(known):
+            return paths
         if split_named(top) and not any(split_named(p[1]) for p in paths.values() if len(p) > 2):
             return paths
         _log.info("Looking inside %s, the only folder with images.", printable(top))

@@ -42,7 +42,7 @@ def opened(
             found, skipped = stack.enter_context(archives.unpacked(files.at(path), encoding))
         listing = _from_arrays(found, input_path, labels, coarse_labels, encoding)
         if not listing:
-            pictures = _images_among(found, input_path)
+            pictures = images_among(found, input_path)
             if labels:
                 listing = label_file.read(labels, pictures, class_names or (), encoding)
             else:
@@ -66,7 +66,7 @@ def _from_arrays(
     return listing
 
 
-def _images_among(found: list[files.File], input_path: str) -> list[files.File]:
+def images_among(found: list[files.File], input_path: str) -> list[files.File]:
     kept = []
     others: collections.Counter[str] = collections.Counter()
     for file in found:

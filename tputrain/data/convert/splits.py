@@ -48,7 +48,10 @@ def shares_to_draw(
             )
         return None
     if not split:
-        _log.info("Drawing train/validation as %s within each class; --split sets that.", DEFAULT)
+        _log.info(
+            "Drawing train/validation as %s within each class; `convert --split` sets that.",
+            DEFAULT,
+        )
     return parse(split or DEFAULT)
 
 

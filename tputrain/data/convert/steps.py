@@ -39,52 +39,70 @@ def convert(input_path: str, data_dir: str, options: Convert = Convert()) -> Con
     with inputs.opened(input_path, labels, names, options.coarse_labels, encoding) as listing:
         classes = class_map.number(listing, given)
         shares = splits.shares_to_draw(listing.examples, options.split, options.resplit)
-        settings = (
-            classes.names,
-            shares,
-            options.num_shards,
-            options.max_side,
-            options.seed,
-            *(stated or ()),
-        )
-        # The stamp spares a repeated command from reading the images; the fingerprint, which
-        # goes by their content, recognises a copy of the input too.
-        stamp = _hash(
-            (settings, listing.skipped),
-            ((_facts(e), e.file.size, e.file.modified) for e in listing.examples),
-        )
-        whole = target.is_whole()
-        if whole and target.claim.get("stamp") == stamp:
-            return Conversion.from_json(
-                {**target.claim["summary"], "data_dir": target.path, "already_done": True}
-            )
+        result = write_listing(listing, classes, shares, stated, input_path, target, options)
+    if stated and not result.pixel_range:
+        _log.warning("--pixel_range has no effect: no image file has over 8 bits.")
+    return result
 
-        items, skipped, scale = _check(listing, input_path, options.max_side, stated)
-        fingerprint = _hash(settings, ((_facts(item.example), item.digest) for item in items))
-        if target.claim.get("fingerprint", fingerprint) != fingerprint:
-            state = "a conversion" if whole else "an unfinished conversion"
-            raise target.taken(f"{state} of other images, or with other options")
-        members = splits.assign(items, classes, shares, options.seed)
-        _check_weights(members.get("train", []), classes)
-        # Sizes are partly estimated, so a resumed run keeps the counts that it began with.
-        counts = target.claim.get("summary", {}).get("shards")
-        summary: dict = {
-            "classes": classes.names,
-            "splits": {name: len(split) for name, split in members.items()},
-            "shards": counts or shards.counts(members, options.num_shards, options.max_side),
-            "skipped": [{"path": printable(path), "reason": reason} for path, reason in skipped],
-            "duplicates": survey.crossing_duplicates(items, keep_splits=not shares),
-            "pixel_range": list(scale) if scale else None,
-        }
-        result = Conversion(data_dir=target.path, **summary, already_done=whole)
-        if not whole:
-            with target.writing({"fingerprint": fingerprint, "stamp": stamp, "summary": summary}):
-                written = _write(members, result.shards, classes, options.max_side, target)
-                written = dataclasses.replace(
-                    written, fingerprint=fingerprint, pixel_range=result.pixel_range
-                )
-                target.write_json(manifest.FILE_NAME, written.to_json())
-        return result
+
+def write_listing(
+    listing: Listing,
+    classes: Classes,
+    shares: dict[str, float] | None,
+    stated: PixelRange | None,
+    input_path: str,
+    target: ShardFolder,
+    options: Convert = Convert(),  # noqa: B008
+) -> Conversion:
+    settings = (
+        classes.names,
+        shares,
+        options.num_shards,
+        options.max_side,
+        options.seed,
+        *(stated or ()),
+    )
+    # The stamp spares a repeated command from reading the images; the fingerprint, which
+    # goes by their content, recognises a copy of the input too.
+    stamp = stamp_of(listing, settings)
+    whole = target.is_whole()
+    if whole and target.claim.get("stamp") == stamp:
+        return Conversion.from_json(
+            {**target.claim["summary"], "data_dir": target.path, "already_done": True}
+        )
+
+    items, skipped, scale = _check(listing, input_path, options.max_side, stated)
+    fingerprint = _hash(settings, ((_facts(item.example), item.digest) for item in items))
+    if target.claim.get("fingerprint", fingerprint) != fingerprint:
+        state = "a conversion" if whole else "an unfinished conversion"
+        raise target.taken(f"{state} of other images, or with other options")
+    members = splits.assign(items, classes, shares, options.seed)
+    _check_weights(members.get("train", []), classes)
+    # Sizes are partly estimated, so a resumed run keeps the counts that it began with.
+    counts = target.claim.get("summary", {}).get("shards")
+    summary: dict = {
+        "classes": classes.names,
+        "splits": {name: len(split) for name, split in members.items()},
+        "shards": counts or shards.counts(members, options.num_shards, options.max_side),
+        "skipped": [{"path": printable(path), "reason": reason} for path, reason in skipped],
+        "duplicates": survey.crossing_duplicates(items, keep_splits=not shares),
+        "pixel_range": list(scale) if scale else None,
+    }
+    result = Conversion(data_dir=target.path, **summary, already_done=whole)
+    if not whole:
+        with target.writing({"fingerprint": fingerprint, "stamp": stamp, "summary": summary}):
+            written = _write(members, result.shards, classes, options.max_side, target)
+            written = dataclasses.replace(
+                written, fingerprint=fingerprint, pixel_range=result.pixel_range
+            )
+            target.write_json(manifest.FILE_NAME, written.to_json())
+    return result
+
+
+def stamp_of(listing: Listing, settings: tuple) -> str:
+    """Changes when the settings or the files do. It reads no file."""
+    rows = ((_facts(e), e.file.size, e.file.modified) for e in listing.examples)
+    return _hash((settings, listing.skipped), rows)
 
 
 def _facts(example: Example) -> tuple:
@@ -111,8 +129,6 @@ def _check(
     if deep := {item.example.file.name: item.image.levels for item in items if item.image.levels}:
         scale = pixel_range.settle(deep, stated)
         items = [dataclasses.replace(i, scale=scale) if i.image.levels else i for i in items]
-    if stated and not scale:
-        _log.warning("--pixel_range has no effect: no image file has over 8 bits.")
     return items, sorted(listing.skipped + unreadable), scale
 
 

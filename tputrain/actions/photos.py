@@ -1,0 +1,178 @@
+"""Lets a use case take a folder of images as its --data_dir. Importing this loads TensorFlow.
+
+Each block gets the settings that it came with, or, for such a folder, those of its shards."""
+
+import contextlib
+import dataclasses
+import logging
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import Any, cast
+
+from hparams import Config, overrides, resolve
+from hparams.errors import UserError
+from hparams.overrides import Overrides
+from hparams.resolve import Choices
+from input_pipeline.pixel_range import PixelRange
+from input_pipeline.sources.catalog import CONFIGURABLE, EVAL_SPLITS
+from input_pipeline.split_names import split_named
+from tpu_utils import access, storage
+from tpu_utils.claim import claimed
+from tpu_utils.runtime import Device
+from tputrain.data.convert import photo_folder
+from tputrain.data.convert.photo_folder import PhotoFolder
+from training import engines, planning
+from training.runs import Run
+
+_log = logging.getLogger(__name__)
+_SHARDS = "shards"  # In a run's folder. It holds a folder to a conversion, named for its stamp.
+_STAMP = re.compile(r"[0-9a-f]{12}")
+_LATEST = "latest.json"  # Tells the other workers which of them the chief made.
+_POOLED = "pooled"
+
+
+@contextlib.contextmanager
+def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices]:
+    """The shards stay with the run, so that later commands need no --data_dir."""
+    access.probe(run.folder, write=False)
+    resumes = run.exists() and run.has_trained()
+    config = _of_run(run, choices.user) if resumes else resolve.data_config(choices)
+    if not (photos := _read(config, choices.user, run.folder)):
+        yield choices
+        return
+    home = storage.join(run.folder, _SHARDS)
+    if photos.path == run.folder or f"{photos.path}/".startswith(f"{home}/"):
+        raise UserError(
+            f"The run would write among the images in {photos.path}. Choose another --model_dir."
+        )
+    device.check_reachable(model_dir=run.folder)
+    planning.check_without_data(choices, run)
+    if device.is_chief:
+        access.probe(run.folder, write=True)
+        with claimed(run.folder):
+            _keep_with_run(photos, _scale(config), run)
+    if device.hosts > 1:
+        engines.for_device(device, cast(Any, None)).barrier()  # Waiting takes no data.
+    if not storage.exists(latest := storage.join(home, _LATEST)):
+        raise UserError(
+            f"This worker does not see the chief's shards in {home}. Give all workers one "
+            "--model_dir, in a bucket or on a shared disk."
+        )
+    shards = storage.join(home, storage.read_json(latest)["shards"])
+    try:
+        yield _with_data(choices, shards)
+    finally:
+        # Whatever is in the way, the next conversion clears up too.
+        with contextlib.suppress(UserError):
+            if device.is_chief and _stale(run, shards):
+                with claimed(run.folder):
+                    _remove_stale(run, shards)
+
+
+@contextlib.contextmanager
+def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iterator[Overrides]:
+    """Every image, labelled as the run's classes are, in shards that last as long as the block."""
+    config = _of_run(run, user)
+    if config.data.ds_name == "null" and "data.ds_name" not in user:
+        config = overrides.apply(config, {"data.ds_name": "auto"})
+    if not (photos := _read(config, user, run.folder)):
+        yield user
+        return
+    split = _split_to_score(photos, user.get("eval.split"))
+    with tempfile.TemporaryDirectory(prefix="tputrain-shards-") as shards:
+        try:
+            if device:
+                device.check_reachable(data_dir=shards)
+        except UserError:
+            raise _needs_shards(photos.path, "a TPU's hosts read") from None
+        chosen = photos if split == _POOLED else photos.only(split)
+        chosen.convert(shards, _scale(config), split)
+        # How the run chose among its own files does not apply to these.
+        whole = {f"data.splits.{n}.{key}": None for n in CONFIGURABLE for key in ("files", "slice")}
+        data = {"data.data_dir": shards, "data.ds_name": config.data.ds_name}
+        yield {**user, **whole, **data, "eval.split": split}
+
+
+@contextlib.contextmanager
+def for_a_look(choices: Choices) -> Iterator[Choices]:
+    """The shards that training would have, for as long as the block lasts."""
+    config = resolve.data_config(choices)
+    if not (photos := _read(config, choices.user)):
+        yield choices
+        return
+    with tempfile.TemporaryDirectory(prefix="tputrain-shards-") as shards:
+        _log.info("Converting %s as `train` would, into a temporary folder.", photos.path)
+        photos.convert(shards, _scale(config))
+        yield _with_data(choices, shards)
+
+
+def refuse(choices: Choices) -> None:
+    data = resolve.data_config(choices).data
+    if photo_folder.find(data):
+        raise _needs_shards(str(data.data_dir), "`preflight` and `job` take")
+
+
+def _needs_shards(folder: str, who: str) -> UserError:
+    return UserError(
+        f"{folder} is a folder of images, and {who} shards. Run "
+        f"{photo_folder.command(folder, 'gs://BUCKET/FOLDER')}, and give that --data_dir."
+    )
+
+
+def _of_run(run: Run, user: Overrides) -> Config:
+    of_data = {name: value for name, value in user.items() if name.startswith("data.")}
+    return overrides.apply(run.read().config, of_data)
+
+
+def _read(config: Config, user: Overrides, model_dir: str = "") -> PhotoFolder | None:
+    data = config.data
+    if not (user.get("data.data_dir") and (found := photo_folder.find(data, model_dir))):
+        return None
+    given = user.get("data.class_names") or ()
+    return PhotoFolder.read(str(data.data_dir), found, given, data.class_names or ())
+
+
+def _scale(config: Config) -> PixelRange | None:
+    return cast(PixelRange | None, config.data.pixel_range)
+
+
+def _with_data(choices: Choices, shards: str) -> Choices:
+    return dataclasses.replace(choices, user={**choices.user, "data.data_dir": shards})
+
+
+def _split_to_score(photos: PhotoFolder, asked: str | None) -> str:
+    meant = EVAL_SPLITS if asked == "eval" else [split_named(asked or "")]
+    if split := next((name for name in meant if name in photos.splits), None):
+        return split
+    if asked not in (None, "all", _POOLED):
+        _log.warning("%s has no %s folder, so all its images are scored.", photos.path, asked)
+    return _POOLED
+
+
+def _keep_with_run(photos: PhotoFolder, scale: PixelRange | None, run: Run) -> None:
+    name = photos.stamp[:12]
+    shards = storage.join(run.folder, _SHARDS, name)
+    _remove_stale(run, shards)
+    if photos.is_in(shards, scale):
+        _log.info("The images in %s are unchanged. Using their shards in %s.", photos.path, shards)
+    else:
+        _log.info("Converting the images in %s. Their shards are kept in %s.", photos.path, shards)
+        storage.remove(shards)
+        photos.convert(shards, scale)
+    storage.write_json(storage.join(run.folder, _SHARDS, _LATEST), {"shards": name})
+
+
+def _stale(run: Run, shards: str) -> list[str]:
+    """The conversions that are neither this one nor the one that the run's config names."""
+    home = storage.join(run.folder, _SHARDS)
+    # By name, since the run's folder may have moved, or be reached through a link.
+    used = f"{shards} {run.read().config.data.data_dir if run.exists() else ''}"
+    names = filter(_STAMP.fullmatch, storage.names_in(home))
+    return [storage.join(home, name) for name in names if name not in used]
+
+
+def _remove_stale(run: Run, shards: str) -> None:
+    for folder in _stale(run, shards):
+        _log.info("Removing %s, the shards of an earlier state of the images.", folder)
+        storage.remove(folder)

@@ -1,0 +1,152 @@
+"""A --data_dir that holds images in class folders, in place of records."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import difflib
+import logging
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+from hparams.config import DataConfig
+from hparams.errors import UserError, abbreviate, printable
+from input_pipeline.pixel_range import PixelRange
+from input_pipeline.sources import locate
+from tpu_utils import storage
+from tputrain.api.results import Conversion
+from tputrain.data import files, images
+from tputrain.data.class_names import NameFile, tidy
+from tputrain.data.convert import classes as class_map
+from tputrain.data.convert import folders, inputs, splits, steps
+from tputrain.data.convert.classes import Classes
+from tputrain.data.convert.listing import Listing
+from tputrain.data.convert.target import ShardFolder
+
+_log = logging.getLogger(__name__)
+_CHECKPOINT_FILE = re.compile(r"\.data-\d+-of-\d+$")  # Named like a shard.
+_MOST_LINES = 10
+
+
+def find(data: DataConfig, model_dir: str = "") -> list[files.File]:
+    """The files of `data.data_dir`, without the run's, if it is a folder of images. Else none."""
+    folder = data.data_dir or ""
+    try:
+        records = locate.record_files(data)
+    except UserError:  # Opening the data reports it.
+        return []
+    if records is None or not all(
+        _CHECKPOINT_FILE.search(name) or images.is_image(files.at(storage.join(folder, name)))
+        for name in records
+    ):
+        return []
+    found = files.walk(folder)
+    if model_dir.startswith(f"{folder}/"):
+        found = [f for f in found if not storage.join(folder, f.name).startswith(f"{model_dir}/")]
+    return found if any("/" in file.name and images.is_image(file) for file in found) else []
+
+
+def command(folder: str, target: str = "FOLDER") -> str:
+    return f"`tputrain convert --input={shlex.quote(folder)} --data_dir={target}`"
+
+
+@dataclasses.dataclass(frozen=True)
+class PhotoFolder:
+    path: str
+    listing: Listing
+    classes: Classes
+
+    @classmethod
+    def read(
+        cls, path: str, found: list[files.File], given: Sequence[str], of_run: Sequence[str]
+    ) -> PhotoFolder:
+        """Numbers the classes as `convert` does with the `given` names, or else as a run does."""
+        with _flags_explained(path):
+            listing = folders.read(inputs.images_among(found, path), path, set(map(tidy, of_run)))
+            if given or not of_run:
+                names = NameFile("--class_names", list(given), is_text=False) if given else None
+                return cls(path, listing, class_map.number(listing, names))
+        return cls(path, listing, _matched(listing, of_run, path))
+
+    @property
+    def splits(self) -> set[str]:
+        return {example.split for example in self.listing.examples if example.split}
+
+    @property
+    def stamp(self) -> str:
+        return steps.stamp_of(self.listing, (self.classes.names, self.classes.ids))
+
+    def only(self, split: str) -> PhotoFolder:
+        examples = [example for example in self.listing.examples if example.split == split]
+        listing = dataclasses.replace(self.listing, examples=examples)
+        return dataclasses.replace(self, listing=listing)
+
+    def convert(self, folder: str, scale: PixelRange | None, one_split: str | None = None) -> None:
+        """Splits the images as `convert` does by default, or puts them all in `one_split`."""
+        examples, target = self.listing.examples, ShardFolder(folder)
+        shares = {one_split: 1.0} if one_split else splits.shares_to_draw(examples, None, False)
+        with _flags_explained(self.path):
+            done = steps.write_listing(self.listing, self.classes, shares, scale, self.path, target)
+        self._warn(done)
+
+    def is_in(self, folder: str, scale: PixelRange | None) -> bool:
+        """Whether a folder that is named for `stamp` holds the whole conversion."""
+        target = ShardFolder(folder)
+        if not target.is_whole():
+            return False
+        done = Conversion(**target.claim["summary"], data_dir=folder, already_done=True)
+        if scale and done.pixel_range and tuple(done.pixel_range) != scale:
+            return False
+        self._warn(done)
+        return True
+
+    def _warn(self, done: Conversion) -> None:
+        skipped = [f"{each['path']}: {each['reason']}" for each in done.skipped]
+        copies = [
+            f"across {' and '.join(each['across'])}: {', '.join(each['paths'])}"
+            for each in done.duplicates
+        ]
+        for title, rows in (
+            (f"Leaving out {len(skipped):,} image(s) of {self.path}:", skipped),
+            (f"Keeping {len(copies):,} set(s) of identical files:", copies),
+        ):
+            more = [f"... {command(self.path)} lists them all with --json."]
+            if rows:
+                lines = [title, *rows[:_MOST_LINES], *more * (len(rows) > _MOST_LINES)]
+                _log.warning("%s", "\n  ".join(lines))
+
+
+def _matched(listing: Listing, names: Sequence[str], path: str) -> Classes:
+    ids = {tidy(name): class_id for class_id, name in enumerate(names)}
+    times = collections.Counter(map(tidy, names))
+    labels = sorted({label for example in listing.examples for label in example.labels})
+    if strangers := [label for label in labels if label not in ids]:
+        folded = {name.casefold(): name for name in ids}
+        nearest = difflib.get_close_matches(strangers[0].casefold(), folded, n=1, cutoff=0)[0]
+        others = f" It also lacks {abbreviate(strangers[1:])}." if strangers[1:] else ""
+        raise UserError(
+            f"The run has no class {strangers[0]!r}; its nearest is {folded[nearest]!r}.{others} "
+            f"Rename that folder in {printable(path)} or move it away, or train on these classes "
+            "in a new --model_dir (--init_from starts from this run's weights)."
+        )
+    if twice := [label for label in labels if times[label] > 1]:
+        raise UserError(
+            f"The run has several classes named {twice[0]!r}. Name the folders by their classes' "
+            "ids, and give the run's names as --class_names."
+        )
+    return Classes(list(names), {label: ids[label] for label in labels})
+
+
+@contextlib.contextmanager
+def _flags_explained(path: str) -> Iterator[None]:
+    """The conversion's advice names flags that the command at hand does not take."""
+    try:
+        yield
+    except UserError as error:
+        if not re.search(r"--(input|labels|split|pixel_range|max_side)\b", str(error)):
+            raise
+        raise UserError(
+            f"{error} Those flags are for {command(path)}; then give FOLDER as --data_dir here."
+        ) from error
