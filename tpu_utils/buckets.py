@@ -26,7 +26,7 @@ def crc32c(path: str) -> str:
     import google_crc32c
 
     checksum = google_crc32c.Checksum()
-    with (storage.gfile().GFile if storage.is_remote(path) else open)(path, "rb") as file:
+    with storage.open_file(path) as file:
         while chunk := file.read(1 << 20):
             checksum.update(chunk)
     return base64.b64encode(checksum.digest()).decode()

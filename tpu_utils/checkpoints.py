@@ -112,7 +112,9 @@ def point_at(prefix: str) -> None:
 def copy(source: str, folder: str) -> str:
     target = prefix(folder, step_of(source))
     for suffix in (".data-00000-of-00001", ".index"):
-        storage.copy(source + suffix, target + suffix)
+        # Through TensorFlow, so that a checkpoint that has gone raises what reading it would.
+        with storage.atomic(target + suffix) as partial:
+            tf.io.gfile.copy(source + suffix, partial, overwrite=True)
     return target
 
 
@@ -144,4 +146,4 @@ def prune(folder: str, newest: int, keep: int, period: Callable[[float], int]) -
 
 
 def modified(path: str) -> float:
-    return storage.gfile().stat(path).mtime_nsec / 1e9
+    return storage.stat(path)[1] / 1e9

@@ -1,4 +1,5 @@
-"""Files, local or in a bucket. Everything goes through `tf.io.gfile`, imported on first use."""
+"""Files, local or in a bucket. Local ones go through the standard library, so they need no
+TensorFlow. The others go through `tf.io.gfile`, as checkpoints and records do."""
 
 from __future__ import annotations
 
@@ -6,9 +7,13 @@ import contextlib
 import json
 import os
 import posixpath
+import re
+import shutil
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
+
+from hparams.errors import not_utf8
 
 PARTIAL = ".partial-"  # Prefix of files that are still being written.
 
@@ -32,19 +37,33 @@ def join(folder: str, *names: str) -> str:
     return posixpath.join(folder, *names)
 
 
+def check_utf8(path: str, what: str = "The name ") -> str:
+    """TensorFlow would refuse such a path only later, once work has been done."""
+    if re.search("[\udc80-\udcff]", path):  # Python's stand-ins for bytes that it cannot decode.
+        raise not_utf8(what, path)
+    return path
+
+
 def exists(path: str) -> bool:
-    return gfile().exists(path)
+    return (gfile().exists if is_remote(path) else os.path.exists)(check_utf8(path))
 
 
 def is_folder(path: str) -> bool:
     if not path.startswith("gs://"):
-        return gfile().isdir(path)
+        return (gfile().isdir if is_remote(path) else os.path.isdir)(check_utf8(path))
     # `isdir` answers no to a refusal or an outage too, and a run would then look new.
     return exists(path) and gfile().stat(path).is_directory
 
 
+def stat(path: str) -> tuple[int, int]:
+    """A file's size, and the time of its last change in nanoseconds."""
+    if not is_remote(path):
+        return (local := os.stat(path)).st_size, local.st_mtime_ns
+    return (remote := gfile().stat(path)).length, remote.mtime_nsec
+
+
 def size(path: str) -> int:
-    return gfile().stat(path).length
+    return stat(path)[0]
 
 
 def names_in(folder: str) -> list[str]:
@@ -52,11 +71,16 @@ def names_in(folder: str) -> list[str]:
     brackets in the folder's name literally."""
     if not is_folder(folder):
         return []
-    return sorted(name.rstrip("/") for name in gfile().listdir(folder))
+    names = (gfile() if is_remote(folder) else os).listdir(folder)
+    return sorted(check_utf8(name.rstrip("/")) for name in names)
+
+
+def open_file(path: str, mode: str = "rb") -> IO[bytes]:
+    return (gfile().GFile if is_remote(path) else open)(path, mode)
 
 
 def read_bytes(path: str) -> bytes:
-    with gfile().GFile(path, "rb") as file:
+    with open_file(path) as file:
         return file.read()
 
 
@@ -67,15 +91,19 @@ def read_json(path: str) -> Any:
 @contextlib.contextmanager
 def atomic(path: str) -> Iterator[str]:
     """Yields a path to write to. Its content becomes `path` whole, or not at all."""
-    folder, name = posixpath.split(path)
+    folder, name = posixpath.split(check_utf8(path))
     # A bucket needs no folders. It does need the rename: TensorFlow uploads what a failed writer
     # had written so far.
-    if not path.startswith("gs://"):
-        gfile().makedirs(folder or ".")
+    if not path.startswith("gs://") and not exists(folder or "."):
+        with contextlib.suppress(FileExistsError):  # Another writer was quicker.
+            (gfile() if is_remote(path) else os).makedirs(folder)
     partial = join(folder, f"{PARTIAL}{uuid.uuid4().hex[:8]}-{name}")
     try:
         yield partial
-        gfile().rename(partial, path, overwrite=True)
+        if is_remote(path):
+            gfile().rename(partial, path, overwrite=True)
+        else:
+            os.replace(partial, path)
     finally:
         remove(partial)
 
@@ -83,25 +111,32 @@ def atomic(path: str) -> Iterator[str]:
 def write_bytes(path: str, content: bytes) -> None:
     # With the content at hand, an upload is atomic by itself.
     staged = contextlib.nullcontext(path) if path.startswith("gs://") else atomic(path)
-    with staged as target, gfile().GFile(target, "wb") as file:
+    with staged as target, open_file(target, "wb") as file:
         file.write(content)
 
 
+def json_bytes(value: Any) -> bytes:
+    return json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n"
+
+
 def write_json(path: str, value: Any) -> None:
-    write_bytes(path, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+    write_bytes(path, json_bytes(value))
 
 
 def copy(source: str, target: str) -> None:
     with atomic(target) as partial:
-        gfile().copy(source, partial, overwrite=True)
+        if is_remote(source) or is_remote(target):
+            gfile().copy(source, partial, overwrite=True)
+        else:
+            shutil.copyfile(source, partial)
 
 
 def remove(path: str) -> None:
     """Removes a file or a folder, if it is there."""
-    if is_folder(path):
-        gfile().rmtree(path)
+    if is_folder(path) and not os.path.islink(path):
+        (gfile() if is_remote(path) else shutil).rmtree(path)
     elif exists(path):
-        gfile().remove(path)
+        (gfile() if is_remote(path) else os).remove(path)
 
 
 def remove_partial_files(folder: str) -> None:

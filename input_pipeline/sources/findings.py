@@ -96,7 +96,7 @@ def look_for(files: Sequence[RecordFile]) -> list[Finding]:
     def look(file: RecordFile) -> Finding:
         try:
             return Finding(file, storage.size(file.path))
-        except tf.errors.NotFoundError:
+        except (FileNotFoundError, tf.errors.NotFoundError):
             return Finding(file, None)
 
     return list(_each(look, files, remote=storage.is_remote(files[0].path)))

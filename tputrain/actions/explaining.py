@@ -30,7 +30,7 @@ def explained_errors(request: Request) -> Iterator[None]:
             raise UserError(f"{error}. Check the path and its permissions.") from error
         raise
     except UnicodeError as error:
-        # A path that no flag spelt out: the current folder's, or that of a file in a folder.
+        # A path that TensorFlow came by itself, such as the temporary folder's.
         frames = traceback.extract_tb(error.__traceback__)
         in_gfile = any(frame.filename.endswith("/lib/io/file_io.py") for frame in frames)
         if in_gfile and isinstance(error, UnicodeEncodeError | UnicodeDecodeError):

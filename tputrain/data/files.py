@@ -34,20 +34,12 @@ def is_junk(name: str) -> bool:
 
 
 def at(path: str, name: str | None = None) -> File:
-    name = name or posixpath.basename(path)
-    if storage.is_remote(path):
-        stat = storage.gfile().stat(path)
-        return File(name, stat.length, stat.mtime_nsec, lambda: storage.gfile().GFile(path, "rb"))
     try:
-        stat = os.stat(path)
-        size, modified = stat.st_size, stat.st_mtime_ns
+        size, modified = storage.stat(path)
     except OSError:  # A broken link. Opening it will say so.
         size, modified = 0, 0
-    return File(name, size, modified, functools.partial(_open, path))
-
-
-def _open(path: str) -> IO[bytes]:
-    return open(path, "rb")
+    name = name or posixpath.basename(path)
+    return File(name, size, modified, functools.partial(storage.open_file, path))
 
 
 def walk(folder: str) -> list[File]:
