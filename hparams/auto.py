@@ -9,15 +9,13 @@ from __future__ import annotations
 from typing import Any
 
 from hparams import overrides
-from hparams.config import MAX_EVALUATIONS, Config
+from hparams.config import Config
 from hparams.facts import Facts
 from hparams.overrides import Overrides
 
 _SMALL_SIDE = 64
 _MIN_MICRO_BATCH_SIZE = 4  # Batch norm and mixing need several images.
 _ADAM_FINE_TUNING_PEAK = 1e-3
-_EVALUATION_SHARE = 0.1  # Of the run's cost.
-_PASSES_TO_A_STEP = 3  # Training on an image costs about as much as three forward passes.
 # For each optimizer, from scratch: the rate at a batch of 256, and the weight decay.
 _OPTIMIZERS = {
     "nesterov": (0.3, 5e-4),
@@ -40,7 +38,7 @@ def model_name(facts: Facts) -> str:
 def recipe(base: Config, facts: Facts, user: Overrides) -> Overrides:
     """`base` holds the defaults of the model, and of the weights that it starts from."""
     chosen: dict[str, Any] = {}
-    for choose in (_sizes, _length, _optimizer, _regularisation, _loop, _evaluations):
+    for choose in (_sizes, _length, _optimizer, _regularisation, _loop):
         chosen |= choose(overrides.apply(base, chosen, user), facts)
     return chosen
 
@@ -123,20 +121,8 @@ def _loop(config: Config, facts: Facts) -> Overrides:
     # A preempted VM has 30 seconds left, and a checkpoint waits for the loop to end.
     on_tpu = facts.device == "tpu"
     return {
+        "eval.cost_share": 0 if on_tpu else 0.1,  # On a TPU, a pause itself is dear.
         "runtime.iterations_per_loop": 50 if on_tpu else 5,
         "runtime.save_checkpoints_steps": 1000 if on_tpu else 100,
         "runtime.log_step_count_steps": 50 if on_tpu else 10,
     }
-
-
-def _evaluations(config: Config, facts: Facts) -> Overrides:
-    """Gives a short run a curve, which whole epochs at least 100 steps apart would not."""
-    steps = config.total_steps(facts.num_images)
-    if facts.device == "tpu" or not facts.num_eval_images:  # On a TPU, a pause itself is dear.
-        return {}
-    training = steps * config.train.batch_size * config.train_size**2 * _PASSES_TO_A_STEP
-    affordable = _EVALUATION_SHARE * training / (facts.num_eval_images * config.eval.isize**2)
-    count = min(MAX_EVALUATIONS, int(affordable))
-    if count <= max(1, min(steps // 100, config.train.epochs)):
-        return {}
-    return {"eval.every_steps": -(-steps // count)}

@@ -21,7 +21,6 @@ _WIDTH = "(0, 65536]"
 MAX_IMAGE_SIZE = 8192
 MAX_BATCH_PIXELS = 2**31 // 3  # Of one core. The images travel as one tensor.
 MAX_KEPT_SCORES = 2**25  # Images times classes, for exact average precisions: 128 MiB.
-MAX_EVALUATIONS = 10  # In a run that is not told how often to evaluate.
 _SIZE = f"(0, {MAX_IMAGE_SIZE}]"
 _CLASSES = "(0, 10000000]"
 ACTIVATIONS = (
@@ -143,6 +142,12 @@ class EvalConfig:
         "Steps between evaluations in `train`; 0 is never. Unset means whole epochs, "
         "at most 10 times a run.",
         within=NOT_NEGATIVE,
+    )
+    cost_share: float = key(
+        0.0,
+        "With `every_steps` unset, a short run is evaluated more often, up to 10 times, while that "
+        "adds under this share to its arithmetic.",
+        within="[0, 1]",
     )
     best_metric: str = key(
         "acc_top1",

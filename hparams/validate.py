@@ -29,10 +29,9 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
         raise UserError(mistake)
     check_batch(config, "train", facts.replicas)
     check_settings(config, user)
-    if facts.pixel_range:
-        if user.get("data.pixel_range", facts.pixel_range) != facts.pixel_range:
-            _log.warning("data.pixel_range has no effect: it follows `convert --pixel_range`.")
-        config = overrides.apply(config, {"data.pixel_range": facts.pixel_range})
+    config = overrides.apply(
+        config, {"data.pixel_range": config.data.pixel_range or facts.pixel_range}
+    )
     if user.get("model.num_classes", config.model.num_classes) != config.model.num_classes:
         _log.warning("model.num_classes has no effect: it follows the data's classes.")
     return with_whole_eval_batch(config, facts.replicas)
@@ -86,6 +85,15 @@ def _misfits(config: Config, facts: Facts) -> Iterator[str]:
         yield f"The data has one class, {facts.class_names[0]!r}. A classifier needs at least two."
     if facts.multi_label and data.multiclass is False:
         yield "The data has several labels to an image. Remove data.multiclass=false."
+    if data.pixel_range and facts.pixel_range not in (None, data.pixel_range):
+        ours, theirs = (
+            ",".join(map("{:.10g}".format, x or ())) for x in (data.pixel_range, facts.pixel_range)
+        )
+        yield (
+            f"The data was converted with --pixel_range={theirs}, and the run has {ours}, so the "
+            f"model would see it brighter or darker. Convert it with --pixel_range={ours}, or "
+            "start a new run without data.pixel_range."
+        )
     if metric in ("global_ap", "mean_ap") and not data.multiclass:
         yield f"eval.best_metric={metric} is for multi-label data. Use acc_top1."
     if metric == "mean_ap" and facts.num_eval_images * len(facts.class_names) > MAX_KEPT_SCORES:

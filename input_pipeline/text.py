@@ -53,7 +53,10 @@ def codec(encoding: str) -> str:
 def _decode(content: bytes, origin: str, encoding: str | None, usual: str = "windows-1252") -> str:
     if not content:
         return ""
-    expected = [codec(encoding), "utf-8"] if encoding else ["utf-8", usual]
+    # UTF-8 goes first, since a codec of one byte to a letter would garble it without complaint.
+    # But plain ASCII may be a codec that is built of it, such as ISO-2022-JP.
+    stated = codec(encoding) if encoding else usual
+    expected = [stated, "utf-8"] if encoding and content.isascii() else ["utf-8", stated]
     found = UnicodeDammit(content, user_encodings=expected)
     text, used = found.unicode_markup or "", found.original_encoding
     # Past these, the library guesses, and then replaces what it cannot read.

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tests.conftest import start, tputrain
 
-BASE = "train.batch_size=16,train.epochs=2,eval.batch_size=64,eval.every_steps=None"
+BASE = "train.batch_size=16,train.epochs=2,eval.batch_size=64,eval.cost_share=0"
 # Everything that is random, or that carries state from step to step.
 BUSY = (
     "data.preprocessing=default,data.augname=randaug,data.mixup_alpha=0.2,data.cutmix_alpha=0.2,"

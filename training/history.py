@@ -61,11 +61,15 @@ class History:
                 )
         return History((*self.changes, change))
 
+    def matches(self, images: Digests) -> np.ndarray:
+        """Whether each image is known to have been in the training data."""
+        return np.isin(images.values, np.concatenate([_NOTHING, *(c.added for c in self.changes)]))
+
     def has_seen(self, images: Digests | None) -> np.ndarray | None:
-        """Whether each image was ever in the training data. None where that cannot be known."""
+        """The matches, or None if there may be more: digests of two kinds need not agree."""
         if images is None or any(change.kind != images.kind for change in self.changes):
             return None
-        return np.isin(images.values, np.concatenate([_NOTHING, *(c.added for c in self.changes)]))
+        return self.matches(images)
 
     def _latest(self) -> np.ndarray:
         images = _NOTHING

@@ -28,15 +28,20 @@ class Leakage:
         """The evaluation split with its `seen`, and whether that could be known."""
         split = self._source.eval
         assert split is not None
-        seen = history.read(self._run.folder).before(step).has_seen(self._images)
-        if seen is None or not seen.any():
-            return split, seen is not None
-        if (count := int(seen.sum())) not in self._warned_of:
+        past = history.read(self._run.folder).before(step)
+        seen = past.has_seen(self._images)
+        count = int(past.matches(self._images).sum()) if self._images else 0
+        if count not in self._warned_of:
             self._warned_of.add(count)
             _log.warning(
                 "%s of the %s %s images are among those that the run trains or has trained on, "
-                "so their scores flatter it. Go by the score without them, or keep new images in "
-                "a split of their own.",
-                *(f"{count:,}", f"{len(seen):,}", split.name),
+                "so their scores flatter it. Evaluate on images that were kept apart.",
+                *(
+                    "At least " * (seen is None) + f"{count:,}",
+                    f"{split.num_examples:,}",
+                    split.name,
+                ),
             )
+        if seen is None or not count:
+            return split, seen is not None
         return dataclasses.replace(split, seen=seen.tobytes()), True

@@ -6,11 +6,12 @@ import math
 from typing import NamedTuple
 
 from hparams import Config, overrides
-from hparams.config import MAX_EVALUATIONS
 
 _FIRST_MAGNITUDE = 5
 _SMALLEST_SIZE = 17  # Anything less would be read as a ratio.
+_MOST_EVALUATIONS = 10
 _FEWEST_STEPS_BETWEEN = 100
+_PASSES_TO_A_STEP = 3  # Training on an image costs about as much as three forward passes.
 
 
 class Stage(NamedTuple):
@@ -39,14 +40,18 @@ def stages(config: Config, num_images: int) -> list[Stage]:
     return [*result, Stage(total, config)]
 
 
-def evaluation_steps(config: Config, num_images: int) -> list[int]:
+def evaluation_steps(config: Config, num_images: int, num_eval_images: int) -> list[int]:
     last, every = config.last_step(num_images), config.eval.every_steps
-    if every == 0:
+    if every == 0 or not num_eval_images:
         return []
     if every:
         return [*range(every, last, every), last]
-    epoch = config.steps_per_epoch(num_images)
-    wanted = max(config.total_steps(num_images) / MAX_EVALUATIONS, _FEWEST_STEPS_BETWEEN)
-    apart = math.ceil(wanted / epoch) * epoch
+    epoch, total = config.steps_per_epoch(num_images), config.total_steps(num_images)
+    wanted = max(total / _MOST_EVALUATIONS, _FEWEST_STEPS_BETWEEN)
     # Just past an epoch's end, where the input has almost nothing to skip when it starts again.
+    apart = math.ceil(wanted / epoch) * epoch
+    training = total * config.train.batch_size * config.train_size**2 * _PASSES_TO_A_STEP
+    affordable = config.eval.cost_share * training / (num_eval_images * config.eval.isize**2)
+    if (count := min(_MOST_EVALUATIONS, int(affordable), total)) > round(total / apart):
+        apart = total / count
     return [*(math.ceil(n * apart) for n in range(1, round(last / apart))), last]

@@ -115,7 +115,7 @@ def _run(
 ) -> tuple[int, Scores | None]:
     config = on_device(plan.config, device)
     all_stages = stages.stages(config, plan.num_images)
-    pauses = stages.evaluation_steps(config, plan.num_images) if plan.source.eval else []
+    pauses = stages.evaluation_steps(config, plan.num_images, plan.num_eval_images)
 
     def stop_if_asked() -> None:
         if should_stop():

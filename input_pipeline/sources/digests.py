@@ -29,7 +29,10 @@ def of_split(source: Source, split: Split) -> Digests | None:
     if stored := _stored(source.folder):
         kind, by_path = stored
     elif split.counted and sum(map(storage.size, paths)) <= _MOST_BYTES_TO_READ:
-        kind, by_path = "record", {path: _of_records(path, source.format) for path in paths}
+        # Another conversion may have stored the same source otherwise, as --max_side does.
+        written = manifest.read(source.folder)
+        kind = f"record {written.fingerprint if written else ''}".strip()
+        by_path = {path: _of_records(path, source.format) for path in paths}
     else:
         return None
     if any(len(by_path[shard.path]) < shard.records.stop for shard in split.shards):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from docs import configuration
-from hparams import make_config, overrides
+from hparams import make_config, overrides, validate
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
@@ -160,9 +160,22 @@ def test_autos_rate_is_continuous_and_a_named_recipes_is_unchanged(side):
     ("epochs", "held_out", "count"), [(10, 200, 10), (5, 200, 6), (1, 200, 1), (10, 8000, 2)]
 )
 def test_auto_evaluates_ten_times_where_that_costs_under_a_tenth(epochs, held_out, count):
-    facts = Facts(800, 32, ("a", "b"), num_eval_images=held_out)
-    config = resolved(f"train.epochs={epochs}", facts)
-    assert len(stages.evaluation_steps(config, 800)) == count
+    config = resolved(f"train.epochs={epochs}", Facts(800, 32, ("a", "b")))
+    assert len(stages.evaluation_steps(config, 800, held_out)) == count
+    longer = overrides.apply(config, {"train.epochs": 1000})  # As a resume may make it.
+    assert len(stages.evaluation_steps(longer, 800, held_out)) == 10
+
+
+def test_a_run_keeps_its_pixel_range():
+    facts = dataclasses.replace(PHOTOS, pixel_range=(0, 4095))
+    config = resolved(facts=facts)
+    assert (
+        config.data.pixel_range
+        == validate.checked(config, PHOTOS, {}).data.pixel_range
+        == (0, 4095)
+    )
+    with pytest.raises(UserError, match="Convert it with --pixel_range=0,4095"):
+        validate.checked(config, dataclasses.replace(facts, pixel_range=(0, 16383)), {})
 
 
 def test_the_configuration_page_is_current():

@@ -16,7 +16,7 @@ NAMES = {"shift_jis": ["犬", "猫"], "windows-1251": ["кошка", "собак
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("stated", [None, "ascii"])
+@pytest.mark.parametrize("stated", [None, "ascii", "windows-1251"])
 def test_unicode_is_read_in_silence(tmp_path, logged, encoding, stated):
     text = "猫\ncafé"
     (tmp_path / "a").write_bytes(text.encode(encoding))
@@ -27,7 +27,7 @@ def test_unicode_is_read_in_silence(tmp_path, logged, encoding, stated):
     "content, encoding, message",
     [
         ("ネコ、イヌ".encode("shift_jis"), None, "not utf-8 or windows-1252 text.*--encoding"),
-        ("café".encode("cp1252"), "shift_jis", "not shift_jis or utf-8 text"),
+        ("café".encode("cp1252"), "shift_jis", "not utf-8 or shift_jis text"),
         ("cat".encode("utf-16-le"), None, "not plain text.*--encoding"),
         (b"cat", "klingon", "not known"),
         (b"cat", "base64", "not known"),

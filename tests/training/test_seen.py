@@ -1,5 +1,6 @@
 """A run knows by content which images it has trained on, and its scores say so."""
 
+import json
 import shutil
 
 import numpy as np
@@ -79,6 +80,17 @@ def test_what_cannot_be_known_is_null(root, tmp_path):
     assert (
         train(root / "second", run, "train.epochs=3", **STRATEGY).json["eval"]["num_seen"] is None
     )
+
+
+def test_records_of_two_conversions_give_null_but_their_matches_are_warned_of(root, tmp_path):
+    """Format 1 has no digests of the sources, and another --max_side would hide a match."""
+    for name in ("first", "second"):
+        path = shutil.copytree(root / name / "data", tmp_path / name / "data") / "manifest.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"digests": None}))
+    assert train(tmp_path / "first", tmp_path / "run", **STRATEGY).json["eval"]["num_seen"] == 0
+    flags = {"model_dir": tmp_path / "run", "data_dir": tmp_path / "second/data"}
+    outcome = tputrain("eval", **flags, **STRATEGY)
+    assert outcome.json["num_seen"] is None and "At least 7 of the 17" in outcome.err
 
 
 def test_others_records_are_hashed_only_while_they_are_small(tmp_path, monkeypatch):
