@@ -1,3 +1,5 @@
+import re
+
 from hparams.errors import UserError
 from tpu_utils import devices, storage
 from tputrain.actions import settings
@@ -7,18 +9,30 @@ from tputrain.api.results import Page
 
 
 def run(request: Report) -> Page:
-    model_dir = storage.absolute(
-        request.runs[0] if request.runs else required(request, "model_dir")
-    )
-    path = storage.absolute(request.output or storage.join(model_dir, "report.html"))
-    if not path.lower().endswith((".html", ".htm")):
+    given = request.runs or [required(request, "model_dir")]
+    if request.output and not storage.absolute(request.output).lower().endswith((".html", ".htm")):
         raise UserError(f"--output={request.output} must name a file that ends in .html.")
     devices.stay_off_tpu()
     user = settings.user_overrides(request)
 
-    from tputrain.reports import page
+    from tputrain.reports import comparison, page
     from training.runs import Run
 
-    html, scores = page.render(Run(model_dir), user, request.checkpoint, request.max_images)
+    folders = dict.fromkeys(storage.absolute(each) for text in given for each in _folders(text))
+    runs, how = [Run(folder) for folder in folders], (user, request.checkpoint, request.max_images)
+    if len(runs) == 1:
+        name, (html, found) = "report.html", page.render(runs[0], *how)
+    else:
+        name, (html, found) = "comparison.html", comparison.render(runs, *how)
+    path = storage.absolute(request.output or storage.join(runs[0].folder, name))
     storage.write_bytes(path, html.encode())
-    return Page.from_json({**(scores or {}), "path": path, "html": html})
+    return Page.from_json({**(found or {}), "path": path, "html": html})
+
+
+def _folders(text: str) -> list[str]:
+    """A,B is two folders, unless there is one of that name."""
+    if not re.search(",.*://", text) and (
+        "," not in text or storage.exists(storage.absolute(text))
+    ):
+        return [text]
+    return [part for part in text.split(",") if part] or [text]

@@ -173,11 +173,24 @@ class DemoRun(TrainedRun):
     work_dir: str
 
 
+class ComparedRun(Result):
+    """A run's scores in a comparison, or the `error` that kept it from being scored."""
+
+    name: str
+    model_dir: str
+    scores: Scores | None
+    intervals: dict[str, list[float]]  # 95%, low and high, of the scores that have a sound one.
+    intervals_without_seen: dict[str, list[float]]
+    error: str | None = None
+
+
 class Page(Result):
     path: str
     num_seen: int | None
     without_seen: Metrics | None
     html: str = dataclasses.field(repr=False)  # Not in the JSON.
+    runs: list[ComparedRun] | None = None  # This and the next are for a comparison.
+    warnings: list[str] | None = None  # Why the scores do not compare; empty if they do.
 
     def _repr_html_(self) -> str:
         return tables.framed(self.html)

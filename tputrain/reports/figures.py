@@ -16,6 +16,7 @@ Points = Sequence[tuple[float, float]]
 
 _MOST_PIXELS = 500  # Along a side of the confusion matrix; a browser would drop those beyond.
 _THUMBNAIL = 192
+_COLOURS = ("#1746a2", "#c2570c", "#0b8a6a", "#b03a8e", "#2b9bd6", "#30343c")
 _PAPER, _INK = np.array([244, 246, 250]), np.array([23, 70, 162])
 
 
@@ -23,12 +24,15 @@ class Chart(NamedTuple):
     """Positions are percentages of the plot, from its top left."""
 
     title: str
+    x_name: str
     lines: dict[str, Points]
     x_ticks: dict[str, float]
     y_ticks: dict[str, float]
 
 
-def chart(title: str, series: Mapping[str, Points], y_format: str = "g") -> Chart:
+def chart(
+    title: str, series: Mapping[str, Points], y_format: str = "g", x_name: str = "step"
+) -> Chart:
     everything = [point for points in series.values() for point in points]
     across, up = (_ticks(max(column)) for column in zip(*everything, strict=True))
 
@@ -37,10 +41,16 @@ def chart(title: str, series: Mapping[str, Points], y_format: str = "g") -> Char
 
     return Chart(
         title,
+        x_name,
         {name: [place(*point) for point in points] for name, points in series.items() if points},
-        {f"{x:,.0f}": place(x, 0)[0] for x in across if x % 1 == 0},
+        {f"{x:,.12g}": place(x, 0)[0] for x in across if x_name != "step" or x % 1 == 0},
         {f"{y:{y_format}}": place(0, y)[1] for y in up},
     )
+
+
+def colour(index: int) -> str:
+    """After the chosen ones, hues a golden angle apart, so that none comes twice."""
+    return _COLOURS[index] if index < len(_COLOURS) else f"hsl({index * 137.5 % 360:g} 60% 42%)"
 
 
 def _ticks(top: float) -> list[float]:

@@ -7,13 +7,11 @@ import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import jinja2
-
 from hparams import Config, overrides
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from tpu_utils import checkpoints
-from tputrain.reports import answers, figures
+from tputrain.reports import answers, figures, templates
 from training import diagnosis, inference
 from training.metrics import Scores
 from training.runs import Run
@@ -30,22 +28,14 @@ def render(
     saved = run.read()
     config = inference.for_inference(run, saved, user)
     prefix, rows = run.checkpoint(which), run.read_metrics()
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("tputrain.reports", "."),
-        autoescape=True,  # Class names and paths are the user's text.
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["percent"] = lambda share: "–" if share is None else f"{share:.1%}"
-    templates.filters["number"] = "{:,}".format
-    templates.filters["thumbnail"] = figures.thumbnail
     results = _results(run, config, prefix, max_images, must_score=bool(user))
-    html = templates.get_template("page.html").render(
+    html = templates.fill(
+        "page.html",
         name=posixpath.basename(run.folder),
         config=config,
         recipe=saved.recipe,
         step=checkpoints.step_of(prefix),
+        colours={"training": figures.colour(0), "evaluation": figures.colour(1)},
         charts=list(_charts(rows["training"], rows["evaluations"])),
         settings=_settings(saved.config),
         **results,

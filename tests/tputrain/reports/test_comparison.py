@@ -1,0 +1,117 @@
+"""The report on several runs."""
+
+import html
+import json
+import re
+import shutil
+
+import pytest
+import yaml
+from scipy.stats import binomtest
+
+from tests.conftest import tputrain
+from tputrain.reports import intervals, standings
+
+pytestmark = pytest.mark.any_stack
+
+
+@pytest.fixture
+def copy(trained, tmp_path):
+    """Copies the trained run, as if it had been given these keys."""
+
+    def copied(name, **sections):
+        folder = shutil.copytree(trained, tmp_path / name)
+        config = yaml.safe_load((folder / "config.yaml").read_text())
+        for section, keys in sections.items():
+            config[section] |= keys
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        return folder
+
+    return copied
+
+
+def compare(*runs, **flags):
+    result = tputrain("report", *runs, **flags).json
+    with open(result["path"], encoding="utf-8") as file:
+        return result, file.read()
+
+
+def scipy_interval(right, count):
+    return pytest.approx(list(binomtest(right, count).proportion_ci(0.95, "wilson")), abs=1e-9)
+
+
+def settings(page):
+    rows = re.findall(r"<tr><td>([\w.]+)</td>(.*)", page)
+    return {key: re.findall("<div>(.*?)</div>", cells) for key, cells in rows}
+
+
+def test_intervals_are_scipys():
+    for count in (1, 7, 103, 50_000):
+        for right in (0, 1, count // 3, count):
+            assert intervals.wilson(right / count, count) == scipy_interval(right, count)
+
+
+def test_folders_of_one_name_are_told_apart():
+    folders = ["/a/run", "/b/run", "/x/b/run", "/a/other", "gs://a/run"]
+    assert len(set(standings.names(folders))) == 5
+    assert standings.names(folders[:2] + folders[3:4]) == ["a/run", "b/run", "other"]
+
+
+def test_scores_curves_and_settings(copy):
+    one, two = copy("a/<i>"), copy("b/<i>", train={"batch_size": 8})
+    rows = json.loads((two / "metrics.json").read_text())
+    recorded = rows["evaluations"][-1]["acc_top1"]
+    for row in rows["training"] + rows["evaluations"]:
+        row["step"] *= 2  # Half the batch takes twice the steps to an epoch.
+    (two / "metrics.json").write_text(json.dumps(rows))
+    result, page = compare(model_dir=f"{one},{two}")
+
+    assert result["path"] == str(one / "comparison.html") and not (one / "report.html").exists()
+    assert [run["name"] for run in result["runs"]] == ["a/<i>", "b/<i>"] and "<i>" not in page
+    assert result["warnings"] == [] and 'class="warning"' not in page
+    for run in result["runs"]:
+        assert (run["scores"]["acc_top1"], run["scores"]["num_seen"]) == (recorded, 0)
+        assert set(run["intervals"]) == {"acc_top1", "acc_top5"}
+        low, high = ends = run["intervals"]["acc_top1"]
+        assert ends == scipy_interval(round(recorded * 103), 103)
+        assert f"{recorded:.1%}<br><small>{low:.1%} to {high:.1%}" in page
+    lines = re.findall(r'<polyline points="(.*?)"', page)
+    assert len(lines) == 10 and lines[::2] == lines[1::2]
+    # The evaluations came after 20 and 40 epochs.
+    assert [point.split(",")[0] for point in lines[0].split()] == ["50.0", "100.0"]
+    assert '100.0%" y="100%" dy="16" text-anchor="middle">40<' in page
+    assert settings(page) == {"train.batch_size": ["16", "8"]}
+    assert not re.search(r'(src|href)="(?!data:)|<script', page)
+
+
+def test_each_reason_not_to_compare_is_given(copy, tmp_path):
+    gone = copy("gone", data={"data_dir": str(tmp_path / "nowhere")})
+    shutil.rmtree(gone / "archive")
+    runs = copy("own"), copy("larger", eval={"isize": 40}), copy("seen", eval={"split": "train"})
+    result, page = compare(*runs, gone)
+    expected = (
+        "gone was not scored",
+        "different images, labels or shards (own, larger versus seen)",
+        "different ways (own versus larger)",
+        "seen was trained on 160 of",
+    )
+    for part, warning in zip(expected, result["warnings"], strict=True):
+        assert part in warning and warning in html.unescape(page)
+    assert [bool(run["intervals"]) for run in result["runs"]] == [True, True, False, False]
+    assert result["runs"][3]["scores"] is None and "nowhere" in settings(page)["data.data_dir"][3]
+    assert page.count("<title>gone</title>") == 5 and "curves may not compare" in page
+
+
+def test_data_dir_puts_runs_on_one_footing_and_a_part_has_no_interval(copy, shapes, tmp_path):
+    runs = copy("one"), copy("two", data={"data_dir": str(tmp_path / "nowhere")})
+    result, _ = compare(*runs, data_dir=shapes / "data", max_images=10)
+    assert result["warnings"] == []
+    assert [(r["scores"]["num_examples"], r["intervals"]) for r in result["runs"]] == [(10, {})] * 2
+    assert "typo" in tputrain("report", *runs, data_dir=tmp_path / "typo").error
+    assert "holds no run" in tputrain("report", model_dir=f"{runs[0]},{tmp_path}").error
+
+
+def test_a_folder_with_a_comma_or_given_twice_is_one_run(copy, tmp_path):
+    run = copy("lr=1,seed=2", data={"data_dir": str(tmp_path / "nowhere")})
+    result, _ = compare(f"{run}/", model_dir=run)
+    assert result == {"path": str(run / "report.html"), "num_seen": None, "without_seen": None}

@@ -1,0 +1,88 @@
+"""Gathers several runs' scores, curves and settings, and fills comparison.html with them."""
+
+from __future__ import annotations
+
+import bisect
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from hparams import overrides
+from hparams.errors import UserError
+from hparams.overrides import Overrides
+from tputrain.reports import figures, standings, templates
+from training.runs import Run, Saved
+
+_log = logging.getLogger(__name__)
+_CURVES = (
+    ("Evaluation top-1", "evaluations", "acc_top1", ".0%"),
+    ("Evaluation loss", "evaluations", "loss", "g"),
+    ("Learning rate", "training", "learning_rate", "g"),
+    ("Training top-1", "training", "acc_top1", ".0%"),
+    ("Training loss", "training", "loss", "g"),
+)
+
+
+def render(
+    runs: Sequence[Run], user: Overrides, which: str | int, max_images: int | None
+) -> tuple[str, dict[str, Any]]:
+    """The page, and what it says of the scores."""
+    named = dict(zip(standings.names([run.folder for run in runs]), runs, strict=True))
+    saved = [run.read() for run in runs]
+    results = [standings.score(name, run, user, which, max_images) for name, run in named.items()]
+    if (user or which != "last") and all(each.error for each in results):
+        raise UserError(results[0].error)
+    warnings = list(standings.objections(results))
+    for warning in warnings:
+        _log.warning("%s", warning)
+    curves = {name: _by_epoch(run.read_metrics()) for name, run in named.items()}
+    # The archive has the basis of a run's own evaluations, even where its data is gone.
+    bases = [
+        (run.archive.best() or {}).get("basis")
+        for name, run in named.items()
+        if curves[name]["evaluations"]
+    ]
+    html = templates.fill(
+        "comparison.html",
+        name=f"{len(runs)} runs compared",
+        runs=results,
+        warnings=warnings,
+        user=user,
+        which=which,
+        colours={name: figures.colour(index) for index, name in enumerate(named)},
+        charts=list(_charts(curves)),
+        curves_compare=len(bases) < 2 or (all(bases) and len(set(bases)) == 1),
+        settings=_differences(saved),
+    )
+    return html, {"runs": list(map(vars, results)), "warnings": warnings}
+
+
+def _by_epoch(rows: Mapping[str, list[dict]]) -> dict[str, list[dict]]:
+    """An evaluation records only its step. The training row that covers it has the epoch."""
+    training = rows["training"]
+
+    def with_epoch(row: dict) -> dict:
+        index = bisect.bisect_left(training, row["step"], key=lambda each: each["step"])
+        near = training[min(index, len(training) - 1)]
+        return row | {"epoch": near["epoch"] * row["step"] / near["step"]}
+
+    evaluations = map(with_epoch, rows["evaluations"] if training else ())
+    return {"training": training, "evaluations": list(evaluations)}
+
+
+def _charts(curves: Mapping[str, Mapping[str, list[dict]]]) -> Iterator[figures.Chart]:
+    for title, kind, key, y_format in _CURVES:
+        series = {
+            name: [(row["epoch"], row[key]) for row in rows[kind] if row.get(key) is not None]
+            for name, rows in curves.items()
+        }
+        if any(series.values()):
+            yield figures.chart(title, series, y_format, x_name="epoch")
+
+
+def _differences(runs: Sequence[Saved]) -> dict[str, list[Any]]:
+    settings = {
+        "recipe": [run.recipe for run in runs],
+        **{key: [overrides.get(run.config, key) for run in runs] for key in overrides.KEYS},
+    }
+    return {key: values for key, values in settings.items() if len(set(values)) > 1}
