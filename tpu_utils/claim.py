@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -13,7 +12,9 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
+
+import filelock
 
 from hparams.errors import Failure, UserError
 from tpu_utils import buckets, storage
@@ -39,20 +40,36 @@ def claimed(folder: str) -> Iterator[Claim]:
     elif storage.is_remote(folder):
         yield Claim()
     else:
-        with _locked(Path(folder)):
+        with _local_folder(Path(folder)), locked(Path(folder, NAME), wait=False):
             yield Claim()
 
 
 @contextlib.contextmanager
-def turn(lock_file: str) -> Iterator[None]:
-    """Waits until no other writer holds this local file, which is there only while it is held."""
-    path = Path(lock_file)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _lock(path, wait=True):
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
+def locked(path: Path, wait: bool) -> Iterator[None]:
+    """Holds a local file, which names its holder and is there only while it is held. The kernel
+    drops the lock with the process, however that ends."""
+    held: list[int] = []
+    # The library's fallback is a marker file, which can outlive its holder.
+    lock = filelock.FileLock(path, blocking=wait, fallback_to_soft=False, on_acquired=held.append)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        holder = None
+        with contextlib.suppress(OSError):  # It may have just left.
+            holder = path.read_bytes()
+        raise _in_use(str(path.parent), holder) from None
+    except OSError as error:
+        if error.filename:  # From opening the file, not from locking it.
+            raise
+        _log.warning("%s has no file locks (%s). Run one writer at a time.", path.parent, error)
+    try:
+        for descriptor in held:
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, _introduction())
+        yield
+    finally:
+        path.unlink(missing_ok=True)
+        lock.release()
 
 
 @contextlib.contextmanager
@@ -66,44 +83,19 @@ def reserved(url: str) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The kernel drops the lock with the process, however that ends."""
+def _local_folder(folder: Path) -> Iterator[None]:
     created = [path for path in (folder, *folder.parents) if not path.exists()]
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
         raise UserError(f"{folder} is not a folder, and cannot be one. Choose another.") from None
-    with _lock(folder / NAME) as file:
-        try:
-            file.truncate(0)
-            file.write(_introduction())
-            try:
-                yield
-            finally:
-                (folder / NAME).unlink(missing_ok=True)
-        except UserError:  # A mistake leaves nothing behind. rmdir spares a folder with content.
-            with contextlib.suppress(OSError):
-                for path in created:
-                    path.rmdir()
-            raise
-
-
-def _lock(path: Path, wait: bool = False) -> BinaryIO:
-    while True:
-        file = path.open("a+b", buffering=0)
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            with file:
-                file.seek(0)
-                raise _in_use(str(path.parent), file.read()) from None
-        except OSError as error:
-            _log.warning("%s has no file locks (%s). Run one writer at a time.", path.parent, error)
-            return file
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                return file
-        file.close()  # The last holder removed this file between our opening and locking it.
+    try:
+        yield
+    except UserError:  # A mistake leaves nothing behind. rmdir spares a folder with content.
+        with contextlib.suppress(OSError):
+            for path in created:
+                path.rmdir()
+        raise
 
 
 class _Lease(Claim):

@@ -1,6 +1,8 @@
 """One live writer to a folder, locally and in a bucket."""
 
 # ruff: noqa: F811
+import errno
+import fcntl
 import json
 import os
 import subprocess
@@ -91,6 +93,39 @@ def test_a_mistake_leaves_no_new_folder_and_loses_no_file(tmp_path):
         (tmp_path / "run" / "config.yaml").touch()
         raise UserError("bad record")
     assert os.listdir(tmp_path / "run") == ["config.yaml"]
+
+
+def test_a_plain_flock_excludes_and_is_excluded(tmp_path):
+    """That is how earlier versions hold a folder."""
+    with open(tmp_path / claim.NAME, "a+b", buffering=0) as theirs:
+        fcntl.flock(theirs, fcntl.LOCK_EX)
+        theirs.write(ELSEWHERE)
+        with pytest.raises(UserError, match="process 1 on vm-2"), claim.claimed(str(tmp_path)):
+            pass
+    with claim.claimed(str(tmp_path)), open(tmp_path / claim.NAME, "a+b") as theirs:
+        assert json.loads((tmp_path / claim.NAME).read_bytes())["pid"] == os.getpid()
+        with pytest.raises(BlockingIOError):
+            fcntl.flock(theirs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks_works_and_warns(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    warnings = []
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(claim._log, "warning", lambda text, *_: warnings.append(text))
+    (tmp_path / claim.NAME).write_bytes(ELSEWHERE)  # A dead holder's.
+    with claim.claimed(str(tmp_path)):
+        assert "no file locks" in warnings[0]
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_lock_that_cannot_be_opened_is_an_error(tmp_path):
+    (tmp_path / claim.NAME).mkdir()
+    with pytest.raises(IsADirectoryError), claim.claimed(str(tmp_path)):
+        pytest.fail("went on without the lock")
 
 
 def test_a_file_cannot_be_claimed(tmp_path):

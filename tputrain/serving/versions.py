@@ -8,6 +8,7 @@ import os
 import re
 import uuid
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from hparams.errors import UserError
@@ -57,7 +58,7 @@ def publish(local: str, export_dir: str) -> str:
 
 @contextlib.contextmanager
 def _on_disk(export_dir: str) -> Iterator[tuple[str, str]]:
-    with claim.turn(storage.join(export_dir, _LOCK)):
+    with claim.locked(Path(export_dir, _LOCK), wait=True):
         for name in storage.names_in(export_dir):
             if _STAGED.fullmatch(name):  # A killed export left it.
                 storage.remove(storage.join(export_dir, name))

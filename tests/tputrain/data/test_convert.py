@@ -191,7 +191,7 @@ def test_a_folder_that_holds_something_else_is_refused_untouched(source, tmp_pat
     theirs = make(tmp_path / "theirs", "train-00000-of-00008")
     assert "already holds train-0" in tputrain("convert", input=source, data_dir=theirs).error
     assert os.listdir(theirs) == ["train-00000-of-00008"]
-    assert "is a file" in tputrain("convert", input=source, data_dir=source / "a/0.jpg").error
+    assert "not a folder" in tputrain("convert", input=source, data_dir=source / "a/0.jpg").error
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Kills, full disks, damage and buckets: nothing looks whole that is not, and a rerun mends it."""
 
-import fcntl
 import os
 import random
 import resource
@@ -15,6 +14,7 @@ from hparams.errors import Failure, UserError
 from tests.cloud_storage import gcs, s3  # noqa: F401
 from tests.conftest import ROOT, start, tputrain
 from tests.tputrain.data.converting import class_folders, contents, picture, records
+from tpu_utils import claim
 from tputrain.api.requests import Convert
 from tputrain.data.convert import shards
 from tputrain.data.convert.steps import convert
@@ -87,11 +87,10 @@ def test_a_rerun_mends_a_damaged_result(source, clean, tmp_path):
 
 
 def test_a_second_writer_is_refused(source, tmp_path):
-    (tmp_path / "data").mkdir()
-    held = os.open(tmp_path / "data", os.O_RDONLY)
-    fcntl.flock(held, fcntl.LOCK_EX)
-    assert "Another convert" in tputrain("convert", input=source, data_dir=tmp_path / "data").error
-    os.close(held)
+    with claim.claimed(str(tmp_path / "data")):
+        error = tputrain("convert", input=source, data_dir=tmp_path / "data").error
+        assert f"in use by process {os.getpid()} on " in error
+        assert os.listdir(tmp_path / "data") == [claim.NAME]
 
 
 def test_an_image_that_changes_midway_stops_the_run(source, tmp_path, monkeypatch):

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import logging
 import os
@@ -16,7 +15,8 @@ from pathlib import Path
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline import manifest
-from tpu_utils import buckets, storage
+from tpu_utils import access, buckets, storage
+from tpu_utils.claim import claimed
 from tputrain.data import files
 
 _log = logging.getLogger(__name__)
@@ -48,11 +48,7 @@ class _LocalFolder:
         (self._path / name).unlink()
 
     def probe(self) -> None:
-        nearest = next(path for path in (self._path, *self._path.parents) if path.exists())
-        if not nearest.is_dir():
-            raise UserError(f"{nearest} is a file. Give a new or empty folder as --data_dir.")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise UserError(f"{nearest} is not writable. Choose another --data_dir.")
+        access.probe(str(self._path), write=True)
 
 
 class ShardFolder:
@@ -84,7 +80,9 @@ class ShardFolder:
 
     @contextlib.contextmanager
     def writing(self, claim: dict) -> Iterator[None]:
-        with contextlib.nullcontext() if self.is_remote else self._locked():
+        with contextlib.nullcontext() if self.is_remote else claimed(self.path):
+            if not self.is_remote:
+                storage.remove_partial_files(self.path)
             if self._read_json(manifest.CLAIM_NAME) != self.claim:
                 raise self.taken("a conversion that began while this one checked its images")
             if manifest.FILE_NAME in self._present:
@@ -114,7 +112,7 @@ class ShardFolder:
         return crc32c
 
     def write_json(self, name: str, value: dict) -> None:
-        self._folder.write(name, json.dumps(value, indent=2, ensure_ascii=False).encode() + b"\n")
+        self._folder.write(name, storage.json_bytes(value))
 
     def _holds(self, name: str, crc32c: str) -> bool:
         return self._present.get(name) == crc32c
@@ -125,20 +123,3 @@ class ShardFolder:
         except ValueError:
             return {}
         return value if isinstance(value, dict) else {}
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The system frees this lock when a process dies, so a killed run never blocks."""
-        os.makedirs(self.path, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"Another convert is writing {self.path}. Let it end.") from None
-            except OSError:
-                _log.debug("%s is on a file system without locks.", self.path)
-            storage.remove_partial_files(self.path)
-            yield
-        finally:
-            os.close(descriptor)
