@@ -14,8 +14,7 @@ from typing import Any
 
 from hparams import architectures
 from hparams.errors import UserError
-from models import neighbours
-from tpu_utils import storage
+from tpu_utils import neighbours, storage
 
 _MODULE = "tputrain_user_model"
 _DEFAULT_FUNCTION = "build_model"

@@ -13,12 +13,12 @@ import sys
 import pytest
 
 from tests.conftest import ROOT, tputrain
+from tpu_utils.installation import PACKAGES
 
 pytestmark = pytest.mark.any_stack
 
 SETUP = configparser.ConfigParser(interpolation=None)
 SETUP.read(ROOT / "setup.cfg", encoding="utf-8")
-PACKAGES = SETUP["options.packages.find"]["include"].replace("*", "").split()
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
 PYTHONS = ("3.10", "3.13")  # The oldest and the newest that the Makefile looks for.
 
@@ -79,6 +79,12 @@ def test_an_install_is_whole_and_runs_from_a_folder_with_its_own_models(source, 
     shutil.rmtree(site / "hparams")
     done = subprocess.run([site / "bin/tputrain", "--help"], capture_output=True, **options)
     assert b"the wrong hparams" in done.stderr
+
+
+def test_the_list_of_packages_agrees_with_setup_and_the_tree():
+    assert SETUP["options.packages.find"]["include"].split() == [f"{name}*" for name in PACKAGES]
+    found = {path.parent.name for path in ROOT.glob("*/__init__.py")}
+    assert found - {"tests", "benchmarks"} == set(PACKAGES)
 
 
 def test_every_import_is_declared():

@@ -6,16 +6,15 @@ from the installed files.
 
 from __future__ import annotations
 
-import base64
 import configparser
-import hashlib
 import importlib.metadata
-import io
 import json
 import re
 import shlex
-import zipfile
+import tempfile
 from pathlib import Path
+
+from wheel.wheelfile import WheelFile
 
 from tpu_utils.installation import PACKAGES, ROOT
 from tputrain.jobs import runtimes
@@ -53,11 +52,6 @@ def startup_script(job: Job, attempt: int) -> str:
 
 def wheel() -> bytes:
     paths = [ROOT / "main.py", *(p for name in PACKAGES for p in (ROOT / name).rglob("*"))]
-    files = {
-        path.relative_to(ROOT).as_posix(): path.read_bytes()
-        for path in sorted(paths)
-        if path.is_file() and "__pycache__" not in path.parts
-    }
     needs = [r for r in _requirements() if not re.match(r"tensorflow(?![\w.-])", r)]
     info = {
         "METADATA": ["Metadata-Version: 2.1", "Name: tputrain", "Version: 0"]
@@ -65,15 +59,14 @@ def wheel() -> bytes:
         "WHEEL": ["Wheel-Version: 1.0", "Root-Is-Purelib: true", "Tag: py3-none-any"],
         "entry_points.txt": ["[console_scripts]", "tputrain = main:run"],
     }
-    folder = "tputrain-0.dist-info"
-    files |= {f"{folder}/{name}": "\n".join([*lines, ""]).encode() for name, lines in info.items()}
-    record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
-    files[f"{folder}/RECORD"] = "".join([*record, f"{folder}/RECORD,,\n"]).encode()
-    content = io.BytesIO()
-    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in files.items():
-            archive.writestr(name, data)
-    return content.getvalue()
+    with tempfile.TemporaryDirectory() as scratch:
+        with WheelFile(Path(scratch, WHEEL), "w") as archive:
+            for path in sorted(paths):
+                if path.is_file() and "__pycache__" not in path.parts:
+                    archive.writestr(path.relative_to(ROOT).as_posix(), path.read_bytes())
+            for name, lines in info.items():
+                archive.writestr(f"{archive.dist_info_path}/{name}", "\n".join([*lines, ""]))
+        return Path(scratch, WHEEL).read_bytes()
 
 
 def _requirements() -> list[str]:
@@ -82,7 +75,3 @@ def _requirements() -> list[str]:
     if setup.get("metadata", "name", fallback="") == "tputrain":
         return setup["options"]["install_requires"].strip().splitlines()
     return [r for r in importlib.metadata.requires("tputrain") or [] if "extra ==" not in r]
-
-
-def _digest(data: bytes) -> str:
-    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

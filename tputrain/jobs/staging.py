@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from hparams import architectures, overrides
 from hparams.errors import UserError
-from tpu_utils import buckets, hub, progress, storage
+from tpu_utils import buckets, hub, neighbours, progress, storage
 
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 _CONFIGS = ("config.yaml", hub.CONFIG)  # Weights are read along with the one beside them.
@@ -40,7 +39,7 @@ def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upl
         if not (hub.is_hub(source) or os.path.exists(source) or os.path.exists(f"{source}.index")):
             raise UserError(f"There is no {source} on this machine. Check --{flag}.")
         if flag == "model_name":
-            _check_stands_alone(Path(source))
+            neighbours.refuse_any(Path(source))
         url = storage.join(home, "inputs", flag, os.path.basename(source))
         staged[flag] = url + suffix
         uploads.append(Upload(source, url))
@@ -62,18 +61,6 @@ def _path_in(flag: str, value: str) -> tuple[str | None, str]:
     if flag in ("init_from", "class_names") or (flag == "data_dir" and value != "null"):
         return value, ""
     return None, ""
-
-
-def _check_stands_alone(model: Path) -> None:
-    """A file in a bucket cannot import its neighbours, as a local one can."""
-    source = model.read_text(encoding="utf-8", errors="replace")
-    for name in re.findall(r"^\s*(?:from|import) +(\w+)", source, re.MULTILINE):
-        is_beside = model.with_name(f"{name}.py").exists() or model.with_name(name).is_dir()
-        if is_beside and not importlib.util.find_spec(name):
-            raise UserError(
-                f"{model} imports its neighbour {name}, and a job takes one file along. "
-                f"Move what it needs into {model.name}."
-            )
 
 
 def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:

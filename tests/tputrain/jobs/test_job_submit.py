@@ -1,6 +1,7 @@
 """What `job submit` decides, refuses and stages before it rents anything."""
 
 # ruff: noqa: F811
+import contextlib
 import io
 import shlex
 import subprocess
@@ -9,6 +10,7 @@ import zipfile
 
 import pytest
 
+from hparams.errors import UserError
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, command_line, tputrain
 from tests.tputrain.jobs.jobs import (
@@ -19,6 +21,7 @@ from tests.tputrain.jobs.jobs import (
 )
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
 from tpu_utils import hub
+from tpu_utils.installation import PACKAGES
 from tputrain.cli import parsing
 from tputrain.jobs import payload, staging
 
@@ -154,13 +157,30 @@ def test_staging_again_sends_the_difference(gcs, tmp_path):
     assert gcs.names("job/inputs/data_dir/data") == ["changed", "kept"]
 
 
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import os, my_blocks", "neighbour my_blocks"),
+        ("def build_model(*_): from my_blocks.deep import block", "neighbour my_blocks"),
+        ('"""\nfrom my_blocks we took the stem.\n"""', None),
+        ("if __name__ == '__main__':\n    import my_blocks", None),
+        ("def build_model(:", "not valid Python.*line 1"),
+    ],
+)
+def test_a_model_file_must_stand_alone(tmp_path, source, message):
+    (tmp_path / "my_blocks.py").touch()
+    (tmp_path / "net.py").write_text(source)
+    with pytest.raises(UserError, match=message) if message else contextlib.nullcontext():
+        staged, _ = staging.plan({"model_name": str(tmp_path / "net.py")}, "gs://bucket")
+        assert staged == {"model_name": "gs://bucket/inputs/model_name/net.py"}
+
+
 def test_the_wheel_has_the_code_and_no_stock_tensorflow():
     with zipfile.ZipFile(io.BytesIO(payload.wheel())) as wheel:
         names, metadata = wheel.namelist(), wheel.read("tputrain-0.dist-info/METADATA").decode()
-    packages = {path.parent.name for path in ROOT.glob("*/__init__.py")} - {"tests", "benchmarks"}
-    assert {name.split("/")[0] for name in names} == {*packages, "main.py", "tputrain-0.dist-info"}
+    assert {name.split("/")[0] for name in names} == {*PACKAGES, "main.py", "tputrain-0.dist-info"}
     needs = [line.split(": ")[1] for line in metadata.splitlines() if line.startswith("Requires")]
-    assert {"absl-py", "beautifulsoup4", "filelock", "google-crc32c"} <= set(needs)
+    assert {"absl-py", "beautifulsoup4", "filelock>=4.1", "google-crc32c"} <= set(needs)
     assert 'tensorboard<2.22; python_version < "3.11"' in needs  # The images' Python is 3.10.
     assert not any("#" in need for need in needs)
     assert [need[:19] for need in needs if need.startswith("tensorflow")] == ["tensorflow-datasets"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,6 +30,21 @@ def refuse_clashes(model: Path) -> None:
                     f"{file} imports {top}, which is both {clash} and a part of tputrain, and "
                     f"would get tputrain's. Rename yours, say to my_{clash.name}, and its imports."
                 )
+
+
+def refuse_any(model: Path) -> None:
+    """A file in a bucket cannot import its neighbours, as a local one can."""
+    try:
+        tree = ast.parse(model.read_bytes(), model)
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{model} is not valid Python: {error}. Mend the file.") from None
+    for name, *_ in _imports(tree, Path(model.name)):
+        is_beside = model.with_name(f"{name}.py").exists() or model.with_name(name).is_dir()
+        if is_beside and not importlib.util.find_spec(name):
+            raise UserError(
+                f"{model} imports its neighbour {name}, and a job takes one file along. "
+                f"Move what it needs into {model.name}."
+            )
 
 
 def _imports(node: ast.AST, file: Path) -> Iterator[tuple[str, ...]]:
