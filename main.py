@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 
 from hparams.errors import Failure, Interrupted, UserError
+from tpu_utils import guards
 from tputrain import actions, console, streams
 from tputrain.cli import parsing
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str]) -> int:
         if isinstance(error, KeyboardInterrupt):
             error = Interrupted("Interrupted. Run the same command again to go on.")
         print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
+        guards.record_error(str(error))
         return next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
     command = actions.module_for(call.request, "tputrain.cli")
     print(json.dumps(result.to_json()) if call.flags.json else command.describe(result))

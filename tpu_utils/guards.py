@@ -1,8 +1,9 @@
-"""What ends an unattended run in good order: a signal, or a stall."""
+"""What ends an unattended run in good order: a signal, a stall, and a record of its error."""
 
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 import os
 import signal
@@ -10,7 +11,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from tpu_utils import storage
+
 _log = logging.getLogger(__name__)
+
+
+def record_error(message: str) -> None:
+    """Gives a program that supervises this one the message as data, in the file that it named."""
+    if path := os.environ.get("TPUTRAIN_RESULT_FILE"):
+        with contextlib.suppress(OSError):  # The error may be a full disk.
+            storage.write_bytes(path, json.dumps({"error": message}).encode())
 
 
 @contextlib.contextmanager
@@ -45,11 +55,12 @@ def watchdog(minutes: float, was_preempted: Callable[[], bool]) -> Iterator[Call
     def watch() -> None:
         while not done.wait(min(10, minutes * 6)):
             if time.monotonic() - last_sign > minutes * 60:
-                _log.error(
-                    "Error: no progress for %g minutes (runtime.stall_minutes). Check that the "
-                    "data and the TPU can be reached, then run the same command to go on.",
-                    minutes,
+                message = (
+                    f"no progress for {minutes:g} minutes (runtime.stall_minutes). Check that the "
+                    "data and the TPU can be reached, then run the same command to go on."
                 )
+                _log.error("Error: %s", message)
+                record_error(message)
                 # The main thread is stuck inside TensorFlow, where no exception reaches it.
                 os._exit(75 if was_preempted() else 1)
 

@@ -25,6 +25,7 @@ from urllib.request import Request, urlopen
 GRACE_SECONDS = 300  # For the trainer to write a checkpoint once told to stop.
 TIMED_OUT = "The job passed --max_hours. Submit it again to go on from its last checkpoint."
 _LOG = Path("log.txt")
+_RESULT = Path("result.json")  # Where the trainer leaves the message of its error.
 _NETWORK_ERRORS = (OSError, http.client.HTTPException)
 
 
@@ -138,8 +139,10 @@ class Agent:
             raise Ended("failed", "The install failed. `tputrain job logs` shows why.")
 
     def _train(self) -> None:
+        trainer = ["env", f"TPUTRAIN_RESULT_FILE={_RESULT.absolute()}", "venv/bin/tputrain"]
         for _ in range(self.job["max_restarts"] + 1):
-            code = self._execute("training", ["venv/bin/tputrain", *self.job["command"]])
+            _RESULT.unlink(missing_ok=True)
+            code = self._execute("training", [*trainer, *self.job["command"]])
             if code == 0:
                 raise Ended("finished", "The run is complete.", 0)
             if code != 2:  # The loss of a pod's other hosts shows here before it does in the API.
@@ -148,8 +151,9 @@ class Agent:
                 if self._is_preempted():
                     raise Ended("preempted", "The TPU was preempted.")
             if code != 75:
-                _, found, error = _LOG.read_text(errors="replace")[-4000:].rpartition("\nError: ")
-                reason = error.strip() if found else f"The trainer exited with code {code}."
+                reason = f"The trainer exited with code {code}. `tputrain job logs` shows more."
+                if _RESULT.exists():
+                    reason = json.loads(_RESULT.read_bytes())["error"]
                 raise Ended("failed", reason, 2 if code == 2 else 1)
         raise Ended("failed", "The trainer was interrupted more often than --max_restarts allows.")
 

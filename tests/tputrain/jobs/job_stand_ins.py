@@ -47,8 +47,10 @@ def tputrain(*arguments):
     while run == "hang" or (run == "wait" and not (CLOUD / "release").exists()):
         time.sleep(0.05)
     code = int((CLOUD / "release").read_text()) if run == "wait" else run
-    if code in (1, 2):
-        print("Error: The trainer's own words.", file=sys.stderr)
+    print("Error: A library's words, which end nothing.", file=sys.stderr)
+    if code in (1, 2, 75):
+        result = json.dumps({"error": "The trainer's own words."})
+        Path(os.environ["TPUTRAIN_RESULT_FILE"]).write_text(result)
     sys.exit(code)
 
 

@@ -3,18 +3,22 @@
 # ruff: noqa: F811
 import json
 import signal
+import subprocess
+import sys
 import time
 from datetime import datetime
 
 import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import finish, start
+from tests.conftest import ROOT, finish, start
 from tests.tputrain.jobs.jobs import (
+    background,  # noqa: F401
     both_gclouds,
     either_gcloud,
     either_way,
     ending,
+    flags,  # noqa: F401
     job,
     leave,
     preempt,
@@ -252,3 +256,14 @@ def test_supervision_outlasts_faults_of_the_api_and_the_bucket(cloud, gcs, flags
     outcome = job("status", watch=True)
     assert outcome.json["state"] == "finished" and outcome.err.count("Trying again") == 3
     assert gcs.failures == 3
+
+
+def test_status_and_logs_load_no_tensorflow(cloud, flags):
+    cloud.has_capacity = False
+    leave(flags)
+    script = (
+        "import sys, main\n"
+        "assert not any(main.main(['job', verb, '--name=cats']) for verb in ('status', 'logs'))\n"
+        "assert 'tensorflow' not in sys.modules\n"
+    )
+    assert b"Job cats: queued" in subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)

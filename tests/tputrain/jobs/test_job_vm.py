@@ -12,6 +12,7 @@ from tests.tputrain.jobs.jobs import (
     both_gclouds,
     either_gcloud,
     ending,
+    flags,  # noqa: F401
     job,
     leave,
     preempt,
@@ -45,6 +46,7 @@ class TestWithTheUsersMachineOff:
             ([2], 2, "The trainer's own words."),
             ([1], 1, "The trainer's own words."),
             ([139], 1, "exited with code 139"),
+            ([75, 139], 1, "exited with code 139"),
             ([75, 0], 0, "complete"),
             ([75, 75], 1, "--max_restarts"),
         ],
