@@ -143,8 +143,8 @@ def file_name(
     path: tf.Tensor, index: tf.Tensor, record: tf.Tensor, format: RecordFormat, split: Split
 ) -> tf.Tensor:
     """The original file's name, else SHARD:INDEX, without the folder that all the shards share."""
-    shared = os.path.commonprefix([shard.path.encode() for shard in split.shards])
-    shard = tf.strings.substr(path, shared.rfind(b"/") + 1, -1)
+    shared = os.path.commonprefix([shard.path for shard in split.shards])
+    shard = tf.strings.substr(path, shared.encode().rfind(b"/") + 1, -1)
     place = tf.strings.join([shard, tf.strings.as_string(index)], ":")
     if format.name_key is None:
         return place

@@ -15,15 +15,18 @@ def run(request: Report) -> Page:
     devices.stay_off_tpu()
     user = settings.user_overrides(request)
 
+    from tputrain.actions import photos
     from tputrain.reports import comparison, page
     from training.runs import Run
 
     folders = dict.fromkeys(storage.absolute(each) for text in given for each in _folders(text))
-    runs, how = [Run(folder) for folder in folders], (user, request.checkpoint, request.max_images)
+    runs, how = [Run(folder) for folder in folders], (request.checkpoint, request.max_images)
     if len(runs) == 1:
-        name, (html, found) = "report.html", page.render(runs[0], *how)
+        with photos.for_scoring(user, runs[0]) as own:
+            html, found = page.render(runs[0], own, *how)
     else:
-        name, (html, found) = "comparison.html", comparison.render(runs, *how)
+        html, found = comparison.render(runs, user, *how, photos.for_scoring)
+    name = "report.html" if len(runs) == 1 else "comparison.html"
     path = storage.absolute(request.output or storage.join(runs[0].folder, name))
     storage.write_bytes(path, html.encode())
     return Page.from_json({**(found or {}), "path": path, "html": html})

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import bisect
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from hparams import overrides
@@ -24,12 +25,24 @@ _CURVES = (
 
 
 def render(
-    runs: Sequence[Run], user: Overrides, which: str | int, max_images: int | None
+    runs: Sequence[Run],
+    user: Overrides,
+    which: str | int,
+    max_images: int | None,
+    with_shards: Callable[[Overrides, Run], AbstractContextManager[Overrides]],
 ) -> tuple[str, dict[str, Any]]:
-    """The page, and what it says of the scores."""
+    """The page, and what it says of the scores. `with_shards` readies the data for one run."""
+
+    def standing(name: str, run: Run) -> standings.Standing:
+        try:
+            with with_shards(user, run) as own:
+                return standings.score(name, run, own, which, max_images)
+        except UserError as error:
+            return standings.Standing(name, run.folder, error=str(error))
+
     named = dict(zip(standings.names([run.folder for run in runs]), runs, strict=True))
     saved = [run.read() for run in runs]
-    results = [standings.score(name, run, user, which, max_images) for name, run in named.items()]
+    results = [standing(name, run) for name, run in named.items()]
     if (user or which != "last") and all(each.error for each in results):
         raise UserError(results[0].error)
     warnings = list(standings.objections(results))

@@ -7,7 +7,6 @@ import itertools
 import logging
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-from hparams.errors import UserError
 from hparams.overrides import Overrides
 from input_pipeline.sources import digests
 from tpu_utils import checkpoints
@@ -50,12 +49,9 @@ def names(folders: Sequence[str]) -> list[str]:
 
 
 def score(name: str, run: Run, user: Overrides, which: str | int, limit: int | None) -> Standing:
-    try:
-        config = inference.for_inference(run, run.read(), user)
-        prefix = run.checkpoint(which)
-        source = inference.open_for_scoring(config, download=False)
-    except UserError as error:
-        return Standing(name, run.folder, error=str(error))
+    config = inference.for_inference(run, run.read(), user)
+    prefix = run.checkpoint(which)
+    source = inference.open_for_scoring(config, download=False)
     assert source.eval is not None
     _log.info("Scoring %s.", name)
     scores = {

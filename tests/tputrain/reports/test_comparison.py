@@ -102,9 +102,11 @@ def test_each_reason_not_to_compare_is_given(copy, tmp_path):
     assert page.count("<title>gone</title>") == 5 and "curves may not compare" in page
 
 
-def test_data_dir_puts_runs_on_one_footing_and_a_part_has_no_interval(copy, shapes, tmp_path):
+def test_a_folder_of_images_puts_runs_on_one_footing_and_a_part_has_no_interval(
+    copy, shapes, tmp_path
+):
     runs = copy("one"), copy("two", data={"data_dir": str(tmp_path / "nowhere")})
-    result, _ = compare(*runs, data_dir=shapes / "data", max_images=10)
+    result, _ = compare(*runs, data_dir=shapes / "images/validation", max_images=10)
     assert result["warnings"] == []
     assert [(r["scores"]["num_examples"], r["intervals"]) for r in result["runs"]] == [(10, {})] * 2
     assert "typo" in tputrain("report", *runs, data_dir=tmp_path / "typo").error
