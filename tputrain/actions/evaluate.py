@@ -31,13 +31,13 @@ def run(request: Evaluate) -> Scores:
     if request.watch:
         # A folder of images is converted with the run's classes, so the run must have begun.
         evaluator._wait_for(folder.exists, f"a run to begin in {folder.folder}")
-        with photos.for_scoring(user, folder, device) as user:
-            scores = evaluator.watch(folder, user, device, request.eval_name, request.archive_ckpt)
+        with photos.for_scoring(user, folder, device) as own:
+            scores = evaluator.watch(folder, own, device, request.eval_name, request.archive_ckpt)
     else:
         folder.read()  # Says that there is no run, rather than that it has no checkpoint.
         prefix = folder.checkpoint(request.checkpoint)
-        with photos.for_scoring(user, folder, device) as user:
-            scorer = evaluator.for_run(folder, user, device)
+        with photos.for_scoring(user, folder, device) as own:
+            scorer = evaluator.for_run(folder, own, device)
             scores = scorer.score(prefix)
             if csv:
                 from tputrain.reports import answers_csv

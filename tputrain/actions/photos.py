@@ -80,6 +80,13 @@ def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iter
         yield user
         return
     split = _split_to_score(photos, user.get("eval.split"))
+    # What the run's own data was, and which of its files it took, does not apply to these.
+    reset: dict[str, Any] = {
+        f"data.splits.{name}.{key}": None for name in CONFIGURABLE for key in ("files", "slice")
+    }
+    reset |= {"data.ds_name": config.data.ds_name}
+    own = run.read().config
+    user = {**user, **{key: x for key, x in reset.items() if x != overrides.get(own, key)}}
     with tempfile.TemporaryDirectory(prefix="tputrain-shards-") as shards:
         try:
             if device:
@@ -88,10 +95,7 @@ def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iter
             raise _needs_shards(photos.path, "a TPU's hosts read") from None
         chosen = photos if split == _POOLED else photos.only(split)
         chosen.convert(shards, _scale(config), split)
-        # How the run chose among its own files does not apply to these.
-        whole = {f"data.splits.{n}.{key}": None for n in CONFIGURABLE for key in ("files", "slice")}
-        data = {"data.data_dir": shards, "data.ds_name": config.data.ds_name}
-        yield {**user, **whole, **data, "eval.split": split}
+        yield {**user, "data.data_dir": shards, "eval.split": split}
 
 
 @contextlib.contextmanager

@@ -1,0 +1,190 @@
+"""A folder of images as --data_dir."""
+
+import csv
+import shutil
+import tempfile
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from hparams import Config, overrides
+from hparams.errors import UserError
+from hparams.resolve import Choices
+from input_pipeline import manifest
+from tests import shards
+from tests.cloud_storage import gcs  # noqa: F401
+from tests.conftest import finish, start, tputrain
+from tests.runs import snapshot
+from tpu_utils.runtime import Device
+from tputrain.actions import photos
+from tputrain.data import shapes as drawing
+from tputrain.data.convert import photo_folder, survey
+from tputrain.data.convert import shards as writing
+from training.runs import Run, Saved
+
+TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, "engine": "strategy"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    drawing.draw_folder(str(tmp_path / "photos"), per_class=5, side=16)
+    return tmp_path / "photos"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def converted(folder, run):
+    choices = Choices(user={"data.data_dir": str(folder)})
+    with photos.for_training(choices, Device("estimator"), Run(run)) as choices:
+        return choices.user["data.data_dir"]
+
+
+def forbid_reading(monkeypatch):
+    monkeypatch.setattr(survey, "survey", lambda *_: pytest.fail("The images were read."))
+
+
+def run_with(tmp_path, **data):
+    run = Run(tmp_path / "run")
+    config = overrides.apply(Config(), {f"data.{key}": value for key, value in data.items()})
+    run.write(Saved(config, "auto", 1))
+    return run
+
+
+def scored(folder, run, **user):
+    with photos.for_scoring({"data.data_dir": str(folder), **user}, run) as user:
+        return manifest.read(user["data.data_dir"])
+
+
+def test_training_converts_once_and_again_when_the_images_change(folder, tmp_path, monkeypatch):
+    run, before = tmp_path / "run", contents(folder)
+    first = tputrain("train", data_dir=folder, model_dir=run, epochs=1, **TOY)
+    (kept,) = (run / "shards").glob("*/")
+    assert first.json["step"] == 2 and str(kept) in first.err
+    assert contents(folder) == before
+    assert tputrain("convert", input=folder, data_dir=tmp_path / "data").json
+    assert manifest.read(str(kept)) == manifest.read(str(tmp_path / "data"))
+    with monkeypatch.context() as patch:
+        forbid_reading(patch)
+        assert converted(folder, run) == str(kept)
+        (folder / "star").mkdir()
+        (folder / "star/0.jpg").write_bytes(shards.picture(0))
+        assert "no class 'star'" in tputrain("train", data_dir=folder, model_dir=run).error
+
+    (folder / "star/0.jpg").rename(folder / "cross/new.jpg")
+    second = tputrain("train", data_dir=folder, model_dir=run, epochs=2, **TOY)
+    assert second.json["step"] == 4 and "training images have changed" in second.err
+    (new,) = (run / "shards").glob("*/")
+    assert new != kept and f"Removing {kept}" in second.err
+    shutil.rmtree(folder)
+    assert tputrain("eval", model_dir=run, engine="strategy").json["num_examples"] == 4
+
+
+def test_an_interrupted_conversion_is_repeated(folder, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(writing, "_record", interrupt)
+        converted(folder, tmp_path / "run")
+    (folder / "cross/0000.png").unlink()
+    written = manifest.read(converted(folder, tmp_path / "run"))
+    assert sum(sum(split.class_counts) for split in written.splits.values()) == 19
+    assert len(list((tmp_path / "run/shards").glob("*/"))) == 1
+
+
+def test_a_run_inside_the_folder_is_no_class(folder):
+    first = converted(folder, folder / "run")
+    (folder / "run/model.ckpt-1.data-00000-of-00001").write_bytes(b"weights")
+    (folder / "run/preview.jpg").write_bytes(shards.picture(0))
+    assert converted(folder, folder / "run") == first
+    with pytest.raises(UserError, match="would write among the images"):
+        converted(folder, folder)
+
+
+@pytest.mark.parametrize(
+    "flags", [{"model_name": "resnt50"}, {"init_from": "nowhere"}, {"hparam_str": "data.augname=x"}]
+)
+def test_a_mistake_is_found_before_the_conversion(folder, tmp_path, monkeypatch, flags):
+    forbid_reading(monkeypatch)
+    assert tputrain("train", data_dir=folder, model_dir=tmp_path / "run", **flags).error
+    assert not (tmp_path / "run").exists()
+
+
+def test_records_come_before_images_beside_them(folder):
+    def is_photos(**data):
+        data = {f"data.{key}": x for key, x in {"data_dir": str(folder), **data}.items()}
+        return bool(photo_folder.find(overrides.apply(Config(), data).data))
+
+    (folder / "cross/scan_001").write_bytes(shards.picture(0))  # Named like a shard.
+    shards.write(folder / "monday.bin", shards.rows([0, 1]))
+    assert is_photos()
+    assert not is_photos(**{"splits.train.files": "mon*"})
+    assert not is_photos(ds_name="null")
+    assert not is_photos(ds_name="tfds:cifar10")
+    (folder / "monday.bin").rename(folder / "train.tfrecord")
+    assert not is_photos()
+
+
+def test_eval_matches_classes_by_name(shapes, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    own = tputrain("eval", model_dir=trained, engine="strategy").json["per_class"][-1]
+    name, fresh, before = own["class_name"], tmp_path / "fresh", snapshot(trained)
+    shutil.copytree(shapes / "images/validation" / name, fresh / "val" / name)
+    (fresh / "train" / name).mkdir(parents=True)
+    shutil.copy(shapes / "images/train" / name / "0000.png", fresh / "train" / name)
+    (fresh / "val" / name / "broken.jpg").write_bytes(b"no image")
+    table = tmp_path / "answers.csv"
+    done = tputrain("eval", model_dir=trained, data_dir=fresh, csv=table, engine="strategy")
+    counts = [row["num_examples"] for row in done.json["per_class"]]
+    assert counts == [0, 0, 0, 27] and done.json["num_seen"] == 1
+    assert done.json["without_seen"]["acc_top1"] == pytest.approx(own["recall"])
+    assert "Leaving out 1 image(s)" in done.err and f"val/{name}/broken.jpg" in done.err
+    with table.open(encoding="utf-8-sig") as file:
+        listed = {row["file"] for row in csv.DictReader(file)}
+    assert listed == {str(path.relative_to(fresh)) for path in fresh.rglob("*.png")}
+    assert snapshot(trained) == before and not list(tmp_path.glob("tputrain-shards-*"))
+
+
+def test_scoring_pools_the_splits_unless_one_is_named(shapes, tmp_path, logged):
+    names = sorted((path.name for path in (shapes / "images/train").iterdir()), reverse=True)
+    run = run_with(tmp_path, class_names=tuple(names))
+
+    def counts(**user):
+        splits = scored(shapes / "images", run, **user).splits
+        return {name: split.class_counts for name, split in splits.items()}
+
+    validation = [25 if name == "cross" else 26 for name in names]
+    assert counts(**{"eval.split": "val"}) == {"validation": validation}
+    assert counts(**{"eval.split": "test"}) == {"pooled": [40 + n for n in validation]}
+    assert any("has no test folder" in message for message in logged)
+
+
+def test_scoring_takes_names_as_names_and_the_runs_pixel_range(tmp_path):
+    (tmp_path / "deep/1/monday").mkdir(parents=True)
+    Image.fromarray(np.full((8, 8), 900, np.uint16)).save(tmp_path / "deep/1/monday/a.png")
+    run = run_with(tmp_path, class_names=("1", "20"), pixel_range=(0.0, 4095.0))
+    written = scored(tmp_path / "deep", run)
+    assert written.splits["pooled"].class_counts == [1, 0]
+    assert tuple(written.pixel_range) == (0, 4095)
+    (tmp_path / "deep/1/monday").rename(tmp_path / "deep/0")
+    with pytest.raises(UserError, match="no class '0'; its nearest is '20'"):
+        scored(tmp_path / "deep", run)
+
+
+def test_other_commands(folder, tmp_path):
+    assert tputrain("inspect", data_dir=folder).json["splits"] == {"train": 16, "validation": 4}
+    refusal = tputrain("preflight", data_dir=folder, tpu_type="v4-8").error
+    assert f"tputrain convert --input={folder} " in refusal
+    assert "--watch" in tputrain("eval", "--watch", model_dir=tmp_path, csv="a.csv").error
+
+
+@pytest.mark.slow
+def test_shards_stay_with_a_run_in_a_bucket(folder, gcs):  # noqa: F811
+    flags = {"data_dir": folder, "model_dir": gcs.url("run"), **TOY}
+    assert finish(start("train", epochs=1, **flags)).json["step"] == 2
+    (folder / "cross/new.jpg").write_bytes(shards.picture(0))
+    assert finish(start("train", epochs=2, **flags)).json["step"] == 4
+    assert sum(name.endswith("/manifest.json") for name in gcs.objects) == 1
