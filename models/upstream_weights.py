@@ -14,9 +14,8 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from models import efficientnet_blocks
 from models.parts import CLASSIFIER
-from tpu_utils import storage
+from tpu_utils import checkpoints, storage
 
-_EMA = "/ExponentialMovingAverage"
 # Optimizer slots and averages go on after the weight's name, so they do not match.
 _VARIABLE = re.compile(
     r"(?:.*/)?(?P<scope>stem|head|blocks_\d+)(?:(?<=head)_1)?/(?P<se>se/)?(?:tpu_)?"
@@ -40,8 +39,9 @@ def read(prefix: str, prefer_ema: bool) -> tuple[Overrides, dict[str, np.ndarray
     try:
         reader = tf.train.load_checkpoint(prefix)
         stored = reader.get_variable_to_shape_map()
+        ema = checkpoints.AVERAGE if prefer_ema else ""
         weights = {
-            ours: reader.get_tensor(name + _EMA if prefer_ema and name + _EMA in stored else name)
+            ours: reader.get_tensor(name + ema if name + ema in stored else name)
             for name, ours in _our_names(list(stored)).items()
         }
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:

@@ -11,7 +11,7 @@ from tputrain.api import requests
 from tputrain.api.results import JobLog, JobPlan, JobStatus
 from tputrain.checks.checks import table
 from tputrain.jobs import gcloud, ledger, payload, runtimes, spec, staging
-from tputrain.jobs.spec import Job
+from tputrain.jobs.spec import JobSpec
 from tputrain.jobs.supervisor import Status, Supervisor
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def _submit(request: requests.Job, name: str) -> JobStatus | JobPlan:
     return _watch(supervisor)
 
 
-def _plan(request: requests.Job, name: str) -> tuple[Job, list[staging.Upload]]:
+def _plan(request: requests.Job, name: str) -> tuple[JobSpec, list[staging.Upload]]:
     _check(request)
     given = request.narrowed(requests.Train).given()
     values = {name: str(given[name]) for name in sorted(given) if name not in _PLACING_FLAGS}
@@ -77,7 +77,7 @@ def _plan(request: requests.Job, name: str) -> tuple[Job, list[staging.Upload]]:
         topology = topologies.parse(required(request, "tpu_type"))
         runtime = request.runtime_version or runtimes.default(topology)
     values["engine"] = runtimes.engine(topology, runtime, request.engine)
-    job = Job(
+    job = JobSpec(
         name=name,
         id=secrets.token_hex(4),
         model_dir=storage.absolute(request.model_dir),
@@ -139,7 +139,7 @@ def _place(request: requests.Job) -> tuple[str, str]:
     return project, zone
 
 
-def _running_job(job: Job) -> Job | None:
+def _running_job(job: JobSpec) -> JobSpec | None:
     """The same job, if an earlier `submit` began it and it has not ended."""
     earlier = ledger.find(job.name, job.model_dir)
     if earlier is None:
@@ -155,7 +155,7 @@ def _running_job(job: Job) -> Job | None:
     )
 
 
-def _preflight(request: requests.Job, job: Job) -> None:
+def _preflight(request: requests.Job, job: JobSpec) -> None:
     stages_data = any(argument.startswith("--data_dir=gs://") for argument in job.arguments)
     where = {"tpu_type": job.tpu_type, "runtime_version": job.runtime_version}
     found = preflight.check(request.narrowed(requests.Preflight, **where), stages_data)
@@ -167,7 +167,7 @@ def _preflight(request: requests.Job, job: Job) -> None:
     _log.info("%s", table(found.checks))
 
 
-def _stage(job: Job, uploads: list[staging.Upload]) -> None:
+def _stage(job: JobSpec, uploads: list[staging.Upload]) -> None:
     for upload in uploads:
         _log.info("Staging %s as %s.", *upload)
         staging.send(upload)
@@ -192,7 +192,7 @@ def _result(supervisor: Supervisor, status: Status) -> JobStatus:
     return JobStatus.from_json(vars(supervisor.job) | status._asdict() | values)
 
 
-def _dry_run(job: Job, uploads: list[staging.Upload]) -> JobPlan:
+def _dry_run(job: JobSpec, uploads: list[staging.Upload]) -> JobPlan:
     return JobPlan(
         name=job.name,
         folder=job.folder,

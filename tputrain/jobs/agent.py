@@ -104,7 +104,7 @@ class Agent:
         except Ended as ended:
             self._end(ended.outcome)
         except Exception as error:
-            _say(traceback.format_exc())
+            _add_to_log(traceback.format_exc())
             self._end(Ended("failed", f"The job's agent failed: {error!r}").outcome)
 
     def _check_ending(self) -> None:
@@ -169,7 +169,7 @@ class Agent:
     def _execute(self, state: str, command: list[str]) -> int:
         """Runs `command` to its end, or to the job's."""
         self._check_ending()
-        _say(f"{state} on {self.job['tpu']}")
+        _add_to_log(f"{state} on {self.job['tpu']}")
         with _LOG.open("ab") as log:
             process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -219,11 +219,11 @@ def delete(job: dict[str, Any]) -> None:
             return
         except Exception as error:
             with contextlib.suppress(OSError):  # Nor does a full disk stop it.
-                _say(f"could not delete the TPU: {error!r}")
+                _add_to_log(f"could not delete the TPU: {error!r}")
             time.sleep(job["poll_seconds"])
 
 
-def _say(text: str) -> None:
+def _add_to_log(text: str) -> None:
     with _LOG.open("a") as log:
         log.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} UTC] {text}\n")
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import json
 import logging
-import os
 import re
 import shlex
 import subprocess
 import tempfile
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from hparams.errors import Failure, UserError
-from tputrain.jobs.spec import Job
+from tputrain.jobs.spec import JobSpec
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 SCRIPT = "startup.sh"  # Commands run in a scratch folder that holds this file.
 _TIMEOUT_SECONDS = 3600  # Creating a large pod takes many minutes.
@@ -67,7 +67,7 @@ def describe(name: str, project: str, zone: str) -> tuple[str, str]:
     raise UserError(f"There is no TPU {name} in {zone} of {project}. Leave out --tpu to rent one.")
 
 
-def tpus(job: Job) -> dict[str, Tpu]:
+def tpus(job: JobSpec) -> dict[str, Tpu]:
     """The job's TPUs that exist or are queued for, by name."""
     found = {}
     if job.queued:
@@ -86,7 +86,7 @@ def tpus(job: Job) -> dict[str, Tpu]:
     return found
 
 
-def start_command(job: Job, attempt: int) -> list[str]:
+def start_command(job: JobSpec, attempt: int) -> list[str]:
     name = job.tpu_name(attempt)
     if job.borrowed_tpu:
         return _command(job, "tpu-vm", "ssh", name, "--worker=0", "--command=sudo bash -s")
@@ -110,7 +110,7 @@ def start_command(job: Job, attempt: int) -> list[str]:
     return _command(job, "queued-resources", "create", name, *flags)
 
 
-def delete_command(job: Job, name: str) -> list[str]:
+def delete_command(job: JobSpec, name: str) -> list[str]:
     if not job.created(name):
         raise ValueError(f"The job {job.name} did not create the TPU {name}.")
     if job.queued:
@@ -118,11 +118,11 @@ def delete_command(job: Job, name: str) -> list[str]:
     return _command(job, "tpu-vm", "delete", name)
 
 
-def start(job: Job, attempt: int, script: str) -> None:
+def start(job: JobSpec, attempt: int, script: str) -> None:
     _run(start_command(job, attempt), script, harmless="ALREADY_EXISTS")
 
 
-def delete(job: Job, name: str) -> None:
+def delete(job: JobSpec, name: str) -> None:
     _run(delete_command(job, name), harmless="NOT_FOUND")
 
 
@@ -148,7 +148,7 @@ def _list(group: str, project: str, zone: str) -> list[dict[str, Any]]:
     return json.loads(_run(_in_zone(project, zone, group, "list", "--format=json")))
 
 
-def _command(job: Job, *words: str) -> list[str]:
+def _command(job: JobSpec, *words: str) -> list[str]:
     return _in_zone(job.project, job.zone, *words)
 
 
@@ -166,10 +166,9 @@ def _in_zone(project: str, zone: str, *words: str) -> list[str]:
 
 def _run(command: list[str], script: str = "", harmless: str | None = None) -> str:
     """Raises `UserError` for a refusal, and `Failure` for what may pass if tried again."""
-    logger.debug("%s", shlex.join(command))
+    _log.debug("%s", shlex.join(command))
     with tempfile.TemporaryDirectory() as folder:
-        with open(os.path.join(folder, SCRIPT), "w", encoding="utf-8") as file:
-            file.write(script)
+        Path(folder, SCRIPT).write_text(script, encoding="utf-8")
         try:
             done = subprocess.run(
                 command,

@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 from hparams.errors import UserError
 from tpu_utils import buckets, storage
 from tputrain.jobs import spec
-from tputrain.jobs.spec import Job
+from tputrain.jobs.spec import JobSpec
 
 
 class LedgerState(NamedTuple):
@@ -37,7 +37,7 @@ class LedgerState(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self._files = buckets.GcsFolder(job.folder)
         self._model_dir = job.model_dir
 
@@ -74,7 +74,7 @@ class Ledger:
         self._files.write_version(name, content, replacing=0)
 
 
-def save(job: Job) -> None:
+def save(job: JobSpec) -> None:
     home = buckets.open_folder(spec.home(job.name, job.model_dir))
     home.write("job.json", json.dumps(dataclasses.asdict(job), indent=2).encode())
     with contextlib.suppress(OSError):  # Without the reminder, the user passes --model_dir.
@@ -82,12 +82,12 @@ def save(job: Job) -> None:
         _reminder(job.name).write_text(job.model_dir, encoding="utf-8")
 
 
-def find(name: str, model_dir: str) -> Job | None:
+def find(name: str, model_dir: str) -> JobSpec | None:
     fields = _read(buckets.open_folder(spec.home(name, model_dir)), "job.json")
-    return Job(**fields) if fields else None
+    return JobSpec(**fields) if fields else None
 
 
-def load(name: str, model_dir: str | None) -> Job:
+def load(name: str, model_dir: str | None) -> JobSpec:
     if not model_dir and _reminder(name).exists():
         model_dir = _reminder(name).read_text(encoding="utf-8")
     if not model_dir:

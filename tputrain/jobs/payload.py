@@ -18,13 +18,13 @@ from wheel.wheelfile import WheelFile
 
 from tpu_utils.installation import PACKAGES, ROOT
 from tputrain.jobs import runtimes
-from tputrain.jobs.spec import Job
+from tputrain.jobs.spec import JobSpec
 
 WHEEL = "tputrain-0-py3-none-any.whl"
 _HERE = Path(__file__).parent
 
 
-def startup_script(job: Job, attempt: int) -> str:
+def startup_script(job: JobSpec, attempt: int) -> str:
     tpu = job.tpu_name(attempt)
     collection = "queuedResources" if job.queued else "nodes"
     settings = {

@@ -10,7 +10,7 @@ from tpu_utils import storage, topologies
 
 
 @dataclass(frozen=True)
-class Job:
+class JobSpec:
     name: str
     id: str  # Random, so that no TPU but ours has it in its name.
     model_dir: str
@@ -38,7 +38,7 @@ class Job:
     def created(self, tpu_name: str) -> bool:
         return bool(re.fullmatch(rf"{self.name}-{self.id}-\d+", tpu_name))
 
-    def is_like(self, other: Job) -> bool:
+    def is_like(self, other: JobSpec) -> bool:
         """Whether the same command line, at another time, gave both."""
         return replace(self, id=other.id, deadline=other.deadline) == other
 

@@ -14,9 +14,9 @@ from hparams.errors import Failure, UserError
 from tputrain.jobs import agent, gcloud, payload
 from tputrain.jobs.gcloud import Tpu
 from tputrain.jobs.ledger import Ledger, LedgerState
-from tputrain.jobs.spec import Job
+from tputrain.jobs.spec import JobSpec
 
-logger = logging.getLogger(__name__)
+_log = logging.getLogger(__name__)
 
 SILENCE_SECONDS = 20 * 60  # A running TPU whose agent says nothing for this long is given up.
 MAX_FAILURES = 20  # Steps in a row.
@@ -35,7 +35,7 @@ class Status(NamedTuple):
 
 
 class Supervisor:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: JobSpec) -> None:
         self.job = job
         self.ledger = Ledger(job)
 
@@ -76,14 +76,14 @@ class Supervisor:
                     raise Failure(
                         f"{error}\n`tputrain job status --name={self.job.name} --watch` goes on."
                     ) from error
-                logger.warning("%s Trying again.", error)
+                _log.warning("%s Trying again.", error)
             else:
                 sys.stderr.write(log[shown:])
                 if status.settled:
                     return status
                 if status.state != state:
                     waiting = "" if status.exit_code is None else "; waiting for its TPU"
-                    logger.info("Job %s: %s%s.", self.job.name, status.state, waiting)
+                    _log.info("Job %s: %s%s.", self.job.name, status.state, waiting)
                 state, shown, failures = status.state, max(shown, len(log)), 0
             time.sleep(self.job.poll_seconds)
 
@@ -117,7 +117,7 @@ class Supervisor:
         elif tpu.phase == "failed":
             self.ledger.end("failed", f"The request for {name} failed: {tpu.error}")
         elif tpu.phase == "preempted":
-            logger.warning("The TPU %s was preempted.", name)
+            _log.warning("The TPU %s was preempted.", name)
             self.ledger.mark(record.attempt, "preempted")
         elif tpu.phase == "ready":
             self._listen(record, name)
@@ -129,7 +129,7 @@ class Supervisor:
         elif time.time() - heard["time"] < SILENCE_SECONDS:
             return
         elif record.report:
-            logger.warning("The TPU %s has gone silent, and counts as preempted.", name)
+            _log.warning("The TPU %s has gone silent, and counts as preempted.", name)
             self.ledger.mark(record.attempt, "preempted")
         else:
             self.ledger.end(
@@ -149,13 +149,13 @@ class Supervisor:
         if not self.job.created(name):
             return False
         if tpu.deletable:
-            logger.info("Deleting the TPU %s.", name)
+            _log.info("Deleting the TPU %s.", name)
             gcloud.delete(self.job, name)
         return not tpu.deletable
 
     def _start(self, attempt: int) -> bool:
         verb = "Starting on" if self.job.borrowed_tpu else "Asking for"
-        logger.info("%s the %s TPU %s.", verb, self.job.tpu_type, self.job.tpu_name(attempt))
+        _log.info("%s the %s TPU %s.", verb, self.job.tpu_type, self.job.tpu_name(attempt))
         try:
             gcloud.start(self.job, attempt, payload.startup_script(self.job, attempt))
         except UserError as refusal:
