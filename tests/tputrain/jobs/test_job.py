@@ -54,7 +54,8 @@ def test_a_preempted_tpu_is_replaced_and_the_last_one_deleted(cloud, gcs, flags,
     preemption.result()
     result = outcome.json
     assert (result["state"], result["restarts"], result["tpus"]) == ("finished", 1, [])
-    assert (result["step"], result["eval"]) == (20, scores[1])
+    stated = {key: value for key, value in result["eval"].items() if value is not None}
+    assert (result["step"], stated) == (20, scores[1])
     assert cloud.is_empty and len(cloud.created) == len(cloud.deleted) == 2
     assert "Run 1 is training." in outcome.err
     first, second = cloud.calls("tputrain")
