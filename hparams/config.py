@@ -83,8 +83,8 @@ class TrainConfig:
     epochs: float = key(350.0, "Length of the schedule.", within=POSITIVE)
     min_steps: int = key(0, "Lengthens the schedule to at least this.", within=NOT_NEGATIVE)
     max_steps: int | None = key(None, "Stop early; the schedule is unchanged.", within=POSITIVE)
-    batch_size: int = key(4096, "Images to an update, over all cores.", within=POSITIVE)
-    grad_accum_steps: int = key(1, "Micro-batches to an update.", within=POSITIVE)
+    batch_size: int = key(4096, "Global batch size, over all cores.", within=POSITIVE)
+    grad_accum_steps: int = key(1, "Micro-batches per update.", within=POSITIVE)
     isize: float | None = key(
         None, "Image size; 16 or less is a ratio to `eval.isize`.", within=_SIZE
     )
@@ -96,8 +96,8 @@ class TrainConfig:
         choices=("rmsprop", "momentum", "nesterov", "sgd", "adam", "adamw", "lars"),
     )
     lr_base: float = key(0.016, "Peak learning rate for a batch of 256.", within=NOT_NEGATIVE)
-    lr_min: float = key(0.0, "Floor of the rate for a batch of 256.", within=NOT_NEGATIVE)
-    lr_head_scale: float = key(1.0, "Multiplies the classifier's rate.", within=POSITIVE)
+    lr_min: float = key(0.0, "Least learning rate, for a batch of 256.", within=NOT_NEGATIVE)
+    lr_head_scale: float = key(1.0, "Scales the classifier's learning rate.", within=POSITIVE)
     lr_sched: str = key(
         "exponential",
         "`step` divides by 10 at 1/3, 2/3 and 8/9 of the run; `polynomial` is quadratic.",
@@ -124,12 +124,12 @@ class TrainConfig:
         None, "`balanced` weights each class by its inverse frequency.", choices=("balanced",)
     )
     gclip: float = key(0.0, "Gradient norm limit; 0 is off.", within=NOT_NEGATIVE)
-    ema_decay: float = key(0.9999, "Decay of the weights' average; 0 is off.", within=FRACTION)
+    ema_decay: float = key(0.9999, "Decay of the weights' EMA; 0 is off.", within=FRACTION)
     varsexp: str | None = key(None, "Regex of the variables to train; unset means all.")
     stages: int = key(0, "Stages of progressive training; 0 is off.", within="[0, 1000]")
     sched: bool | None = key(None, "Ramp RandAugment and mixing over the stages.")
     ft_init_ckpt: str | None = key(None, "Weights to start from; the same as `--init_from`.")
-    ft_init_ema: bool = key(True, "Start from their moving average, where there is one.")
+    ft_init_ema: bool = key(True, "Start from their EMA, where there is one.")
 
 
 @dataclass(frozen=True)
@@ -182,7 +182,7 @@ class DataConfig:
     data_dir: str | None = key(None, "Where the data is; the same as `--data_dir`.")
     num_classes: int | None = key(None, "Unset means what the data says.", within=_CLASSES)
     class_names: tuple[str, ...] | None = key(None, "Unset means what the data says.")
-    multiclass: bool | None = key(None, "Several labels to an image; unset follows the data.")
+    multiclass: bool | None = key(None, "Multi-label data; unset follows the data.")
     image_key: str | None = key(None, "Record feature with the image; unset is detected.")
     label_key: str | None = key(None, "Record feature with the labels; unset is detected.")
     label_offset: int | None = key(None, "The first class's stored label; unset is detected.")
@@ -202,7 +202,7 @@ class DataConfig:
     )
     preprocessing: str | None = key(
         None,
-        "The crop and resize family; unset follows `data.augname`. `small` shifts and flips.",
+        "The preprocessing family; unset follows `data.augname`. `small` shifts and flips.",
         choices=("default", "legacy", "finetune", "timm", "small"),
     )
     crop_pct: float = key(0.875, "`timm` family: share of the short side kept.", within="(0, 1]")
@@ -212,7 +212,7 @@ class DataConfig:
         within="(0, 1]",
     )
     flip: bool = key(True, "Mirror half of the training images. Turn off for text and digits.")
-    ra_num_layers: int = key(2, "RandAugment operations to an image.", within="[0, 100]")
+    ra_num_layers: int = key(2, "RandAugment operations per image.", within="[0, 100]")
     ram: float = key(15.0, "RandAugment magnitude.", within=NOT_NEGATIVE)
     mixup_alpha: float = key(0.0, "Mixup's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
     cutmix_alpha: float = key(0.0, "CutMix's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
@@ -234,9 +234,9 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    iterations_per_loop: int = key(1000, "Steps between returns to Python.", within=POSITIVE)
+    iterations_per_loop: int = key(1000, "Steps per device call.", within=POSITIVE)
     save_checkpoints_steps: int | None = key(
-        None, "Unset means every loop, and at least 100 steps apart.", within=POSITIVE
+        None, "Unset means each device call, at least 100 steps apart.", within=POSITIVE
     )
     keep_checkpoint_max: int = key(5, "Recent checkpoints to keep; 0 is all.", within=NOT_NEGATIVE)
     keep_checkpoint_every_n_hours: float = key(

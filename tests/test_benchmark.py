@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from benchmarks import turns
 from benchmarks.__main__ import main
-from benchmarks.report import Finding
+from benchmarks.report import Measurement
 from tests import shards
 from tests.conftest import tputrain
 from tputrain.data import throughput
@@ -85,10 +85,10 @@ def test_a_ratio_pairs_the_turns_of_a_round():
 @pytest.mark.parametrize(
     ("finding", "text"),
     [
-        (Finding("Cost", 2.21, most=2.2), "Cost: 2.21 (at most 2.2: MISSED)"),
-        (Finding("Speed", 1.09, least=1.1), "Speed: 1.09 (at least 1.1: MISSED)"),
-        (Finding("Bytes", 150_537, most=155_000), "Bytes: 150,537 (at most 155,000: met)"),
-        (Finding("Time", 3), "Time: 3"),
+        (Measurement("Cost", 2.21, most=2.2), "Cost: 2.21 (at most 2.2: MISSED)"),
+        (Measurement("Speed", 1.09, least=1.1), "Speed: 1.09 (at least 1.1: MISSED)"),
+        (Measurement("Bytes", 150_537, most=155_000), "Bytes: 150,537 (at most 155,000: met)"),
+        (Measurement("Time", 3), "Time: 3"),
     ],
 )
 def test_a_finding_says_whether_it_meets_its_target(finding, text):

@@ -110,7 +110,6 @@ def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
 
 def watch(run: Run, user: Overrides, device: Device, name: str | None, keep_best: bool) -> Scores:
     """Scores the newest checkpoint again and again, until the run's last."""
-    _wait_for(run.exists, f"a run to begin in {run.folder}")
     evaluator, step = for_run(run, user, device), 0
     if keep_best and not _is_runs_own(evaluator, run):
         _log.info("These settings are not the run's own, so the archive is left alone.")
@@ -136,6 +135,10 @@ def _is_runs_own(evaluator: Evaluator, run: Run) -> bool:
     own = run.read().config
     same_data = (own.data, own.eval.split) == (evaluator.config.data, evaluator.config.eval.split)
     return same_data and archive.basis(own, evaluator.source) == evaluator.basis
+
+
+def wait_for_run(run: Run) -> None:
+    _wait_for(run.exists, f"a run to begin in {run.folder}")
 
 
 def _wait_for_step_after(run: Run, step: int) -> int:

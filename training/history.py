@@ -82,8 +82,9 @@ def read(folder: str) -> History:
     """A run without the record, such as one of format 1, trained on images that are not known."""
     path = storage.join(folder, FILE_NAME)
     if storage.exists(path):
+        content = io.BytesIO(storage.read_bytes(path))
         try:
-            with np.load(io.BytesIO(storage.read_bytes(path))) as saved:
+            with np.load(content) as saved:
                 return History(
                     tuple(
                         _Change(step, kind, saved[f"added_{index}"], saved[f"removed_{index}"])

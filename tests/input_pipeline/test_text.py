@@ -1,3 +1,4 @@
+import os
 import zipfile
 
 import numpy as np
@@ -64,8 +65,14 @@ def in_zip(folder, names):
     return {"input": path}
 
 
+def in_folders(folder, names):
+    return {
+        "input": make(folder / "in", *(f"{os.fsdecode(n)}/{i}.jpg" for i, n in enumerate(names)))
+    }
+
+
 @pytest.mark.parametrize("encoding", NAMES)
-@pytest.mark.parametrize("place", [in_names, in_labels, in_array, in_zip])
+@pytest.mark.parametrize("place", [in_names, in_labels, in_array, in_zip, in_folders])
 def test_convert_shows_a_guess_and_takes_an_encoding(tmp_path, encoding, place):
     names = [name.encode(encoding) for name in NAMES[encoding]]
     flags = place(tmp_path, names) | {"split": 100}

@@ -2,10 +2,10 @@
 
 import logging
 import numbers
-import re
 from typing import get_args
 
-from hparams.errors import UserError, not_utf8, unknown
+from hparams.errors import UserError, unknown
+from tpu_utils import storage
 from tputrain.api.fields import kind
 from tputrain.api.requests import Convert, Job, Request
 
@@ -27,11 +27,8 @@ def check_values(request: Request) -> None:
             raise unknown(f"--{name}", str(value), rules["choices"])
         if kind(field.type) is int and value < (least := rules.get("least", 1)):
             raise UserError(f"--{name}={value} must be at least {least}.")
-        # Python has put a surrogate in place of each byte that it could not decode.
-        if re.search("[\udc80-\udcff]", str(value)) and name not in _ANY_BYTES.get(
-            type(request), ()
-        ):
-            raise not_utf8(f"--{name}=", str(value))
+        if name not in _ANY_BYTES.get(type(request), ()):
+            storage.check_utf8(str(value), f"--{name}=")
 
 
 def required(request: Request, name: str) -> str:

@@ -21,6 +21,7 @@ def run(request: Evaluate) -> Scores:
     user = settings.user_overrides(request)
 
     from tputrain.actions import photos
+    from tputrain.reports import answers_csv
     from training import evaluator
     from training.runs import Run
 
@@ -29,18 +30,13 @@ def run(request: Evaluate) -> Scores:
     if csv:
         access.probe(posixpath.dirname(csv), write=True)
     if request.watch:
-        # A folder of images is converted with the run's classes, so the run must have begun.
-        evaluator._wait_for(folder.exists, f"a run to begin in {folder.folder}")
-        with photos.for_scoring(user, folder, device) as own:
+        evaluator.wait_for_run(folder)  # A folder of images is converted with the run's classes.
+    with photos.for_scoring(user, folder, device) as own:
+        if request.watch:
             scores = evaluator.watch(folder, own, device, request.eval_name, request.archive_ckpt)
-    else:
-        folder.read()  # Says that there is no run, rather than that it has no checkpoint.
-        prefix = folder.checkpoint(request.checkpoint)
-        with photos.for_scoring(user, folder, device) as own:
+        else:
             scorer = evaluator.for_run(folder, own, device)
-            scores = scorer.score(prefix)
+            scores = scorer.score(prefix := folder.checkpoint(request.checkpoint))
             if csv:
-                from tputrain.reports import answers_csv
-
-                answers_csv.write(csv, folder, scorer.config, scorer.source, prefix)
+                answers_csv.write(csv, scorer, prefix)
     return Scores.from_json({**scores, "engine": device.engine, "device": device.description})

@@ -54,6 +54,8 @@ def _submit(request: requests.Job, name: str) -> JobStatus | JobPlan:
         buckets.open_folder(job.model_dir).probe()
         if request.preflight:
             _preflight(request, job)
+        elif request.data_dir and not storage.is_remote(str(request.data_dir)):
+            preflight.refuse_photos(request)  # Or the TPU would be paid for converting them.
         _stage(job, uploads)
     supervisor = Supervisor(job)
     if request.watch is False:

@@ -133,8 +133,7 @@ def _read(config: Config, user: Overrides, model_dir: str = "") -> PhotoFolder |
     data = config.data
     if not (user.get("data.data_dir") and (found := photo_folder.find(data, model_dir))):
         return None
-    given = user.get("data.class_names") or ()
-    return PhotoFolder.read(str(data.data_dir), found, given, data.class_names or ())
+    return PhotoFolder.read(data, found, user.get("data.class_names") or ())
 
 
 def _scale(config: Config) -> PixelRange | None:

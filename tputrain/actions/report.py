@@ -9,7 +9,8 @@ from tputrain.api.results import Page
 
 
 def run(request: Report) -> Page:
-    given = request.runs or [required(request, "model_dir")]
+    named = request.runs or [required(request, "model_dir")]
+    given = [storage.check_utf8(folder, "--model_dir=") for folder in named]
     if request.output and not storage.absolute(request.output).lower().endswith((".html", ".htm")):
         raise UserError(f"--output={request.output} must name a file that ends in .html.")
     devices.stay_off_tpu()

@@ -14,7 +14,8 @@ from hparams.errors import UserError
 from tpu_utils import buckets, hub, neighbours, progress, storage
 
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
-_CONFIGS = ("config.yaml", hub.CONFIG)  # Weights are read along with the one beside them.
+# Weights are read along with those of these that lie beside them.
+_COMPANIONS = ("config.yaml", "trained_on.npz", hub.CONFIG)
 
 
 class Upload(NamedTuple):
@@ -77,7 +78,7 @@ def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:
         paths = [
             path
             for path in source.parent.iterdir()
-            if _CHECKPOINT_FILE.sub("", path.name) == prefix or path.name in _CONFIGS
+            if _CHECKPOINT_FILE.sub("", path.name) == prefix or path.name in _COMPANIONS
         ]
     yield upload.url.rpartition("/")[0], paths
 

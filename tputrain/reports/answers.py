@@ -36,9 +36,14 @@ class Classifier:
     """Yields the answer for each of the first `limit` images, and the image as the model got it."""
 
     def __init__(
-        self, run: Run, config: Config, source: Source, prefix: str, limit: int | None = None
+        self,
+        leakage: Leakage,
+        config: Config,
+        source: Source,
+        prefix: str,
+        limit: int | None = None,
     ) -> None:
-        split, self._knows_seen = Leakage(run, source).marked_split(checkpoints.step_of(prefix))
+        split, self._knows_seen = leakage.marked_split(checkpoints.step_of(prefix))
         self._config, self._source = config, dataclasses.replace(source, eval=split)
         self._count = min(limit or split.num_examples, split.num_examples)
         self._classify = examples.classifier(config, prefix)
@@ -79,7 +84,7 @@ class Summary(NamedTuple):
 
 def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | None) -> Summary:
     """An image with several labels counts for the one that was guessed, else for its first."""
-    classifier = Classifier(run, config, source, prefix, limit)
+    classifier = Classifier(Leakage(run, source), config, source, prefix, limit)
     confusion: Counter[tuple[int, int]] = Counter()
     mistakes: list[tuple[Answer, np.ndarray]] = []
     for answer, image in classifier:

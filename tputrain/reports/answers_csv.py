@@ -5,18 +5,17 @@ from __future__ import annotations
 import string
 from typing import Any
 
-from hparams import Config
-from input_pipeline.source import Source
 from tputrain.data import spreadsheet
 from tputrain.reports.answers import Answer, Classifier
-from training.runs import Run
+from training.evaluator import Evaluator
 
 _COLUMNS = ("file", "label", "answer", "probability", "correct", "seen")
 
 
-def write(path: str, run: Run, config: Config, source: Source, prefix: str) -> None:
-    """One row to each image of `source.eval`, sorted by file."""
-    answers = (answer for answer, _ in Classifier(run, config, source, prefix))
+def write(path: str, evaluator: Evaluator, prefix: str) -> None:
+    """One row to each image that it scores, sorted by file."""
+    config, source = evaluator.config, evaluator.source
+    answers = (answer for answer, _ in Classifier(evaluator.leakage, config, source, prefix))
     rows = (_row(answer, source.class_names) for answer in sorted(answers, key=_by_file))
     spreadsheet.write(path, _COLUMNS, rows)
 

@@ -126,7 +126,7 @@ def test_any_name_works_and_links_are_followed_without_looping(source, tmp_path,
     (source / "linked").symlink_to(make(tmp_path / "elsewhere", "1.jpg"))
     (source / "linked/loop").symlink_to(source)
     summary = convert(str(source), data, Convert(split="100"))
-    assert summary.classes == ["caf\\xe9", "linked", "\u00e9t\u00e9", "猫, [x]"]
+    assert summary.classes == ["café", "linked", "\u00e9t\u00e9", "猫, [x]"]
     assert len(records(data)) == 5
 
 

@@ -79,6 +79,8 @@ def test_floats_may_overshoot(run, tmp_path, white):
     outcome = run({"x": values, "y": LABELS})
     assert outcome.json["pixel_range"] == [0, white] and "nearly all" not in outcome.err
     np.testing.assert_array_equal(stored(tmp_path), GREY)
+    # Or the export would take a 16-bit file for white.
+    assert manifest.read(str(tmp_path / "data")).pixel_range is None
 
 
 def test_splits_share_one_scale(run, tmp_path):

@@ -92,6 +92,11 @@ def test_a_mistake_stages_and_rents_nothing(cloud, gcs, flags, given, message):
     assert not gcs.objects and not cloud.created
 
 
+def test_a_folder_of_images_is_refused_even_without_preflight(cloud, gcs, flags, shapes):
+    outcome = job("submit", **flags | {"data_dir": shapes / "images"})
+    assert "`tputrain convert --input=" in outcome.error and not cloud.nodes
+
+
 def test_other_mistakes(gcs, flags, monkeypatch, tmp_path):
     assert "Give one action" in tputrain("job", name="cats").error
     assert "Did you mean status" in job("stats").error

@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hparams import overrides
 from input_pipeline.input_fn import eval_dataset
 from tests import shards
 from tests.conftest import tputrain
 from tests.runs import checkpoint
 from tpu_utils import checkpoints
+from tpu_utils.runtime import Device
 from tputrain.data.shapes import CLASSES
 from tputrain.reports import answers_csv
-from training import history, inference
+from training import evaluator, history, inference
 from training.runs import Run
 
 
@@ -27,9 +27,8 @@ def run(trained, tmp_path):
 
 def rows_of(folder, **keys):
     run = Run(folder)
-    config = overrides.apply(run.read().config, keys)
     path = folder / "answers.csv"
-    answers_csv.write(str(path), run, config, inference.open_for_scoring(config), run.checkpoint())
+    answers_csv.write(str(path), evaluator.for_run(run, keys, Device("strategy")), run.checkpoint())
     with open(path, encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 from collections.abc import Collection
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.split_names import split_named
+from input_pipeline.text import decode_names
 from tputrain.data.class_names import tidy
 from tputrain.data.convert.listing import Example, Listing, Skipped
 from tputrain.data.files import File
@@ -14,16 +16,19 @@ from tputrain.data.files import File
 _log = logging.getLogger(__name__)
 
 
-def read(images: list[File], input_path: str, known: Collection[str] = ()) -> Listing:
+def read(
+    images: list[File], input_path: str, encoding: str | None, known: Collection[str] = ()
+) -> Listing:
     """`known` are classes, of which the input may hold only one."""
     folders = {image.name.rpartition("/")[0] for image in images}
     paths = _unwrapped({folder: folder.split("/") if folder else [] for folder in folders}, known)
     splits = _split_folders(list(paths.values()))
-    places = {folder: _place(path, splits) for folder, path in paths.items()}
+    places = {folder: place for folder, path in paths.items() if (place := _place(path, splits))}
+    names = _decoded({name for name, _ in places.values()}, input_path, encoding)
     examples, skipped = [], []
     for image in images:
-        if place := places[image.name.rpartition("/")[0]]:
-            examples.append(Example(image, *place))
+        if place := places.get(image.name.rpartition("/")[0]):
+            examples.append(Example(image, (names[place[0]],), place[1]))
         else:
             layout = "SPLIT/CLASS" if splits else "CLASS"
             skipped.append(Skipped(image.name, f"not inside a {layout} folder"))
@@ -33,6 +38,13 @@ def read(images: list[File], input_path: str, known: Collection[str] = ()) -> Li
             "its own, or give their labels with --labels=FILE.csv."
         )
     return Listing(examples, skipped, numbers_are_ids=False)
+
+
+def _decoded(names: set[str], input_path: str, encoding: str | None) -> dict[str, str]:
+    """The name of a folder, or of a tar's member, is bytes in whatever encoding wrote it."""
+    foreign = {name: os.fsencode(name) for name in names if printable(name) != name}
+    texts = decode_names(foreign.values(), f"A folder's name in {printable(input_path)}", encoding)
+    return {name: tidy(texts[foreign[name]] if name in foreign else name) for name in names}
 
 
 def _unwrapped(paths: dict[str, list[str]], known: Collection[str]) -> dict[str, list[str]]:
@@ -71,12 +83,12 @@ def _split_folders(paths: list[list[str]]) -> dict[str, str]:
     return splits
 
 
-def _place(path: list[str], splits: dict[str, str]) -> tuple[tuple[str], str | None] | None:
-    """The labels and the split of the images in a folder. Folders below a class belong to it."""
+def _place(path: list[str], splits: dict[str, str]) -> tuple[str, str | None] | None:
+    """The class and the split of the images in a folder. Folders below a class belong to it."""
     split = None
     if splits and path:
         if not (split := splits.get(path[0])):
             return None
         doubled = len(path) > 2 and path[0] == path[1]  # As train.zip unpacks to train/train.
         path = path[2:] if doubled else path[1:]
-    return ((tidy(printable(path[0])),), split) if path else None
+    return (path[0], split) if path else None

@@ -46,7 +46,7 @@ def opened(
             if labels:
                 listing = label_file.read(labels, pictures, class_names or (), encoding)
             else:
-                listing = folders.read(pictures, input_path)
+                listing = folders.read(pictures, input_path, encoding)
         yield dataclasses.replace(listing, skipped=skipped + listing.skipped)
 
 

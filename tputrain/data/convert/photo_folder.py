@@ -59,12 +59,12 @@ class PhotoFolder:
     classes: Classes
 
     @classmethod
-    def read(
-        cls, path: str, found: list[files.File], given: Sequence[str], of_run: Sequence[str]
-    ) -> PhotoFolder:
+    def read(cls, data: DataConfig, found: list[files.File], given: Sequence[str]) -> PhotoFolder:
         """Numbers the classes as `convert` does with the `given` names, or else as a run does."""
+        path, of_run = str(data.data_dir), data.class_names or ()
         with _flags_explained(path):
-            listing = folders.read(inputs.images_among(found, path), path, set(map(tidy, of_run)))
+            pictures = inputs.images_among(found, path)
+            listing = folders.read(pictures, path, data.encoding, set(map(tidy, of_run)))
             if given or not of_run:
                 names = NameFile("--class_names", list(given), is_text=False) if given else None
                 return cls(path, listing, class_map.number(listing, names))

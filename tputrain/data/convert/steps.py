@@ -92,9 +92,11 @@ def write_listing(
     if not whole:
         with target.writing({"fingerprint": fingerprint, "stamp": stamp, "summary": summary}):
             written = _write(members, result.shards, classes, options.max_side, target)
-            written = dataclasses.replace(
-                written, fingerprint=fingerprint, pixel_range=result.pixel_range
-            )
+            # Floats from 0 to 1 or 255 are just another way to hold 8 bits. Kept as the run's
+            # range, they would make its export see every 16-bit file as white.
+            is_plain = listing.examples[0].array is not None and scale in ((0, 1), (0, 255))
+            kept = None if is_plain and not stated else result.pixel_range
+            written = dataclasses.replace(written, fingerprint=fingerprint, pixel_range=kept)
             target.write_json(manifest.FILE_NAME, written.to_json())
     return result
 
