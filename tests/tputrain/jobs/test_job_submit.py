@@ -24,6 +24,7 @@ from tpu_utils import hub
 from tpu_utils.installation import PACKAGES
 from tputrain.cli import parsing
 from tputrain.jobs import payload, staging
+from training import history
 
 pytestmark = pytest.mark.any_stack
 
@@ -144,6 +145,7 @@ def test_local_files_and_hub_weights_reach_the_trainer(cloud, gcs, flags, tmp_pa
 @pytest.mark.parametrize("name", ["model.ckpt-5", "model.ckpt-5.index"])
 def test_a_checkpoint_is_staged_whole_and_alone(gcs, tmp_path, name):
     wanted = ["config.yaml", "model.ckpt-5.data-00000-of-00001", "model.ckpt-5.index"]
+    wanted += [history.FILE_NAME]
     write(tmp_path, *wanted, "model.ckpt-50.index", "events.out")
     values, (upload,) = staging.plan({"init_from": str(tmp_path / name)}, gcs.url("job"))
     staging.send(upload)
