@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 from hparams import overrides
-from hparams.config import Config
+from hparams.config import BASE_BATCH_SIZE, Config
 from hparams.facts import Facts
 from hparams.overrides import Overrides
 
@@ -96,9 +96,9 @@ def _regularisation(config: Config, facts: Facts) -> Overrides:
     rate, decay = _OPTIMIZERS[train.optimizer]
     is_adam = train.optimizer.startswith("adam")
     if train.ft_init_ckpt:
-        rate = _ADAM_FINE_TUNING_PEAK * 256 / train.batch_size if is_adam else rate / 10
+        rate = _ADAM_FINE_TUNING_PEAK * BASE_BATCH_SIZE / train.batch_size if is_adam else rate / 10
     elif is_adam:  # Adam's rate grows with the root of the batch.
-        rate *= (256 / train.batch_size) ** 0.5
+        rate *= (BASE_BATCH_SIZE / train.batch_size) ** 0.5
     steps = max(1, config.total_steps(facts.num_images))
     long_run = train.epochs >= 30
     return {

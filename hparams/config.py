@@ -18,6 +18,7 @@ NOT_NEGATIVE = "[0, inf)"
 FRACTION = "[0, 1)"
 _MULTIPLIER = "(0, 100]"
 _WIDTH = "(0, 65536]"
+BASE_BATCH_SIZE = 256  # The batch that `train.lr_base` is given for.
 MAX_IMAGE_SIZE = 8192
 MAX_BATCH_PIXELS = 2**31 // 3  # Of one core. The images travel as one tensor.
 MAX_KEPT_SCORES = 2**25  # Images times classes, for exact average precisions: 128 MiB.
@@ -277,6 +278,11 @@ class Config:
     def preprocessing(self) -> str:
         """The crop and resize family in effect."""
         return self.data.preprocessing or self.data.named_family or "default"
+
+    @property
+    def scored_weights(self) -> str:
+        """Which of a checkpoint's weights are evaluated and exported."""
+        return "ema" if self.train.ema_decay else "raw"
 
     def steps_per_epoch(self, num_images: int) -> float:
         return num_images / self.train.batch_size

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hparams.config import BASE_BATCH_SIZE
 from hparams.errors import unknown
 from hparams.overrides import Overrides
 
@@ -135,7 +136,11 @@ def recipe(name: str, user: Overrides) -> Overrides:
         return values
     batch = user.get("train.batch_size", values["train.batch_size"])
     peak, warmup = next((peak, warmup) for limit, peak, warmup in _LARS if batch < limit)
-    return {**values, "train.lr_base": peak * 256 / batch, "train.lr_warmup_epoch": warmup}
+    return {
+        **values,
+        "train.lr_base": peak * BASE_BATCH_SIZE / batch,
+        "train.lr_warmup_epoch": warmup,
+    }
 
 
 def default_model(name: str) -> str:

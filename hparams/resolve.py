@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from hparams import architectures, auto, overrides, recipes, validate
-from hparams.config import Config
+from hparams.config import BASE_BATCH_SIZE, Config
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.overrides import Overrides
@@ -72,7 +72,7 @@ def with_peak_rate(config: Config, choices: Choices) -> Config:
     if not 0 <= choices.peak_rate < math.inf:
         raise UserError(f"--lr={choices.peak_rate} must be a finite number, 0 or more.")
     return overrides.apply(
-        config, {"train.lr_base": choices.peak_rate * 256 / config.train.batch_size}
+        config, {"train.lr_base": choices.peak_rate * BASE_BATCH_SIZE / config.train.batch_size}
     )
 
 

@@ -72,7 +72,7 @@ def usual(levels: Levels) -> PixelRange | None:
     """The narrowest that holds these: 0 to 1 for floats, or 0 to the top of a bit depth."""
     slack, whites = (0, _WHITES[1:]) if levels.is_integer else (_OVERSHOOT, _WHITES)
     white = next((white for white in whites if levels.most <= white * (1 + slack)), None)
-    return (0.0, white) if white and levels.least >= -white * slack else None
+    return (0.0, white) if white and levels.least >= -max(levels.most, 1) * slack else None
 
 
 def settle(images: Mapping[str, Levels], stated: PixelRange | None) -> PixelRange:

@@ -19,7 +19,15 @@ from tputrain.cli import parsing
 RELEASED = ROOT / "tests/released"
 RECORDED = sorted(path.parent for path in RELEASED.glob("*/answers.json"))
 # These say where and how a command ran, not what it found.
-CIRCUMSTANCES = {"data_dir", "export_path", "preview", "engine", "device", "already_done"}
+CIRCUMSTANCES = {
+    "data_dir",
+    "model_dir",
+    "export_path",
+    "preview",
+    "engine",
+    "device",
+    "already_done",
+}
 CORRECTED = {"a28edab": {"global_ap"}}
 
 

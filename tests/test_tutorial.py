@@ -21,6 +21,8 @@ print(json.dumps({name: result.to_json() for name, result in found.items()}))
 """
 
 
+@pytest.mark.slow
+@pytest.mark.demo
 def test_the_tutorial_runs_in_a_kernel(tmp_path):
     book = nbformat.read(ROOT / "docs/tutorial.ipynb", as_version=4)
     cells = [cell for cell in book.cells if cell.cell_type == "code"]

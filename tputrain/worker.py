@@ -43,26 +43,37 @@ def _receive(inbox: queue.SimpleQueue) -> None:
             while message := pickle.load(requests):
                 inbox.put(message)
         except (EOFError, pickle.UnpicklingError):
-            os.kill(os.getpid(), signal.SIGTERM)  # The caller has died. A run saves, and ends.
+            os.kill(os.getpid(), signal.SIGINT)  # The caller has died. A run saves, and ends.
     inbox.put(None)
 
 
 def _answer(inbox: queue.SimpleQueue, replies: BinaryIO) -> None:
     """The first request is the only one, unless it loads a model for the others to ask."""
-    model = None
-    for folder, request in iter(inbox.get, None):
+    model, verbose = None, False
+    for message in iter(inbox.get, None):
         try:
             with _interruptible():
+                folder, request = _unpacked(message)
                 if model is None:
-                    console.set_up(request.verbose)
+                    console.set_up(verbose := request.verbose)
                 os.chdir(folder)
                 reply, model = _reply(request, model)
         except (Exception, KeyboardInterrupt) as error:
-            reply = _for_caller(error, request.verbose)
+            reply = _for_caller(error, verbose)
         sys.stdout.flush()
         sys.stderr.flush()
         pickle.dump(reply, replies)
         replies.flush()
+
+
+def _unpacked(message: bytes) -> tuple[str, Request]:
+    try:
+        return pickle.loads(message)
+    except (AttributeError, ImportError) as error:
+        raise errors.UserError(
+            f"An argument is of a class that only your process knows ({error}). Give plain "
+            "values: text, paths, numbers, bytes, Pillow images or NumPy arrays."
+        ) from error
 
 
 def _reply(request: Request, model: Any) -> tuple[Any, Any]:

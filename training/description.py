@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hparams.config import BASE_BATCH_SIZE
 from training.metrics import Scores
 from training.plan import Plan
 
@@ -14,6 +15,7 @@ def describe(plan: Plan) -> str:
         f"mixup {data.mixup_alpha:g}" if data.mixup_alpha else None,
         f"CutMix {data.cutmix_alpha:g}" if data.cutmix_alpha else None,
     ]
+    peak = train.lr_base * train.batch_size / BASE_BATCH_SIZE
     rows = {
         "recipe": plan.recipe,
         "data": f"{plan.num_images:,} images of {config.model.num_classes:,} classes",
@@ -22,7 +24,7 @@ def describe(plan: Plan) -> str:
         + f", evaluated at {config.eval.isize} px",
         "length": f"{total:,} steps of {train.batch_size} images "
         f"({total * train.batch_size / plan.num_images:.3g} epochs)",
-        "optimizer": f"{train.optimizer}, peak rate {train.lr_base * train.batch_size / 256:.3g}, "
+        "optimizer": f"{train.optimizer}, peak rate {peak:.3g}, "
         f"{train.lr_sched} after {train.lr_warmup_epoch:g} warm-up epochs, "
         f"weight decay {train.weight_decay:g}",
         "augmentation": ", ".join(filter(None, [f"{config.preprocessing} family", *extras])),

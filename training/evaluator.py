@@ -93,7 +93,7 @@ class Evaluator:
         return {
             "step": step,
             "split": split.name,
-            "weights": "ema" if config.train.ema_decay else "raw",
+            "weights": config.scored_weights,
             **metrics.scores(totals, self.source.class_names, knows_seen),
         }
 

@@ -7,6 +7,7 @@ import math
 import tensorflow as tf
 
 from hparams import Config
+from hparams.config import BASE_BATCH_SIZE
 
 _STEP_DROPS = (30 / 90, 60 / 90, 80 / 90)  # The 90-epoch ResNet recipe's, as shares of the run.
 
@@ -28,7 +29,7 @@ def learning_rate(config: Config, num_images: int, step: tf.Tensor | int) -> tf.
             train.lr_decay_factor ** tf.floor((now - start) / (epoch_steps * train.lr_decay_epoch))
         ),
     }[train.lr_sched]()
-    scale = train.batch_size / 256
+    scale = train.batch_size / BASE_BATCH_SIZE
     rate = tf.maximum(train.lr_base * scale * decay, train.lr_min * scale)
     return tf.where(now < warmup, train.lr_base * scale * now / max(warmup, 1), rate)
 

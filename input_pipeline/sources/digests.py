@@ -40,6 +40,17 @@ def of_split(source: Source, split: Split) -> Digests | None:
     return Digests(kind, np.concatenate([by_path[s.path][s.records] for s in split.shards]))
 
 
+def splits_by_image(folder: str) -> dict[bytes, str]:
+    """The split that each source went to, if `convert` wrote this folder and recorded them."""
+    written, stored = manifest.read(folder), _stored(folder)
+    return {
+        int(value).to_bytes(DTYPE.itemsize, "big"): name
+        for name, split in (written.splits.items() if written else ())
+        for shard in split.shards
+        for value in (stored[1][storage.join(folder, shard.name)] if stored else ())
+    }
+
+
 def fingerprint(source: Source, split: Split) -> list[tuple]:
     """Equal only for the same records with the same labels. Converted data may have moved."""
     checksums = {path: shard.crc32c for path, shard in _shards(source.folder)[1].items()}

@@ -28,6 +28,8 @@ def run(request: Evaluate) -> Scores:
     folder = Run(model_dir)
     csv = storage.absolute(request.csv) if request.csv and device.is_chief else None
     if csv:
+        if storage.is_folder(csv):
+            raise UserError(f"--csv={request.csv} is a folder. Name a file, such as answers.csv.")
         access.probe(posixpath.dirname(csv), write=True)
     if request.watch:
         evaluator.wait_for_run(folder)  # A folder of images is converted with the run's classes.

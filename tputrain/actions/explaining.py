@@ -26,7 +26,10 @@ def explained_errors(request: Request) -> Iterator[None]:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise _disk_full(str(error)) from error
-        if isinstance(error, PermissionError | NotADirectoryError) or error.errno == errno.EROFS:
+        if (
+            isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError)
+            or error.errno == errno.EROFS
+        ):
             raise UserError(f"{error}. Check the path and its permissions.") from error
         raise
     except UnicodeError as error:

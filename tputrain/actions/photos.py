@@ -161,6 +161,9 @@ def _keep_with_run(photos: PhotoFolder, scale: PixelRange | None, run: Run) -> N
         _log.info("The images in %s are unchanged. Using their shards in %s.", photos.path, shards)
     else:
         _log.info("Converting the images in %s. Their shards are kept in %s.", photos.path, shards)
+        if earlier := run.exists() and run.read().config.data.data_dir:
+            with contextlib.suppress(UserError):  # They may have been anyone's records.
+                photos = photos.split_as(earlier)
         storage.remove(shards)
         photos.convert(shards, scale)
     storage.write_json(storage.join(run.folder, _SHARDS, _LATEST), {"shards": name})

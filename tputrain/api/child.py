@@ -47,14 +47,15 @@ class Child:
         self.close = weakref.finalize(self, _end, self._process, self._replies, os.getpid())
 
     def call(self, request: Request) -> Any:
-        message = pickle.dumps((os.getcwd(), request))
+        # Twice, so that the child can take in a message whose content it cannot load.
+        message = pickle.dumps(pickle.dumps((os.getcwd(), request)))
         with self._turn:
             if not self.close.alive:
                 raise Failure("The model has been closed. Load it again.")
             try:
                 reply, was_interrupted = self._exchange(message)
             except BaseException:  # A reply that is still due would be taken for the next one.
-                self._process.kill()
+                _kill(self._process)
                 self.close()
                 raise
         if was_interrupted and not isinstance(reply, Interrupted):
@@ -110,4 +111,10 @@ def _end(process: subprocess.Popen, replies: Any, owner: int) -> None:
         try:
             process.communicate(pickle.dumps(None), _SECONDS_TO_END)
         finally:
-            process.kill()
+            _kill(process)
+
+
+def _kill(process: subprocess.Popen) -> None:
+    """With what it has started, such as the TPU compiler."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)

@@ -1,6 +1,7 @@
 """What each use case takes. A field is both a flag and a keyword argument, and a docstring is
 both the command's help and the function's."""
 
+import io
 import os
 from collections.abc import Iterable
 from dataclasses import field
@@ -15,9 +16,15 @@ _RUNTIME = "The VM's image; by default the one that suits the TPU."
 
 
 def _several(value: Any) -> tuple:
-    """One path or image stands for a list of one."""
-    is_one = isinstance(value, str | bytes | bytearray) or getattr(value, "ndim", 0) in (2, 3)
-    return tuple(value) if isinstance(value, Iterable) and not is_one else (value,)
+    """One path or image stands for a list of one. An open file stands for its content."""
+    is_one = isinstance(value, str | bytes | bytearray | io.IOBase) or getattr(
+        value, "ndim", 0
+    ) in (2, 3)
+    items = value if isinstance(value, Iterable) and not is_one else [value]
+    return tuple(
+        os.fspath(x) if isinstance(x, os.PathLike) else x.read() if isinstance(x, io.IOBase) else x
+        for x in items
+    )
 
 
 class Request(Frozen):
@@ -210,7 +217,7 @@ class Report(_Text, _Checkpoint):
     def __post_init__(self) -> None:
         """`runs` becomes all of them, however they were given."""
         runs = [*_several(self.model_dir), *_several(self.runs)]
-        object.__setattr__(self, "runs", tuple(map(os.fspath, filter(None, runs))))
+        object.__setattr__(self, "runs", tuple(filter(None, runs)))
         object.__setattr__(self, "model_dir", "")
         super().__post_init__()
 

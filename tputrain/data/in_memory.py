@@ -41,7 +41,8 @@ def _of_array(values: np.ndarray, name: str, scale: PixelRange | None) -> bytes:
     if pixels.dtype == np.uint8:
         return arrays.png(pixels).read()
     levels = pixel_range.measure(pixels)
-    if not (scale := scale or pixel_range.usual(levels)):
+    usual = (0, 65535) if pixels.dtype == np.uint16 else pixel_range.usual(levels)  # As in a file.
+    if not (scale := scale or usual):
         raise UserError(f"{name} has {levels}. Give it as it was before any normalisation.")
     pixel_range.warn_of_blank({name: levels}, scale, "give them as uint8")
     return arrays.png(pixels, scale).read()

@@ -57,7 +57,7 @@ def score(name: str, run: Run, user: Overrides, which: str | int, limit: int | N
     scores = {
         "step": checkpoints.step_of(prefix),
         "split": source.eval.name,
-        "weights": "ema" if config.train.ema_decay else "raw",
+        "weights": config.scored_weights,
         **answers.collect(run, config, source, prefix, limit).scores,
     }
     diagnosis.warn(run, config, source, prefix, scores)

@@ -55,7 +55,7 @@ def from_run(
     prefix = run.checkpoint(which)
     origin = {
         "step": checkpoints.step_of(prefix),
-        "weights": "ema" if config.train.ema_decay else "raw",
+        "weights": config.scored_weights,
     }
     _log.info("Exporting the %(weights)s weights of step %(step)d.", origin)
     return _export(config, prefix, origin, destination)

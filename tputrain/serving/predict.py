@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -64,9 +63,9 @@ class Predictor:
 
 def _named(inputs: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     for index, item in enumerate(inputs):
-        if not isinstance(item, str | os.PathLike):
+        if not isinstance(item, str):
             yield f"images[{index}]", item
-        elif below := images.find_images(os.fspath(item)):
+        elif below := images.find_images(item):
             yield from zip(below, below, strict=True)
         else:
             raise UserError(f"{item} holds no images. Give image files, or folders of them.")

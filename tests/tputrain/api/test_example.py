@@ -38,11 +38,12 @@ scores
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "shell",
     [
-        pytest.param("script", marks=pytest.mark.any_stack),
-        pytest.param("kernel", marks=pytest.mark.slow),
+        pytest.param("script", marks=pytest.mark.demo),
+        "kernel",
     ],
 )
 def test_the_example_runs(source, tmp_path, monkeypatch, shell):  # noqa: F811

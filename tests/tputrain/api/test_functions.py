@@ -85,7 +85,14 @@ def test_a_loaded_model_answers_alike_for_every_form_of_an_image(tmp_path, monke
     pixels, sideways, exif = np.asarray(image), io.BytesIO(), Image.Exif()
     exif[274] = 6
     image.transpose(Image.Transpose.ROTATE_90).save(sideways, "PNG", exif=exif)
-    forms = [IMAGE, str(IMAGE), IMAGE.read_bytes(), image, image.convert("RGBA")]
+    forms = [
+        IMAGE,
+        str(IMAGE),
+        io.BytesIO(IMAGE.read_bytes()),
+        IMAGE.read_bytes(),
+        image,
+        image.convert("RGBA"),
+    ]
     forms += [Image.open(sideways), pixels, pixels / 255, pixels.transpose(2, 0, 1).astype(int)]
     (export := tmp_path / "export").symlink_to(RELEASE / "export")
     with tputrain.load(export) as model:
@@ -108,7 +115,13 @@ def test_a_loaded_model_answers_alike_for_every_form_of_an_image(tmp_path, monke
         with pytest.raises(tputrain.UserError, match=r"images\[1\] \(object, shape \(\)\) is no"):
             model.predict([IMAGE, None])
         with pytest.raises(tputrain.UserError, match="before any normalisation"):
-            model.predict(pixels / 127.5 - 1)
+            model.predict((pixels / 255 - 0.45) / 0.22)
+        dark = pixels[..., 0].astype(np.uint16) * 4
+        assert len({row.probability for row in model.predict([dark, Image.fromarray(dark)])}) == 1
+        mine = type("Mine", (), {"__module__": "__main__"})
+        monkeypatch.setattr(sys.modules["__main__"], "Mine", mine, raising=False)
+        with pytest.raises(tputrain.UserError, match="only your process knows"):
+            model.predict([mine()])
         assert model.predict(IMAGE)[0].class_id == expected["class"]
     with pytest.raises(tputrain.Failure, match="closed"):
         model.predict(IMAGE)

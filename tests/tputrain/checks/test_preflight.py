@@ -237,4 +237,6 @@ def test_the_table_keeps_a_path_whole():
         "paths  FAILED   No",
         f"                {path}",
         "                Fix: Make it.",
+        "",
+        "1 check(s) failed.",
     ]

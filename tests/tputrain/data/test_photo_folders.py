@@ -12,6 +12,7 @@ from hparams import Config, overrides
 from hparams.errors import UserError
 from hparams.resolve import Choices
 from input_pipeline import manifest
+from input_pipeline.sources import digests
 from tests import shards
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import finish, start, tputrain
@@ -80,6 +81,17 @@ def test_training_converts_once_and_again_when_the_images_change(folder, tmp_pat
     assert new != kept and f"Removing {kept}" in second.err
     shutil.rmtree(folder)
     assert tputrain("eval", model_dir=run, engine="strategy").json["num_examples"] == 4
+
+
+def test_images_keep_their_split_when_others_are_added(folder, tmp_path):
+    run = tmp_path / "run"
+    assert tputrain("train", data_dir=folder, model_dir=run, epochs=1, **TOY).json
+    before = digests.splits_by_image(converted(folder, run))
+    for seed in range(15):
+        (folder / f"cross/more-{seed}.jpg").write_bytes(shards.picture(seed))
+    after = digests.splits_by_image(converted(folder, run))
+    assert len(before) == 20 and after.items() >= before.items()
+    assert sorted(after[key] for key in after.keys() - before.keys()).count("validation") == 3
 
 
 def test_an_interrupted_conversion_is_repeated(folder, tmp_path, monkeypatch):

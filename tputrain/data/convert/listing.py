@@ -32,3 +32,4 @@ class Listing:
     skipped: list[Skipped] = field(default_factory=list)
     class_names: list[str] | None = None  # Where the input brings its own.
     numbers_are_ids: bool = True  # False where `7` is just a name, as a folder's is.
+    placed: dict[bytes, str] = field(default_factory=dict)  # Splits to keep, by image digest.

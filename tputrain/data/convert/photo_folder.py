@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.pixel_range import PixelRange
-from input_pipeline.sources import locate
+from input_pipeline.sources import digests, locate
 from tpu_utils import storage
 from tputrain.api.results import Conversion
 from tputrain.data import files, images
@@ -82,6 +82,11 @@ class PhotoFolder:
         examples = [example for example in self.listing.examples if example.split == split]
         listing = dataclasses.replace(self.listing, examples=examples)
         return dataclasses.replace(self, listing=listing)
+
+    def split_as(self, earlier_shards: str) -> PhotoFolder:
+        """Or a new draw would evaluate a run on images that it has trained on."""
+        placed = digests.splits_by_image(earlier_shards)
+        return dataclasses.replace(self, listing=dataclasses.replace(self.listing, placed=placed))
 
     def convert(self, folder: str, scale: PixelRange | None, one_split: str | None = None) -> None:
         """Splits the images as `convert` does by default, or puts them all in `one_split`."""

@@ -8,8 +8,10 @@ import logging
 import math
 import os
 import re
+from collections.abc import Mapping
 
 from hparams.errors import UserError
+from input_pipeline.manifest import DIGEST_BYTES
 from input_pipeline.split_names import SPLITS
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.listing import Example
@@ -56,9 +58,13 @@ def shares_to_draw(
 
 
 def assign(
-    items: list[Item], classes: Classes, shares: dict[str, float] | None, seed: int
+    items: list[Item],
+    classes: Classes,
+    shares: dict[str, float] | None,
+    seed: int,
+    placed: Mapping[bytes, str],
 ) -> dict[str, list[Item]]:
-    """Each split's items, shuffled."""
+    """Each split's items, shuffled. `placed` has the splits of an earlier draw, by digest."""
 
     def rank(item: Item, purpose: bytes) -> bytes:  # Unlike `random`, the same on every Python.
         return hashlib.sha256(
@@ -66,7 +72,7 @@ def assign(
         ).digest()
 
     if shares:
-        splits = _draw(sorted(items, key=lambda item: rank(item, b"draw")), classes, shares)
+        splits = _draw(sorted(items, key=lambda item: rank(item, b"draw")), classes, shares, placed)
     else:
         splits = {name: [i for i in items if i.example.split == name] for name in SPLITS}
     return {
@@ -76,18 +82,25 @@ def assign(
     }
 
 
-def _draw(items: list[Item], classes: Classes, shares: dict[str, float]) -> dict[str, list[Item]]:
+def _draw(
+    items: list[Item], classes: Classes, shares: dict[str, float], placed: Mapping[bytes, str]
+) -> dict[str, list[Item]]:
     """Gives each unit, largest first, to the split that is shortest of the unit's classes."""
     splits: dict[str, list[Item]] = {name: [] for name in shares}
     owed = {name: [0.0] * len(classes.names) for name in shares}
-    for unit in sorted(_units(items), key=len, reverse=True):
+
+    def earlier(unit: list[Item]) -> str | None:
+        split = placed.get(unit[0].source_digest[:DIGEST_BYTES])
+        return split if split in shares else None
+
+    for unit in sorted(_units(items), key=lambda u: (bool(earlier(u)), len(u)), reverse=True):
         counts = collections.Counter(c for item in unit for c in classes.of(item.example.labels))
         need = dict.fromkeys(shares, 0.0)
         for name, share in shares.items():
             for class_id, count in counts.items():
                 owed[name][class_id] += share * count
                 need[name] += owed[name][class_id] * count
-        chosen = max(need, key=need.__getitem__)
+        chosen = earlier(unit) or max(need, key=need.__getitem__)
         splits[chosen] += unit
         for class_id, count in counts.items():
             owed[chosen][class_id] -= count

@@ -76,7 +76,7 @@ def write_listing(
     if target.claim.get("fingerprint", fingerprint) != fingerprint:
         state = "a conversion" if whole else "an unfinished conversion"
         raise target.taken(f"{state} of other images, or with other options")
-    members = splits.assign(items, classes, shares, options.seed)
+    members = splits.assign(items, classes, shares, options.seed, listing.placed)
     _check_weights(members.get("train", []), classes)
     # Sizes are partly estimated, so a resumed run keeps the counts that it began with.
     counts = target.claim.get("summary", {}).get("shards")
