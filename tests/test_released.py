@@ -86,7 +86,7 @@ def test_data_is_described_as_it_was(release, name):
 
 @pytest.mark.parametrize("name", ["eval", "eval-multi", "resume"])
 def test_a_run_gives_the_scores_that_it_gave(release, name, engine):
-    assert_same_answer(release, name, engine=engine)
+    assert_same_answer(release, name, engine=engine, sweeps="eval.cost_share=0")  # Only the last.
 
 
 def test_an_export_and_a_new_one_of_its_run_predict_as_they_did(release, engine):

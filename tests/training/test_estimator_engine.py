@@ -12,8 +12,7 @@ from hparams.resolve import Choices
 from tests import shards
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
-from training import device_settings, initial, planning
-from training import engine as engines
+from training import device_settings, engines, initial, planning
 
 pytestmark = pytest.mark.estimator
 

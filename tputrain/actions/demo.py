@@ -9,7 +9,7 @@ from tputrain.api.requests import Convert, Demo, Evaluate, Export, Predict, R, T
 from tputrain.api.results import DemoRun
 
 _log = logging.getLogger(__name__)
-_SHORT_RUN = "train.epochs=6,train.batch_size=32,model.width_coefficient=0.67"
+_SHORT_RUN = "train.epochs=6,train.batch_size=32,model.width_coefficient=0.67,eval.cost_share=0"
 
 
 def run(request: Demo) -> DemoRun:
