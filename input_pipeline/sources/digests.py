@@ -15,7 +15,7 @@ from input_pipeline.sources.catalog import log_once
 from input_pipeline.sources.scan import scan
 from tpu_utils import buckets, storage
 
-DTYPE = np.dtype(">u8")  # The first bytes of a SHA-256.
+DTYPE = np.dtype(f">u{manifest.DIGEST_BYTES}")  # The first bytes of a SHA-256.
 _MOST_BYTES_TO_READ = 512 << 20
 
 
@@ -56,7 +56,7 @@ def fingerprint(source: Source, split: Split) -> list[tuple]:
     checksums = {path: shard.crc32c for path, shard in _shards(source.folder)[1].items()}
 
     def version(path: str) -> object:
-        return checksums.get(path) or (path, storage.gfile().stat(path).mtime_nsec)
+        return checksums.get(path) or (path, storage.stat(path))
 
     return [(version(s.path), s.records, source.format.label_offset) for s in split.shards]
 
