@@ -174,6 +174,11 @@ class DataConfig:
         "means no, unless a probe scores clearly better so.",
     )
     flip: bool = key(True, "Mirror half of the training images. Turn off for text and digits.")
+    flip_order: str = key(
+        "random",
+        "`alternating` mirrors each image in every other epoch.",
+        choices=("random", "alternating"),
+    )
     ra_num_layers: int = key(2, "RandAugment operations per image.", within="[0, 100]")
     ram: float = key(15.0, "RandAugment magnitude.", within=NOT_NEGATIVE)
     erase_prob: float = key(0.0, "Chance of random erasing in a training image.", within="[0, 1]")
