@@ -1,5 +1,11 @@
 """Finds a data set, whoever wrote it, checks it, and describes it as a `Source`."""
 
-from input_pipeline.sources.opening import class_counts, open_source
+from typing import TYPE_CHECKING
+
+from tpu_utils.lazy import import_on_first_use
+
+if TYPE_CHECKING:
+    from input_pipeline.sources.opening import class_counts, open_source
 
 __all__ = ["class_counts", "open_source"]
+import_on_first_use(__name__, class_counts="opening", open_source="opening")
