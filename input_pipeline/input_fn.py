@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from hparams import Config
 from hparams.errors import UserError
-from input_pipeline import order, preprocessing, records, sources, transpose
+from input_pipeline import draws, order, preprocessing, records, sources, transpose
 from input_pipeline.source import Source, Split, count
 
 Features = dict[str, tf.Tensor]
@@ -90,7 +90,13 @@ def train_dataset(
         record = records.parse(path, place, serialized, source)
         # Negated, so that augmentation shares no seed with the order.
         seed = tf.stack([tf.constant(-1 - stream, tf.int64), index])
-        return preprocessing.for_training(record.image, config, seed), record.labels, record.weight
+        mirrored = None
+        if config.data.flip and config.data.flip_order == "alternating":
+            own = tf.stack([tf.constant(-1 - stream, tf.int64), _index(split, path, place)])
+            epoch = tf.cast(index // count(shards), tf.int32)
+            mirrored = (draws.integers(own, "first flip", 2) + epoch) % 2
+        image = preprocessing.for_training(record.image, config, seed, mirrored)
+        return image, record.labels, record.weight
 
     def batch(images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tuple[Batch, tf.Tensor]:
         weights = _weighted(weights, labels, class_weights)

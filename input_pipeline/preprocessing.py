@@ -25,18 +25,25 @@ _Choose = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # From a shape and a seed
 
 
 @tf.autograph.experimental.do_not_convert
-def for_training(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
-    """A random view, uint8 [size, size, 3], which follows from `seed`, int64 [2]."""
+def for_training(
+    image: tf.Tensor, config: Config, seed: tf.Tensor, mirrored: tf.Tensor | None = None
+) -> tf.Tensor:
+    """A random view, uint8 [size, size, 3], which follows from `seed`, int64 [2].
+
+    `mirrored`, an int32 of 0 or 1, takes the place of the draw that decides the flip.
+    """
     size, seed = config.train_size, tf.convert_to_tensor(seed, tf.int64)
+    if mirrored is None:
+        mirrored = draws.integers(seed, "flip", 2) if config.data.flip else tf.constant(0)
     if config.preprocessing == "small" and not config.data.whole_image:
-        image = _shift_and_flip(_fit(_pixels(image, _scale(config)), size), config.data.flip, seed)
+        image = _shift_and_flip(_fit(_pixels(image, _scale(config)), size), mirrored, seed)
         return augment(image, config.data, seed)
     part = random_crop(image, config, seed)
     # With no crop to vary it, the image is resized as evaluation will resize it.
     resize = _whole if config.data.whole_image else _plain_resize
     image = resize(part, config, size)
     if config.data.flip:
-        image = switch(draws.integers(seed, "flip", 2), [tf.identity, _mirror], image)
+        image = switch(mirrored, [tf.identity, _mirror], image)
     return augment(image, config.data, seed)
 
 
@@ -133,12 +140,11 @@ def _squash(size: int, image: tf.Tensor) -> tf.Tensor:
     return resizing.smooth(image, [size, size], "bicubic")
 
 
-def _shift_and_flip(image: tf.Tensor, flip: bool, seed: tf.Tensor) -> tf.Tensor:
-    """One draw picks which rows to take, and which columns, past reflected edges."""
+def _shift_and_flip(image: tf.Tensor, mirrored: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Takes a run of rows and one of columns, past reflected edges."""
     size = image.shape[0]
     reflected = np.pad(np.arange(size, dtype=np.int32), size // 16, "reflect")
-    rows = np.lib.stride_tricks.sliding_window_view(reflected, size)
-    columns = np.concatenate([rows, rows[:, ::-1]]) if flip else rows
-    view = draws.integers(seed, "shift", len(rows) * len(columns))
-    image = tf.gather(image, tf.gather(rows, view // len(columns)))
-    return tf.gather(image, tf.gather(columns, view % len(columns)), axis=1)
+    runs = np.lib.stride_tricks.sliding_window_view(reflected, size)
+    down, across = tf.unstack(draws.integers(seed, "shift", len(runs), (2,)))
+    columns = tf.gather_nd(np.stack([runs, runs[:, ::-1]]), [mirrored, across])
+    return tf.gather(tf.gather(image, tf.gather(runs, down)), columns, axis=1)

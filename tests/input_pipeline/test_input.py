@@ -73,6 +73,22 @@ def test_order_follows_from_seed_and_epoch_and_resumes_anywhere(tmp_path, cache)
     assert labels_of(train_dataset(reseeded, source, batch_size=12), 2) != epochs[0].tolist()
 
 
+@pytest.mark.parametrize(("cache", "family"), [(True, "small"), (False, "finetune")])
+def test_alternating_flips_mirror_each_image_in_every_other_epoch(tmp_path, cache, family):
+    config = config_of(
+        f"data.cache={cache},data.preprocessing={family},data.flip_order=alternating,"
+        "data.augname=None,runtime.transpose_input=false"
+    )
+    dataset = train_dataset(config, numbered(tmp_path, 3), batch_size=12, start_step=2)
+    flips = [[] for _ in range(TOTAL)]
+    for features, labels in dataset.take(6).as_numpy_iterator():
+        for view, (label,) in zip(features["image"], labels, strict=True):
+            stored = np.random.default_rng(int(label)).bytes(8 * 8 * 3)
+            both = [view.tobytes(), view[:, ::-1].tobytes()]
+            flips[label].append(both.index(stored))
+    assert set(map(tuple, flips)) == {(0, 1, 0), (1, 0, 1)}
+
+
 @pytest.mark.any_stack
 @pytest.mark.parametrize("cache", [True, False])
 def test_resuming_never_decodes_what_it_skips(tmp_path, cache):
