@@ -205,6 +205,10 @@ FAMILIES = {
     "resnet9": Family(
         {"resnet9": {**_SMALL, "model.act_fn": "silu"}}, f"{_CONVOLUTIONAL} width_coefficient"
     ),
+    "airbench": Family(
+        {"airbench": {**_SMALL, "model.act_fn": "gelu", "model.widths": (48, 128, 128)}},
+        f"{_CONVOLUTIONAL} widths",
+    ),
     "toy": Family({"toy": _SMALL}, _CONVOLUTIONAL),
     "custom": Family({}, _BATCH_NORM),  # A user's Python file.
 }

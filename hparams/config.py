@@ -28,7 +28,7 @@ class TrainConfig:
     optimizer: str = key(
         "rmsprop",
         "The update rule.",
-        choices=("rmsprop", "momentum", "nesterov", "sgd", "adam", "adamw", "lars"),
+        choices=("rmsprop", "momentum", "nesterov", "sgd", "adam", "adamw", "lars", "muon"),
     )
     lr_base: float = key(0.016, "Peak learning rate for a batch of 256.", within=NOT_NEGATIVE)
     lr_min: float = key(0.0, "Least learning rate, for a batch of 256.", within=NOT_NEGATIVE)
@@ -48,7 +48,7 @@ class TrainConfig:
     lr_decay_epoch: float = key(2.4, "Epochs between exponential decays.", within=POSITIVE)
     lr_decay_factor: float = key(0.97, "Factor of each exponential decay.", within="(0, 1]")
     weight_decay: float = key(
-        1e-5, "An L2 loss term; `adamw` and `lars` apply it in the update.", within=NOT_NEGATIVE
+        1e-5, "An L2 loss term; `adamw`, `lars` and `muon` apply it directly.", within=NOT_NEGATIVE
     )
     weight_decay_inc: float = key(0.0, "Decay grows to (1 + this) times.", within="[-1, inf)")
     weight_decay_exclude: str = key(".*(bias|gamma|beta).*", "Regex of variables without decay.")

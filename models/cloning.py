@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from models.initializers import OwnInitializer
 from models.layers import BatchNorm, Dropout
 from models.transformer_layers import OwnLayer
 
@@ -30,21 +31,24 @@ def replace_layers(
 
 def with_stock_layers(model: keras.Model) -> keras.Model:
     """A float32 model with Keras's layers for ours, whose file loads without this project."""
-    norms = []
+    twins = []
 
     def stock(layer: layers.Layer) -> layers.Layer:
         if isinstance(layer, OwnLayer):
             return layer.stock()
         if isinstance(layer, Dropout):
             return layers.Dropout(layer.rate, layer.noise_shape, name=layer.name)
-        if not isinstance(layer, BatchNorm):
+        if isinstance(layer, BatchNorm):
+            options = ("name", "axis", "momentum", "epsilon", "center", "scale", "trainable")
+            twin = layers.BatchNormalization(**{name: getattr(layer, name) for name in options})
+        elif isinstance(getattr(layer, "kernel_initializer", None), OwnInitializer):
+            twin = layer.from_config({**layer.get_config(), "kernel_initializer": "zeros"})
+        else:
             return layer
-        options = ("name", "axis", "momentum", "epsilon", "center", "scale", "trainable")
-        twin = layers.BatchNormalization(**{name: getattr(layer, name) for name in options})
-        norms.append((layer, twin))
+        twins.append((layer, twin))
         return twin
 
     copy = replace_layers(model, stock)
-    for layer, twin in norms:
+    for layer, twin in twins:
         twin.set_weights(layer.get_weights())
     return copy

@@ -12,6 +12,7 @@ import tensorflow as tf
 from hparams import architectures
 from hparams.model_config import ModelConfig
 from models import (
+    airbench,
     convnext,
     custom,
     densenet,
@@ -28,6 +29,7 @@ from models.parts import CLASSIFIER, Parts, Tensor
 
 # Each maps images, in the config's layout, to logits.
 _FAMILIES: dict[str, Callable[[Parts, Tensor], Tensor]] = {
+    "airbench": airbench.airbench,
     "convnext": convnext.convnext,
     "custom": custom.custom,
     "densenet": densenet.densenet,

@@ -7,9 +7,14 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from models.parts import CLASSIFIER_KERNEL
+
 _MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.999)
 _LARS_TRUST = 0.001
+_MUON_MOMENTUM = 0.6
+_MUON_ADAM_SCALE = 0.3  # The rate of what Muon leaves to AdamW, over its own.
+_NEWTON_SCHULZ = [(3.4445, -4.7750, 2.0315)] * 3  # A quintic's coefficients, for each step.
 
 
 class Update(NamedTuple):
@@ -98,6 +103,42 @@ def _lars(update: Update) -> None:
     _momentum(update._replace(gradient=change, rate=tf.constant(1.0)))
 
 
+def _muon(update: Update) -> None:
+    """Turns the kernel along its orthogonalised Nesterov momentum, and keeps its norm.
+
+    So the rate is a step's size relative to the kernel, and there is nothing for decay to do.
+    """
+    (momentum,) = update.slots
+    velocity = _MUON_MOMENTUM * momentum + update.gradient
+    momentum.assign(velocity)
+    kernel = update.variable.read_value()
+    matrix = tf.reshape(update.gradient + _MUON_MOMENTUM * velocity, [-1, kernel.shape[-1]])
+    direction = tf.reshape(_orthogonalized(matrix), kernel.shape)
+    size = _norm(kernel)
+    size = tf.where(size > 0, size, 1.0)  # Or a kernel that starts at zero would stay there.
+    moved = kernel - update.rate * size / min(matrix.shape) ** 0.5 * direction
+    update.variable.assign(moved * tf.math.divide_no_nan(size, _norm(moved)))
+
+
+def _orthogonalized(matrix: tf.Tensor) -> tf.Tensor:
+    """The same singular vectors, with singular values nearer to 1."""
+    is_tall = matrix.shape[0] >= matrix.shape[1]  # The Gram matrix is that of the shorter side.
+    x = matrix / (_norm(matrix) + 1e-12)
+    for a, b, c in _NEWTON_SCHULZ:
+        gram = tf.matmul(x, x, transpose_a=is_tall, transpose_b=not is_tall)
+        factor = a * tf.eye(gram.shape[0]) + b * gram + c * gram @ gram
+        x = x @ factor if is_tall else factor @ x
+    return x
+
+
+def _norm(x: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(2 * tf.nn.l2_loss(x))
+
+
+def _adamw_beside_muon(update: Update) -> None:
+    _adamw(update._replace(rate=update.rate * _MUON_ADAM_SCALE))
+
+
 _ADAM_SLOTS = {"Adam": 0.0, "Adam_1": 0.0}
 OPTIMIZERS = {
     "sgd": Optimizer(_sgd),
@@ -107,4 +148,13 @@ OPTIMIZERS = {
     "adam": Optimizer(_adam, _ADAM_SLOTS),
     "adamw": Optimizer(_adamw, _ADAM_SLOTS, decays_itself=True),
     "lars": Optimizer(_lars, {"Momentum": 0.0}, decays_itself=True),
+    "muon": Optimizer(_muon, {"Momentum": 0.0}, decays_itself=True),
 }
+
+
+def for_variable(optimizer: str, name: str, shape: tf.TensorShape) -> Optimizer:
+    """Muon is for hidden layers' matrices. A depthwise kernel is none: it has one column."""
+    is_matrix = name.endswith("kernel") and shape.rank > 1 and shape[-1] > 1
+    if optimizer == "muon" and (name == CLASSIFIER_KERNEL or not is_matrix):
+        return Optimizer(_adamw_beside_muon, _ADAM_SLOTS, decays_itself=True)
+    return OPTIMIZERS[optimizer]

@@ -15,7 +15,7 @@ from models import build_model, registry
 from models.parts import CLASSIFIER_KERNEL
 from tpu_utils import checkpoints
 from tpu_utils.checkpoints import AVERAGE, STEP
-from training.optimizers import OPTIMIZERS
+from training import optimizers
 
 # What the latest step measured, by TensorBoard tag.
 READINGS = (
@@ -39,10 +39,14 @@ class TrainState:
             for name, weight in self.weights.items()
             if name.endswith(("/moving_mean", "/moving_variance"))
         }
+        self.optimizers = {
+            name: optimizers.for_variable(train.optimizer, name, weight.shape)
+            for name, weight in self.trained.items()
+        }
         self.slots = {
             name: {
                 f"{name}/{suffix}": _variable(tf.fill(weight.shape, start))
-                for suffix, start in OPTIMIZERS[train.optimizer].slots.items()
+                for suffix, start in self.optimizers[name].slots.items()
             }
             for name, weight in self.trained.items()
         }

@@ -163,7 +163,8 @@ def _update(
     for name, weight in state.trained.items():
         slots, own_decay = list(state.slots[name].values()), decay if name in decayed else None
         own_rate = rates[state.rate_scales[name]]
-        optimizer.apply(Update(weight, slots, gradients[name], own_rate, count, own_decay))
+        update = Update(weight, slots, gradients[name], own_rate, count, own_decay)
+        state.optimizers[name].apply(update)
     for name, kept in state.gradients.items():
         kept.assign(gradients[name])
     return {
