@@ -39,11 +39,7 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
     elif prefix := upstream_weights.find(path):
         overrides, weights = upstream_weights.read(prefix, prefer_ema)
     else:
-        raise UserError(
-            f"Found no weights at {location}. Give --init_from a run's model_dir, an EfficientNet "
-            f"checkpoint, a folder with the {' and '.join(hub.FILES)} of timm or transformers, "
-            "or hf://OWNER/MODEL. `tputrain models` lists some."
-        )
+        raise hub.no_weights(location)
     num_classes = len(weights.get(CLASSIFIER_BIAS, ()))
     if not num_classes:  # A backbone may keep the config of the classifier that it came from.
         class_names = None

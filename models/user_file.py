@@ -20,11 +20,17 @@ _MODULE = "tputrain_user_model"
 _DEFAULT_FUNCTION = "build_model"
 
 
-def call(model_name: str, num_classes: int, image_size: int) -> Any:
+def find(model_name: str) -> tuple[str, str]:
+    """The file's path, and the function's name."""
     path, name = architectures.model_file(model_name) or (model_name, None)
     path, name = storage.absolute(path), name or _DEFAULT_FUNCTION
     if not storage.exists(path) or storage.is_folder(path):
         raise UserError(f"The model's file {path} does not exist. Check --model_name.")
+    return path, name
+
+
+def call(model_name: str, num_classes: int, image_size: int) -> Any:
+    path, name = find(model_name)
     with _running(path):
         if not storage.is_remote(path):
             neighbours.refuse_clashes(Path(path))

@@ -7,10 +7,10 @@ import re
 from collections.abc import Callable, Mapping
 
 import numpy as np
-import tensorflow as tf
 
 from hparams.errors import UserError
 from tpu_utils import storage
+from tpu_utils.lazy import tf
 
 STEP = "global_step"
 AVERAGE = "/ExponentialMovingAverage"

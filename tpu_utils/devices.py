@@ -70,6 +70,12 @@ class Placement:
         return self.rank == 0
 
     @property
+    def is_alone(self) -> bool:
+        """Whether no other process waits for this one to connect. If one does, a fault that only
+        this host has must wait too: ending afterwards ends them all."""
+        return self.workers < 2 and not self.is_pod
+
+    @property
     def engine(self) -> str:
         if self.asked_engine != "auto":
             return self.asked_engine

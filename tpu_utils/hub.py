@@ -27,6 +27,14 @@ def is_transformers(config: Container[str]) -> bool:
     return "model_type" in config and "architecture" not in config
 
 
+def no_weights(location: str) -> UserError:
+    return UserError(
+        f"Found no weights at {location}. Give --init_from a run's model_dir, an EfficientNet "
+        f"checkpoint, a folder with the {' and '.join(FILES)} of timm or transformers, "
+        "or hf://OWNER/MODEL. `tputrain models` lists some."
+    )
+
+
 def fetch(location: str, check: Callable[[str], None] = lambda folder: None) -> str:
     """The local folder that holds the model's `FILES`. Any other location is returned as it is.
 

@@ -1,12 +1,40 @@
-"""Lets a package offer names from modules that load TensorFlow, which takes seconds, and yet be
-imported without it."""
+"""Puts off the import of TensorFlow, which takes seconds, until something uses it.
+
+A module that needs it only inside some functions writes `from tpu_utils.lazy import tf`. A package
+offers names from modules that need it throughout with `import_on_first_use`.
+"""
 
 from __future__ import annotations
 
+import gc
 import importlib
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+
+class _TensorFlow:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module("tensorflow"), name)
+
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+else:
+    tf = _TensorFlow()
+
+
+def import_tensorflow() -> None:
+    """For a command's own process. TensorFlow's million objects live as long as that does, and
+    searching them for garbage would take a quarter of the import, and later pause a server."""
+    if "tensorflow" in sys.modules:
+        return
+    gc.disable()
+    try:
+        importlib.import_module("tensorflow")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def import_on_first_use(package: str, **modules: str) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from typing import TYPE_CHECKING
 
 from hparams import Config
 from hparams.config import DataConfig
@@ -15,7 +16,9 @@ from input_pipeline.source import Source
 from input_pipeline.sources import digests
 from tpu_utils import checkpoints, storage
 from training import result_files
-from training.metrics import Scores
+
+if TYPE_CHECKING:
+    from training.metrics import Scores
 
 
 def basis(config: Config, source: Source) -> str:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 
 import numpy as np
 
-from hparams import architectures, resolve, validate
+from hparams import resolve, validate
 from hparams.facts import Facts
 from hparams.resolve import Choices
 from input_pipeline import sources
@@ -15,7 +14,7 @@ from input_pipeline.source import Source
 from models.pretrained import Pretrained
 from tpu_utils import access
 from tpu_utils.runtime import Device
-from training import initial, resuming
+from training import dry_checks, initial, resuming
 from training.plan import Plan
 from training.runs import Run
 
@@ -43,22 +42,10 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
 
 def check_without_data(choices: Choices, run: Run) -> None:
     """Finds those of `make`'s mistakes that need no data. `make` will say all else."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        if run.has_trained():
-            config = resuming.resumed(run, choices).config
-        else:
-            if run.exists():
-                run.read()
-            config = resolve.data_config(choices)
-            if name := choices.user.get("model.model_name"):
-                architectures.defaults(name)
-            if location := config.train.ft_init_ckpt:
-                initial.load(location, config.train.ft_init_ema)
-        validate.check_settings(config, {})
-    finally:
-        logging.disable(before)
+    train = dry_checks.training_config(choices, run).train
+    if train.ft_init_ckpt and not run.has_trained():
+        with dry_checks.without_warnings():
+            initial.load(train.ft_init_ckpt, train.ft_init_ema)
 
 
 def _facts(source: Source, device: Device, weights: Pretrained | None = None) -> Facts:

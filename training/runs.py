@@ -84,6 +84,13 @@ class Run:
                     "train again in a new --model_dir."
                 )
             return found
+        prefix = self.named_checkpoint(which)
+        if fault := checkpoints.damage(prefix):
+            raise UserError(f"{prefix} is damaged ({fault}). Choose another --checkpoint.")
+        return prefix
+
+    def named_checkpoint(self, which: str | int) -> str:
+        """The prefix of the `best` checkpoint or of a step's, which may yet be damaged."""
         step = self._best_step() if which == "best" else str(which).removeprefix("model.ckpt-")
         kept = {
             str(step): checkpoints.prefix(folder, step)
@@ -95,8 +102,6 @@ class Run:
                 f"{self.folder} has no checkpoint {which!r}. --checkpoint takes last, best or one "
                 f"of the steps {', '.join(sorted(kept, key=int))}."
             )
-        if fault := checkpoints.damage(kept[step]):
-            raise UserError(f"{kept[step]} is damaged ({fault}). Choose another --checkpoint.")
         return kept[step]
 
     def publish(self, prefix: str, config: Config) -> None:

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import tensorflow as tf
 
 from input_pipeline.source import RecordFormat, Shard
 from input_pipeline.sources.catalog import Catalog, RecordFile, shard_of
 from input_pipeline.sources.scan import Scan, Visitor, scan
 from tpu_utils import progress, storage
+from tpu_utils.lazy import tf
 
 T = TypeVar("T")
 

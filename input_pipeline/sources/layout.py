@@ -12,7 +12,6 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import tensorflow as tf
 from google.protobuf.message import DecodeError
 from PIL import Image
 
@@ -22,6 +21,7 @@ from input_pipeline import manifest
 from input_pipeline.source import RecordFormat
 from input_pipeline.sources.catalog import log_once
 from input_pipeline.sources.scan import stored_records
+from tpu_utils.lazy import tf
 
 SYNSET_KEY = "image/class/synset"
 _IMAGE_KEYS = (manifest.IMAGE_KEY, "image", "image_raw", "img", "img_raw", "image_bytes")

@@ -42,6 +42,16 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
     raise UserError(_nothing_there(folder))
 
 
+def check_folder(data: DataConfig) -> None:
+    """Refuses what `find_catalog` would for want of a folder. Synthetic data and TFDS make one."""
+    if data.ds_name == "null" or data.tfds_name:
+        return
+    if folder := data.data_dir:
+        access.probe(folder, write=False)
+    if not (folder and storage.is_folder(folder)):
+        raise UserError(_nothing_there(folder))
+
+
 def record_files(data: DataConfig) -> list[str] | None:
     """The files that `find_catalog` would take for others' records, going by their names.
 

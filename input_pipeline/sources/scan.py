@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import tensorflow as tf
-from tensorflow.python.eager.context import eager_mode
 
 from input_pipeline.source import RecordFormat
 from tpu_utils import storage
+from tpu_utils.lazy import tf
 
 _CACHE_VERSION = 2
 _FRAME_BYTES = 16  # A record's length and two checksums.
@@ -58,6 +57,8 @@ def scan(
     cache = storage.cache_folder("scans", hashlib.sha256(key.encode()).hexdigest() + ".npz")
     if visit is None and (known := _load(cache)):
         return known
+    from tensorflow.python.eager.context import eager_mode
+
     with eager_mode():  # `input_fn` may open the data inside Estimator's graph.
         result = _Scanner(format, text_key, visit).read(path, stat.length, budget)
     if result.whole:

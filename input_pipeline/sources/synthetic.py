@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 
 import numpy as np
-import tensorflow as tf
 from PIL import Image
 
 from hparams.config import DataConfig
@@ -13,6 +12,7 @@ from input_pipeline import manifest
 from input_pipeline.sources.catalog import Catalog, log_once
 from input_pipeline.sources.converted import Converted
 from tpu_utils import buckets, storage
+from tpu_utils.lazy import tf
 
 _COUNTS = {"train": 1024, "validation": 256}
 _SIDE = 256

@@ -1,7 +1,7 @@
 """One module to a use case, whose `run` takes a request and gives a result.
 
-They import what loads TensorFlow inside `run`, once the device is chosen, so that a mistake in the
-request is answered at once.
+They import what loads TensorFlow inside `run`, once the device is chosen and `early` has made its
+checks, so that a mistake in the request is answered at once.
 """
 
 import importlib

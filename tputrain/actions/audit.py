@@ -1,7 +1,7 @@
 from hparams import resolve
 from hparams.errors import UserError
-from tpu_utils import access, devices, storage
-from tputrain.actions import settings
+from tpu_utils import access, devices, lazy, storage
+from tputrain.actions import early, settings
 from tputrain.actions.checking import required, warn_unused
 from tputrain.api.requests import Audit, OnDevice
 from tputrain.api.results import Audited
@@ -15,13 +15,17 @@ def run(request: Audit) -> Audited:
             f"The audit would write among the data in {data_dir}. Choose another --output."
         )
     access.probe(folder, write=True)
-    init_from, device = str(request.init_from or "") or None, None
-    if init_from:
-        device = settings.connect(request.narrowed(OnDevice))
+    if init_from := str(request.init_from or "") or None:
+        placement = settings.place(request.narrowed(OnDevice))
     else:
         warn_unused(request, "image_size", "engine", "use_tpu")
-        devices.stay_off_tpu()
+        placement = devices.stay_off_tpu()
     choices = resolve.Choices(user=settings.user_overrides(request))
+    if placement.is_alone:
+        early.check_data(choices)
+        early.check_weights(choices.user.get("train.ft_init_ckpt"))
+    lazy.import_tensorflow()
+    device = settings.connect(placement) if init_from else None
 
     from tputrain.actions import photos
     from tputrain.data.audit import embeddings, findings, summary, tables

@@ -2,18 +2,17 @@ import contextlib
 import logging
 import tempfile
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hparams import Config, overrides
 from hparams.errors import UserError
-from tpu_utils import devices, storage
-from tputrain.actions import settings
+from hparams.resolve import Choices
+from tpu_utils import devices, lazy, storage
+from tputrain.actions import early, settings
 from tputrain.actions.checking import output_file, required, warn_unused
 from tputrain.api.requests import Evaluate
 from tputrain.api.results import Scores
-
-if TYPE_CHECKING:
-    from training.runs import Run
+from training.runs import Run, Saved
 
 _log = logging.getLogger(__name__)
 # An export has made these choices, and is scored on this machine.
@@ -36,13 +35,14 @@ def run(request: Evaluate) -> Scores:
 
 def _of_run(request: Evaluate) -> dict[str, Any]:
     model_dir = required(request, "model_dir")
-    device = settings.connect(request)
-    user = settings.user_overrides(request)
+    placement, user = settings.place(request), settings.user_overrides(request)
+    if placement.is_alone and not request.watch:  # The run to watch may not have begun.
+        early.check_run(model_dir, user, request.checkpoint, needs_data=True)
+    device = settings.connect(placement)
 
     from tputrain.actions import photos
     from tputrain.reports import answers_csv
     from training import evaluator
-    from training.runs import Run
 
     folder, csv = Run(model_dir), device.is_chief and output_file(request, "csv")
     if request.watch:
@@ -64,14 +64,19 @@ def _of_export(request: Evaluate) -> dict[str, Any]:
     if not (request.model_dir or user.keys() & {"data.data_dir", "data.ds_name"}):
         raise UserError("Name the images to score: give --data_dir, or the run's --model_dir.")
     devices.stay_off_tpu()
+    early.check_export(export_dir := storage.absolute(request.export_dir))
+    early.check_data(Choices(user=user))
+    if request.model_dir:
+        early.check_run(request.model_dir, {}, "last", needs_data=False)
+    csv = output_file(request, "csv")
+    lazy.import_tensorflow()
 
     from tputrain.actions import photos
     from tputrain.reports import answers, answers_csv
     from tputrain.serving import runtimes, scoring, versions, views
     from tputrain.serving.samples import Samples
 
-    csv = output_file(request, "csv")
-    export = runtimes.open_version(versions.newest(storage.absolute(request.export_dir)))
+    export = runtimes.open_version(versions.newest(export_dir))
     fixed = scoring.settings(export) | views.settings(export.description)
     rows: list[answers.Answer] = []
     with _origin(request, fixed) as folder, photos.for_scoring(user, folder) as own:
@@ -90,10 +95,8 @@ def _of_export(request: Evaluate) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _origin(request: Evaluate, of_export: dict[str, Any]) -> Iterator["Run"]:
+def _origin(request: Evaluate, of_export: dict[str, Any]) -> Iterator[Run]:
     """The export's run, or a stand-in that knows only what the export says of itself."""
-    from training.runs import Run, Saved
-
     if request.model_dir:
         folder = Run(request.model_dir)
         config = folder.read().config

@@ -1,19 +1,16 @@
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
-from tpu_utils import devices
-from tputrain.actions import settings
+from tpu_utils import devices, lazy
+from tputrain.actions import early, settings
 from tputrain.actions.checking import required, warn_unused
 from tputrain.api.requests import Export
 from tputrain.api.results import Exported
 from tputrain.serving.single_file import QUANTIZABLE
-
-if TYPE_CHECKING:
-    from training.runs import Run
+from training.runs import Run
 
 _REFINEMENTS = ("quantize", "calibrate", "thresholds", "unknown_rate")
 
@@ -27,9 +24,10 @@ def run(request: Export) -> Exported:
     if not wanted:
         warn_unused(request, "data_dir", "split")
         user = {key: x for key, x in user.items() if key not in ("data.data_dir", "eval.split")}
+    _check_early(request, user, needs_data=bool(wanted.keys() - {"quantize"}))
+    lazy.import_tensorflow()
 
     from tputrain.serving import export
-    from training.runs import Run
 
     destination = export.Destination(export_dir, request.export_format, engine, **wanted)
     folder = Run(request.model_dir) if request.model_dir else None
@@ -55,12 +53,26 @@ def _check(request: Export) -> None:
         )
 
 
+def _check_early(request: Export, user: Overrides, needs_data: bool) -> None:
+    early.check_destination(request.export_dir, request.export_format)
+    if request.model_dir:
+        early.check_run(request.model_dir, _without_names(user), request.checkpoint, needs_data)
+    else:
+        early.check_weights(user.get("train.ft_init_ckpt"))
+        early.check_data(Choices(user=user))
+
+
+def _without_names(user: Overrides) -> Overrides:
+    """--class_names is for the export, not for the data."""
+    return {key: value for key, value in user.items() if key != "data.class_names"}
+
+
 @contextlib.contextmanager
-def _with_shards(user: Overrides, folder: "Run | None") -> Iterator[Overrides]:
-    """--data_dir may be a folder of images. --class_names is for the export, not for the data."""
+def _with_shards(user: Overrides, folder: Run | None) -> Iterator[Overrides]:
+    """--data_dir may be a folder of images."""
     from tputrain.actions import photos
 
-    of_data = {key: value for key, value in user.items() if key != "data.class_names"}
+    of_data = _without_names(user)
     if "data.data_dir" not in user:
         yield user
     elif folder:

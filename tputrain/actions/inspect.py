@@ -3,8 +3,8 @@ import logging
 
 from hparams import resolve
 from hparams.errors import UserError
-from tpu_utils import access, storage, topologies
-from tputrain.actions import settings
+from tpu_utils import access, lazy, storage, topologies
+from tputrain.actions import early, settings
 from tputrain.actions.checking import warn_unused
 from tputrain.api.requests import Inspect
 from tputrain.api.results import Inspection
@@ -24,6 +24,8 @@ def run(request: Inspect) -> Inspection:
         warn_unused(request, "preview_count", *("tpu_type", "model_name", "init_from") * (not grid))
     topology = topologies.parse(request.tpu_type) if request.tpu_type else None
     choices = settings.choices(request)
+    early.check_data(choices)
+    lazy.import_tensorflow()
 
     from tpu_utils.runtime import Device
     from tputrain.actions import photos

@@ -1,9 +1,8 @@
-import gc
 import os
-import sys
 from typing import TYPE_CHECKING
 
-from tpu_utils import devices, storage
+from tpu_utils import devices, lazy, storage
+from tputrain.actions import early
 from tputrain.actions.checking import required
 from tputrain.api.requests import Load, Serve
 
@@ -25,21 +24,6 @@ def prepare(request: Load | Serve) -> str:
     devices.stay_off_tpu()
     # Or TensorFlow would take all of a GPU's memory, and keep it from the next run.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    if "tensorflow" not in sys.modules:
-        _import_tensorflow()
-
-    from tpu_utils import checkpoints
-
-    checkpoints.check_folder_name("export_dir", export_dir)
+    early.check_export(export_dir)
+    lazy.import_tensorflow()
     return export_dir
-
-
-def _import_tensorflow() -> None:
-    """Its million objects live as long as the process. Searching them for garbage would take a
-    quarter of the start-up, and later pause a server."""
-    gc.disable()
-    try:
-        import tensorflow  # noqa: F401
-    finally:
-        gc.freeze()
-        gc.enable()

@@ -2,12 +2,14 @@ import math
 
 from hparams.errors import UserError
 from hparams.resolve import Choices
-from tpu_utils import devices, topologies
-from tputrain.actions import settings
+from tpu_utils import devices, lazy, topologies
+from tputrain.actions import early, settings
 from tputrain.actions.checking import required
 from tputrain.api.requests import Preflight, Recipe
 from tputrain.api.results import Checks, Compiler
+from tputrain.checks.checks import Check, failure
 from tputrain.checks.compiler import environment
+from tputrain.checks.setting import Setting
 from tputrain.jobs import runtimes
 
 
@@ -19,15 +21,17 @@ def run(request: Preflight) -> Checks | Compiler:
     return check(request)
 
 
-def refuse_photos(request: Recipe) -> Choices:
-    """The request's choices, unless its data is a folder of images, which a job does not take."""
+def refuse_photos(request: Recipe) -> None:
+    """A job does not take a folder of images."""
     devices.stay_off_tpu()
-    choices = settings.choices(request)
+    _refuse_photos(settings.choices(request))
 
+
+def _refuse_photos(choices: Choices) -> None:
+    lazy.import_tensorflow()
     from tputrain.actions import photos
 
     photos.refuse(choices)
-    return choices
 
 
 def check(request: Preflight, stages_data: bool = False, max_hours: float | None = None) -> Checks:
@@ -42,12 +46,8 @@ def check(request: Preflight, stages_data: bool = False, max_hours: float | None
         )
     runtime = request.runtime_version or runtimes.default(topology, request.engine)
     engine = runtimes.engine(topology, runtime, request.engine)
-    choices = refuse_photos(request)
-
-    from tputrain.checks import suite
-
-    setting = suite.Setting(topology, runtime, engine, stages_data, max_hours)
-    checks = suite.run(request, choices, setting)
+    setting = Setting(topology, runtime, engine, stages_data, max_hours)
+    checks = setting.in_full(_checks(request, setting))
     return Checks.from_json(
         {
             "ok": all(each.status != "failed" for each in checks),
@@ -56,3 +56,17 @@ def check(request: Preflight, stages_data: bool = False, max_hours: float | None
             **{name: value for each in checks for name, value in each.figures.items()},
         }
     )
+
+
+def _checks(request: Preflight, setting: Setting) -> list[Check]:
+    devices.stay_off_tpu()
+    choices = settings.choices(request)
+    try:
+        early.check_data(choices)
+    except UserError as error:
+        return [failure("data", error)]
+    _refuse_photos(choices)
+
+    from tputrain.checks import suite
+
+    return suite.run(request, choices, setting)

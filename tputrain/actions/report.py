@@ -1,11 +1,13 @@
 import re
 
 from hparams.errors import UserError
-from tpu_utils import devices, storage
-from tputrain.actions import settings
+from hparams.resolve import Choices
+from tpu_utils import devices, lazy, storage
+from tputrain.actions import early, settings
 from tputrain.actions.checking import required
 from tputrain.api.requests import Report
 from tputrain.api.results import Page
+from training.runs import Run
 
 
 def run(request: Report) -> Page:
@@ -15,12 +17,18 @@ def run(request: Report) -> Page:
         raise UserError(f"--output={request.output} must name a file that ends in .html.")
     devices.stay_off_tpu()
     user = settings.user_overrides(request)
+    folders = dict.fromkeys(storage.absolute(each) for text in given for each in _folders(text))
+    if len(folders) == 1:
+        early.check_run(next(iter(folders)), user, request.checkpoint, needs_data=False)
+    else:  # A run that the settings do not suit is compared without its scores.
+        early.check_data(Choices(user=user))
+        for folder in folders:
+            early.check_run(folder, {}, "last", needs_data=False)
+    lazy.import_tensorflow()
 
     from tputrain.actions import photos
     from tputrain.reports import comparison, page
-    from training.runs import Run
 
-    folders = dict.fromkeys(storage.absolute(each) for text in given for each in _folders(text))
     runs, how = [Run(folder) for folder in folders], (request.checkpoint, request.max_images)
     if len(runs) == 1:
         with photos.for_scoring(user, runs[0]) as own:

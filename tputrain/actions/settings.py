@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from hparams import architectures, overrides
 from hparams.resolve import Choices
-from tpu_utils import devices, storage
+from tpu_utils import devices, lazy, storage
 from tputrain.api.requests import Evaluate, OnDevice, Recipe, Request
 
 if TYPE_CHECKING:
@@ -25,11 +25,15 @@ _KEYS = {
 }
 
 
-def connect(request: OnDevice) -> "Device":
+def place(request: OnDevice) -> devices.Placement:
     """Call this first: it sets the environment that TensorFlow reads as it loads."""
     named = request.tpu, request.tpu_zone, request.gcp_project, request.tpu_job_name
-    placement = devices.find(request.engine, request.use_tpu, *named)
-    devices.prepare(placement)
+    devices.prepare(placement := devices.find(request.engine, request.use_tpu, *named))
+    return placement
+
+
+def connect(placement: devices.Placement) -> "Device":
+    lazy.import_tensorflow()
     from tpu_utils import runtime
 
     return runtime.connect(placement)

@@ -1,6 +1,6 @@
 import shlex
 
-from tputrain.actions import settings
+from tputrain.actions import early, settings
 from tputrain.actions.checking import required, warn_unused
 from tputrain.api import results
 from tputrain.api.requests import Train
@@ -9,8 +9,12 @@ from tputrain.api.requests import Train
 def run(request: Train) -> results.TrainedRun:
     model_dir = required(request, "model_dir")
     warn_unused(request, "eval_name", "archive_ckpt", "export_to_tpu")
-    device = settings.connect(request)
-    choices = settings.choices(request)
+    placement, choices = settings.place(request), settings.choices(request)
+    if placement.is_alone:
+        early.check_training(choices, model_dir)
+        if request.export_dir:
+            early.check_destination(request.export_dir, request.export_format)
+    device = settings.connect(placement)
 
     from tputrain.actions import photos
     from tputrain.serving import export

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import tensorflow as tf
 
@@ -14,12 +13,12 @@ from hparams.resolve import Choices
 from input_pipeline import sources
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
-from tpu_utils.topologies import Topology
 from tputrain.api.requests import Preflight
 from tputrain.checks import compiling, forecast, graphs, layout, renting
 from tputrain.checks.checks import Check, failure, guarded
 from tputrain.checks.compiler import environment
 from tputrain.checks.lowering import Steps
+from tputrain.checks.setting import Setting
 from tputrain.data.inspection import inspect
 from training import planning
 from training.runs import Run
@@ -28,32 +27,15 @@ _log = logging.getLogger(__name__)
 _MEND_MODEL = "Mend the model."
 _MEND_JAX = "Mend the model, or upgrade JAX to what tputrain's `jax` extra asks for."
 _MOST_PROBLEMS = 8
-_ENGINE_CHECKS = {"estimator": ["TPU graph"], "jax": ["JAX program"]}
-
-
-@dataclass(frozen=True)
-class Setting:
-    """Where a run is to happen."""
-
-    topology: Topology
-    runtime: str
-    engine: str
-    stages_data: bool  # A job copies the folder that --data_dir names to its bucket.
-    max_hours: float | None = None  # A job's limit.
 
 
 def run(request: Preflight, choices: Choices, setting: Setting) -> list[Check]:
     with tf.device("CPU"):
-        checks = list(_checks(request, choices, setting))
-    due = ["data", "plan", "batch", "files", "input", "CPU step", "lowering"]
-    due += [*_ENGINE_CHECKS.get(setting.engine, []), "compiler", "estimate"]
-    skipped = [name for name in due if all(check.name != name for check in checks)]
-    return checks + [Check(name, "skipped", "A failure above comes first.") for name in skipped]
+        return list(_checks(request, choices, setting))
 
 
 def _checks(request: Preflight, choices: Choices, setting: Setting) -> Iterator[Check]:
     topology, device = setting.topology, Device.like(setting.topology, setting.engine)
-    yield _tpu(setting)
     folder = Run(request.model_dir) if request.model_dir else None
     config = resolve.data_config(choices)
     _log.info("Checking the data.")
@@ -106,18 +88,6 @@ def _checks(request: Preflight, choices: Choices, setting: Setting) -> Iterator[
         )
         load = forecast.workload(plan, start, works, supply.figures["cpu_ms_per_image"])
         yield from renting.check(plan, load, topology, request.chip_price, setting.max_hours)
-
-
-def _tpu(setting: Setting) -> Check:
-    topology = setting.topology
-    detail = (
-        f"{topology.api_name}: {topology.hosts} host(s) and {topology.replicas} core(s), on the "
-        f"runtime {setting.runtime}, with the {setting.engine} engine."
-    )
-    if topology.generation == "v6e" and setting.engine != "jax":
-        detail += " Users report that TensorFlow crashes on v6e as it starts."
-        return Check("TPU", "warning", detail, "Use --engine=jax, on a base image.")
-    return Check("TPU", "passed", detail)
 
 
 def _data_folder(config: Config) -> str | None:

@@ -19,7 +19,7 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from models import pretrained
 from models.parts import CLASSIFIER
-from tpu_utils import access, checkpoints, storage
+from tpu_utils import checkpoints, storage
 from tpu_utils.runtime import Device
 from tputrain.serving import (
     answers,
@@ -52,9 +52,7 @@ class Destination:
         self.file_format, self.engine = file_format, engine
         self.refinements = Refinements(**refinements)
         single_file.check_writable(file_format)
-        checkpoints.check_folder_name("export_dir", self.folder)
-        access.probe(self.folder, write=True)
-        versions.check_format(self.folder, file_format)
+        versions.check_writable(self.folder, file_format)
 
 
 def on_this_machine(device: Device) -> contextlib.AbstractContextManager:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from hparams.errors import UserError
-from tpu_utils import claim, storage
+from tpu_utils import access, checkpoints, claim, storage
 
 # The file whose presence makes a version whole, for each format.
 MODEL_FILES = {
@@ -42,8 +42,10 @@ def format_of(version: str) -> str | None:
     return next(found, None)
 
 
-def check_format(export_dir: str, file_format: str) -> None:
-    """A server takes the highest number, and would fail on a version in another format."""
+def check_writable(export_dir: str, file_format: str) -> None:
+    checkpoints.check_folder_name("export_dir", export_dir)
+    access.probe(export_dir, write=True)
+    # A server takes the highest number, and would fail on a version in another format.
     for number in _numbers(export_dir)[-1:]:
         if (other := format_of(storage.join(export_dir, str(number)))) not in (None, file_format):
             raise UserError(
