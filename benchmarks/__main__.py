@@ -10,7 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks import exports, growth, speed, workloads
+from benchmarks import exports, growth, pauses, speed, startup, workloads
 from benchmarks.report import Conditions
 
 # Each benchmark, and the flag that names its images.
@@ -23,6 +23,8 @@ BENCHMARKS = {
     "soak": (exports.soak, "photos"),
     "predict": (exports.large_photos, "photos"),
     "convert": (growth.convert_time, "cifar"),
+    "startup": (startup.startup, "cifar"),
+    "pauses": (pauses.evaluations, "photos"),
     "memory": (growth.memory, "photos"),
 }
 _TEST_DATA = {"photos": "imagenet-sample.tar.gz", "cifar": "cifar10.tar.gz"}

@@ -28,7 +28,7 @@ _TRAINING = (
 
 def convert_time(setting: Conditions) -> Summary:
     """`convert` on small images, whose decoding hides none of its own work."""
-    folders = {count: _class_folders(setting.cifar, count, setting) for count in _SMALL_IMAGES}
+    folders = {count: class_folders(setting.cifar, count, setting) for count in _SMALL_IMAGES}
     results: turns.Results = {f"{count:,} images": [] for count in folders}
     for _ in range(min(3, setting.rounds)):
         for count, folder in folders.items():
@@ -44,7 +44,7 @@ def memory(setting: Conditions) -> Summary:
     """Peak memory of `convert` and `train` on photos, against their budgets."""
     results, findings, data = {}, [], Config().data
     for count in _PHOTOS:
-        folder = _class_folders(setting.photos, count, setting)
+        folder = class_folders(setting.photos, count, setting)
         records = f"--data_dir={folder}-records"
         training = ["--model_name=toy", f"--model_dir={folder}-run", f"--hparam_str={_TRAINING}"]
         for command, flags, budget in (
@@ -66,7 +66,7 @@ def _peak(results: turns.Results, name: str, budget: float) -> Measurement:
     return Measurement(f"Peak MiB of {name}", peak, most=budget)
 
 
-def _class_folders(images: str, count: int, setting: Conditions) -> Path:
+def class_folders(images: str, count: int, setting: Conditions) -> Path:
     """`count` distinct files: the images over and over, each with a number after its end."""
     root = Path(tempfile.mkdtemp(dir=setting.scratch))
     for label in range(_CLASSES):

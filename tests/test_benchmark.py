@@ -6,7 +6,7 @@ import tensorflow as tf
 from huggingface_hub import try_to_load_from_cache
 
 from benchmarks import turns
-from benchmarks.__main__ import main
+from benchmarks.__main__ import BENCHMARKS, main
 from benchmarks.report import Measurement
 from tests import shards
 from tests.conftest import tputrain
@@ -118,6 +118,6 @@ def test_every_benchmark_runs(tmp_path, capsys):
         (tmp_path / f"{seed}.jpg").write_bytes(shards.picture(seed, (32, 32)))
     main([f"--photos={tmp_path}", f"--cifar={tmp_path}", "--rounds=1"])
     printed = capsys.readouterr().out
-    assert printed.count("\n| --- |") == 9
+    assert printed.count("\n| --- |") == len(BENCHMARKS)
     assert "Bytes sent: 150,537 (at most 155,000: met)" in printed
     assert "Good requests that failed: 0 " in printed and "answered: 2 " in printed
