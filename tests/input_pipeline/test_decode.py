@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import Image, ImageOps
 
 from input_pipeline import limits
 from input_pipeline.decode import decode
@@ -33,7 +33,9 @@ def turned(orientation):
 
 
 def distance_from_convert(content):
-    expected = np.asarray(Image.open(io.BytesIO(images.prepare(content).content)).convert("RGB"))
+    """A turned JPEG is stored with a small loss, so it is compared with its source."""
+    stored = content if images.check(content).is_turned_jpeg else images.prepare(content).content
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(stored))).convert("RGB"))
     decoded = decode_in_graph(content).numpy()
     assert decoded.shape == expected.shape
     return np.abs(decoded.astype(int) - expected)

@@ -19,7 +19,7 @@ from input_pipeline import pixel_range
 from input_pipeline.limits import MAX_FILE_BYTES, MAX_PIXELS
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import storage
-from tputrain.data import deep_images, files
+from tputrain.data import deep_images, files, turning
 
 with contextlib.suppress(ImportError):
     import pillow_heif
@@ -44,7 +44,6 @@ _TO_UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_KEEP_SHAPE = {_TO_UPRIGHT[orientation] for orientation in (2, 3, 4)}
 # Lossy, Huffman-coded frames; tables; scans; metadata. The marker is followed by the length.
 _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xc2\xc4\xda\xdb\xdd\xe0-\xef\xfe])(..)", re.DOTALL)
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
@@ -80,16 +79,24 @@ class Checked(NamedTuple):
     format: str
     unchanged: bool
     levels: Levels | None = None
+    is_turned_jpeg: bool = False  # And not shrunk.
+
+    @property
+    def keeps_size(self) -> bool:
+        return self.unchanged or self.is_turned_jpeg
 
 
 def prepare(
     content: bytes, max_side: int | None = None, scale: PixelRange | None = None
 ) -> StoredImage:
-    """The file itself where it is plain, else a lossless PNG. An image whose longer side is over
-    `max_side` is shrunk to that, and becomes a JPEG. `scale` is for files of over 8 bits."""
+    """The file itself where it is plain, a JPEG of one that needs turning, else a lossless PNG. An
+    image whose longer side is over `max_side` is shrunk to that, and becomes a JPEG. `scale` is for
+    files of over 8 bits."""
     with _decoded(content, max_side, pixels_wanted=True) as (image, checked):
-        height, width, file_format, unchanged, levels = checked
-        if not unchanged:
+        height, width, file_format, unchanged, levels, _ = checked
+        if checked.is_turned_jpeg:
+            content = turning.upright_jpeg(image, _turn(image), len(content))
+        elif not unchanged:
             plain, levels = _upright(image, content, scale)
             plain = plain.resize((width, height), Image.Resampling.BICUBIC)
             plain.info, stream = {}, io.BytesIO()
@@ -99,7 +106,9 @@ def prepare(
 
 
 def upright(content: bytes, scale: PixelRange | None = None) -> Image.Image:
-    """The pixels of what `prepare` would return, in RGB or grey."""
+    """The pixels of what `prepare` would return, within a grey level, in RGB or grey."""
+    if may_drift(opened(content)):
+        content = prepare(content).content
     with _decoded(content, None, pixels_wanted=True) as (image, checked):
         return image if checked.unchanged else _upright(image, content, scale)[0]
 
@@ -126,6 +135,11 @@ def opened(content: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
     if image.width * image.height > max_pixels:
         raise TooLarge(max_pixels)
     return image
+
+
+def may_drift(header: Image.Image) -> bool:
+    """Whether what `prepare` returns may be over a grey level from the file's own pixels."""
+    return turning.may_drift(header, _turn(header))
 
 
 def lone_range(levels: Levels) -> PixelRange:
@@ -182,11 +196,12 @@ def _decoded(
             if image.format == "PNG":
                 _scale_clear_colour(image, depth=content[_PNG_DEPTH])
             turn = _turn(image)
-            if turn is not None and turn not in _KEEP_SHAPE:
+            if turn in turning.SWAPS_SIDES:
                 width, height = height, width
             plain_format = _plain_format(image, content) if scale == 1 and turn is None else None
-            file_format = plain_format or ("PNG" if scale == 1 else "JPEG")
-            yield image, Checked(height, width, file_format, unchanged=bool(plain_format))
+            is_turned = scale == 1 and turn is not None and turning.has_tables(image)
+            file_format = plain_format or ("PNG" if scale == 1 and not is_turned else "JPEG")
+            yield image, Checked(height, width, file_format, bool(plain_format), None, is_turned)
     except (Unreadable, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise errors of every kind.

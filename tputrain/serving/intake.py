@@ -1,7 +1,8 @@
 """From any image file to an export's outputs, with as little work on the way as will do.
 
 What an export decodes by itself, sideways or transparent as it may be, is passed on as it is.
-The rest is first made what `convert` would store, so that it gets evaluation's answer too.
+The rest, and a photo that `convert` changes by over a grey level as it turns it, is first made what
+`convert` would store, so that it gets evaluation's answer too.
 """
 
 from __future__ import annotations
@@ -52,7 +53,8 @@ class Intake:
         """Raises `Unreadable`."""
         header = images.opened(content, self._max_pixels)
         pixels = self._pixels(*header.size)
-        if header.format in _JPEGS and images.is_ordinary_jpeg(content):
+        is_kept = header.format in _JPEGS and not images.may_drift(header)
+        if is_kept and images.is_ordinary_jpeg(content):
             return Admitted(content, pixels)
         if header.format in _OTHERS_DECODED and not images.check(content, scale=self.scale).levels:
             return Admitted(content, pixels)

@@ -1,13 +1,17 @@
 import hashlib
 import json
 import os
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from input_pipeline import manifest
 from tests.tputrain.data.converting import class_folders, contents, records
 from tputrain.api.requests import Convert
+from tputrain.data import turning
 from tputrain.data.convert.steps import convert
 
 pytestmark = pytest.mark.any_stack
@@ -58,3 +62,20 @@ def test_a_folder_of_version_1_opens_and_is_whole(tmp_path):
     (data / "digests.bin").unlink()
     assert convert(source, str(data)).already_done
     assert manifest.read(str(data)).digests is None
+
+
+def test_turned_photos_are_known_by_their_sources_however_they_were_stored(tmp_path, monkeypatch):
+    source, (exif := Image.Exif())[0x0112] = tmp_path / "photos", 6
+    for path in Path(class_folders(source, a=5, b=5)).rglob("*.jpg"):
+        Image.open(path).save(path, exif=exif)
+    shutil.copy(source / "a/0.jpg", source / "b/copy.jpg")
+    old, new = tmp_path / "old", tmp_path / "new"
+    with monkeypatch.context() as patch:  # As earlier releases did.
+        patch.setattr(turning, "has_tables", lambda _: False)
+        before = convert(str(source), str(old))
+    assert convert(str(source), str(new)).duplicates == before.duplicates != []
+    assert digests(new) == digests(old)
+    assert {record.image[:2] for record in records(old).values()} == {b"\x89P"}
+    assert {record.image[:2] for record in records(new).values()} == {b"\xff\xd8"}
+    assert convert(str(source), str(old)).already_done
+    assert convert(str(source), str(old), Convert(extend=True)).already_done

@@ -2,13 +2,15 @@ import io
 import random
 import struct
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
 from tests.tputrain.data.converting import make, picture
-from tputrain.data import images
+from tputrain.data import images, turning
+from tputrain.serving.intake import Intake
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
@@ -52,13 +54,13 @@ def test_plain_files_keep_their_bytes():
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_orientation_is_applied_once_and_loses_nothing(file_format, orientation):
+def test_exif_orientation_is_applied_once(file_format, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     content = saved(RGB, file_format, exif=exif, lossless=True)
     upright = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
     assert upright.size == ((6, 8) if orientation > 4 else (8, 6))
-    np.testing.assert_array_equal(stored(content), upright)
+    assert np.abs(stored(content) - upright).mean() <= (file_format == "JPEG" and orientation > 1)
     assert (
         0x0112 not in Image.open(io.BytesIO(images.prepare(content).content)).getexif()
         or orientation == 1
@@ -102,7 +104,47 @@ def test_every_sample_format_is_within_two_grey_levels(real_data):
             layers = np.asarray(ImageOps.exif_transpose(image).convert("RGBA"), float)
         alpha = layers[..., 3:] / 255
         expected = layers[..., :3] * alpha + 255 * (1 - alpha)
-        assert np.abs(stored(content) - expected).mean() < 0.5, path
+        most = 1 if images.check(content).is_turned_jpeg else 0.5
+        assert np.abs(stored(content) - expected).mean() < most, path
+
+
+def sideways(size, orientation=6, mode="RGB", **options):
+    """A JPEG of smooth colours under a sensor's noise, and its upright pixels."""
+    noise = np.random.default_rng(1).integers(-9, 10, (*size[::-1], 3))
+    pixels = np.asarray(Image.fromarray(RGB // 2 + 64).resize(size)) + noise
+    (exif := Image.Exif())[0x0112] = orientation
+    photo = Image.fromarray(pixels.astype(np.uint8)).convert(mode)
+    content = saved(photo, "JPEG", exif=exif, **{"quality": 92, **options})
+    return content, np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(content))), float)
+
+
+@pytest.mark.parametrize("orientation", range(2, 9))
+@pytest.mark.parametrize("mode, subsampling", [("RGB", 0), ("RGB", 2), ("L", 0)])
+def test_a_turned_jpeg_keeps_its_size_and_its_picture(orientation, mode, subsampling):
+    content, upright = sideways((320, 240), orientation, mode, subsampling=subsampling)
+    prepared = images.prepare(content)
+    assert prepared.format == "JPEG" and len(prepared.content) <= 1.05 * len(content)
+    assert np.abs(Image.open(io.BytesIO(prepared.content)) - upright).mean() < 0.5
+
+
+@pytest.mark.parametrize("options", [{"quality": 50}, {"subsampling": 1}, {"quality": 100}])
+def test_a_small_jpeg_whose_blocks_shift_stays_within_a_grey_level(options):
+    content, upright = sideways((203, 157), **options)
+    assert images.check(content).format == "JPEG"
+    assert np.abs(stored(content) - upright).mean() < 1
+
+
+def test_a_large_jpeg_whose_blocks_shift_keeps_its_size_and_is_served_as_stored(monkeypatch):
+    monkeypatch.setattr(turning, "_LARGE_PIXELS", 1000)
+    description = {"image_size": 8, "preprocessing": "default"}
+    intake = Intake(SimpleNamespace(description=description))
+    content, upright = sideways((320, 236))
+    prepared = images.prepare(content).content
+    assert len(prepared) <= 1.05 * len(content) and np.abs(stored(content) - upright).mean() > 1
+    assert intake.admit(content).content == prepared
+    np.testing.assert_array_equal(images.upright(content), stored(content))
+    aligned, _ = sideways((320, 236), orientation=8)
+    assert intake.admit(aligned).content == aligned
 
 
 def test_shrinking_is_close_to_a_direct_resize():

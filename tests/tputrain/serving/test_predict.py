@@ -51,7 +51,7 @@ def test_what_the_export_decodes_is_passed_on_and_gets_converts_answer(model, ba
     files.append(encoded(image, "PNG", exif=exif))
     found = probabilities(model, files)
     assert batches == [files]
-    expected = probabilities(model, [images.prepare(file).content for file in files])
+    expected = probabilities(model, [encoded(images.upright(file), "PNG") for file in files])
     np.testing.assert_allclose(found, expected, atol=2e-5)
     assert np.abs(np.subtract(found[0], found[5])).max() > 2e-4  # So a missed turn would show.
 

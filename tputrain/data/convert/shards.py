@@ -68,11 +68,11 @@ def counts(splits: dict[str, list[Item]], num_shards: int | None, form: Form) ->
 
 
 def _stored_bytes(items: list[Item], form: Form) -> float:
-    """Exact for the files that are kept as they are, and from a sample for the rest."""
+    """By their own sizes for files that are kept or only turned, and by a sample for the rest."""
     if form.raw_shape:
         return len(items) * math.prod(form.raw_shape)
-    total: float = sum(item.num_bytes for item in items if item.image.unchanged)
-    if changed := [item for item in items if not item.image.unchanged]:
+    total: float = sum(item.num_bytes for item in items if item.image.keeps_size)
+    if changed := [item for item in items if not item.image.keeps_size]:
         pixels = [item.image.height * item.image.width for item in changed]
         sampled = sum(len(item.prepared(form.max_side).content) for item in changed[:_SAMPLE])
         total += sampled * sum(pixels) / sum(pixels[:_SAMPLE])

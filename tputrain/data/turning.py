@@ -1,0 +1,63 @@
+"""Stores a JPEG that EXIF turns as an upright JPEG, of about its own size.
+
+With the file's own quantisation tables, turned too, each 8 x 8 block gets its old coefficients
+back. That fails where a side that is mirrored is no multiple of 8, since the blocks then shift.
+"""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageChops, ImageStat, JpegImagePlugin
+
+Turn = Image.Transpose
+SWAPS_SIDES = {Turn.TRANSPOSE, Turn.TRANSVERSE, Turn.ROTATE_90, Turn.ROTATE_270}
+_MIRRORS_X = {Turn.FLIP_LEFT_RIGHT, Turn.ROTATE_180, Turn.TRANSVERSE, Turn.ROTATE_90}
+_MIRRORS_Y = {Turn.FLIP_TOP_BOTTOM, Turn.ROTATE_180, Turn.TRANSVERSE, Turn.ROTATE_270}
+_BLOCK = 8
+_MOST_ERROR = 0.9  # Grey levels, on average. A bicubic resize can add a little to it.
+_DIVISORS = (1, 2, 4, 8, 16, 255)  # Of the tables.
+_LARGE_PIXELS = 4_000_000
+
+
+def has_tables(image: Image.Image) -> bool:
+    """Whether `upright_jpeg` can take it."""
+    return (
+        isinstance(image, JpegImagePlugin.JpegImageFile)
+        and image.mode in ("RGB", "L")
+        and all(table in image.quantization for *_, table in image.layer)
+    )
+
+
+def may_drift(image: Image.Image, turn: Turn | None) -> bool:
+    """Whether `upright_jpeg` may be over a grey level away. Finer tables would make a large photo
+    whose blocks shift half as large again, so it keeps its own."""
+    sides = [image.width] * (turn in _MIRRORS_X) + [image.height] * (turn in _MIRRORS_Y)
+    is_large = image.width * image.height > _LARGE_PIXELS
+    return is_large and any(side % _BLOCK for side in sides) and has_tables(image)
+
+
+def upright_jpeg(image: Any, turn: Turn | None, num_bytes: int) -> bytes:
+    """`image` is a decoded JPEG file of `num_bytes`. If its own tables move it by a grey level, it
+    gets all of its colour, and then finer tables."""
+    upright = image.transpose(turn)
+    upright.info = {}
+    tables = np.reshape([image.quantization[table] for *_, table in image.layer], (-1, 8, 8))
+    tables = (tables.swapaxes(1, 2) if turn in SWAPS_SIDES else tables).reshape(-1, 64)
+
+    def saved(divisor: int, **options: Any) -> bytes:
+        stream = io.BytesIO()
+        upright.save(stream, "JPEG", qtables=(tables // divisor).clip(1, 255).tolist(), **options)
+        return stream.getvalue()
+
+    # To optimise, Pillow needs the file to fit in two bytes to a pixel.
+    fits = num_bytes < image.width * image.height
+    content = saved(1, subsampling=JpegImagePlugin.get_sampling(image), optimize=fits)
+    for divisor in () if may_drift(image, turn) else _DIVISORS:
+        difference = ImageChops.difference(upright, Image.open(io.BytesIO(content)))
+        if np.mean(ImageStat.Stat(difference).mean) <= _MOST_ERROR:
+            break
+        content = saved(divisor, subsampling="4:4:4")
+    return content
