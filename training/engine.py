@@ -44,6 +44,9 @@ class Engine(Protocol):
     def barrier(self) -> None:
         self.any_worker(False)
 
+    def close(self) -> None:
+        """Frees the training input, which may hold much of the host's memory."""
+
     def profile(self, folder: str) -> contextlib.AbstractContextManager:
         """Writes a trace of the block for TensorBoard."""
         return tf.profiler.experimental.Profile(folder)

@@ -37,6 +37,8 @@ class JaxEngine(Engine):
         # Tracing and compiling take long, so the programs are kept from one call to the next.
         self._trainer = functools.lru_cache(1)(self._make_trainer)
         self._scorer = functools.lru_cache(1)(self._make_scorer)
+        self._eval_dataset = functools.lru_cache(1)(self._make_eval_dataset)
+        self._input = loops.KeptIterator(lambda *start: iter(self._train_dataset(*start)))
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
         _keep_programs_in(storage.join(posixpath.dirname(checkpoint), "compilation_cache"))
@@ -55,10 +57,10 @@ class JaxEngine(Engine):
 
         step, length = checkpoints.step_of(checkpoint), config.runtime.iterations_per_loop
         room = jax_programs.steps_per_call(traced.hlo, self._steps_wanted(config))
-        dataset = self._train_dataset(config, step)
+        iterator = self._input.take(config, step)
         counts = (n for c in loops.lengths(step, until, length) for n in loops.lengths(0, c, room))
         # What `tf.data` knows of waiting is about the feed, which reads in bursts.
-        features, _ = spec = dataset.element_spec
+        features, _ = spec = iterator.element_spec
         starved_at = list(map(id, tf.nest.flatten(spec))).index(id(features["starved"]))
         flags = [self._on_every_replica(np.full(room, x, np.float32)) for x in (0, 1)]
 
@@ -73,9 +75,14 @@ class JaxEngine(Engine):
                 running = queued
 
         live_state = LiveState(state, read, lambda at: checkpoints.save(at, read(state.saved)))
-        with contextlib.closing(Feed(dataset, self._mesh, room, counts)) as feed:
+        with contextlib.closing(Feed(iterator, self._mesh, room, counts)) as feed:
             is_chief = self._device.is_chief
-            loops.run(config, checkpoint, until, loop, live_state, after_loop, is_chief)
+            step = loops.run(config, checkpoint, until, loop, live_state, after_loop, is_chief)
+        if step == until:  # Or the feed has read ahead.
+            self._input.keep(iterator, config, step)
+
+    def close(self) -> None:
+        self._input.close()
 
     def _make_trainer(self, config: Config) -> tuple[TrainState, tracing.Traced, Callable]:
         assert self._source.train is not None
@@ -91,8 +98,7 @@ class JaxEngine(Engine):
     def evaluate(
         self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
     ) -> metrics.Totals:
-        source = dataclasses.replace(self._source, eval=split)
-        dataset = eval_dataset(config, source, **self._place(config.eval.batch_size))
+        dataset = self._eval_dataset(config, split)
         spec = tf.data.DatasetSpec.from_value(dataset)
         variables, traced, program = self._scorer(config, split.num_examples, spec)
         checkpoints.restore(checkpoint, variables)
@@ -108,8 +114,12 @@ class JaxEngine(Engine):
                     yield tf.nest.pack_sequence_as(traced.results, [x[index] for x in found])
                 progress(count)
 
-        with contextlib.closing(Feed(dataset, self._mesh, room, [room] * calls)) as feed:
+        with contextlib.closing(Feed(iter(dataset), self._mesh, room, [room] * calls)) as feed:
             return metrics.merged(each_step(feed))
+
+    def _make_eval_dataset(self, config: Config, split: Split) -> tf.data.Dataset:
+        source = dataclasses.replace(self._source, eval=split)
+        return eval_dataset(config, source, **self._place(config.eval.batch_size))
 
     def _make_scorer(
         self, config: Config, num_examples: int, spec: tf.data.DatasetSpec

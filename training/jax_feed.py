@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -19,13 +19,12 @@ _CALLS_AHEAD = 2
 class Feed:
     """Gives the batches of one call after another, each with room for `room` steps.
 
-    At each step the host's devices take a batch in turn, as tf.distribute's replicas do.
+    At each step the host's devices take a batch in turn, as tf.distribute's replicas do. It reads
+    no further than `counts`, the calls' numbers of steps, ask for.
     """
 
-    def __init__(
-        self, dataset: tf.data.Dataset, mesh: Mesh, room: int, counts: Iterable[int]
-    ) -> None:
-        self._batches, self._mesh, self._room = iter(dataset), mesh, room
+    def __init__(self, batches: Iterator, mesh: Mesh, room: int, counts: Iterable[int]) -> None:
+        self._batches, self._mesh, self._room = batches, mesh, room
         self._counts = iter(counts)
         self._reader = ThreadPoolExecutor(1)
         self._copiers = ThreadPoolExecutor(len(mesh.local_devices))

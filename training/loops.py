@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import tensorflow as tf
 
@@ -20,6 +21,27 @@ def lengths(step: int, until: int, most: int) -> Iterator[int]:
         yield step - before
 
 
+class KeptIterator:
+    """The training input, which outlives a pause with its position, its buffers and its cache."""
+
+    def __init__(self, make: Callable[[Config, int], Any]) -> None:
+        """`make` gives a config's batches from a step on."""
+        self._make = make
+        self._paused: dict[tuple[Config, int], Iterator] = {}
+
+    def take(self, config: Config, step: int) -> Any:
+        batches = self._paused.get((config, step))
+        self.close()  # Before another is made: there is no room for two caches.
+        return self._make(config, step) if batches is None else batches
+
+    def keep(self, batches: Iterator, config: Config, step: int) -> None:
+        """`batches` have given those of all earlier steps, and no more."""
+        self._paused[config, step] = batches
+
+    def close(self) -> None:
+        self._paused.clear()
+
+
 def run(
     config: Config,
     checkpoint: str,
@@ -28,8 +50,9 @@ def run(
     live_state: LiveState,
     after_loop: AfterLoop,
     is_chief: bool,
-) -> None:
-    """`loop` takes a number of steps, from a state that `checkpoint` was restored to."""
+) -> int:
+    """`loop` takes a number of steps, from a state that `checkpoint` was restored to.
+    Returns the step reached."""
     step, runtime = checkpoints.step_of(checkpoint), config.runtime
     writer = tf.summary.create_noop_writer()
     if is_chief and not runtime.skip_host_call:
@@ -46,3 +69,4 @@ def run(
                 break
     finally:
         writer.close()
+    return step

@@ -28,20 +28,26 @@ class StrategyEngine(Engine):
         # Tracing and compiling take long, so the loops are kept from one call to the next.
         self._trainer = functools.lru_cache(1)(self._make_trainer)
         self._scorer = functools.lru_cache(1)(self._make_scorer)
+        self._eval_dataset = functools.lru_cache(1)(self._make_eval_dataset)
+        self._input = loops.KeptIterator(
+            lambda config, step: iter(distributed(device.strategy, config, source, step))
+        )
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
         state, loop = self._trainer(config)
         checkpoints.restore(checkpoint, state.saved)
-        step = checkpoints.step_of(checkpoint)
-        batches = iter(distributed(self._strategy, config, self._source, start_step=step))
+        batches = self._input.take(config, checkpoints.step_of(checkpoint))
         live_state = LiveState(state, _read, lambda prefix: checkpoints.save(prefix, state.saved))
 
         def run_loop(count: int) -> None:
             loop(batches, tf.constant(count))
 
-        loops.run(
-            config, checkpoint, until, run_loop, live_state, after_loop, self._device.is_chief
-        )
+        is_chief = self._device.is_chief
+        step = loops.run(config, checkpoint, until, run_loop, live_state, after_loop, is_chief)
+        self._input.keep(batches, config, step)
+
+    def close(self) -> None:
+        self._input.close()
 
     def _make_trainer(self, config: Config) -> tuple[TrainState, Callable]:
         assert self._source.train is not None
@@ -68,8 +74,7 @@ class StrategyEngine(Engine):
     ) -> metrics.Totals:
         variables, loop = self._scorer(config, split)
         checkpoints.restore(checkpoint, variables)
-        source = dataclasses.replace(self._source, eval=split)
-        batches = iter(distributed(self._strategy, config, source))
+        batches = iter(self._eval_dataset(config, split))
         steps = eval_steps(config, split, self._device.hosts)
 
         def each_loop() -> Iterator[metrics.Totals]:
@@ -78,6 +83,9 @@ class StrategyEngine(Engine):
                 progress(count)
 
         return metrics.merged(each_loop())
+
+    def _make_eval_dataset(self, config: Config, split: Split) -> tf.distribute.DistributedDataset:
+        return distributed(self._strategy, config, dataclasses.replace(self._source, eval=split))
 
     def _make_scorer(self, config: Config, split: Split) -> tuple[dict[str, tf.Variable], Callable]:
         strategy = self._strategy

@@ -1,6 +1,8 @@
 """`train` and `eval`, on every engine."""
 
 import dataclasses
+import importlib
+import itertools
 import json
 import os
 import shutil
@@ -10,14 +12,14 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score
 
-from hparams import overrides
+from hparams import Config, overrides
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
 from input_pipeline.preprocessing import for_evaluation
 from tests import shards
 from tests.conftest import HAS_ESTIMATOR, finish, start, tputrain
 from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
-from training import average_precision, initial
+from training import average_precision, initial, loops
 from training.runs import Run
 
 
@@ -71,6 +73,37 @@ def test_stages_resume_anywhere_and_histograms_and_profiles_are_written(shapes, 
     for tag in ("weights/conv2/kernel", "gradients/conv2/kernel", "kernels/conv1/kernel"):
         assert tags[tag] == [10, 20]
     assert list(tmp_path.glob("whole/plugins/profile/*/*.xplane.pb"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["strategy", pytest.param("jax", marks=pytest.mark.jax)])
+def test_pauses_keep_the_input_and_change_no_update(shapes, tmp_path, name, monkeypatch):
+    starts, feed = [], importlib.import_module("input_pipeline.input_fn")
+
+    def train_dataset(*arguments, start_step, made=feed.train_dataset, **place):
+        starts.append(start_step)
+        return made(*arguments, start_step=start_step, **place)
+
+    monkeypatch.setattr(feed, "train_dataset", train_dataset)
+    if name == "jax":
+        monkeypatch.setattr("training.jax_engine.train_dataset", train_dataset)
+    hparams = f"{BUSY},data.cache=false,runtime.iterations_per_loop=2,train.max_steps=13"
+    assert train(shapes, tmp_path / "paused", f"{hparams},eval.every_steps=3", engine=name).json
+    assert set(starts) == {0}
+    assert events(tmp_path / "paused/eval")["eval/acc_top1"] == [3, 6, 9, 12, 13]
+    assert train(shapes, tmp_path / "whole", hparams, engine=name).json
+    assert_same(checkpoint(tmp_path / "paused", 13), checkpoint(tmp_path / "whole", 13))
+
+
+def test_the_input_is_kept_only_for_its_config_and_its_step():
+    kept = loops.KeptIterator(lambda config, step: itertools.count(step))
+    config, other = Config(), overrides.apply(Config(), {"train.isize": 64})
+    for taken, step, is_kept in ((config, 1, True), (config, 5, False), (other, 1, False)):
+        first = kept.take(config, 0)
+        assert next(first) == 0
+        kept.keep(first, config, 1)
+        second = kept.take(taken, step)
+        assert (second is first, next(second)) == (is_kept, step)
 
 
 def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, engine, monkeypatch):
