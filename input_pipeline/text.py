@@ -7,8 +7,6 @@ import logging
 import re
 from collections.abc import Iterable
 
-from bs4.dammit import UnicodeDammit
-
 from hparams.errors import UserError
 from tpu_utils import storage
 
@@ -57,6 +55,8 @@ def codec(encoding: str) -> str:
 def _decode(content: bytes, origin: str, encoding: str | None, usual: str = "windows-1252") -> str:
     if not content:
         return ""
+    from bs4.dammit import UnicodeDammit  # A tenth of a second, which most commands are spared.
+
     # UTF-8 goes first, since a codec of one byte to a letter would garble it without complaint.
     # But plain ASCII may be a codec that is built of it, such as ISO-2022-JP.
     stated = codec(encoding) if encoding else usual

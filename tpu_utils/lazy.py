@@ -13,15 +13,20 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 
-class _TensorFlow:
+class LazyModule:
+    """Stands in for a module, and imports it when one of its names is first used."""
+
+    def __init__(self, module: str) -> None:
+        self.__module = module
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(importlib.import_module("tensorflow"), name)
+        return getattr(importlib.import_module(self.__module), name)
 
 
 if TYPE_CHECKING:
     import tensorflow as tf
 else:
-    tf = _TensorFlow()
+    tf = LazyModule("tensorflow")
 
 
 def import_tensorflow() -> None:

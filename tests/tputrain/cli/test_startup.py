@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.conftest import ROOT
+from tests.tputrain.data.converting import class_folders
 
 pytestmark = pytest.mark.any_stack
 
@@ -69,3 +70,15 @@ def test_preflight_fails_for_a_missing_folder_without_tensorflow(tmp_path):
         ["preflight --data_dir=missing --tpu_type=v4-8"], tmp_path
     ).values()
     assert code and not is_loaded
+
+
+def test_a_local_conversion_needs_no_tensorflow(tmp_path):
+    class_folders(tmp_path / "photos", a=5, b=5)
+    (tmp_path / "labels.csv").write_text("".join(f"a/{i}.jpg,{i % 2}\n" for i in range(5)))
+    lines = [
+        "convert --input=photos --data_dir=data",
+        "convert --input=photos --data_dir=data --extend",
+        "convert --input=photos --data_dir=labelled --labels=labels.csv",
+    ]
+    for line, (code, message, is_loaded) in outcomes(lines, tmp_path).items():
+        assert (code, is_loaded) == (0, False), (line, message)

@@ -10,14 +10,18 @@ import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
-
-import requests
-import urllib3
 
 from hparams.errors import Failure, Interrupted, UserError
 from tpu_utils import claim, progress, storage
+from tpu_utils.lazy import LazyModule
+
+if TYPE_CHECKING:
+    import requests
+    import urllib3
+else:
+    requests, urllib3 = LazyModule("requests"), LazyModule("urllib3")
 
 MAX_BYTES = 256 * 2**30
 
@@ -26,7 +30,6 @@ _CHUNK = 2**16
 _TIMEOUT_SECONDS = 60
 _PAUSES = (1, 2, 4, 8)  # In seconds, between tries that get no further.
 _ALGORITHMS = {hashlib.new(x).digest_size * 2: x for x in ("md5", "sha1", "sha256", "sha512")}
-_BROKEN = (requests.ConnectionError, requests.Timeout, urllib3.exceptions.HTTPError)
 
 
 class _Checksum(NamedTuple):
@@ -99,7 +102,12 @@ class _Download:
             try:
                 self._try()
                 return
-            except (*_BROKEN, _TryAgain) as error:
+            except (
+                requests.ConnectionError,
+                requests.Timeout,
+                urllib3.exceptions.HTTPError,
+                _TryAgain,
+            ) as error:
                 failures = 0 if self._size > furthest else failures + 1
                 furthest = max(furthest, self._size)
                 is_refusal = isinstance(error, requests.ConnectionError) and not furthest

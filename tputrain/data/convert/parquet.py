@@ -10,20 +10,24 @@ import posixpath
 import re
 from collections.abc import Iterator
 from types import SimpleNamespace
-from typing import Any
-
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
+from typing import TYPE_CHECKING, Any
 
 from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import split_named
 from tpu_utils import progress
+from tpu_utils.lazy import LazyModule
 from tputrain.api.fields import each
 from tputrain.data.convert import advice, archives, embedded, json_text, precedence, rows, table
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+else:
+    pa, pc, pq = map(LazyModule, ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
 
 SUFFIX = ".parquet"
 _VALUE_BYTES = 256  # What each value is taken to need in memory, beside its content.
