@@ -87,6 +87,11 @@ class EvalConfig:
     batch_size: int = key(8, "Rounded up to a multiple of the cores.", within=POSITIVE)
     isize: int = key(224, "Image size for evaluation and serving.", within=SIZE)
     split: str | None = key(None, "The split to score; unset means validation, else test.")
+    tta: bool = key(
+        False,
+        "Test-time augmentation, for `eval` and `export`: average the logits of each image and of "
+        "its mirror image.",
+    )
     every_steps: int | None = key(
         None,
         "Steps between evaluations in `train`; 0 is never. Unset means whole epochs, "

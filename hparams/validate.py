@@ -29,6 +29,11 @@ _TUNING_KEYS = (
 def checked(config: Config, facts: Facts, user: Overrides) -> Config:
     """`config`, fitted to the data and the cores. Raises for a mistake, and warns of idle keys."""
     check_training(config, facts.replicas)
+    if config.eval.tta:
+        raise UserError(
+            "A run keeps its scores without eval.tta. Leave it out, and afterwards give --tta to "
+            "`tputrain eval` or `tputrain export`."
+        )
     for mistake in _misfits(config, facts):
         raise UserError(mistake)
     check_batch(config, "train", facts.replicas)

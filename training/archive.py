@@ -27,6 +27,7 @@ def basis(config: Config, source: Source) -> str:
     # Only where they are set, so that the digests that runs have stored still match.
     view = ["whole"] if data.whole_image else []
     view += [data.interpolation] if data.interpolation != DataConfig.interpolation else []
+    view += ["tta"] if config.eval.tta else []
     parts = (
         digests.fingerprint(source, source.eval),
         (config.eval.isize, config.preprocessing, data.crop_pct, data.pixel_range, *view),

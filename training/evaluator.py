@@ -83,7 +83,7 @@ class Evaluator:
         return {
             "step": step,
             "split": split.name,
-            "weights": config.scored_weights,
+            **metrics.scored_how(config),
             **metrics.scores(totals, self.source.class_names, knows_seen),
         }
 

@@ -23,6 +23,11 @@ def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
         trains = name.startswith("train.") and name != "train.ema_decay"
         if trains and value != overrides.get(saved.config, name):
             _log.warning("%s has no effect: nothing is being trained.", name)
+    if config.eval.tta and not config.data.flip:
+        _log.warning(
+            "The run has data.flip off, so --tta shows the model mirror images that it never saw, "
+            "and may lower its accuracy."
+        )
     validate.check_settings(config, {k: v for k, v in user.items() if not k.startswith("train.")})
     return config
 

@@ -35,7 +35,20 @@ _UNSEEN = "unseen/"  # The same totals, without the images that the model was tr
 def forward(config: Config, model: keras.Model, images: tf.Tensor) -> Any:
     """The model on uint8 images, as evaluation and serving both run it."""
     pixels = normalize(tf.cast(images, tf.float32), config.model.normalization)
-    return model(pixels, training=False)
+    if not config.eval.tta:
+        return model(pixels, training=False)
+    # In one batch, so that an export holds the network once.
+    both = model(tf.concat([pixels, tf.reverse(pixels, [2])], 0), training=False)
+    return tf.nest.map_structure(_mean_of_halves, both)
+
+
+def _mean_of_halves(values: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(tf.reshape(values, [2, -1, values.shape[-1]]), 0)
+
+
+def scored_how(config: Config) -> Scores:
+    """What a checkpoint's scores say of how its answers came about."""
+    return {"weights": config.scored_weights} | ({"tta": True} if config.eval.tta else {})
 
 
 @tf.autograph.experimental.do_not_convert

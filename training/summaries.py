@@ -25,10 +25,11 @@ def write_readings(config: Config, step: tf.Tensor | int, readings: tf.Tensor) -
 
 def write_scores(folder: str, scores: Mapping[str, Any]) -> None:
     writer = tf.summary.create_file_writer(folder)
+    group = "eval_tta" if scores.get("tta") else "eval"
     with writer.as_default():
         for name, value in scores.items():
             if isinstance(value, float):
-                tf.summary.scalar(f"eval/{name}", value, scores["step"])
+                tf.summary.scalar(f"{group}/{name}", value, scores["step"])
     writer.close()
 
 

@@ -17,7 +17,7 @@ from training.runs import Run, Saved
 _log = logging.getLogger(__name__)
 # An export has made these choices, and is scored on this machine.
 _NOT_FOR_EXPORTS = ["checkpoint", "model_name", "init_from", "image_size", "whole_image", "epochs"]
-_NOT_FOR_EXPORTS += ["batch_size", "engine", "use_tpu", "tpu"]
+_NOT_FOR_EXPORTS += ["batch_size", "engine", "use_tpu", "tpu", "tta"]
 
 
 def run(request: Evaluate) -> Scores:

@@ -17,6 +17,7 @@ _KEYS = {
     "model_name": "model.model_name",
     "init_from": "train.ft_init_ckpt",
     "split": "eval.split",
+    "tta": "eval.tta",
     "epochs": "train.epochs",
     "batch_size": "train.batch_size",
     "image_size": "eval.isize",

@@ -7,6 +7,7 @@ _SCORES = {"top-1": "acc_top1", "global AP": "global_ap", "mean AP": "mean_ap"}
 
 def describe(exported: Exported) -> str:
     what = f" (embeddings of {exported.embedding_size} numbers)" * bool(exported.embedding_size)
+    what += ", with test-time augmentation" * bool(exported.tta)
     lines = [*_fitted(exported.fitted), ""] if exported.fitted else []
     lines += [*_quantized(exported.quantization), ""] if exported.quantization else []
     return "\n".join([*lines, f"Exported to {exported.export_path}{what}"])

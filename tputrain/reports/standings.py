@@ -11,7 +11,7 @@ from hparams.overrides import Overrides
 from input_pipeline.sources import digests
 from tpu_utils import checkpoints
 from tputrain.reports import answers, intervals
-from training import archive, diagnosis, inference
+from training import archive, diagnosis, inference, metrics
 from training.metrics import Scores
 from training.runs import Run
 
@@ -57,7 +57,7 @@ def score(name: str, run: Run, user: Overrides, which: str | int, limit: int | N
     scores = {
         "step": checkpoints.step_of(prefix),
         "split": source.eval.name,
-        "weights": config.scored_weights,
+        **metrics.scored_how(config),
         **answers.collect(run, config, source, prefix, limit).scores,
     }
     diagnosis.warn(run, config, source, prefix, scores)

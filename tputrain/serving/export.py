@@ -67,10 +67,7 @@ def from_run(
     own = inference.for_inference(run, run.read(), settings)
     config = _named(own, user.get("data.class_names") or own.data.class_names)
     prefix = run.checkpoint(which)
-    origin = {
-        "step": checkpoints.step_of(prefix),
-        "weights": config.scored_weights,
-    }
+    origin = {"step": checkpoints.step_of(prefix), "weights": config.scored_weights}
     _log.info("Exporting the %(weights)s weights of step %(step)d.", origin)
     return _export(
         config, prefix, origin, destination, Samples(own, run, checkpoints.step_of(prefix))
@@ -137,6 +134,8 @@ def _export(
     served = ServingModel(config, restored_model(config, prefix))
     if answers.is_backbone(config):
         origin = {**origin, "embedding_size": served.with_embeddings.outputs[1].shape[-1]}
+    if config.eval.tta:
+        origin = {**origin, "tta": True}
     if samples and wanted.to_fit:
         head, figures["fitted"] = wanted.fit(config, _network(served, file_format, images), samples)
         served = dataclasses.replace(served, head=head)

@@ -77,11 +77,9 @@ def _outputs(served: ServingModel, pixels: Any) -> list[Any]:
     head, both = served.head, served.with_embeddings
     if answers.is_backbone(served.config):
         backbone = keras.Model(both.inputs[0], both.outputs[1], name=both.name)
-        return [
-            layers.Activation("linear", name=EMBED)(cloning.with_stock_layers(backbone)(pixels))
-        ]
-    model = served.model if head.centroids is None else both
-    logits, *embeddings = tf.nest.flatten(cloning.with_stock_layers(model)(pixels))
+        return [layers.Activation("linear", name=EMBED)(_network(served, backbone)(pixels))]
+    model = both if head.centroids is not None or served.config.eval.tta else served.model
+    logits, *embeddings = tf.nest.flatten(_network(served, model)(pixels))
     if head.temperature:
         logits = layers.Rescaling(1 / head.temperature)(logits)
     activation = "sigmoid" if losses.uses_sigmoid(served.config) else "softmax"
@@ -98,6 +96,19 @@ def _outputs(served: ServingModel, pixels: Any) -> list[Any]:
         distance = layers.Rescaling(-1.0, 1.0, name="distance")(nearest)
         found += [_above(distance, head.max_distance, "unknown"), distance]
     return found
+
+
+def _network(served: ServingModel, model: keras.Model) -> keras.Model:
+    """`metrics.forward`, from normalised pixels on."""
+    stock, size = cloning.with_stock_layers(model), served.config.eval.isize
+    if not served.config.eval.tta:
+        return stock
+    # Keras has no layer that mirrors at inference, but a matrix can reverse the last axis.
+    pixels, swap = keras.Input((size, size, 3)), (1, 3, 2)
+    mirrored = layers.Permute(swap)(_times(layers.Permute(swap)(pixels), np.eye(size)[::-1]))
+    pairs = zip(*(tf.nest.flatten(stock(each)) for each in (pixels, mirrored)), strict=True)
+    means = [layers.Average()(list(pair)) for pair in pairs]
+    return keras.Model(pixels, means if len(means) > 1 else means[0])
 
 
 def _times(values: Any, matrix: np.ndarray) -> Any:

@@ -69,6 +69,7 @@ def origin(runtime: Runtime) -> dict[str, Any]:
     return {
         "step": description.get("step", 0),
         "weights": description.get("weights", "raw"),
+        "tta": description.get("tta"),
         "export_path": runtime.folder,
         "export_format": runtime.file_format,
         "fitted_on": description.get("fitted_on"),

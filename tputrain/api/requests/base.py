@@ -82,6 +82,10 @@ class OfCheckpoint(OfRun):
     checkpoint: str | int = flag("last", "last, best, or a step.")
 
 
+class Augmentable(Request):
+    tta: bool = flag(False, "Test-time augmentation: average over each image and its mirror image.")
+
+
 class Exporting(Request):
     export_dir: StrPath = flag("", "Folder for exports; each gets a numbered folder in it.")
     export_format: str = flag(

@@ -5,6 +5,7 @@ from typing import Any
 
 from tputrain.api.fields import StrPath, flag
 from tputrain.api.requests.base import (
+    Augmentable,
     Exporting,
     OfCheckpoint,
     OfRun,
@@ -66,7 +67,7 @@ class Train(_Watching, OnDevice, Exporting, Recipe, OfRun):
     Run it again with the same --model_dir to go on."""
 
 
-class Evaluate(_Watching, OnDevice, Recipe, OfCheckpoint):
+class Evaluate(_Watching, OnDevice, Augmentable, Recipe, OfCheckpoint):
     """Score a checkpoint or an export on every example of a split, or follow a running job."""
 
     split: str | None = flag(None, _SPLIT)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tputrain.api.fields import StrPath, flag
 from tputrain.api.requests.base import (
+    Augmentable,
     Exporting,
     OfCheckpoint,
     OnEngine,
@@ -16,7 +17,7 @@ from tputrain.api.requests.base import (
 _IMAGES = "Files or folders; in Python also files' bytes, Pillow images and arrays."
 
 
-class Export(OnEngine, ReadsText, Exporting, OfCheckpoint):
+class Export(OnEngine, ReadsText, Augmentable, Exporting, OfCheckpoint):
     """Write a run's checkpoint, or published weights, as a new version for serving."""
 
     init_from: StrPath | None = flag(None, "Weights to serve as they are, in place of --model_dir.")

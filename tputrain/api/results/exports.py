@@ -47,3 +47,4 @@ class Exported(Result):
     embedding_size: int | None = None  # Of a backbone, whose export gives no classes.
     fitted: Fitted | None = None
     quantization: Quantization | None = None
+    tta: bool | None = None  # True with test-time augmentation.

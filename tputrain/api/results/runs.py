@@ -50,6 +50,7 @@ class Scores(Metrics):
     export_format: str | None = None
     fitted_on: FittedOn | None = None
     num_unknown: int | None = None
+    tta: bool | None = None  # True with test-time augmentation, for a checkpoint or an export.
 
 
 class TrainedRun(Result):
