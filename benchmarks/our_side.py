@@ -98,7 +98,7 @@ def _steps(config: Config, batches: Iterator[Batch]) -> turns.Turn:
     from training.state import TrainState
     from training.step import train_step
 
-    state = TrainState(config)
+    state = TrainState(config, on_cpu=True)
     step = tf.function(
         lambda batch: train_step(config, _CIFAR.num_images, state, Replica(), batch),
         autograph=False,

@@ -32,20 +32,15 @@ def input_cost(setting: Conditions) -> Summary:
 
 
 def training(setting: Conditions) -> Summary:
-    """Training steps on the CPU, against timm's."""
+    """Training steps on the CPU, against timm's in channels-last."""
     commands = {}
     for model in workloads.MODELS:
         commands[f"{model}, tputrain"] = _ours(setting, "training", model, setting.photos)
         commands |= timms(setting, f"{model}, timm", "training", model)
     results, findings = turns.compete(commands, setting.rounds), []
     for model in workloads.MODELS if setting.timm_python else ():
-        pair = results, f"{model}, tputrain", f"{model}, timm", SPEED
-        findings += [
-            Measurement(f"{model}, our speed over timm's", ratio(*pair), least=1.1),
-            Measurement(
-                f"{model}, over timm's channels last", ratio(*pair, workloads.CHANNELS_LAST)
-            ),
-        ]
+        value = ratio(results, f"{model}, tputrain", f"{model}, timm", SPEED)
+        findings.append(Measurement(f"{model}, our speed over timm's", value, least=1.1))
     return Summary(results, findings)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Callable
 
 import timm
 import torch
@@ -41,15 +40,8 @@ def loader(photos: str) -> turns.Turn:
 
 
 def training(name: str) -> turns.Turn:
-    """In timm's default layout, and then as with its --channels-last."""
-    default, last = _step(name, torch.contiguous_format), _step(name, torch.channels_last)
-    return lambda: {
-        **turns.timed(default, TRAIN_BATCH),
-        workloads.CHANNELS_LAST: turns.timed(last, TRAIN_BATCH)[turns.SPEED],
-    }
-
-
-def _step(name: str, layout: torch.memory_format) -> Callable[[], None]:
+    """As with timm's --channels-last, its fastest form on a CPU."""
+    layout = torch.channels_last
     # Our EfficientNet has dropout and stochastic depth by default; our ResNet has neither.
     drops = {"drop_rate": 0.2, "drop_path_rate": 0.2} if name.startswith("efficientnet") else {}
     model = timm.create_model(workloads.MODELS[name], num_classes=workloads.CLASSES, **drops)
@@ -63,7 +55,7 @@ def _step(name: str, layout: torch.memory_format) -> Callable[[], None]:
         torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1).backward()
         optimizer.step()
 
-    return step
+    return lambda: turns.timed(step, TRAIN_BATCH)
 
 
 def serving(photos: str) -> turns.Turn:

@@ -13,7 +13,6 @@ INPUT_SIZE, INPUT_BATCH, LAYERS, MAGNITUDE, MIXING_ALPHA = 224, 64, 2, 15, 0.2
 # Training, with SGD. Our names for the models, and timm's.
 MODELS = {"resnet18": "resnet18", "efficientnetv2-b0": "tf_efficientnetv2_b0"}
 TRAIN_SIZE, TRAIN_BATCH, CLASSES = 128, 32, 1000
-CHANNELS_LAST = "channels_last_images_per_second"  # A second figure of timm's.
 SERVED_MODEL, SERVED_SIZE, SERVED_BATCH = "resnet18", 224, 32
 SERVED_WEIGHTS, BARE_BATCHES = "hf://timm/resnet18.a1_in1k", (4, 8, 16, 32)
 

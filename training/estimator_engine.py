@@ -72,6 +72,7 @@ class EstimatorEngine(Engine):
             "source": self._source,
             "start_step": hook.start,
             "summary_dir": folder,
+            "on_cpu": self._device.kind == "cpu",
             "on_state": lambda state: hook.attach(state),  # Params are deep-copied; lambdas aren't.
         }
         try:

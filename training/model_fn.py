@@ -51,7 +51,7 @@ def _train(config: Config, batch: Batch, params: Params) -> Any:
     assert source.train is not None
     num_images = source.train.num_examples
     with tf.init_scope():
-        state = TrainState(config, v1.train.get_global_step())
+        state = TrainState(config, v1.train.get_global_step(), params.get("on_cpu", False))
     if "on_state" in params:
         params["on_state"](state)
     cores = params["context"].num_replicas if params["use_tpu"] else 1

@@ -11,7 +11,7 @@ import tensorflow as tf
 from hparams import Config, architectures
 from hparams.config import TrainConfig
 from hparams.errors import UserError
-from models import build_model, registry
+from models import build_model, cpu_layers, registry
 from models.parts import CLASSIFIER_KERNEL
 from tpu_utils import checkpoints
 from tpu_utils.checkpoints import AVERAGE, STEP
@@ -25,11 +25,17 @@ READINGS = (
 
 
 class TrainState:
-    """Make it where its variables belong: in a strategy's scope, or under `tf.init_scope`."""
+    """Make it where its variables belong: in a strategy's scope, or under `tf.init_scope`.
 
-    def __init__(self, config: Config, step: tf.Variable | None = None) -> None:
+    `on_cpu` says that TensorFlow's own CPU kernels will run the step.
+    """
+
+    def __init__(
+        self, config: Config, step: tf.Variable | None = None, on_cpu: bool = False
+    ) -> None:
         train = config.train
         self.model = model_for(config, config.train_size)
+        self.forward = cpu_layers.for_cpu(self.model) if on_cpu else self.model
         self.step = _variable(tf.constant(0, tf.int64)) if step is None else step
         self.weights = registry.variables(self.model)
         self.trained = _trained(self.model, train.varsexp)

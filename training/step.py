@@ -89,7 +89,7 @@ def _forward_and_back(
     variables = list(state.trained.values())
     with tf.GradientTape(watch_accessed_variables=False) as tape, context.entered(inner):
         tape.watch(variables)
-        logits = state.model(images, training=True)
+        logits = state.forward(images, training=True)
         smoothing = config.train.label_smoothing
         terms = [w * losses.per_example(config, logits, t, smoothing) for t, w in targets]
         loss = tf.reduce_mean(tf.add_n(terms))

@@ -53,7 +53,7 @@ class StrategyEngine(Engine):
         assert self._source.train is not None
         num_images = self._source.train.num_examples
         with self._strategy.scope():
-            state = TrainState(config)
+            state = TrainState(config, on_cpu=self._device.kind == "cpu")
 
         def step(batch: Batch) -> None:
             if self._device.kind == "tpu":
