@@ -31,6 +31,7 @@ _USER_MODEL = str(Path(__file__).with_name("user_model.py"))
 _OPTIONS = {
     "toy": "train.optimizer=sgd,model.bn_type=gn,data.multiclass=true,runtime.histogram_steps=5",
     "resnet9": f"train.optimizer=nesterov,{_MIXING},train.grad_accum_steps=2,train.ema_decay=0.99",
+    "airbench": "train.optimizer=muon",
     "resnet18": "train.optimizer=lars,model.data_format=channels_first,train.lr_sched=step",
     "efficientnetv2-b0": "train.optimizer=rmsprop,train.ema_decay=0.99,train.lr_sched=exponential",
     "mobilenet": "train.optimizer=adamw,train.gclip=1,data.cutmix_alpha=1,train.loss_type=sigmoid",

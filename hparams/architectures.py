@@ -206,8 +206,8 @@ FAMILIES = {
         {"resnet9": {**_SMALL, "model.act_fn": "silu"}}, f"{_CONVOLUTIONAL} width_coefficient"
     ),
     "airbench": Family(
-        {"airbench": {**_SMALL, "model.act_fn": "gelu", "model.widths": (48, 128, 128)}},
-        f"{_CONVOLUTIONAL} widths",
+        {"airbench": {**_SMALL, "model.act_fn": "gelu", "model.widths": (32, 128, 128)}},
+        f"{_CONVOLUTIONAL} widths width_coefficient",
     ),
     "toy": Family({"toy": _SMALL}, _CONVOLUTIONAL),
     "custom": Family({}, _BATCH_NORM),  # A user's Python file.

@@ -41,13 +41,15 @@ _OPTIMIZERS = {
     "adam": (2e-3, 1e-5),
     "adamw": (2e-3, 0.05),
     "lars": (1.0, 1e-4),
-    "muon": (0.07, 0.0),
 }
+# Muon's rate is a step's size relative to the kernel. Steps add up as a random walk's do, so its
+# peak is this over the root of their number.
+_MUON_DISTANCE, _HIGHEST_MUON_PEAK = 2.4, 0.2
 
 
 def model_name(facts: Facts) -> str:
     if facts.image_side <= _SMALL_SIDE:
-        return "resnet9"
+        return "airbench"
     large_job = facts.device == "tpu" and facts.num_images >= 500_000
     return "efficientnetv2-s" if large_job else "efficientnetv2-b0"
 
@@ -60,7 +62,8 @@ def is_pretrained(config: Config) -> bool:
 def recipe(base: Config, facts: Facts, user: Overrides) -> Overrides:
     """`base` holds the defaults of the model, and of the weights that it starts from."""
     chosen: dict[str, Any] = {"data.whole_image": False} if user.keys() & _CROP_KEYS else {}
-    for choose in (_start, _sizes, _length, _optimizer, _regularisation, _loop, _probe_alone):
+    steps = _start, _sizes, _length, _optimizer, _schedule, _regularisation, _airbench
+    for choose in (*steps, _loop, _probe_alone):
         chosen |= choose(overrides.apply(base, chosen, user), facts)
     if "train.ema_decay" not in user:
         chosen |= _average(overrides.apply(base, chosen, user), facts)
@@ -116,19 +119,38 @@ def _length(config: Config, facts: Facts) -> Overrides:
 
 
 def _optimizer(config: Config, facts: Facts) -> Overrides:
-    small = config.preprocessing == "small" and not config.train.ft_init_ckpt
+    if _is_airbench_from_scratch(config):
+        return {"train.optimizer": "muon"}
+    return {"train.optimizer": "nesterov" if _is_small_from_scratch(config) else "adamw"}
+
+
+def _schedule(config: Config, facts: Facts) -> Overrides:
+    small, is_muon = _is_small_from_scratch(config), config.train.optimizer == "muon"
+    warmup_share = 0 if small and is_muon else 0.2 if small else 0.1
     return {
-        "train.optimizer": "nesterov" if small else "adamw",
         "train.lr_sched": "linear" if small else "cosine",
-        "train.lr_warmup_epoch": min(5.0, round(config.train.epochs * (0.2 if small else 0.1), 4)),
+        "train.lr_warmup_epoch": min(5.0, round(config.train.epochs * warmup_share, 4)),
         "train.lr_decay_after_warmup": True,
         "train.loss_type": "custom" if config.data.multiclass else None,
     }
 
 
+def _is_small_from_scratch(config: Config) -> bool:
+    return config.preprocessing == "small" and not config.train.ft_init_ckpt
+
+
+def _is_airbench_from_scratch(config: Config) -> bool:
+    return config.model.model_name == "airbench" and not config.train.ft_init_ckpt
+
+
 def _regularisation(config: Config, facts: Facts) -> Overrides:
     train = config.train
-    rate, decay = _OPTIMIZERS[train.optimizer]
+    steps = max(1, config.total_steps(facts.num_images))
+    if train.optimizer == "muon":
+        peak = min(_HIGHEST_MUON_PEAK, _MUON_DISTANCE / steps**0.5)
+        rate, decay = peak * BASE_BATCH_SIZE / train.batch_size, 0.0
+    else:
+        rate, decay = _OPTIMIZERS[train.optimizer]
     is_adam = train.optimizer.startswith("adam")
     layer_decay = 1.0
     if train.ft_init_ckpt:
@@ -139,7 +161,6 @@ def _regularisation(config: Config, facts: Facts) -> Overrides:
         rate = peak * BASE_BATCH_SIZE / train.batch_size if is_adam else rate / 10
     elif is_adam:  # Adam's rate grows with the root of the batch.
         rate *= (BASE_BATCH_SIZE / train.batch_size) ** 0.5
-    steps = max(1, config.total_steps(facts.num_images))
     long_run = train.epochs >= 30
     return {
         "train.lr_base": float(f"{rate:.3g}"),
@@ -155,6 +176,12 @@ def _regularisation(config: Config, facts: Facts) -> Overrides:
         "data.mixup_alpha": 0.2 if train.epochs >= 100 else 0,
         "data.cutmix_alpha": 0.2 if train.epochs >= 100 else 0,
     }
+
+
+def _airbench(config: Config, facts: Facts) -> Overrides:
+    if not _is_airbench_from_scratch(config):
+        return {}
+    return {"train.label_smoothing": 0.2, "data.flip_order": "alternating"}
 
 
 def _average(config: Config, facts: Facts) -> Overrides:

@@ -60,7 +60,7 @@ SIZES: dict[str, tuple[float, float]] = {
     "convnext-large": (198, 34.4),
     "mobilenet": (4.25, 0.569),
     "nasnetmobile": (5.33, 0.564),
-    "airbench": (0.658, 0.0432),
+    "airbench": (0.626, 0.0298),
     "resnet9": (1.12, 0.0539),
     "toy": (0.0185, 0.000145),
 }

@@ -62,7 +62,7 @@ class ModelConfig:
     growth_rate: int = key(32, "Channels that a DenseNet layer adds.", within=_WIDTH)
     bottleneck: bool = key(True, "Whether a DenseNet layer starts with a 1x1 convolution.")
     widths: tuple[int, ...] | None = key(
-        None, "Channels of each ConvNeXt stage, or of a ViT.", within=_WIDTH
+        None, "Channels of each stage of ConvNeXt or airbench, or of a ViT.", within=_WIDTH
     )
     depths: tuple[int, ...] | None = key(
         None, "Blocks of each ConvNeXt stage, or of a ViT.", within="(0, 1000]"

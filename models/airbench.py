@@ -6,6 +6,7 @@ from typing import Any
 
 from keras import layers
 
+from hparams.errors import UserError
 from models.initializers import Dirac, Whitening
 from models.parts import SMALL, Parts, Tensor
 
@@ -14,11 +15,14 @@ _PATCH = 2
 
 
 def airbench(parts: Parts, x: Tensor) -> Tensor:
+    if not parts.config.widths:
+        raise UserError("airbench needs a number for each stage in model.widths, as 32|128|128.")
     filters = 2 * _PATCH**2 * parts.width(x)
     x = _conv(parts, x, "whitening", filters, _PATCH, Whitening(), trainable=False)
     x = parts.act(x)
-    for stage, width in enumerate(parts.config.widths or (), start=1):
+    for stage, width in enumerate(parts.config.widths, start=1):
         parts.begin_block()
+        width = max(1, round(width * (parts.config.width_coefficient or 1)))
         x = _unit(parts, x, f"stage{stage}_1", width, pools=parts.side(x) > 1)
         x = _unit(parts, x, f"stage{stage}_2", width, pools=False)
     x = layers.GlobalMaxPooling2D(data_format=parts.config.data_format)(x)
@@ -26,7 +30,10 @@ def airbench(parts: Parts, x: Tensor) -> Tensor:
 
 
 def _unit(parts: Parts, x: Tensor, name: str, width: int, pools: bool) -> Tensor:
-    x = _conv(parts, x, name, width, 3, Dirac(parts.initializer(name, SMALL)), padding="same")
+    padding = "same"
+    if pools and parts.side(x) % 2:  # Spares the last row and column, which pooling would drop.
+        x, padding = parts.pad(x, ((1, 0), (1, 0))), "valid"
+    x = _conv(parts, x, name, width, 3, Dirac(parts.initializer(name, SMALL)), padding=padding)
     if pools:  # Before the normalisation and the activation, which then have a quarter of the work.
         x = parts.max_pool(x, 2, 2, "valid")
     return parts.act(parts.norm_layer(f"{name}_bn", width, axis=parts.axis, scale=False)(x))

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 _WHITENING_EPSILON = 5e-4  # Keeps directions in which the images hardly vary from being noise.
+_NO_VARIANCE = 1e-7  # Far below that of rounding to 8 bits.
 _CORRELATION = 0.9  # In photos, about that of neighbouring pixels, and of a pixel's colours.
 
 
@@ -44,8 +45,9 @@ class Whitening(OwnInitializer):
 def whitening_kernel(moments: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """From the mean of the flattened patches' outer products.
 
-    Each filter comes with its negative, so that the activation after it loses nothing.
+    Each filter comes with its negative, so that the activation after it loses nothing. What never
+    varies is dropped, or a model of grey images would magnify any tint that it is later shown.
     """
     variances, directions = np.linalg.eigh(moments)
-    filters = directions / np.sqrt(np.maximum(variances, 0) + _WHITENING_EPSILON)
+    filters = directions * (variances > _NO_VARIANCE) / np.sqrt(variances + _WHITENING_EPSILON)
     return np.hstack([filters, -filters]).reshape(shape).astype(np.float32)

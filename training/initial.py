@@ -7,11 +7,13 @@ import re
 
 import keras
 
-from hparams import Config, overrides
+from hparams import Config, architectures, overrides
+from input_pipeline.source import Source
 from models import pretrained, registry
+from models.airbench import WHITENING_KERNEL
 from models.pretrained import Pretrained
 from tpu_utils import checkpoints, storage
-from training import history, known_classes
+from training import history, known_classes, whitening
 from training.runs import Run
 from training.state import TrainState
 
@@ -84,11 +86,18 @@ def restore(config: Config, model: keras.Model, weights: Pretrained) -> None:
     )
 
 
-def state(config: Config, weights: Pretrained | None) -> TrainState:
-    """Step 0 is saved as a checkpoint, so that every engine and worker starts by restoring it."""
+def state(config: Config, weights: Pretrained | None, source: Source | None = None) -> TrainState:
+    """Step 0 is saved as a checkpoint, so that every engine and worker starts by restoring it.
+
+    Without `weights`, a model's whitening layer is fitted to the training images of `source`.
+    """
     fresh = TrainState(config)
     if weights:
         restore(config, fresh.model, weights)
-        for name, average in fresh.averages.items():
-            average.assign(fresh.weights[name])
+    elif source and architectures.family(config.model.model_name) == "airbench":
+        whitening.fit(fresh.weights[WHITENING_KERNEL], config, source)
+    else:
+        return fresh
+    for name, average in fresh.averages.items():
+        average.assign(fresh.weights[name])
     return fresh

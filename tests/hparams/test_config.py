@@ -70,7 +70,24 @@ def test_auto_averages_forget_their_start_within_the_run(facts, epochs):
     assert max(config.model.bn_momentum, config.train.ema_decay) ** steps < 1e-3
     assert config.train.lr_warmup_epoch < epochs / 2
     assert config.train.batch_size % facts.replicas == 0
-    assert (config.model.model_name == "resnet9") == (facts.image_side == 32)
+    assert (config.model.model_name == "airbench") == (facts.image_side == 32)
+
+
+@pytest.mark.parametrize(
+    ("text", "optimizer", "peak", "warmup"),
+    [
+        ("", "muon", 0.06, 0),
+        ("train.batch_size=25", "muon", 0.03, 0),
+        ("train.batch_size=2000", "muon", 0.2, 0),
+        ("train.optimizer=nesterov", "nesterov", 0.3 * 100 / 256, 2),
+        ("model.model_name=resnet9", "nesterov", 0.3 * 100 / 256, 2),
+    ],
+)
+def test_autos_optimizer_for_small_images(text, optimizer, peak, warmup):
+    user = {"train.epochs": 10, "train.batch_size": 100} | overrides.parse_pairs(text)
+    train = resolve(Choices("auto", user), Facts(16_000, 32, ("a", "b"))).train
+    assert (train.optimizer, train.lr_warmup_epoch) == (optimizer, warmup)
+    assert train.lr_base * train.batch_size / 256 == pytest.approx(peak, rel=0.005)
 
 
 def test_the_evaluation_batch_is_rounded_up_to_the_cores():
@@ -148,7 +165,8 @@ def test_make_config_warns_of_a_key_without_effect(logged):
 
 @pytest.mark.parametrize("side", [32, 240])
 def test_autos_rate_is_continuous_and_a_named_recipes_is_unchanged(side):
-    config = resolved("train.epochs=10,train.batch_size=8", Facts(800, side, ("a", "b")))
+    text = "model.model_name=resnet9,train.epochs=10,train.batch_size=8"
+    config = resolved(text, Facts(800, side, ("a", "b")))
     rates = schedules.learning_rate(config, 800, np.arange(1001)).numpy()
     peak, warmup = config.train.lr_base * 8 / 256, config.train.lr_warmup_epoch * 100
     assert rates.max() == pytest.approx(peak) and rates.argmax() == warmup

@@ -148,7 +148,7 @@ def test_the_command_lists_the_published_costs():
 
 
 def test_every_published_model_has_a_total():
-    assert set(model_names()) - set(TOTALS) == {"toy", "resnet9"}
+    assert set(model_names()) - set(TOTALS) == {"toy", "resnet9", "airbench"}
 
 
 def test_keys_that_change_the_totals(measure):

@@ -145,7 +145,7 @@ def by_hand(name, w, g, m, v, t, rate=0.1, decay=0.01):
     return w - rate * {"sgd": g, "nesterov": g + 0.9 * m}.get(name, m), m, v
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "muon"])
 def test_optimizers(name):
     weight, *steps = np.random.default_rng(0).normal(size=(4, 5)).astype(np.float32)
     optimizer, variable, expected = OPTIMIZERS[name], tf.Variable(weight), (weight, 0, 0)

@@ -151,7 +151,7 @@ def build_model(num_classes, size):
     ])
 """
 FAMILIES = ["resnet9", "resnet18", "efficientnet-b0", "efficientnetv2-b0", "mobilenet"]
-FAMILIES += ["densenet121", "nasnetmobile"]
+FAMILIES += ["densenet121", "nasnetmobile", "airbench"]
 
 
 @pytest.mark.parametrize(
