@@ -32,14 +32,12 @@ def for_cpu(model: keras.Model) -> keras.Model:
 
 
 def _substitute(layer: layers.Layer) -> layers.Layer:
-    if layer.compute_dtype != "float32":
+    kind = type(layer)  # A subclass may compute something else.
+    if kind not in (layers.Activation, layers.Conv2D) or layer.compute_dtype != "float32":
         return layer
-    # A subclass may compute something else.
-    if type(layer) is layers.Activation and layer.activation in _SMOOTH:
-        return _Substitute(layer, _activate)
-    if type(layer) is layers.Conv2D and _is_plain(layer):
-        return _Substitute(layer, _convolve)
-    return layer
+    if kind is layers.Conv2D:
+        return _Substitute(layer, _convolve) if _is_plain(layer) else layer
+    return _Substitute(layer, _activate) if layer.activation in _SMOOTH else layer
 
 
 class _Substitute(layers.Layer):

@@ -6,8 +6,11 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from hparams import overrides
 from models import cpu_layers, winograd
 from models.layers import tf_variable
+from tests.models.test_models_custom import FROZEN, HEADER, NESTED
+from tests.training import steps
 
 
 def normal(*shape):
@@ -89,3 +92,25 @@ class Doubled(layers.Conv2D):
 def test_other_convolutions_are_left_alone(layer, shape):
     model, x = model_of(layer, shape), tf.constant(normal(*shape))
     np.testing.assert_array_equal(cpu_layers.for_cpu(model)(x), model(x))
+
+
+def assert_same_step(config):
+    _, expected, _ = steps.stepped(config, steps.examples())
+    _, found, _ = steps.stepped(config, steps.examples(), on_cpu=True)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+@pytest.mark.slow
+def test_a_step_in_micro_batches_makes_the_same_update(monkeypatch):
+    monkeypatch.setattr(cpu_layers, "_LEAST_FUSED", 0)
+    assert_same_step(steps.config_of("model.act_fn=silu,train.grad_accum_steps=2"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", ["build_model", "frozen"])
+def test_a_users_model_makes_the_same_update(tmp_path, function):
+    (tmp_path / "net.py").write_text(HEADER + NESTED + FROZEN)
+    name = f"{tmp_path}/net.py:{function}"
+    assert_same_step(overrides.apply(steps.config_of(), {"model.model_name": name}))

@@ -41,9 +41,9 @@ def values(state):
     return {name: variable.numpy() for name, variable in state.saved.items()}
 
 
-def stepped(config, *batches):
+def stepped(config, *batches, on_cpu=False):
     """The variables before the first step and after each, and the last step's readings."""
-    state = TrainState(config)
+    state = TrainState(config, on_cpu=on_cpu)
     step = tf.function(lambda b: train_step(config, NUM_IMAGES, state, replicas.Replica(), b))
     history = [values(state)]
     for batch in batches:
