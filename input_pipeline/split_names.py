@@ -1,5 +1,6 @@
 """The words by which folders, files and tables name a split."""
 
+import functools
 import re
 
 SPLITS = ("train", "validation", "test")
@@ -11,6 +12,7 @@ _SPLIT_WORDS = {
 }
 
 
+@functools.lru_cache(4096)
 def split_named(name: str) -> str | None:
     """The split that a name such as `Valid`, `seg_train` or `x_test` stands for."""
     splits = set(splits_mentioned(name))

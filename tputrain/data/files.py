@@ -2,30 +2,62 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import posixpath
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import IO
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple, TypeVar
 
 from tpu_utils import storage
+from tputrain.data.spool import Spool
+
+T = TypeVar("T")
 
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 
 
-@dataclass(frozen=True, slots=True)
-class File:
+class File(NamedTuple):
     """A file in a folder or an archive."""
 
     name: str  # Its path below the top, with forward slashes.
     size: int
     modified: int  # Any number that changes when the file does.
-    open: Callable[[], IO[bytes]]
+    opener: Callable[..., IO[bytes]]  # Files that lie together share one.
+    address: tuple = ()  # Its arguments, such as a path or an offset.
+
+    @property
+    def folder(self) -> str:
+        return self.name.rpartition("/")[0]
+
+    def open(self) -> IO[bytes]:
+        return self.opener(*self.address)
 
     def read(self) -> bytes:
         with self.open() as stream:
             return stream.read()
+
+
+class SpoolWithFiles(Spool[T]):
+    """For values that hold a file. Openers stay in memory, and are stored by number."""
+
+    def __init__(self, values: Iterable[T] = ()) -> None:
+        self._numbers: dict[Callable, int] = {}
+        self._openers: list[Callable] = []
+        super().__init__(values)
+
+    def pack_file(self, file: File) -> tuple:
+        name, size, modified, opener, address = file
+        if (number := self._numbers.get(opener)) is None:
+            number = self._numbers[opener] = len(self._openers)
+            self._openers.append(opener)
+        return name, size, modified, number, address
+
+    def unpack_file(self, packed: Any) -> File:
+        name, size, modified, number, address = packed
+        return tuple.__new__(File, (name, size, modified, self._openers[number], address))
+
+
+class Files(SpoolWithFiles[File]):
+    pack, unpack = SpoolWithFiles.pack_file, SpoolWithFiles.unpack_file
 
 
 def is_junk(name: str) -> bool:
@@ -38,27 +70,39 @@ def at(path: str, name: str | None = None) -> File:
         size, modified = storage.stat(path)
     except OSError:  # A broken link. Opening it will say so.
         size, modified = 0, 0
-    name = name or posixpath.basename(path)
-    return File(name, size, modified, functools.partial(storage.open_file, path))
+    return File(name or posixpath.basename(path), size, modified, storage.open_file, (path,))
 
 
-def walk(folder: str) -> list[File]:
+def walk(folder: str) -> Files:
     """Every file below `folder` that is not junk, in name order. Links are followed."""
-    names = _remote_names(folder) if storage.is_remote(folder) else _local_names(folder, "", set())
-    return [at(storage.join(folder, name), name) for name in sorted(names)]
+    is_remote, top = storage.is_remote(folder), storage.join(folder, "")
+    names = sorted(_remote_names(folder)) if is_remote else _local_names(folder, "", set())
+    return Files(at(top + name, name) for name in names)
 
 
 def _local_names(folder: str, prefix: str, above: set[str]) -> Iterator[str]:
+    """In order, though only one folder's are sorted at a time."""
     real = os.path.realpath(folder)
     if any(os.path.commonpath([real, path]) == real for path in above):
         return  # A link to a folder that we are inside would never end.
-    for entry in list(os.scandir(folder)):
+    for name in sorted(_entries(folder)):
+        if name.endswith("/"):
+            yield from _local_names(os.path.join(folder, name), prefix + name, above | {real})
+        else:
+            yield prefix + name
+
+
+def _entries(folder: str) -> Iterator[str]:
+    """A folder's name ends in a slash."""
+    for entry in os.scandir(folder):
         if is_junk(entry.name):
             continue
-        if os.path.isdir(entry):
-            yield from _local_names(entry.path, f"{prefix}{entry.name}/", above | {real})
+        if entry.is_file(follow_symlinks=False):  # Known without asking the disk.
+            yield entry.name
+        elif os.path.isdir(entry):
+            yield f"{entry.name}/"
         elif os.path.isfile(entry) or not os.path.exists(entry):  # Reading a pipe would hang.
-            yield prefix + entry.name
+            yield entry.name
 
 
 def _remote_names(folder: str) -> Iterator[str]:

@@ -51,7 +51,7 @@ _PNG_DEPTH = 24  # Where the header holds the bits to a sample.
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 _SHRUNK_QUALITY = 95
 _LARGE_PIXELS = 16_000_000
-_one_large_image = threading.Lock()  # Threads that each held one could exhaust the memory.
+large_image_lock = threading.Lock()  # Workers that each held one could exhaust the memory.
 
 
 class Unreadable(Exception):
@@ -188,7 +188,7 @@ def _decoded(
     try:
         width, height = image.size
         scale = min(1, max_side / max(width, height)) if max_side else 1
-        with _one_large_image if width * height > _LARGE_PIXELS else contextlib.nullcontext():
+        with large_image_lock if width * height > _LARGE_PIXELS else contextlib.nullcontext():
             width, height = (max(1, round(side * scale)) for side in (width, height))
             # A JPEG decodes faster at a reduced size, and its faults show just the same.
             image.draft(None, (2 * width, 2 * height) if pixels_wanted else (1, 1))

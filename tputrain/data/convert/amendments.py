@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from hparams.errors import UserError, abbreviate, printable, unknown
 from tputrain.api.fields import each
@@ -14,10 +14,11 @@ from tputrain.data.class_names import tidy
 from tputrain.data.convert import advice, columns, delimited
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.contents import Contents
-from tputrain.data.convert.file_index import spelling
-from tputrain.data.convert.listing import Listing, Skipped
+from tputrain.data.convert.file_index import spelling, spelt_name
+from tputrain.data.convert.listing import Example, Examples, Listing, Skipped
+from tputrain.data.convert.lookup import Lookup
 from tputrain.data.convert.source import Source
-from tputrain.data.convert.table import Row
+from tputrain.data.convert.table import Row, Rows
 
 
 def applied(
@@ -34,23 +35,21 @@ def applied(
 
 
 def _corrected(listing: Listing, classes: Classes, source: Source) -> tuple[Listing, Classes]:
-    examples, ids = dict(enumerate(listing.examples)), dict(classes.ids)
+    ids = dict(classes.ids)
     by_name = {tidy(name): class_id for class_id, name in enumerate(classes.names)}
     # Of two spellings of a class, the later is the one that the images have.
-    spelt = {i: x for x, i in ids.items()} | {
-        ids[x]: x for e in examples.values() for x in e.labels
-    }
-    is_multi_label = any(len(classes.of(example.labels)) != 1 for example in listing.examples)
+    spelt = {i: x for x, i in ids.items()} | {ids[x]: x for e in listing.examples for x in e.labels}
+    is_multi_label = any(len(classes.of(labels)) != 1 for labels in listing.examples.label_sets)
     given: dict[int, set[str]] = {}
-    skipped, changed = [], set()
+    changed: dict[int, Example] = {}
+    excluded: dict[int, Skipped] = {}
     for at, origin, row in _rows(source, listing, {"label", "exclude"}):
         example = listing.examples[at]
         if (is_out := columns.mark(row.get("exclude") or "0")) not in (0, 1):
             raise UserError(f"{origin}: exclude must be true or false, not {row['exclude']!r}.")
-        if is_out and at in examples:
-            del examples[at]
-            skipped.append(Skipped(example.file.name, f"excluded by {origin}"))
-        if at not in examples or (cell := row.get("label")) is None:
+        if is_out:
+            excluded.setdefault(at, Skipped(example.file.name, f"excluded by {origin}"))
+        if at in excluded or (cell := row.get("label")) is None:
             continue
         names = [cell] if cell in by_name else [x.strip() for x in cell.split("|") if x.strip()]
         if strangers := [name for name in names if name not in by_name]:
@@ -64,14 +63,15 @@ def _corrected(listing: Listing, classes: Classes, source: Source) -> tuple[List
         for class_id in (by_name[name] for name in names):
             ids[spelt.setdefault(class_id, f"class {class_id} of {source.path}")] = class_id
         labels = tuple(sorted({spelt[by_name[name]] for name in names}))
-        changed.add(at)
-        examples[at] = dataclasses.replace(example, labels=labels, origin=origin)
+        changed[at] = example._replace(labels=labels, origin=origin)
+    kept = ((at, example) for at, example in enumerate(listing.examples) if at not in excluded)
+    examples, skipped = Examples(changed.get(at, x) for at, x in kept), list(excluded.values())
     if not examples:
         raise UserError(f"{source.path} excludes every image.")
     taken = f"Corrections: {source.path} relabels {len(changed):,} and excludes {len(skipped):,}"
     return dataclasses.replace(
         listing,
-        examples=list(examples.values()),
+        examples=examples,
         skipped=listing.skipped + skipped,
         taken=[*listing.taken, taken],
     ), Classes(classes.names, ids)
@@ -79,7 +79,7 @@ def _corrected(listing: Listing, classes: Classes, source: Source) -> tuple[List
 
 def _grouped(listing: Listing, source: Source) -> Listing:
     """The file's groups join those that the input has, where they share an image."""
-    examples = list(listing.examples)
+    owns: dict[int, str] = {}  # The groups of the images that it lists.
     parents: dict[str, str] = {}
 
     def root(group: str) -> str:
@@ -92,11 +92,14 @@ def _grouped(listing: Listing, source: Source) -> Listing:
     for at, _, row in _rows(source, listing, {"group"}):
         if group := unicodedata.normalize("NFKC", row["group"]):
             # Another audit numbers its groups from 1 again, so they are named for an image.
-            own = examples[at].group or f"with {printable(examples[at].file.name)}"
-            examples[at] = dataclasses.replace(examples[at], group=own)
+            example = listing.examples[at]
+            own = owns[at] = example.group or f"with {printable(example.file.name)}"
             low, high = sorted((root(own), root(firsts.setdefault(group, own))))
             parents[high] = low
-    examples = [dataclasses.replace(e, group=root(e.group)) if e.group else e for e in examples]
+    examples = Examples(
+        example._replace(group=root(owns.get(at, example.group)))
+        for at, example in enumerate(listing.examples)
+    )
     taken = [*listing.taken, f"Groups: {len(firsts):,} from {source.path}"]
     return dataclasses.replace(listing, examples=examples, taken=taken)
 
@@ -104,7 +107,7 @@ def _grouped(listing: Listing, source: Source) -> Listing:
 def _rows(source: Source, listing: Listing, needed: set[str]) -> Iterator[tuple[int, str, dict]]:
     """For each row, its example's place in the listing, its own place, and its cells by title."""
     titles, rows = _titled(source, needed)
-    places = {spelling(printable(e.file.name)): at for at, e in enumerate(listing.examples)}
+    places = Lookup(listing.examples, lambda example: (spelt_name(example.file),))
     absent = []
     for line, cells, *_ in rows:
         if len(cells) > len(titles):
@@ -112,8 +115,8 @@ def _rows(source: Source, listing: Listing, needed: set[str]) -> Iterator[tuple[
         row = dict.fromkeys(titles, "") | dict(
             zip(titles, map(spreadsheet.unescaped, cells), strict=False)
         )
-        if (at := places.get(spelling(row["file"]))) is not None:
-            yield at, f"{source.path}, line {line}", row
+        if found := list(places.entries(spelling(row["file"]))):
+            yield found[-1][0], f"{source.path}, line {line}", row
         elif row["file"] and row["file"].lower() != "file":
             absent.append(row["file"])
     if absent:
@@ -125,9 +128,9 @@ def _rows(source: Source, listing: Listing, needed: set[str]) -> Iterator[tuple[
         advice.doubt(cause)
 
 
-def _titled(source: Source, needed: set[str]) -> tuple[list[str], list[Row]]:
+def _titled(source: Source, needed: set[str]) -> tuple[list[str], Sequence[Row]]:
     for delimiter in delimited.DELIMITERS:
-        rows = list(delimited.rows(source.text, delimiter, source.path))
+        rows = Rows(delimited.rows(source.text, delimiter, source.path))
         for at, row in enumerate(rows[:20]):
             titles = [cell.lower() for cell in row.cells]
             if "file" in titles and needed.intersection(titles):

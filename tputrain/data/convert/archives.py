@@ -6,10 +6,11 @@ order, no member's name ever reaches the file system, and a killed run leaves no
 
 from __future__ import annotations
 
+import array
 import contextlib
-import dataclasses
 import functools
 import io
+import itertools
 import lzma
 import os
 import posixpath
@@ -21,10 +22,12 @@ import zlib
 from collections.abc import Iterator
 from typing import IO
 
+import numpy as np
+
 from hparams.errors import UserError
 from input_pipeline.text import decode_names
 from tputrain.data.convert.listing import Skipped
-from tputrain.data.files import File, is_junk
+from tputrain.data.files import File, Files, is_junk
 
 MAX_EXPANSION = 200  # Times the file's size. Images seldom reach 10.
 ALWAYS_ALLOWED_BYTES = 2**30
@@ -42,7 +45,7 @@ def check_expansion(archive: File, expanded_bytes: int) -> None:
 
 
 @contextlib.contextmanager
-def unpacked(archive: File, encoding: str | None) -> Iterator[tuple[list[File], list[Skipped]]]:
+def unpacked(archive: File, encoding: str | None) -> Iterator[tuple[Files, list[Skipped]]]:
     with tempfile.TemporaryFile() as scratch:
         members = _Members(archive, scratch)
         try:
@@ -68,29 +71,41 @@ def unpacked(archive: File, encoding: str | None) -> Iterator[tuple[list[File], 
 class _Members:
     def __init__(self, archive: File, scratch: IO[bytes]) -> None:
         self.archive, self._scratch = archive, scratch
-        self._files: dict[str, File] = {}
+        self._opener = functools.partial(_slice, scratch)
+        self._names: list[str] = []
+        self._spans = array.array("q")  # Each name's offset and size.
         self._links: dict[str, str] = {}
 
     def add(self, name: str, content: IO[bytes]) -> None:
-        name, offset = _normal(name), self._scratch.tell()
+        offset = self._scratch.tell()
         shutil.copyfileobj(content, self._scratch)
-        size = self._scratch.tell() - offset
-        opener = functools.partial(_slice, self._scratch, offset, size)
-        self._files[name] = File(name, size, self.archive.modified, opener)
+        self._names.append(_normal(name))
+        self._spans.extend((offset, self._scratch.tell() - offset))
 
     def link(self, name: str, target: str) -> None:
         self._links[_normal(name)] = posixpath.normpath(target)
 
-    def finish(self) -> tuple[list[File], list[Skipped]]:
-        skipped = []
+    def finish(self) -> tuple[Files, list[Skipped]]:
+        """Of members with one name, the last counts."""
+        names, spans, skipped = self._names, self._spans, []
+        linked = set(self._links.values())
+        places = {name: at for at, name in enumerate(names) if name in linked}
         for name, target in self._links.items():
-            if target in self._files:
-                self._files[name] = dataclasses.replace(self._files[target], name=name)
+            if (at := places.get(target)) is not None:
+                places[name] = len(names)
+                names.append(name)
+                spans.extend(spans[2 * at : 2 * at + 2])
             elif not is_junk(name):
                 skipped.append(Skipped(name, "a link that leads to no file in the archive"))
-        outside = [name for name in self._files if name.startswith("../")]
+        outside = dict.fromkeys(name for name in names if name.startswith("../"))
         skipped += [Skipped(name, "its path leads out of the archive") for name in outside]
-        return [self._files[name] for name in sorted(self._files) if not is_junk(name)], skipped
+        found, order = Files(), np.argsort(np.array(names, object), kind="stable")
+        for name, (*_, at) in itertools.groupby(order.data, names.__getitem__):
+            if not is_junk(name):
+                offset, size = spans[2 * at : 2 * at + 2]
+                found.append(File(name, size, self.archive.modified, self._opener, (offset, size)))
+        names.clear()
+        return found, skipped
 
 
 def _normal(name: str) -> str:
@@ -121,7 +136,8 @@ def _read_zip(stream: IO[bytes], members: _Members, encoding: str | None) -> Non
 def _read_tar(stream: IO[bytes], members: _Members) -> None:
     with tarfile.open(fileobj=stream) as archive:
         expanded = 0
-        for entry in archive:
+        while entry := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
             expanded += tarfile.BLOCKSIZE + entry.size
             check_expansion(members.archive, expanded)
             if entry.issym() or entry.islnk():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import io
 from typing import IO
@@ -15,7 +14,7 @@ from input_pipeline import pixel_range
 from input_pipeline.pixel_range import PixelRange
 from input_pipeline.text import decode_names
 from tputrain.data.convert import scaling
-from tputrain.data.convert.listing import Example
+from tputrain.data.convert.listing import Example, Examples
 from tputrain.data.files import File
 
 _CHANNELS = (1, 3, 4)
@@ -57,9 +56,7 @@ def examples(
     ]
 
 
-def scaled(
-    examples: list[Example], stated: PixelRange | None
-) -> tuple[list[Example], PixelRange | None]:
+def scaled(examples: Examples, stated: PixelRange | None) -> tuple[Examples, PixelRange | None]:
     """Brings all splits to 8 bits on one scale. Arrays that have 8 bits are left as they are,
     unless a range is stated and there is nothing else that it could be meant for."""
     every = {e.file.name: e.array for e in examples if e.array is not None}
@@ -72,19 +69,19 @@ def scaled(
 
     def rescaled(example: Example) -> Example:
         opener = functools.partial(png, every[example.file.name], chosen)
-        return dataclasses.replace(example, file=dataclasses.replace(example.file, open=opener))
+        return example._replace(file=example.file._replace(opener=opener))
 
-    return [rescaled(e) if e.file.name in levels else e for e in examples], chosen
+    return Examples(rescaled(e) if e.file.name in levels else e for e in examples), chosen
 
 
 def transposed(example: Example) -> Example:
     assert example.array is not None
     array = example.array.swapaxes(0, 1)
     # To the stamp, which reads no pixels, it must be another file.
-    changes: dict = {"open": functools.partial(png, array), "modified": ~example.file.modified}
-    return dataclasses.replace(
-        example, file=dataclasses.replace(example.file, **changes), array=array
+    file = example.file._replace(
+        opener=functools.partial(png, array), modified=~example.file.modified
     )
+    return example._replace(file=file, array=array)
 
 
 def channels_last(images: np.ndarray, name: str) -> np.ndarray:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import posixpath
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 
 from hparams.errors import UserError, abbreviate, printable
 from tputrain.api.fields import each
@@ -18,55 +19,63 @@ from tputrain.data.convert import (
     formats,
     hints,
     masks,
-    rows,
+    merging,
 )
 from tputrain.data.convert.contents import Contents, with_split
 from tputrain.data.convert.file_index import FileIndex
 from tputrain.data.convert.label_file import NamesNoImage
-from tputrain.data.convert.listing import Example, Listing, Skipped, joined
+from tputrain.data.convert.listing import Example, Examples, Listing, Skipped, chained, joined
+from tputrain.data.convert.lookup import Lookup
 from tputrain.data.convert.source import Source
 from tputrain.data.convert.split_cells import split_of_file
-from tputrain.data.files import File
+from tputrain.data.files import File, Files
 
 
 def read(contents: Contents, sources: list[Source], class_names: Collection[str]) -> Listing:
-    request = sources[0].request
-    images = [image for source in sources for image in source.images.files]
-    index = indexed(images, contents, request)
-    label_files = _label_files(contents, request, index, class_names)
-    listing = joined([_of_file(contents, source) for source in label_files])
-    examples: dict[str, Example] = {}
-    for example in listing.examples:
-        first = examples.setdefault(example.file.name, example)
-        if first is not example:
-            examples[example.file.name] = rows.merged(first, example)
-    skipped = [entry for entry in listing.skipped if entry.path not in examples]
-    seen = {*examples, *(entry.path for entry in skipped)}
-    taken = listing.taken + [f"Splits: {x.path} is {x.split}" for x in label_files if x.split]
+    request, images = sources[0].request, by_paths.every_image(sources)
+    listing, of_splits = _listed(contents, request, images, class_names)
+    found = listing.examples
+    by_name = functools.cache(found.by_name)  # Most sets have no need of it.
+    skipped = [entry for entry in listing.skipped if entry.path not in by_name()]
+    seen = {entry.path for entry in skipped}
+    taken = listing.taken + of_splits
 
-    found, of_paths = list(examples.values()), Listing([])
-    rest = by_paths.places(sources, without=set(map(posixpath.dirname, seen)))
+    of_paths, rest, unlisted = Listing(Examples()), folders.Places(), Files()
+    if len(found) < len(images):
+        touched = {example.file.folder for example in found} | set(map(posixpath.dirname, seen))
+        rest = by_paths.places(sources, without=touched)
+        left = (x for x in images if x.folder in touched or not request.class_from)
+        unlisted = Files(x for x in left if x.name not in seen and x.name not in by_name())
     if request.class_from:
-        masks.check([place.image for place in rest], request)
+        masks.check(Files(place.image for place in rest), request)
         of_paths = folders.read(rest, request.class_from, contents.path, request.encoding)
-        seen |= {place.image.name for place in rest}
     elif rest:
         _doubt_rest(contents, request, rest, found)
-    unlisted = [image for image in images if image.name not in seen]
     if request.unlabelled == "keep_all":
-        found += [Example(image, ()) for image in unlisted]
+        found = chained([found, Examples(Example(image, ()) for image in unlisted)])
     else:
         skipped += [Skipped(image.name, "not in the label file") for image in unlisted]
-    placed = _with_folder_splits(found + of_paths.examples, sources)
-    if any(old.split != new.split for old, new in zip(found, placed, strict=False)):
+    placed = _with_folder_splits(chained([found, of_paths.examples]), sources)
+    if None in found.splits - placed.splits:
         taken.append("Splits: the folders or inputs that are named for them")
     by_paths.check_splits(contents, request, placed, placed[len(found) :])
-    _check_mix(found, of_paths.examples, request)
+    _check_mix(found.labels, of_paths.examples.labels, request)
     taken = list(dict.fromkeys(taken + of_paths.taken))
     return Listing(placed, skipped + of_paths.skipped, listing.class_names, taken=taken)
 
 
-def indexed(images: list[File], contents: Contents, request: Convert) -> FileIndex:
+def _listed(
+    contents: Contents, request: Convert, images: Sequence[File], class_names: Collection[str]
+) -> tuple[Listing, list[str]]:
+    """What the label files say, and which of them are a split's."""
+    label_files = _label_files(contents, request, indexed(images, contents, request), class_names)
+    listing = joined([_of_file(contents, source) for source in label_files])
+    if len(label_files) > 1:
+        listing = dataclasses.replace(listing, examples=merging.without_repeats(listing.examples))
+    return listing, [f"Splits: {x.path} is {x.split}" for x in label_files if x.split]
+
+
+def indexed(images: Iterable[File], contents: Contents, request: Convert) -> FileIndex:
     template = request.file_template or "{}"
     if "{}" not in template:
         raise UserError(f"--file_template={template} must hold {{}}, which stands for the cell.")
@@ -77,8 +86,12 @@ def indexed(images: list[File], contents: Contents, request: Convert) -> FileInd
     if not (table := delimited.find(source.text, path, index)) or table.file_column is None:
         raise UserError(f"--file_ids={path} must have rows of an id and an image of --input.")
     id_column = int(table.file_column == 0)
-    ids = {row.cells[id_column]: row.cells[table.file_column] for row in table.rows}
-    return FileIndex(images, template, ids)
+    by_id, file_column = Lookup(table.rows, lambda row: (row.cells[id_column],)), table.file_column
+
+    def file_of(cell: str) -> str:
+        return found[-1].cells[file_column] if (found := by_id.values(cell)) else ""
+
+    return FileIndex(index.files, template, file_of)
 
 
 def _label_files(
@@ -111,34 +124,32 @@ def _of_file(contents: Contents, source: Source) -> Listing:
             f"{printable(path)} has the files. To join the two:",
             file_ids=path,
         ) from None
-    if not any(example.labels for example in listing.examples):
+    if not listing.examples.labels:
         raise UserError(f"{source.path} gives no image a label. Fill in its label column.")
     return listing
 
 
 def _doubt_rest(
-    contents: Contents, request: Convert, rest: list[folders.Place], found: list[Example]
+    contents: Contents, request: Convert, rest: folders.Places, found: Examples
 ) -> None:
     """Whole folders that no label file mentions may have labels of their own."""
     cause = f"Leaving out {len(rest):,} image(s) that --labels does not mention, such as "
     cause += printable(rest[0].image.name)
-    if more := hints.label_files(contents, request, [place.image for place in rest]):
+    if more := hints.label_files(contents, request, (place.image for place in rest)):
         advice.doubt(
             f"{cause}. If their labels are in {printable(abbreviate(more))}:",
             labels=each(request.labels) + more,
             split=None,
         )
         return
-    labels = {label for example in found for label in example.labels}
-    names = {place.levels[0] for place in rest if place.levels}
-    trained = {place.levels[0] for place in rest if place.levels and place.split == "train"}
-    if len(names & labels) > len(names) / 2 or len(trained) > 1:
+    names = {levels[0] for _, levels in rest.folders if levels}
+    trained = {levels[0] for split, levels in rest.folders if levels and split == "train"}
+    if len(names & found.labels) > len(names) / 2 or len(trained) > 1:
         advice.doubt(f"{cause}. If their folders are their classes:", class_from="1", split=None)
 
 
-def _check_mix(listed: list[Example], of_paths: list[Example], request: Convert) -> None:
+def _check_mix(labels: set[str], names: set[str], request: Convert) -> None:
     """A list's ids and the folders' names would make two sets of classes."""
-    labels, names = ({x for example in part for x in example.labels} for part in (listed, of_paths))
     are_numbers = all(label.isdecimal() for label in labels | names)
     if names and labels.isdisjoint(names) and not are_numbers and not request.class_names:
         raise UserError(
@@ -147,19 +158,16 @@ def _check_mix(listed: list[Example], of_paths: list[Example], request: Convert)
         )
 
 
-def _with_folder_splits(examples: list[Example], sources: list[Source]) -> list[Example]:
+def _with_folder_splits(examples: Examples, sources: list[Source]) -> Examples:
     """Images that have no split yet keep their folders', if that gives one to each."""
 
     def split_of(name: str) -> str | None:
         stated = next(source.split for source in sources if name.startswith(source.top))
         return stated or folder_names.split_of(name)
 
-    by_folder = {posixpath.dirname(e.file.name): e.file.name for e in examples if not e.split}
+    by_folder = {e.file.folder: e.file.name for e in examples if not e.split}
     splits = {folder: split_of(name) for folder, name in by_folder.items()}
-    every = {*splits.values(), *(example.split for example in examples if example.split)}
-    if None in every or len(every) < 2:
+    every = {*splits.values(), *filter(None, examples.splits)}
+    if not splits or None in every or len(every) < 2:
         return examples
-    return [
-        e if e.split else dataclasses.replace(e, split=splits[posixpath.dirname(e.file.name)])
-        for e in examples
-    ]
+    return Examples(e if e.split else e._replace(split=splits[e.file.folder]) for e in examples)

@@ -25,32 +25,42 @@ from tputrain.data.convert import (
 )
 from tputrain.data.convert.contents import Contents
 from tputrain.data.convert.file_index import FileIndex
-from tputrain.data.convert.folders import Place
-from tputrain.data.convert.listing import Example, Listing
+from tputrain.data.convert.folders import Places
+from tputrain.data.convert.listing import Example, Examples, Listing
 from tputrain.data.convert.source import Source
+from tputrain.data.files import File, Files
 
 _MOST = 0.9  # Of the images.
 _OF_NAMES = ("name", r"_([A-Za-z]+)\.\w+$")  # Rules for --class_from.
 
 
+def every_image(sources: list[Source]) -> Sequence[File]:
+    if len(sources) == 1:
+        return sources[0].images.files
+    return Files(image for source in sources for image in source.images.files)
+
+
 def places(
     sources: list[Source], known: Collection[str] = (), without: Collection[str] = ()
-) -> list[Place]:
+) -> Places:
     """Of the images that lie in none of the folders `without`."""
-    found = []
+    found = Places()
     for source in sources:
-        images = [x for x in source.images.files if posixpath.dirname(x.name) not in without]
+        images = source.images.files
+        if without:
+            images = Files(x for x in images if x.folder not in without)
         is_stated = bool(source.request.class_from or source.request.labels)
-        found += folders.places_in(source, images, known, is_stated)
+        for place in folders.places_in(source, images, known, is_stated):
+            found.append(place)
     return found
 
 
 def read(contents: Contents, sources: list[Source], known: Collection[str]) -> Listing:
     request = sources[0].request
-    masks.check([image for source in sources for image in source.images.files], request)
+    masks.check(every_image(sources), request)
     found = places(sources, known)
     listing = folders.read(found, request.class_from or "1", contents.path, request.encoding)
-    names = sorted({example.labels[0] for example in listing.examples})
+    names = sorted(listing.examples.labels)
     if names and set(names) <= set(known):
         return listing
     if request.class_from and not names:
@@ -66,21 +76,22 @@ def read(contents: Contents, sources: list[Source], known: Collection[str]) -> L
 
 
 def check_splits(
-    contents: Contents, request: Convert, every: list[Example], of_paths: list[Example]
+    contents: Contents, request: Convert, every: Examples, of_paths: Sequence[Example]
 ) -> None:
     """A split whose one class is none of the training classes is a folder of unsorted images."""
+    if not (of_paths and every.splits & {"validation", "test"}):
+        return
     trained = {label for example in every if example.split == "train" for label in example.labels}
     changes: dict[str, list[str]] = collections.defaultdict(list)
     causes, is_sure = [], False
     for split in ("validation", "test") if len(trained) > 1 else ():
-        members = [example for example in of_paths if example.split == split]
-        names = {example.labels[0] for example in members}
-        if len(names) != 1 or (name := names.pop()) in trained:
+        members = Examples(example for example in of_paths if example.split == split)
+        if len(names := members.labels) != 1 or (name := names.pop()) in trained:
             continue
-        folder = posixpath.commonpath([posixpath.dirname(x.file.name) for x in members])
+        folder = posixpath.commonpath(list({example.file.folder for example in members}))
         causes.append(f"The {split} split has one class, {name!r}, and train has no such class.")
         is_sure |= folder_names.is_plain_holder(name)
-        if labels := hints.label_files(contents, request, [example.file for example in members]):
+        if labels := hints.label_files(contents, request, (example.file for example in members)):
             changes["labels"] += labels
         elif folder:
             changes["exclude"].append(f"/{glob.escape(folder)}")
@@ -101,11 +112,11 @@ def check_splits(
 
 
 def _doubt_unsorted(
-    contents: Contents, request: Convert, found: list[Place], listing: Listing, names: list[str]
+    contents: Contents, request: Convert, found: Places, listing: Listing, names: list[str]
 ) -> None:
     """A split without class folders may have a label file."""
     skipped = {entry.path for entry in listing.skipped}
-    images = [place.image for place in found if place.split and place.image.name in skipped]
+    images = [x.image for x in found if x.split and x.image.name in skipped] if skipped else []
     if images and (labels := hints.label_files(contents, request, images, set(names))):
         advice.doubt(
             printable(
@@ -121,8 +132,8 @@ def _doubt_unsorted(
 def _check_classes(
     contents: Contents,
     request: Convert,
-    found: list[Place],
-    examples: list[Example],
+    found: Places,
+    examples: Examples,
     names: list[str],
     are_more_known: bool,
 ) -> None:
@@ -146,7 +157,7 @@ def _check_classes(
         advice.doubt(f"Nearly every image is its own class: {shown}. {fix}", **changes)
     elif not request.group_from and (level := _deeper_level(found)):
         _doubt_level(found, level, shown)
-    elif not any(place.split for place in found) and _have_splits_below(found):
+    elif not any(found.splits) and _have_splits_below(found):
         advice.doubt(
             "The class folders hold split folders. To keep those splits:",
             class_from="1",
@@ -166,7 +177,7 @@ def _check_classes(
         _doubt_label_file(contents, request, examples, shown)
 
 
-def _doubt_level(found: list[Place], level: int, shown: str) -> None:
+def _doubt_level(found: Places, level: int, shown: str) -> None:
     example = next(place for place in found if len(place.levels) >= level)
     name, path = example.levels[level - 1], printable(example.image.name)
     if not columns.is_unit(re.sub(r"\d", "", name)):
@@ -175,7 +186,7 @@ def _doubt_level(found: list[Place], level: int, shown: str) -> None:
             f"is right, --class_from=1 says so. If {name!r} is the class of {path}:",
             class_from=str(level),
         )
-    elif all(place.split in (None, "train") for place in found):
+    elif found.splits <= {None, "train"}:
         advice.doubt(
             f"The images of one folder, such as {name!r} in {path}, may be drawn into different "
             "splits, which flatters the scores. To keep them together:",
@@ -183,17 +194,17 @@ def _doubt_level(found: list[Place], level: int, shown: str) -> None:
         )
 
 
-def _elsewhere(contents: Contents, request: Convert, found: list[Place]) -> tuple[str, dict]:
+def _elsewhere(contents: Contents, request: Convert, found: Places) -> tuple[str, dict]:
     """Where else the labels may be, as advice and as flags."""
-    if labels := hints.label_files(contents, request, [place.image for place in found]):
+    if labels := hints.label_files(contents, request, (place.image for place in found)):
         return f"If the labels are in {printable(abbreviate(labels))}:", {"labels": labels}
     level = _deeper_level(found)
     for rule in (*[str(level)] * bool(level), *["parent"] * (len(contents.inputs) > 1), *_OF_NAMES):
         part_of = folders.picker(rule, "--class_from")
-        parts = {place.image.name: part for place in found if (part := part_of(place))}
-        names = {x for x in parts.values() if not (split_named(x) or folder_names.is_holder(x))}
-        if 2 <= len(names) <= len(parts) / 2 and len(parts) >= len(found) / 4:
-            path, part = next(pair for pair in parts.items() if pair[1] in names)
+        parts = collections.Counter(filter(None, map(part_of, found)))
+        names = {x for x in parts if not (split_named(x) or folder_names.is_holder(x))}
+        if 2 <= len(names) <= parts.total() / 2 and parts.total() >= len(found) / 4:
+            path, part = next((x.image.name, y) for x in found if (y := part_of(x) or "") in names)
             return f"If the classes are {folders.described(rule, path, part)}:", {
                 "class_from": rule
             }
@@ -203,31 +214,28 @@ def _elsewhere(contents: Contents, request: Convert, found: list[Place]) -> tupl
     ), {}
 
 
-def _deeper_level(found: list[Place]) -> int | None:
+def _deeper_level(found: Places) -> int | None:
     """The first below the top that sorts nearly all the images into folders with telling names."""
-    for level in range(1, max(len(place.levels) for place in found)):
-        paths = [place.levels for place in found if len(place.levels) > level]
-        if len(paths) < _MOST * sum(bool(place.levels) for place in found):
+    sizes = [(path, count) for (_, path), count in found.folders.items() if path]
+    for level in range(1, max((len(path) for path, _ in sizes), default=0)):
+        num_images = sum(count for path, count in sizes if len(path) > level)
+        if num_images < _MOST * sum(count for _, count in sizes):
             break
-        names = {path[level] for path in paths if path[level] != path[0]}
+        names = {path[level] for path, _ in sizes if path[level:] and path[level] != path[0]}
         names = {x for x in names if not (folder_names.is_holder(x) or split_named(x))}
-        if 2 <= len(names) <= len(paths) / 2:
+        if 2 <= len(names) <= num_images / 2:
             return level + 1
     return None
 
 
-def _have_splits_below(found: list[Place]) -> bool:
-    splits = {
-        split_named(place.levels[1]) if place.levels[1:] else None
-        for place in found
-        if place.levels
-    }
+def _have_splits_below(found: Places) -> bool:
+    splits = {split_named(path[1]) if path[1:] else None for _, path in found.folders if path}
     return None not in splits and len(splits) > 1
 
 
-def _holders_among(examples: list[Example]) -> list[str]:
+def _holders_among(examples: Examples) -> list[str]:
     """The class folders with such names as `images`. `check_splits` sees to the other splits'."""
-    trained = [example for example in examples if example.split in (None, "train")]
+    trained = (example for example in examples if example.split in (None, "train"))
     paths = {example.labels[0]: example.file.name for example in trained}
     return [
         path[: f"/{path}".find(f"/{name}/") + len(name)]
@@ -236,27 +244,27 @@ def _holders_among(examples: list[Example]) -> list[str]:
     ]
 
 
-def _doubt_label_file(
-    contents: Contents, request: Convert, examples: Sequence[Example], shown: str
-) -> None:
+def _doubt_label_file(contents: Contents, request: Convert, examples: Examples, shown: str) -> None:
     """A label file beside the class folders may know what they do not."""
-    images = [example.file for example in examples]
-    if not (paths := hints.label_files(contents, request, images)):
+    if not (paths := hints.label_files(contents, request, (x.file for x in examples))):
         return
+    images = (example.file for example in examples)
     file, plain = contents.file(paths[0]), Convert(encoding=request.encoding)
     try:
         with advice.quietly() as doubts:
             rows = formats.labels_of(Source(paths[0], [file], plain, FileIndex(images))).examples
     except UserError:
         return
-    folder = {example.file.name: example.labels for example in examples}
-    pairs = {(folder[row.file.name], row.labels) for row in rows}
-    if 2 * len({row.labels for row in rows}) > len(rows):  # Such as the images' ids.
+    if 2 * len(rows.label_sets) > len(rows):  # Such as the images' ids.
         return
-    has_more = any(row.group or row.split for row in rows) or any(
-        doubt.changes.keys() & {"group_column", "split_column"} for doubt in doubts
+    by_name = examples.by_name()
+    pairs = {(by_name.values(row.file.name)[-1].labels, row.labels) for row in rows}
+    has_more = (
+        rows.has_groups
+        or any(rows.splits)
+        or any(doubt.changes.keys() & {"group_column", "split_column"} for doubt in doubts)
     )
-    is_drawn = {example.split for example in examples} <= {None, "train"}
+    is_drawn = examples.splits <= {None, "train"}
     if len(pairs) > 1.5 * len({name for name, _ in pairs}):
         cause = "sorts the images in another way"
     elif has_more and is_drawn and len(rows) == len(examples) and not _states_splits(request):

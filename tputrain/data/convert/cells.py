@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeVar
 
 from hparams.errors import UserError, abbreviate
 from tputrain.api.fields import each
@@ -17,7 +19,9 @@ from tputrain.data.convert.classes import as_number
 from tputrain.data.convert.columns import Columns, mark
 from tputrain.data.convert.source import Source
 from tputrain.data.convert.table import Table
+from tputrain.data.spool import Spool
 
+T = TypeVar("T")
 Labels = list[str] | None  # None where the cells are blank, which need not mean "no labels".
 
 _PLURAL = ("labels", "tags", "classes", "categories", "targets")
@@ -30,16 +34,23 @@ _WORD = r"[^\W\d][\w-]*"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 
-def labels(table: Table, columns: Columns, source: Source) -> list[Labels]:
+def labels(table: Table, columns: Columns, source: Source) -> Sequence[Labels]:
     """Those of each row."""
     request, nothing = source.request, set(each(source.request.no_label))
     if columns.are_marks:
-        marks = [[row.cells[column] for column in columns.labels] for row in table.rows]
+        marks = spooled([row.cells[column] for column in columns.labels] for row in table.rows)
         titles = [table.titles[column] or str(at) for at, column in enumerate(columns.labels)]
         rows = _marked(marks, titles, table.path, request)
     else:
         rows = _written(table, columns, source)
-    return [row and [label for label in row if label not in nothing] for row in rows]
+    return (
+        spooled(row and [x for x in row if x not in nothing] for row in rows) if nothing else rows
+    )
+
+
+def spooled(rows: Iterable[T]) -> Spool[T]:
+    """For what is only gone through in order."""
+    return Spool(rows, chunk=256)
 
 
 def is_plural(table: Table, columns: Columns) -> bool:
@@ -53,10 +64,14 @@ def compiled(pattern: str, flag: str) -> re.Pattern:
         raise UserError(f"{flag}={pattern} is not a regular expression ({error}).") from None
 
 
-def _written(table: Table, columns: Columns, source: Source) -> list[Labels]:
+def _written(table: Table, columns: Columns, source: Source) -> Sequence[Labels]:
     request, plural = source.request, is_plural(table, columns)
     names = {*source.class_names, *each(request.no_label)}
-    places = {row.cells[c]: table.place(row) for row in table.rows[::-1] for c in columns.labels}
+    places: dict[str, str] = {}
+    for row in table.rows:
+        for column in columns.labels:
+            if row.cells[column] not in places:
+                places[row.cells[column]] = table.place(row)
     filled = places.keys() - _NO_VALUE - names
     lists = {x: None if request.label_pattern else _structured(x, places[x]) for x in filled}
     texts = {cell for cell in filled if lists[cell] is None}
@@ -74,17 +89,17 @@ def _written(table: Table, columns: Columns, source: Source) -> list[Labels]:
     else:
         known = set(source.class_names)
         meanings |= {cell: _parts(cell, known, places, plural) for cell in texts}
-    rows = [_union([meanings[row.cells[c]] for c in columns.labels]) for row in table.rows]
+    rows = spooled(_union([meanings[row.cells[c]] for c in columns.labels]) for row in table.rows)
 
     lengths = {len(row) for row in rows if row}
     numbers = {as_number(label) for parts in meanings.values() for label in parts or ()}
     is_of_ids = any(table.titles[column] in table.class_names for column in columns.labels)
     if len(lengths) == 1 and min(lengths) > 1 and numbers <= {-1, 0, 1} and not is_of_ids:
         ids = [str(number) for number in range(min(lengths))]
-        return _marked([row or [] for row in rows], ids, table.path, request)
+        return _marked(spooled(row or [] for row in rows), ids, table.path, request)
     if not request.label_pattern and not request.label_separator:
         _check_boxes(texts, places)
-        _doubt_coordinates(table, columns, [row for row in rows if row])
+        _doubt_coordinates(table, columns, rows)
         parted = {cell: meanings[cell] or [] for cell in texts}
         if not plural:
             _check_commas(table, places, {cell for cell in texts if len(parted[cell]) > 1})
@@ -118,15 +133,17 @@ def _check_boxes(cells: set[str], places: dict[str, str]) -> None:
         advice.doubt(cause, label_pattern=_WORD)
 
 
-def _doubt_coordinates(table: Table, columns: Columns, rows: list[list[str]]) -> None:
+def _doubt_coordinates(table: Table, columns: Columns, rows: Sequence[Labels]) -> None:
     """`[48, 240, 195, 371]`. Images seldom all have four labels."""
-    if len(rows) > 3 and all(
-        len(row) % 4 == 0 and all(re.fullmatch(r"-?[\d.]+", label) for label in row) for row in rows
+    first = list(itertools.islice(filter(None, rows), 4))
+    if len(first) > 3 and all(
+        len(row) % 4 == 0 and all(re.fullmatch(r"-?[\d.]+", label) for label in row)
+        for row in filter(None, rows)
     ):
         advice.doubt(
-            f"{table.path}: taking such numbers as {abbreviate(rows[0], 4)} as labels, though they "
-            f"look like a box. If the column {table.title(columns.labels[0])} holds no labels, "
-            "name another with --label_column."
+            f"{table.path}: taking such numbers as {abbreviate(first[0], 4)} as labels, though "
+            f"they look like a box. If the column {table.title(columns.labels[0])} holds no "
+            "labels, name another with --label_column."
         )
 
 
@@ -165,7 +182,9 @@ def _doubt_separator(table: Table, classes: set[str], plural: bool) -> None:
             return
 
 
-def _marked(rows: list[list[str]], classes: list[str], path: str, request: Convert) -> list[Labels]:
+def _marked(
+    rows: Sequence[list[str]], classes: list[str], path: str, request: Convert
+) -> Sequence[Labels]:
     marks = {cell: mark(cell) for cell in {cell for row in rows for cell in row}}
     if {-1, 0} <= set(marks.values()) and -1 not in map(mark, each(request.no_label)):
         raise advice.Mendable(
@@ -173,12 +192,12 @@ def _marked(rows: list[list[str]], classes: list[str], path: str, request: Conve
             "as a label:",
             no_label="-1",
         )
-    return [
+    return spooled(
         [name for name, cell in zip(classes, row, strict=False) if marks[cell] == 1]
         if any(row)
         else None
         for row in rows
-    ]
+    )
 
 
 def _structured(cell: str, place: str) -> Labels:

@@ -11,17 +11,19 @@ import numpy as np
 
 from hparams.errors import UserError
 from tputrain.data.convert import advice, arrays
-from tputrain.data.convert.listing import Listing
+from tputrain.data.convert.listing import Examples, Listing
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
 
 _CIFAR10 = {**{f"data_batch_{n}": "train" for n in range(1, 6)}, "test_batch": "test"}
 _CIFAR100 = {"train": "train", "test": "test"}
+_NAMES = (*_CIFAR10, *_CIFAR100, "meta")
 
 
 def read(source: Source) -> Listing | None:
     coarse_labels, encoding = source.request.coarse_labels, source.request.encoding
-    by_name = {posixpath.basename(file.name): file for file in source.files}
+    found = (file for file in source.files if file.name.endswith(_NAMES))
+    by_name = {posixpath.basename(file.name): file for file in found}
     if "data_batch_1" in by_name and not coarse_labels:
         batches, meta, prefix = _CIFAR10, "batches.meta", ""
     elif {"train", "meta"} <= by_name.keys():
@@ -43,7 +45,9 @@ def read(source: Source) -> Listing | None:
         examples += arrays.examples(by_name[name], name, split, data.reshape(-1, 3, 32, 32), labels)
     taken = [f"Labels and splits: CIFAR's {prefix}labels and batches"]
     [names] = _load(by_name[meta], f"{prefix}label_names")
-    return Listing(examples, class_names=arrays.strings(names, meta, encoding), taken=taken)
+    return Listing(
+        Examples(examples), class_names=arrays.strings(names, meta, encoding), taken=taken
+    )
 
 
 def _load(file: File, *keys: str) -> list[np.ndarray]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -13,7 +14,7 @@ from input_pipeline.limits import MAX_CLASSES
 from tputrain.api.requests import Convert
 from tputrain.data.class_names import TITLE_ADVICE, NameFile, NameTable, end_numbers
 from tputrain.data.convert import advice
-from tputrain.data.convert.listing import Example, Listing
+from tputrain.data.convert.listing import Examples, Listing
 
 Origins = dict[str, str]  # Where each label is first written.
 
@@ -35,9 +36,9 @@ def as_number(label: str) -> int | None:
     return int(float(label)) if float(label).is_integer() else None
 
 
-def are_all_different(examples: Sequence[Example]) -> bool:
+def are_all_different(examples: Examples) -> bool:
     """Whether nearly every image is its own class. Ids may be, as in a sample of ImageNet."""
-    labels = {example.labels for example in examples}
+    labels = examples.label_sets
     is_worded = any(len(each) == 1 and as_number(each[0]) is None for each in labels)
     return (
         is_worded
@@ -54,7 +55,8 @@ def number(
 ) -> Classes:
     """`known` are classes that keep their ids. Others follow them."""
     origins: Origins = {}
-    for example in listing.examples:
+    num_labels = len(listing.examples.labels)
+    for example in itertools.takewhile(lambda _: len(origins) < num_labels, listing.examples):
         for label in example.labels:
             if label not in origins:
                 origins[label] = example.origin or printable(example.file.name)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hparams.errors import UserError, abbreviate, unknown
@@ -15,8 +16,10 @@ from tputrain.api.requests import Convert
 from tputrain.data.convert import advice, split_cells
 from tputrain.data.convert.classes import as_number
 from tputrain.data.convert.file_index import FileIndex
+from tputrain.data.convert.lookup import count_distinct
 from tputrain.data.convert.table import Table, letters, role
 from tputrain.data.images import has_image_name
+from tputrain.data.spool import Scratch, Spool
 
 _MARKS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _OPTIONAL = ("split", "group", "weight")
@@ -27,7 +30,7 @@ _UNIT = re.compile(
 )
 _ID = re.compile(r".*([\W_](?i:u?id)|[a-z]U?I[dD])")
 
-Cells = dict[int, list[str]]  # By column.
+Cells = dict[int, Sequence[str]]  # By column.
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,15 @@ class Columns:
     are_marks: bool  # Each label column is one class's, and says whether the image has it.
     optional: dict[str, int]  # The split, group and weight columns that the table has.
     unused: Cells
+    is_data: bytes  # Of each row. One of units or totals says nothing of what a column holds.
 
 
 def file_evidence(rows: Iterable[list[str]], index: FileIndex) -> dict[int, tuple]:
     """For each column that names any image, something that is greatest for the file column."""
-    named, titled, find = collections.defaultdict(set), {}, functools.cache(index.find)
+    named, titled, has = collections.defaultdict(set), {}, functools.lru_cache(4096)(index.has)
     for cells in rows:
         for column, cell in enumerate(cells):
-            if find(cell):
+            if has(cell):
                 named[column].add(cell)
             elif role(cell) == "file":
                 titled[column] = 1 if cell.lower() == "id" else 2
@@ -66,14 +70,11 @@ def mark(cell: str) -> int | None:
 
 def choose(table: Table, index: FileIndex, request: Convert) -> Columns:
     titles, file = table.titles, _file_column(table, index, request)
-    # Rows of units or totals say nothing of what a column holds.
-    data = [row.cells for row in table.rows if file is None or index.find(row.cells[file])]
+    is_data = bytes(file is None or index.has(row.cells[file]) for row in table.rows)
     filled = {
         column: cells
-        for column in range(len(titles))
-        if column != file
-        and any(cells := [row[column] for row in data])
-        and not (any(titles) and not titles[column] and _counts_rows(cells))
+        for column, cells in by_column(table, is_data, file).items()
+        if any(cells) and not (any(titles) and not titles[column] and _counts_rows(cells))
     }
     flags = {name: getattr(request, f"{name}_column") for name in _OPTIONAL}
     optional = {
@@ -101,7 +102,17 @@ def choose(table: Table, index: FileIndex, request: Convert) -> Columns:
         if column not in labels and name and name in _OPTIONAL and not flags[name]:
             optional[name] = column
     unused = {c: free[c] for c in free if c not in (*labels, *optional.values())}
-    return Columns(file, labels, are_marks, optional, unused)
+    return Columns(file, labels, are_marks, optional, unused, is_data)
+
+
+def by_column(table: Table, is_data: bytes, without: int | None) -> Cells:
+    """The cells of the rows that are data."""
+    scratch, wanted = Scratch(), [c for c in range(len(table.titles)) if c != without]
+    found = {column: Spool[str](chunk=256, scratch=scratch) for column in wanted}
+    for row in itertools.compress(table.rows, is_data):
+        for column, cells in found.items():
+            cells.append(row.cells[column])
+    return dict(found)
 
 
 def likely_labels(table: Table, columns: Cells) -> list[int]:
@@ -123,19 +134,25 @@ def likely_labels(table: Table, columns: Cells) -> list[int]:
     return best
 
 
-def likely_group(table: Table, columns: Columns, labels: list[tuple[str, ...]]) -> int | None:
-    """An unused column of patients or the like. `labels` are those of its rows."""
+def likely_group(
+    table: Table, columns: Columns, labels: Iterable[Sequence[str] | None]
+) -> int | None:
+    """An unused column of patients or the like. `labels` are those of all the rows."""
+
+    def of_data() -> Iterator[tuple[str, ...]]:
+        return (tuple(row or ()) for row in itertools.compress(labels, columns.is_data))
 
     def is_group(column: int) -> bool:
         cells = columns.unused[column]
-        values = [cell for cell in cells if cell]
-        if not is_unit(table.titles[column]) or not 1 < len(set(values)) < len(values):
+        if not is_unit(table.titles[column]) or not _recur(cells):
             return False
         # Such as `species_id` beside `species`.
-        return not len(set(cells)) == len(set(labels)) == len(set(zip(cells, labels, strict=True)))
+        pairs = zip(cells, of_data(), strict=True)
+        return not count_distinct(cells) == count_distinct(of_data()) == count_distinct(pairs)
 
     def rank(column: int) -> tuple:
-        return not _UNIT.fullmatch(letters(table.titles[column])), len(set(columns.unused[column]))
+        is_named = _UNIT.fullmatch(letters(table.titles[column]))
+        return not is_named, count_distinct(columns.unused[column])
 
     return min(filter(is_group, columns.unused), key=rank, default=None)
 
@@ -160,7 +177,7 @@ def _file_column(table: Table, index: FileIndex, request: Convert) -> int | None
         return None
     if request.file_column:
         column = _named(table, "--file_column", request.file_column)
-        if not any(index.find(row.cells[column]) for row in table.rows):
+        if not any(index.has(row.cells[column]) for row in table.rows):
             raise advice.Mendable(
                 f"The column {table.title(column)} of {table.path} names no image of --input. "
                 "Leave out --file_column:",
@@ -169,7 +186,8 @@ def _file_column(table: Table, index: FileIndex, request: Convert) -> int | None
         return column
     if table.file_column is not None:
         return table.file_column
-    if evidence := file_evidence([table.titles, *(row.cells for row in table.rows)], index):
+    rows = itertools.chain([table.titles], (row.cells for row in table.rows))
+    if evidence := file_evidence(rows, index):
         return max(evidence, key=evidence.__getitem__)
     raise UserError(
         f"{table.path} names no image of --input, in any of its columns "
@@ -182,14 +200,19 @@ def _is_vertex(table: Table, file: int | None) -> bool:
     return not any(table.titles) and table.rows[0].cells[file or 0].startswith("gs://")
 
 
-def _has_uses(cells: list[str]) -> bool:
+def _has_uses(cells: Sequence[str]) -> bool:
     """A blank or a slip among the splits must not make labels of them all."""
     return len(set(filter(split_cells.split_in, cells))) > 1
 
 
-def _counts_rows(cells: list[str]) -> bool:
+def _recur(cells: Sequence[str]) -> bool:
+    """Whether there are several values, and fewer than filled cells."""
+    return 1 < count_distinct(filter(None, cells)) < sum(map(bool, cells))
+
+
+def _counts_rows(cells: Sequence[str]) -> bool:
     """As the index does that pandas writes, also after some rows have been dropped or moved."""
-    return all(cell.isdecimal() for cell in cells) and len(set(cells)) == len(cells)
+    return all(cell.isdecimal() for cell in cells) and count_distinct(cells) == len(cells)
 
 
 def _label_columns(table: Table, free: Cells, file: int | None) -> tuple[list[int], bool]:
@@ -259,8 +282,7 @@ def _may_label(table: Table, filled: Cells, column: int) -> bool:
     """A lone `width` or `caption` holds classes only if its values recur."""
     if not _NO_LABELS.fullmatch(letters(table.titles[column])):
         return True
-    cells = [cell for cell in filled[column] if cell]
-    if recur := 1 < len(set(cells)) < len(cells):
+    if recur := _recur(filled[column]):
         advice.doubt(
             f"{table.path}: taking {table.title(column)} as the labels, since no other column may "
             "hold them. If that is right, say so:",
@@ -271,19 +293,19 @@ def _may_label(table: Table, filled: Cells, column: int) -> bool:
 
 def _check_marks(table: Table, columns: Cells) -> None:
     """One stray cell would turn columns of marks into columns of labels called 0 and 1."""
-    strays = {
-        column: [cell for cell in cells if cell and mark(cell) is None and as_number(cell) is None]
-        for column, cells in columns.items()
-    }
+
+    def is_stray(cell: str) -> bool:
+        return bool(cell) and mark(cell) is None and as_number(cell) is None
+
     are_marks = len(columns) > 1 and all(
-        sum(mark(cell) is not None for cell in cells) > 2 * len(strays[column])
-        for column, cells in columns.items()
+        sum(mark(cell) is not None for cell in cells) > 2 * sum(map(is_stray, cells))
+        for cells in columns.values()
     )
-    for column, cells in strays.items() if are_marks else ():
-        if cells:
-            row = next(row for row in table.rows if row.cells[column] == cells[0])
+    for column, cells in columns.items() if are_marks else ():
+        if stray := next(filter(is_stray, cells), None):
+            row = next(row for row in table.rows if row.cells[column] == stray)
             raise UserError(
-                f"{table.place(row)}: {cells[0]!r} stands among the marks of "
+                f"{table.place(row)}: {stray!r} stands among the marks of "
                 f"{table.title(column)}. Write 1 if the image shows that class, and else 0 or -1."
             )
 
@@ -296,5 +318,5 @@ def _mark_columns(table: Table, filled: Cells) -> list[int]:
         if (title := table.titles[column])
         and not role(title)
         and not (letters(title).startswith("is") and split_cells.seem_splits(title, cells))
-        and None not in map(mark, set(cells) - {""})
+        and None not in map(mark, filter(None, cells))
     ]

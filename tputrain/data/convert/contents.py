@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import fnmatch
 import functools
 import glob
+import itertools
 import logging
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from hparams.errors import UserError, printable
 from input_pipeline.split_names import split_named
@@ -24,14 +26,15 @@ from tputrain.data.convert.file_index import FileIndex
 from tputrain.data.convert.listing import Skipped
 from tputrain.data.convert.source import Source
 from tputrain.data.convert.split_cells import split_in
-from tputrain.data.files import File
+from tputrain.data.files import File, Files
 
 _log = logging.getLogger(__name__)
+_IMAGE, _OTHER = 1, 2
 
 
 class Input(NamedTuple):
     path: str
-    files: list[File]
+    files: Sequence[File]
     is_folder: bool = True
     split: str | None = None
     top: str = ""
@@ -42,34 +45,39 @@ class Contents:
     def __init__(self, inputs: list[Input]) -> None:
         self.inputs = inputs
         self.path = ", ".join(one.path for one in inputs)
-        self.is_image = functools.cache(images.is_image)  # It may have to open the file.
-        self._by_name = {file.name: file for one in inputs for file in one.files}
+        self._sniffed = [bytearray(len(one.files)) for one in inputs]
 
     def sources(self, request: Convert) -> list[Source]:
         """One for each input, without what --exclude leaves out."""
-        kept = [one.files for one in self.inputs]
+        kept = [np.ones(len(one.files), bool) for one in self.inputs]
         for pattern in each(request.exclude):
-            matches = _matcher(pattern)
-            left = [[file for file in found if not matches(file.name)] for found in kept]
-            if count := sum(map(len, kept)) - sum(map(len, left)):
+            matches, before = _matcher(pattern), sum(map(np.count_nonzero, kept))
+            for one, is_kept in zip(self.inputs, kept, strict=True):
+                is_kept &= np.fromiter((not matches(file.name) for file in one.files), bool)
+            if count := before - sum(map(np.count_nonzero, kept)):
                 _log.info(
                     "Leaving out %s file(s) for --exclude=%s.", f"{count:,}", printable(pattern)
                 )
             else:
                 _log.warning("--exclude=%s leaves nothing out.", printable(pattern))
-            kept = left
         return [
             Source(
                 one.path,
-                found,
+                one.files if is_kept.all() else Files(itertools.compress(one.files, is_kept)),
                 request,
-                FileIndex(filter(self.is_image, found)),
+                FileIndex(_images(one.files, is_kept, sniffed)),
                 (),
                 one.split,
                 one.top,
             )
-            for one, found in zip(self.inputs, kept, strict=True)
+            for one, is_kept, sniffed in zip(self.inputs, kept, self._sniffed, strict=True)
         ]
+
+    @functools.cached_property
+    def texts(self) -> Files:
+        """The files that may hold labels, by their names."""
+        every = (file for one in self.inputs for file in one.files)
+        return Files(file for file in every if file.name.lower().endswith(formats.LABEL_SUFFIXES))
 
     def file(self, path: str) -> File:
         """The file that a flag names. If there is none, the path may be one inside the input."""
@@ -80,8 +88,10 @@ class Contents:
                 if name != full:
                     return files.at(full, one.top + name)
             return files.at(full)
-        if file := self._by_name.get(posixpath.normpath(path)):
-            return file
+        name = posixpath.normpath(path)
+        for file in itertools.chain(self.texts, *(one.files for one in self.inputs)):
+            if file.name == name:
+                return file
         raise UserError(f"There is no file {path}. Check the path.")
 
     def path_of(self, file: File) -> str:
@@ -106,7 +116,7 @@ def opened(request: Convert, stack: contextlib.ExitStack) -> Contents:
     for (stated, path), local, top, split in zip(given, paths, tops, named, strict=True):
         one = _opened(local, request.encoding, stack)._replace(path=path)
         if top and not local.lower().endswith(formats.SINGLE_FILES):
-            found = [dataclasses.replace(file, name=top + file.name) for file in one.files]
+            found = Files(file._replace(name=top + file.name) for file in one.files)
             skipped = [Skipped(top + name, reason) for name, reason in one.skipped]
             one = one._replace(files=found, skipped=skipped, top=top)
         inputs.append(one._replace(split=stated or (split if len(set(named)) > 1 else None)))
@@ -127,6 +137,14 @@ def pattern_for(folder: str, found: Sequence[File]) -> str:
     if any(file.name.startswith(f"{folder}/") for file in found):
         return "/" * bool(paths) + glob.escape(folder)
     return glob.escape(f"/{min(paths, key=len)}/{folder}" if len(paths) > 1 else folder)
+
+
+def _images(found: Sequence[File], is_kept: np.ndarray, sniffed: bytearray) -> Iterator[File]:
+    """`sniffed` remembers which files are images, since that may take opening them."""
+    for at, file in itertools.compress(enumerate(found), is_kept):
+        sniffed[at] = sniffed[at] or (_IMAGE if images.is_image(file) else _OTHER)
+        if sniffed[at] == _IMAGE:
+            yield file
 
 
 def _fetched(paths: list[str], checksums: list[str], stack: contextlib.ExitStack) -> list[str]:

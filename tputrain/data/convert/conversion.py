@@ -30,7 +30,7 @@ def write_listing(
     input_path: str,
     target: ShardFolder,
     options: Convert = Convert(),  # noqa: B008
-    placing: splits.Placing = lambda unit: None,
+    placing: splits.Placing | None = None,
 ) -> Conversion:
     if (is_extended := target.is_extended()) and not options.overwrite:
         raise _taken(target, "a conversion that has been extended", whole=True)
@@ -61,7 +61,7 @@ def write_listing(
     form = shards.Form(options.max_side, shards.raw_shape(items) if is_raw else None)
     members = splits.assign(items, classes, shares, options.seed, placing)
     splits.check_filled(members, shares or {}, classes)
-    _check_weights(members.get("train", []), classes)
+    _check_weights(members["train"].unordered() if "train" in members else (), classes)
     # Sizes are partly estimated, so a resumed run keeps the counts that it began with.
     counts = not replaces and target.claim.get("summary", {}).get("shards")
     summary: dict = {
@@ -130,12 +130,12 @@ def _hash(settings: tuple, rows: Iterable[tuple]) -> str:
     return digest.hexdigest()
 
 
-def _check_weights(train: list[Item], classes: Classes) -> None:
+def _check_weights(train: Iterable[Item], classes: Classes) -> None:
     present: set[int] = set()
     weighted: set[int] = set()
-    for item in train:
-        present.update(class_ids := classes.of(item.example.labels))
-        weighted.update(class_ids if item.example.weight >= _LEAST_WEIGHT else ())
+    for labels, counts in {(i.example.labels, i.example.weight >= _LEAST_WEIGHT) for i in train}:
+        present.update(class_ids := classes.of(labels))
+        weighted.update(class_ids if counts else ())
     if present and not weighted:
         raise UserError(
             "Every training image has the weight 0, so nothing would be learnt. Give weights "

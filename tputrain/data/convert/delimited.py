@@ -7,15 +7,15 @@ People type such files, with titles above the header, ragged rows and spaces bef
 from __future__ import annotations
 
 import csv
-import io
+import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from hparams.errors import UserError
 from tputrain.data.class_names import tidy
 from tputrain.data.convert import columns
 from tputrain.data.convert.file_index import FileIndex
-from tputrain.data.convert.table import Row, Table, role
+from tputrain.data.convert.table import Row, Rows, Table, role
 from tputrain.data.images import has_image_name
 
 DELIMITERS = (",", ";", "\t", "|", " ")
@@ -24,36 +24,50 @@ _SAMPLE_LINES = 2000
 
 def find(text: str, path: str, index: FileIndex) -> Table | None:
     """None if the text is not a table of these images. They are what gives its shape away."""
-    sample = "\n".join(text.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES])
+    sample = "".join(itertools.islice(lines(text), _SAMPLE_LINES))
     delimiter, column = _shape(sample, path, index) or _shape(text, path, index) or ("", 0)
     if not delimiter:
         return None
     if delimiter == " ":  # Here a comment's sign would make a column of its own.
         text = re.sub("(?m)^# +", "#", text)
-    header, data = _split_off_header(list(rows(text, delimiter, path)), column, index)
+    header, data = _split_off_header(Rows(rows(text, delimiter, path)), column, index)
     titles = header.cells if header else []
-    is_ragged = len({len(row.cells) for row in data} - {1}) > 1
-    if delimiter == " " and is_ragged and not (titles or column):  # `1.jpg Cessna 172`
-        data = [Row(row.line, [row.cells[0], " ".join(row.cells[1:])]) for row in data]
+    widths = {len(row.cells) for row in data()}
+    # As in `1.jpg Cessna 172`.
+    is_rest_one = delimiter == " " and len(widths - {1}) > 1 and not (titles or column)
     # R and CelebA give the first column no title.
-    is_short = len(titles) > 1 and all(len(row.cells) == len(titles) + 1 for row in data)
+    is_short = len(titles) > 1 and widths == {len(titles) + 1}
     if is_short and column == 0 and role(titles[0]) != "file":
         titles = ["", *titles]
-    for row in data:
-        if header and len(row.cells) > len(titles):
-            raise UserError(
-                f"{path}, line {row.line}: this row does not fit the {len(titles)} columns. Put a "
-                f"cell that holds {delimiter!r} between two double quotes."
-            )
-    width = max(len(titles), *(len(row.cells) for row in data))
-    titles = [*titles, *[""] * width][:width]
-    data = [Row(r.line, r.cells + [""] * (width - len(r.cells))) for r in data if r.cells != titles]
-    return Table(path, titles, data, column, delimiter)
+    width = 2 if is_rest_one else max(len(titles), *widths)
+    if header and width > len(titles):
+        line = next(row.line for row in data() if len(row.cells) > len(titles))
+        raise UserError(
+            f"{path}, line {line}: this row does not fit the {len(titles)} columns. Put a "
+            f"cell that holds {delimiter!r} between two double quotes."
+        )
+    titles, padded = [*titles, *[""] * width][:width], Rows()
+    for line, cells, _, _ in data():
+        if is_rest_one:
+            cells = [cells[0], " ".join(cells[1:])]
+        if cells != titles:
+            padded.append(Row(line, cells + [""] * (width - len(cells))))
+    return Table(path, titles, padded, column, delimiter)
+
+
+def lines(text: str) -> Iterator[str]:
+    """One by one, with their ends. `io.StringIO` would copy the text, at four bytes a letter."""
+    return (line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text))
+
+
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, tidied."""
+    return ((number, tidy(line)) for number, line in enumerate(lines(text), 1) if line.strip())
 
 
 def rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
     """The rows that are not blank, without their empty last cells."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(lines(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
@@ -79,20 +93,20 @@ def _shape(text: str, path: str, index: FileIndex) -> tuple[str, int] | None:
 
 
 def _split_off_header(
-    every: list[Row], column: int, index: FileIndex
-) -> tuple[Row | None, list[Row]]:
+    every: Sequence[Row], column: int, index: FileIndex
+) -> tuple[Row | None, Callable[[], Iterator[Row]]]:
     """Drops titles and comments. Rows between the header and the first known image are data."""
 
     def is_data(row: Row) -> bool:
         cell = row.cells[column] if len(row.cells) > max(column, 1) else ""
-        return bool(cell) and bool(index.find(cell) or has_image_name(cell))
+        return bool(cell) and (has_image_name(cell) or index.has(cell))
 
     def is_comment(row: Row) -> bool:
-        cell = row.cells[column] if len(row.cells) > column else ""
-        return row.cells[0].startswith("#") and not index.find(cell)
+        cells = row.cells
+        return cells[0].startswith("#") and not (len(cells) > column and index.has(cells[column]))
 
-    def data_from(at: int) -> list[Row]:
-        return [row for row in every[at:] if not is_comment(row)]
+    def data_from(at: int) -> Callable[[], Iterator[Row]]:
+        return lambda: itertools.filterfalse(is_comment, itertools.islice(every, at, None))
 
     first = next(at for at, row in enumerate(every) if is_data(row) and not is_comment(row))
     width = len(every[first].cells)
@@ -108,7 +122,7 @@ def _split_off_header(
         return above[at], data_from(at + 1)
     if first - 1 in known:
         lacking = width - len(above[first - 1].cells)
-        is_even = all(len(row.cells) == width for row in data_from(first))
+        is_even = all(len(row.cells) == width for row in data_from(first)())
         if lacking <= 0 or (lacking == 1 and column == 0 and is_even):
             return above[first - 1], data_from(first)
     return None, data_from(first)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import collections
+from collections.abc import Sequence
 
 from hparams.errors import printable
 from input_pipeline.split_names import SPLITS
@@ -10,6 +12,7 @@ from tputrain.api.results import Conversion
 from tputrain.data.convert import parts
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.listing import Example, Listing
+from tputrain.data.spool import Selection
 
 _SAMPLES = 5  # Of each split.
 
@@ -17,9 +20,9 @@ _SAMPLES = 5  # Of each split.
 def result(
     listing: Listing, classes: Classes, shares: dict[str, float] | None, data_dir: str
 ) -> Conversion:
-    members: dict[str | None, list[Example]] = collections.defaultdict(list)
-    for example in listing.examples:
-        members[None if shares else example.split].append(example)
+    members: dict[str | None, array.array] = collections.defaultdict(lambda: array.array("i"))
+    for at, example in enumerate(listing.examples):
+        members[None if shares else example.split].append(at)
     counts = {name: len(members[name]) for name in SPLITS if name in members}
     if shares:
         counts = {name: round(share * len(listing.examples)) for name, share in shares.items()}
@@ -33,7 +36,7 @@ def result(
             "weight": example.weight,
         }
         for split in (None, *SPLITS)
-        for example in _spread(members[split])
+        for example in _spread(Selection(listing.examples, members[split]))
     ]
     return Conversion(
         data_dir=data_dir,
@@ -51,7 +54,7 @@ def result(
     )
 
 
-def _spread(examples: list[Example]) -> list[Example]:
+def _spread(examples: Sequence[Example]) -> list[Example]:
     last = len(examples) - 1
     places = {last * step // (_SAMPLES - 1) for step in range(_SAMPLES)}
     return [examples[at] for at in sorted(places)] if examples else []

@@ -5,8 +5,9 @@ from __future__ import annotations
 import collections
 import hashlib
 import io
+import itertools
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from hparams.errors import UserError, abbreviate, printable
@@ -14,9 +15,11 @@ from input_pipeline import manifest
 from input_pipeline.manifest import DIGEST_BYTES, Manifest, Settings
 from input_pipeline.split_names import SPLITS
 from tpu_utils import progress
-from tputrain.data.convert import parts, tfrecord
+from tputrain.data.convert import tfrecord
+from tputrain.data.convert.lookup import Lookup
 from tputrain.data.convert.survey import Item
 from tputrain.data.convert.target import ShardFolder
+from tputrain.data.spool import Spool
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +33,14 @@ class Stored(NamedTuple):
     class_ids: list[int]
     group: str
     size: tuple[int, int]
+
+
+class Records(Spool[Stored]):
+    def pack(self, value: Stored) -> tuple:
+        return tuple(value)
+
+    def unpack(self, packed: Any) -> Stored:
+        return Stored(*packed)
 
 
 class Earlier:
@@ -46,32 +57,49 @@ class Earlier:
             )
         self.target, self.manifest = target, written
         self.settings = written.settings or _recovered(target.claim.get("summary", {}))
-        self.by_shard = _read(target, written)
-        self.records = [record for shard in self.by_shard.values() for record in shard]
-        self._by_digest = _grouped((record.digest, record) for record in self.records)
-        self._by_name = _grouped((record.name, record) for record in self.records)
+        self.records = Records(_read(target, written))
+        self._by_digest = Lookup(self.records, lambda record: (record.digest,))
+        self._by_name = Lookup(self.records, lambda record: (record.name,))
 
     def matches(self, item: Item) -> list[Stored]:
         """The records that hold this very image, whatever their names."""
         if self.manifest.digests:
-            return self._by_digest.get(parts.digest_of(item), [])
+            return self._by_digest.values(item.stored_digest)
         # An image that had to be encoded again can only be known by its name.
         plain_size = item.image.unchanged and (item.image.height, item.image.width)
-        return self._by_digest.get(item.digest[:DIGEST_BYTES]) or [
+        return self._by_digest.values(item.digest[:DIGEST_BYTES]) or [
             record for record in self.namesakes(item) if record.size != plain_size
         ]
 
     def namesakes(self, item: Item) -> list[Stored]:
         if item.example.array is not None and self.manifest.digests:
             return []  # Its name is only its place in its array.
-        return self._by_name.get(printable(item.example.file.name), [])
+        return self._by_name.values(printable(item.example.file.name))
 
-    def group_splits(self, items: list[Item]) -> dict[str, set[str]]:
+    def group_splits(self, items: Iterable[Item]) -> dict[str, set[str]]:
         """Where each group is. Earlier images among `items` tell it too, stored or not."""
-        pairs = [(record.group, record) for record in self.records]
-        pairs += [(printable(i.example.group), record) for i in items for record in self.matches(i)]
-        found = _grouped((group, record) for group, record in pairs if group)
-        return {group: {record.split for record in records} for group, records in found.items()}
+        found: dict[str, set[str]] = {}
+        pairs = itertools.chain(
+            ((record.group, record) for record in self.records if record.group),
+            (
+                (printable(item.example.group), record)
+                for item in items
+                if item.example.group
+                for record in self.matches(item)
+            ),
+        )
+        for group, record in pairs:
+            found.setdefault(group, set()).add(record.split)
+        return found
+
+    def digests(self) -> dict[str, bytes]:
+        """By shard."""
+        every = (record.digest for record in self.records)
+        return {
+            shard.name: b"".join(itertools.islice(every, shard.count))
+            for split in self.manifest.splits.values()
+            for shard in split.shards
+        }
 
     @property
     def shares(self) -> dict[str, float]:
@@ -100,7 +128,7 @@ def _recovered(summary: dict[str, Any]) -> Settings:
     return Settings(scale=summary.get("pixel_range"), labels=labels)
 
 
-def _read(target: ShardFolder, written: Manifest) -> dict[str, list[Stored]]:
+def _read(target: ShardFolder, written: Manifest) -> Iterator[Stored]:
     digests = io.BytesIO(target.read(written.digests.name) if written.digests else b"")
 
     def stored(split: str, features: dict[str, Any]) -> Stored:
@@ -115,14 +143,5 @@ def _read(target: ShardFolder, written: Manifest) -> dict[str, list[Stored]]:
         )
 
     names = [(name, shard.name) for name, split in written.splits.items() for shard in split.shards]
-    return {
-        shard: [stored(split, features) for features in tfrecord.read(target.read(shard))]
-        for split, shard in progress.bar("Reading", None, "shard", iterable=names, delay=2)
-    }
-
-
-def _grouped(pairs: Iterable[tuple[Any, Stored]]) -> dict[Any, list[Stored]]:
-    found: dict[Any, list[Stored]] = {}
-    for key, record in pairs:
-        found.setdefault(key, []).append(record)
-    return found
+    for split, shard in progress.bar("Reading", None, "shard", iterable=names, delay=2):
+        yield from (stored(split, features) for features in tfrecord.read(target.read(shard)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Sequence
 
 from hparams.errors import UserError, abbreviate, printable
 from tputrain.data.convert import advice
@@ -51,15 +52,15 @@ def as_before(found: Classes, earlier: Earlier, is_named: bool) -> Classes:
     return Classes(names, ids if is_named else {x: meant.get(x, i) for x, i in ids.items()})
 
 
-def check_changes(earlier: Earlier, items: list[Item], classes: Classes) -> None:
-    relabelled, replaced = [], []
+def check_changes(earlier: Earlier, items: Sequence[Item], classes: Classes) -> None:
+    relabelled, replaced, known = [], [], 0
     for item in items:
         name, stored = printable(item.example.file.name), earlier.matches(item)
+        known += bool(stored)
         if stored and classes.of(item.example.labels) not in [x.class_ids for x in stored]:
             relabelled.append(name)
         elif not stored and earlier.namesakes(item):
             replaced.append(name)
-    known = sum(bool(earlier.matches(item)) for item in items)
     if known < len(items) and len(relabelled) > max(known / 2, _FEW):
         raise UserError(
             f"{len(relabelled):,} of the {known:,} images that {earlier.target.path} has already "

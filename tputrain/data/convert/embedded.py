@@ -6,19 +6,18 @@ import dataclasses
 import functools
 import glob
 import io
-import os
 import re
-import tempfile
-import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from hparams.errors import abbreviate
 from input_pipeline.split_names import split_named
 from tputrain.data.convert import advice, rows, table
 from tputrain.data.convert.listing import Listing, Skipped
+from tputrain.data.convert.lookup import count_distinct
 from tputrain.data.convert.source import Source
-from tputrain.data.files import File
+from tputrain.data.files import File, SpoolWithFiles
+from tputrain.data.spool import Scratch
 
 
 class Sample(NamedTuple):
@@ -28,21 +27,26 @@ class Sample(NamedTuple):
     path: str | None = None  # Its own name, which is used if all the samples' differ.
 
 
-class Scratch:
-    """One nameless file for images to be read in any order. It lasts as long as any of them."""
+class Samples(SpoolWithFiles[Sample]):
+    def __init__(self, samples: Iterable[Sample] = ()) -> None:
+        self._images = Scratch()
+        self._opener = functools.partial(_open, self._images)
+        super().__init__(samples)
 
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
+    def copy_of(self, name: str, content: bytes, shard: File) -> File:
+        """An image that can be read in any order, for as long as anything refers to it."""
+        address = self._images.add(content), len(content)
+        return File(name, len(content), shard.modified, self._opener, address)
 
-    def add(self, name: str, content: bytes, shard: File) -> File:
-        opener = functools.partial(self._open, self._file.tell(), len(content))
-        self._file.write(content)
-        self._file.flush()
-        return File(name, len(content), shard.modified, opener)
+    def pack(self, value: Sample) -> tuple:
+        return self.pack_file(value.image), *value[1:]
 
-    def _open(self, offset: int, size: int) -> IO[bytes]:
-        return io.BytesIO(os.pread(self._file.fileno(), size, offset))
+    def unpack(self, packed: Any) -> Sample:
+        return Sample(self.unpack_file(packed[0]), *packed[1:])
+
+
+def _open(scratch: Scratch, offset: int, size: int) -> IO[bytes]:
+    return io.BytesIO(scratch.read(offset, size))
 
 
 def split_of(shard: File) -> str | None:
@@ -62,23 +66,22 @@ def check_splits(shards: list[File]) -> None:
 
 def listing(
     source: Source,
-    samples: list[Sample],
+    samples: Samples,
     skipped: list[Skipped],
     label_column: str | None,
     class_names: Mapping[str, Sequence[str]] | None = None,
 ) -> Listing:
     """`label_column` is the one that the format marks, and gives way to the flag."""
-    images = [sample.image for sample in samples]
-    if len({sample.path for sample in samples if sample.path}) == len(samples):
-        images = [dataclasses.replace(x.image, name=f"{source.top}{x.path}") for x in samples]
+    has_paths = count_distinct(sample.path for sample in samples if sample.path) == len(samples)
+    images = (
+        (x.image._replace(name=f"{source.top}{x.path}") if has_paths else x.image, x.split)
+        for x in samples
+    )
     request = source.request
     request = dataclasses.replace(request, label_column=request.label_column or label_column)
     records = (sample.fields for sample in samples)
     whole = table.of_records(source.path, records, images=images, class_names=class_names)
-    placed = [row._replace(split=x.split) for row, x in zip(whole.rows, samples, strict=True)]
-    found = rows.listing(
-        dataclasses.replace(source, request=request), dataclasses.replace(whole, rows=placed)
-    )
+    found = rows.listing(dataclasses.replace(source, request=request), whole)
     is_told = source.split or any(line.startswith("Splits:") for line in found.taken)
     is_named = any(sample.split for sample in samples) and not is_told
     return dataclasses.replace(

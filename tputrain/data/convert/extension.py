@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import logging
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hparams.errors import UserError, abbreviate, printable
@@ -20,16 +20,17 @@ from tputrain.api.results import Conversion
 from tputrain.data.convert import advice, dry_run, earlier_labels, parts, shards, splits, survey
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.earlier import Earlier
-from tputrain.data.convert.listing import Listing
-from tputrain.data.convert.parts import Checked, Members
-from tputrain.data.convert.survey import Item
+from tputrain.data.convert.listing import Examples, Listing
+from tputrain.data.convert.parts import Checked
+from tputrain.data.convert.splits import Members
+from tputrain.data.convert.survey import Item, Items
 
 _log = logging.getLogger(__name__)
 _OVERSHOOT = 0.1  # Of the pixel range. Resampling takes values a little past its ends.
 
 
 class _Plan(NamedTuple):
-    new: list[Item]
+    new: Sequence[Item]
     members: Members
     shares: dict[str, float] | None
     form: shards.Form
@@ -119,7 +120,7 @@ def add(earlier: Earlier, checked: Checked, classes: Classes, options: Convert) 
 
 
 def _plan(earlier: Earlier, checked: Checked, classes: Classes, options: Convert) -> _Plan:
-    new = [item for item in checked.items if not earlier.matches(item)]
+    new = Items(item for item in checked.items if not earlier.matches(item))
     form = shards.Form(options.max_side or earlier.settings.max_side, earlier.manifest.raw_shape)
     if not new:
         return _Plan(new, {}, None, form)
@@ -135,18 +136,18 @@ def _preview(
     earlier: Earlier, listing: Listing, checked: Checked, classes: Classes, options: Convert
 ) -> Conversion:
     """The dry run is of the new images alone, each in the split that it would get."""
-    examples = [
-        dataclasses.replace(item.example, split=split)
+    examples = Examples(
+        item.example._replace(split=split)
         for split, items in _plan(earlier, checked, classes, options).members.items()
         for item in items
-    ]
+    )
     new = dataclasses.replace(listing, examples=examples, skipped=checked.skipped)
     found = dry_run.result(new, classes, None, earlier.target.path)
     gained = classes.names[len(earlier.manifest.class_names) :]
     return dataclasses.replace(found, added=found.splits, added_classes=gained)
 
 
-def _check_range(new: list[Item], checked: Checked, path: str) -> None:
+def _check_range(new: Sequence[Item], checked: Checked, path: str) -> None:
     """Not a warning, since clipped images would spoil a folder that is in use."""
     if checked.stated or not checked.scale:
         return
@@ -167,7 +168,7 @@ def _check_range(new: list[Item], checked: Checked, path: str) -> None:
             )
 
 
-def _shares(earlier: Earlier, new: list[Item], options: Convert) -> dict[str, float] | None:
+def _shares(earlier: Earlier, new: Sequence[Item], options: Convert) -> dict[str, float] | None:
     """None where the input's own splits are kept. A lone `train` is drawn from if it was before."""
     given = {item.example.split for item in new} - {None}
     is_drawn = given == {"train"} and (earlier.settings.shares or options.split)
@@ -180,8 +181,8 @@ def _shares(earlier: Earlier, new: list[Item], options: Convert) -> dict[str, fl
 
 def _assign(
     earlier: Earlier,
-    items: list[Item],
-    new: list[Item],
+    items: Sequence[Item],
+    new: Sequence[Item],
     classes: Classes,
     shares: dict[str, float] | None,
     seed: int,
@@ -203,12 +204,12 @@ def _assign(
         return next((split for split in SPLITS if split in homes), None)
 
     # Going on from the earlier draw, even images that come one at a time reach every split.
-    dealt = [(x.split, x.class_ids) for x in earlier.records] if shares == earlier.shares else []
+    dealt = ((x.split, x.class_ids) for x in earlier.records) if shares == earlier.shares else ()
     members = splits.assign(new, classes, shares, seed, placing, dealt)
     crossing = {
         group
         for split, added in members.items()
-        for item in added
+        for item in added.unordered()
         if groups.get(group := printable(item.example.group), {split}) != {split}
     }
     if crossing:
@@ -259,10 +260,9 @@ def _with_digests(
 ) -> Manifest:
     if not (entry := earlier.manifest.digests):
         return after
-    old = {name: b"".join(x.digest for x in records) for name, records in earlier.by_shard.items()}
     if kind != entry.kind:  # Only this folder knows which image is of which kind.
         kind = f"mixed {after.fingerprint[:16]}"
-    return parts.with_digests(after, {**old, **added}, kind, earlier.target)
+    return parts.with_digests(after, {**earlier.digests(), **added}, kind, earlier.target)
 
 
 def _size(split: SplitEntry) -> int:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 import os
 import posixpath
 import re
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.split_names import split_named
 from input_pipeline.text import decode_names
 from tputrain.data.class_names import tidy
 from tputrain.data.convert import advice, cells, contents
-from tputrain.data.convert.listing import Example, Listing, Skipped
+from tputrain.data.convert.listing import Example, Examples, Listing, Skipped
 from tputrain.data.convert.source import Source
-from tputrain.data.files import File
+from tputrain.data.files import File, SpoolWithFiles
 
 _NUMBERED = re.compile(r"(?:\d+[-_. ]+)?([^\W\d_].*?)(?:[-_. ]*\(?\d+\)?)*")
 
@@ -23,22 +24,41 @@ _NUMBERED = re.compile(r"(?:\d+[-_. ]+)?([^\W\d_].*?)(?:[-_. ]*\(?\d+\)?)*")
 class Place(NamedTuple):
     image: File
     split: str | None
-    levels: list[str]  # Its folders, less the split's and those that hold everything.
+    levels: tuple[str, ...]  # Its folders, less the split's and those that hold everything.
     is_astray: bool = False  # It lies beside split folders, and in none.
 
 
-def read(places: list[Place], rule: str, path: str, encoding: str | None) -> Listing:
+class Places(SpoolWithFiles[Place]):
+    def __init__(self, places: Iterable[Place] = ()) -> None:
+        # How many images lie in each folder, which stands as its split and its levels.
+        self.folders: collections.Counter[tuple[str | None, tuple[str, ...]]] = (
+            collections.Counter()
+        )
+        super().__init__(places)
+
+    @property
+    def splits(self) -> set[str | None]:
+        return {split for split, _ in self.folders}
+
+    def pack(self, value: Place) -> tuple:
+        self.folders[value.split, value.levels] += 1
+        return self.pack_file(value.image), *value[1:]
+
+    def unpack(self, packed: Any) -> Place:
+        return Place(self.unpack_file(packed[0]), *packed[1:])
+
+
+def read(places: Places, rule: str, path: str, encoding: str | None) -> Listing:
     """`rule` is a --class_from."""
     part_of = picker(rule, "--class_from")
-    parts = [part_of(place) for place in places]
-    names = _decoded(set(filter(None, parts)), path, encoding)
-    has_splits = any(place.split for place in places)
+    names = _decoded(set(filter(None, map(part_of, places))), path, encoding)
+    has_splits = any(places.splits)
     reason = f"not inside a {'SPLIT/' * has_splits}CLASS folder"
     if rule != "1":
         reason = f"--class_from={rule} finds no class in its path"
-    examples, skipped = [], []
-    for place, part in zip(places, parts, strict=True):
-        if part and not place.is_astray:
+    examples, skipped = Examples(), []
+    for place in places:
+        if (part := part_of(place)) and not place.is_astray:
             examples.append(Example(place.image, (names[part],), place.split))
         else:
             is_outside = part and rule != "1"
@@ -80,20 +100,23 @@ def stem(file: File) -> str:
 
 def places_in(
     source: Source, images: Sequence[File], known: Collection[str] = (), is_stated: bool = False
-) -> list[Place]:
+) -> Iterator[Place]:
     """`known` are classes, of which the input may hold only one. Once the user has said where the
     classes are, a folder that is named for a split cannot be one."""
-    folders = {image.name: image.name[len(source.top) :].rpartition("/")[0] for image in images}
-    paths = _unwrapped({f: f.split("/") if f else [] for f in set(folders.values())}, known)
+
+    def folder_of(image: File) -> str:
+        return image.name[len(source.top) :].rpartition("/")[0]
+
+    paths = _unwrapped({f: f.split("/") if f else [] for f in set(map(folder_of, images))}, known)
     depth = _split_level(list(paths.values()), is_stated, images)
-    found: dict[str, tuple[str | None, list[str], bool]] = {}
+    found: dict[str, tuple[str | None, tuple[str, ...], bool]] = {}
     for folder, path in paths.items():
         split = None
         if depth is not None and len(path) > depth and (split := split_named(path[depth])):
             doubled = len(path) > depth + 2 and path[depth] == path[depth + 1]  # As train/train.
             path = path[:depth] + path[depth + 1 + doubled :]
-        found[folder] = source.split or split, path, depth is not None and not split
-    return [Place(image, *found[folders[image.name]]) for image in images]
+        found[folder] = source.split or split, tuple(path), depth is not None and not split
+    return (Place(image, *found[folder_of(image)]) for image in images)
 
 
 def _decoded(names: set[str], input_path: str, encoding: str | None) -> dict[str, str]:

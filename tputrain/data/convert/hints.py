@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import heapq
 import posixpath
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from hparams.errors import UserError
@@ -13,7 +14,7 @@ from input_pipeline.text import decode_text
 from tputrain.api.fields import each
 from tputrain.api.requests import Convert
 from tputrain.data import class_names
-from tputrain.data.convert import advice, classes, formats, json_labels
+from tputrain.data.convert import advice, classes, json_labels
 from tputrain.data.convert.contents import Contents, with_split
 from tputrain.data.convert.file_index import FileIndex
 from tputrain.data.convert.source import Source
@@ -54,7 +55,7 @@ def mentions(contents: Contents, request: Convert, index: FileIndex) -> list[Men
         lines = [re.findall(r'[^\s,;|"]+', line) for line in head.splitlines() if line.strip()]
         words = {*(word for line in lines for word in line), *re.split(r'[\r\n\t,;|"]', head)}
         is_json = ".json" in file.name.lower()
-        if lines and sum(bool(index.find(word)) for word in words) >= max(
+        if lines and sum(index.has(word) for word in words) >= max(
             2, 0 if is_json else len(lines) / 2
         ):
             lines = lines[:-1] if file.size > _HEAD_BYTES and lines[1:] else lines
@@ -63,7 +64,7 @@ def mentions(contents: Contents, request: Convert, index: FileIndex) -> list[Men
 
 
 def label_files(
-    contents: Contents, request: Convert, images: Sequence[File], names: Collection[str] = ()
+    contents: Contents, request: Convert, images: Iterable[File], names: Collection[str] = ()
 ) -> list[str]:
     """The likeliest label file of these images, with those of its other splits. It must hold some
     of the classes' `names`, if there are any."""
@@ -171,15 +172,12 @@ def _texts(contents: Contents, request: Convert) -> Iterator[File]:
     flags = [request.labels, request.split_list, request.file_ids, request.class_names]
     flags += [request.corrections, request.groups]
     used = {contents.file(with_split(path)[1]).name for flag in flags for path in each(flag)}
-    texts = [
+    texts = (
         file
-        for one in contents.inputs
-        for file in one.files
-        if file.name.lower().endswith(formats.LABEL_SUFFIXES)
-        and file.name not in used
-        and not _UNHELPFUL.search(posixpath.basename(file.name))
-    ]
-    yield from sorted(texts, key=lambda file: (file.name.count("/"), -file.size))[:_MOST_FILES]
+        for file in contents.texts
+        if file.name not in used and not _UNHELPFUL.search(posixpath.basename(file.name))
+    )
+    yield from heapq.nsmallest(_MOST_FILES, texts, lambda file: (file.name.count("/"), -file.size))
 
 
 def _head(file: File) -> str:

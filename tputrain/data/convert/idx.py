@@ -14,7 +14,7 @@ import numpy as np
 from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import split_named
 from tputrain.data.convert import advice, archives, arrays
-from tputrain.data.convert.listing import Listing
+from tputrain.data.convert.listing import Examples, Listing
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
 
@@ -45,7 +45,7 @@ def read(source: Source) -> Listing | None:
         examples += arrays.examples(images, f"{prefix}images", split, _load(images), _load(labels))
     if source.request.transpose is None and any("emnist" in prefix.lower() for prefix in sets):
         advice.doubt("EMNIST stores its images transposed. To turn them upright:", transpose=True)
-    return Listing(examples, taken=["Labels and splits: those of the IDX files"])
+    return Listing(Examples(examples), taken=["Labels and splits: those of the IDX files"])
 
 
 def _load(file: File) -> np.ndarray:

@@ -11,6 +11,7 @@ import posixpath
 from collections.abc import Collection, Iterator, Sequence
 
 from hparams.errors import UserError, abbreviate, printable
+from input_pipeline.split_names import SPLITS
 from tputrain.api.requests import Convert
 from tputrain.data import class_names
 from tputrain.data.class_names import NameFile
@@ -29,7 +30,8 @@ from tputrain.data.convert import classes as class_map
 from tputrain.data.convert import contents as every_input
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.contents import Contents, Input
-from tputrain.data.convert.listing import Listing, joined
+from tputrain.data.convert.listing import Examples, Listing, joined
+from tputrain.data.convert.lookup import Lookup
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
 
@@ -52,7 +54,7 @@ def opened(request: Convert, known: Sequence[str] = ()) -> Iterator[tuple[Listin
 
 
 def of_folder(
-    path: str, found: list[File], encoding: str | None, known: Collection[str]
+    path: str, found: Sequence[File], encoding: str | None, known: Collection[str]
 ) -> Listing:
     """Class folders, as `convert` reads them without flags."""
     contents, request = Contents([Input(path, found)]), Convert(input=path, encoding=encoding)
@@ -65,16 +67,15 @@ def _read(contents: Contents, known: Sequence[str], request: Convert) -> tuple[L
         source = Source(path := str(request.class_names), [contents.file(path)], request)
         given = class_names.parse(source.text, path, request.class_names_column)
     listing = _listing(contents, request, given, known)
-    if not (given or listing.class_names or known):
-        labels = {label for example in listing.examples for label in example.labels}
-        if named := hints.names_file(contents, request, labels):
-            cause = f"The classes are ids or codes, and {printable(named)} seems to name them:"
-            advice.doubt(cause, class_names=named)
+    is_named = given or listing.class_names or known
+    if not is_named and (named := hints.names_file(contents, request, listing.examples.labels)):
+        cause = f"The classes are ids or codes, and {printable(named)} seems to name them:"
+        advice.doubt(cause, class_names=named)
     classes = class_map.number(listing, given, request, known)
     listing, classes = amendments.applied(listing, classes, contents, request)
     if not request.resplit:
         _check_own_splits(listing)
-    if request.resplit or {example.split for example in listing.examples} <= {None, "train"}:
+    if request.resplit or listing.examples.splits <= {None, "train"}:
         taken = [line for line in listing.taken if not line.startswith("Splits")]
         listing = dataclasses.replace(listing, taken=taken)
     return listing, classes
@@ -86,7 +87,7 @@ def _listing(
     names = {*given.names, *(given.table.names if given.table else ())} if given else set()
     sources = [dataclasses.replace(x, class_names=names) for x in contents.sources(request)]
     if not (listing := _of_sets(sources)):
-        _check_images(contents, sources)
+        _check_images(sources)
         if request.labels:
             listing = by_labels.read(contents, sources, names)
         else:
@@ -99,11 +100,11 @@ def _listing(
                 "--transpose is for arrays, not image files. Drop it:", transpose=None
             )
         listing = dataclasses.replace(
-            listing, examples=list(map(arrays.transposed, listing.examples))
+            listing, examples=Examples(map(arrays.transposed, listing.examples))
         )
     if request.group_from:
         listing = _with_path_groups(listing, sources, request.group_from)
-    index = by_labels.indexed([example.file for example in listing.examples], contents, request)
+    index = by_labels.indexed((example.file for example in listing.examples), contents, request)
     listing = split_lists.applied(listing, contents, request, index)
     broken = [entry for one in contents.inputs for entry in one.skipped]
     return dataclasses.replace(listing, skipped=broken + listing.skipped)
@@ -124,13 +125,10 @@ def _of_sets(sources: list[Source]) -> Listing | None:
         if unused := [name for name in ("labels", "class_from") if getattr(source.request, name)]:
             cause = f"{source.path} has its own labels. Drop --{unused[0]}:"
             raise advice.Mendable(cause, **dict.fromkeys(unused))
-        examples = [
-            dataclasses.replace(x, split=source.split) for x in part.examples if source.split
-        ]
-        is_own = len({example.split for example in part.examples}) > 1
-        parts.append(
-            part if is_own or not examples else dataclasses.replace(part, examples=examples)
-        )
+        if source.split and len(part.examples.splits) == 1:
+            examples = Examples(example._replace(split=source.split) for example in part.examples)
+            part = dataclasses.replace(part, examples=examples)
+        parts.append(part)
     listing = joined(parts)
     if not listing.examples:
         raise UserError(f"{sources[0].path} gives no image a label.")
@@ -139,12 +137,11 @@ def _of_sets(sources: list[Source]) -> Listing | None:
     return listing
 
 
-def _check_images(contents: Contents, sources: list[Source]) -> None:
+def _check_images(sources: list[Source]) -> None:
     for source in sources:
         others = collections.Counter(
             printable(posixpath.splitext(file.name)[1]) or "without extension"
-            for file in source.files
-            if not contents.is_image(file)
+            for file in _other_files(source)
         )
         kinds = abbreviate([f"{count:,} {kind}" for kind, count in others.most_common()])
         # An input of its own may hold the label files.
@@ -159,13 +156,24 @@ def _check_images(contents: Contents, sources: list[Source]) -> None:
             _log.info("Leaving out the files that are not images: %s.", kinds)
 
 
+def _other_files(source: Source) -> Iterator[File]:
+    """The images are among the files, in the same order."""
+    images = iter(source.images.files)
+    image = next(images, None)
+    for file in source.files if len(source.files) > len(source.images.files) else ():
+        if image and image.name == file.name:
+            image = next(images, None)
+        else:
+            yield file
+
+
 def _with_path_groups(listing: Listing, sources: list[Source], rule: str) -> Listing:
     part_of = folders.picker(rule, "--group_from")
-    places = {place.image.name: place for place in by_paths.places(sources)}
-    examples = []
+    places = Lookup(by_paths.places(sources), lambda place: (place.image.name,))
+    examples = Examples()
     for example in listing.examples:
-        place = places.get(example.file.name) or folders.Place(example.file, None, [])
-        examples.append(dataclasses.replace(example, group=part_of(place) or example.group))
+        *_, place = folders.Place(example.file, None, ()), *places.values(example.file.name)
+        examples.append(example._replace(group=part_of(place) or example.group))
     if not (first := next((example for example in examples if example.group), None)):
         raise UserError(
             f"--group_from={rule} finds no group in any path, such as "
@@ -178,7 +186,7 @@ def _with_path_groups(listing: Listing, sources: list[Source], rule: str) -> Lis
 
 
 def _check_own_splits(listing: Listing) -> None:
-    splits = {example.split for example in listing.examples}
+    splits = listing.examples.splits
     if splits <= {None, "train"}:
         return
     if None in splits:
@@ -188,10 +196,10 @@ def _check_own_splits(listing: Listing) -> None:
             "its --input or --labels, as in --labels=train=FILE, or draw new splits of them all:",
             resplit=True,
         )
-    homes = collections.defaultdict(set)
-    for example in listing.examples:
-        homes[example.group].add(example.split)
-    if crossing := [printable(group) for group, found in homes.items() if group and len(found) > 1]:
+    homes: dict[str, int] = collections.defaultdict(int)  # A bit to each split.
+    for example in listing.examples if listing.examples.has_groups else ():
+        homes[example.group] |= 1 << SPLITS.index(example.split)
+    if crossing := [printable(x) for x, bits in homes.items() if x and bits.bit_count() > 1]:
         advice.doubt(
             f"{len(crossing):,} group(s) cross the input's own splits, which flatters the scores: "
             f"{abbreviate(crossing)}. To draw new splits that keep each together:",

@@ -86,7 +86,7 @@ def _records(content: Any, source: Source) -> list[Record]:
         splits = list(filter(split_in, parts))  # Beside them there may be a list of the classes.
         if splits and (splits == [*parts] or len(splits) > 1 and {*of_files} <= {*splits}):
             return [{**x, "split": key} for key in splits for x in _records(parts[key], source)]
-        if not of_files and any(map(source.images.find, content)):
+        if not of_files and any(map(source.images.has, content)):
             return [
                 {**value, "file": key} if isinstance(value, dict) else {"file": key, "label": value}
                 for key, value in content.items()
@@ -126,4 +126,4 @@ def _record(entry: Any, number: int, source: Source) -> Record:
 def _name_images(values: list[Any], source: Source) -> bool:
     """Numbers do not count: with images called 1.jpg and 2.jpg, class ids would."""
     texts = (value for value in values[:_SAMPLE] if isinstance(value, str))
-    return any(source.images.find(text) for text in texts if not text.isdecimal())
+    return any(source.images.has(text) for text in texts if not text.isdecimal())

@@ -90,7 +90,7 @@ def read(source: Source, content: Any) -> Listing | None:
         for record, doubt in zip(records, doubts, strict=True)
         for value in (record.values() if doubt else ())
         if _is_path(value)
-        for file in source.images.find(value)[:1]
+        for _, file in source.images.find(value)[:1]
     ]
     return dataclasses.replace(listing, skipped=listing.skipped + skipped)
 
@@ -154,12 +154,12 @@ def _find_images(records: list[Fields], source: Source) -> None:
     """Turns the addresses that the server gives images into the paths of the user's own files."""
     places = [(record, key) for record in records for key, x in record.items() if _is_path(x)]
     for record, key in places:
-        if not source.images.find(record[key]) and re.match(r"/|\w+://[^\[\]]*$", record[key]):
+        if not source.images.has(record[key]) and re.match(r"/|\w+://[^\[\]]*$", record[key]):
             address = urlsplit(record[key])
             record[key] = parse_qs(address.query).get("d", [unquote(address.path)])[0]
     # An upload gets a prefix. Two that had one name before cannot be told apart by it.
     uploads = [(x, key, found[1]) for x, key in places if (found := _UPLOADED.fullmatch(x[key]))]
     times = collections.Counter(name for _, _, name in uploads)
     for record, key, name in uploads:
-        if times[name] == 1 and not source.images.find(record[key]):
+        if times[name] == 1 and not source.images.has(record[key]):
             record[key] = name

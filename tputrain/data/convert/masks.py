@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hparams.errors import abbreviate, printable
 from tputrain.api.requests import Convert
@@ -13,12 +13,14 @@ from tputrain.data.convert import advice, folder_names
 from tputrain.data.convert.folders import stem
 from tputrain.data.files import File
 
-_SUFFIX = re.compile(
-    r"(?i)(.+?)([-_.](?:mask|seg|segmentation|gt|anno|label|superpixels)(?:_?\d)?)"
-)
+_WORD = r"[-_.](?:mask|seg|segmentation|gt|anno|label|superpixels)(?:_?\d)?"
+_SUFFIX = re.compile(rf"(?i)(.+?)({_WORD})")  # For a name without its extension.
+_ENDING = re.compile(rf"(?i){_WORD}(\.[^./]*)?$")
 
 
 def check(images: Sequence[File], request: Convert) -> None:
+    if not _may_hold_masks(images):
+        return
     stems: dict[tuple[str, ...], set[str]] = collections.defaultdict(set)
     for image in images:
         stems[tuple(image.name.split("/")[:-1])].add(stem(image))
@@ -40,17 +42,31 @@ def check(images: Sequence[File], request: Convert) -> None:
     advice.doubt(cause, exclude=patterns)
 
 
+def _may_hold_masks(images: Sequence[File]) -> bool:
+    """Spares other sets the comparison of all their names."""
+    folders = {tuple(x.split("/")) for x in {image.folder for image in images} if x}
+    return any(
+        folder_names.is_of_masks(name) or (folder_names.is_plain_holder(name) and len(names) > 1)
+        for names in _children(folders).values()
+        for name in names
+    ) or any(_ENDING.search(image.name) for image in images)
+
+
+def _children(folders: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], set[str]]:
+    found = collections.defaultdict(set)
+    for folder in folders:
+        for depth, name in enumerate(folder):
+            found[folder[:depth]].add(name)
+    return found
+
+
 def _folders(stems: dict[tuple[str, ...], set[str]]) -> dict[str, bool]:
     """Their names, and whether each is surely of masks. `mask` may be a class, as of faces."""
-    children = collections.defaultdict(set)
-    for folder in stems:
-        for depth, name in enumerate(folder):
-            children[folder[:depth]].add(name)
     photos = {
         x for f, names in stems.items() if not any(map(folder_names.is_of_masks, f)) for x in names
     }
     found: dict[str, bool] = {}
-    for parent, names in children.items():
+    for parent, names in _children(stems).items():
         holders = set(filter(folder_names.is_plain_holder, names))
         for name in names - holders:
             if not folder_names.is_of_masks(name):

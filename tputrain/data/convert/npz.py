@@ -13,7 +13,7 @@ import numpy as np
 from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import split_named
 from tputrain.data.convert import archives, arrays
-from tputrain.data.convert.listing import Listing
+from tputrain.data.convert.listing import Examples, Listing
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
 
@@ -44,7 +44,7 @@ def read(source: Source) -> Listing | None:
         examples += arrays.examples(file, name, split, encoding=encoding, **given)
         used = ", ".join(f"{role} from {key}" for role, key in keys.items())
         taken.append(f"{(split or 'arrays').title()} of {file.name}: {used}")
-    return Listing(examples, class_names=names, taken=taken)
+    return Listing(Examples(examples), class_names=names, taken=taken)
 
 
 def _load(file: File) -> dict[str, np.ndarray]:

@@ -1,45 +1,94 @@
-"""Threads for the two passes over the images. Pillow and file access release the GIL."""
+"""Spreads the two passes over the images across every core.
+
+For small images most of the work is Python's own, which only processes can share out. They are
+forked, and so have the listing and its scratch files without a copy.
+"""
 
 from __future__ import annotations
 
+import collections
+import contextlib
+import gc
+import multiprocessing
 import os
+import signal
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from typing import TypeVar
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
 
-from tpu_utils import progress
+from hparams.errors import Failure
+from tputrain.data import images
 
-MAX_THREADS = 16
-Item = TypeVar("Item")
+Job = TypeVar("Job")
 Result = TypeVar("Result")
 
+_LEAST_TO_FORK = 1000  # Images. Fewer are quick, or else large, and Pillow releases the GIL.
+_work: Callable[[Any], Any]  # A forked worker's.
 
-def each_batch(
-    description: str,
-    work: Callable[[int, Iterable[Item]], Result],
-    batches: Sequence[Sequence[Item]],
-    least_threads: int = 1,
-) -> list[Result]:
-    """Calls `work(index, items)` for every batch. An error or Ctrl-C ends them all at once."""
-    stop, lock = threading.Event(), threading.Lock()
 
-    def counted(batch: Sequence[Item]) -> Iterator[Item]:
-        for item in batch:
-            if stop.is_set():
-                raise futures.CancelledError
-            yield item
-            with lock:
-                bar.update()
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
-    threads = max(least_threads, min(os.cpu_count() or 1, MAX_THREADS))
-    with progress.bar(description, sum(map(len, batches)), " images") as bar:
-        pool = futures.ThreadPoolExecutor(threads)
-        try:
-            jobs = [pool.submit(work, i, counted(batch)) for i, batch in enumerate(batches)]
-            for job in futures.as_completed(jobs):
-                job.result()
-        finally:
-            stop.set()
-            pool.shutdown(cancel_futures=True)
-    return [job.result() for job in jobs]
+
+def batch_size(num_images: int, most: int) -> int:
+    """Small enough for every core to get several batches."""
+    return max(1, min(most, num_images // (4 * cores())))
+
+
+@contextlib.contextmanager
+def mapped(
+    work: Callable[[Job], Result], jobs: Iterable[Job], num_images: int
+) -> Iterator[Iterator[Result]]:
+    """Gives the results in order, and works only a little ahead. Jobs and results must pickle."""
+    workers = cores()
+    pool: futures.Executor
+    # TensorFlow's threads and its clients for buckets do not survive a fork, nor does macOS.
+    can_fork = sys.platform == "linux" and "tensorflow" not in sys.modules
+    if can_fork and workers > 1 and num_images >= _LEAST_TO_FORK:
+        context = multiprocessing.get_context("fork")
+        pool = futures.ProcessPoolExecutor(workers, context, _start, (work, context.Lock()))
+        work = _in_worker
+    else:
+        pool = futures.ThreadPoolExecutor(workers)
+    try:
+        yield in_order((pool.submit(work, job) for job in jobs), 2 * workers)
+    except BrokenProcessPool:
+        raise Failure(
+            "A process that reads the images was killed, most likely for lack of memory. Free "
+            "some, or allow fewer cores with `taskset`, and run the command again."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def in_order(started: Iterable[futures.Future[Result]], at_once: int) -> Iterator[Result]:
+    pending: collections.deque[futures.Future[Result]] = collections.deque()
+    for future in started:
+        pending.append(future)
+        if len(pending) >= at_once:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _start(work: Callable[[Any], Any], large_image_lock: Any) -> None:
+    global _work
+    _work, images.large_image_lock = work, large_image_lock
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C.
+    gc.freeze()  # Or a collection would copy every page that is shared with it.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _in_worker(job: Any) -> Any:
+    return _work(job)
+
+
+def _end_with_parent() -> None:
+    """A worker that outlived a killed `convert` would keep its lock on the folder."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)

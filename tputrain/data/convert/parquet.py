@@ -21,6 +21,7 @@ from tputrain.data.convert import advice, archives, embedded, json_text, precede
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
+from tputrain.data.spool import Spool
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -47,7 +48,7 @@ def read_labels(source: Source) -> Listing | None:
 
 def label_table(file: File, path: str) -> table.Table:
     with _opened(file) as stored:
-        names, records = _class_names(stored, file), list(_records(stored, file))
+        names, records = _class_names(stored, file), Spool(_records(stored, file))
     return table.of_records(path, records, class_names=names, folder=posixpath.dirname(file.name))
 
 
@@ -59,7 +60,7 @@ def read(source: Source) -> Listing | None:
         if source.images.files and not any(map(_holds_image, stored.schema_arrow.types)):
             return None  # It is a table for --labels.
     _check_one_set(found, source)
-    scratch, samples, skipped = embedded.Scratch(), [], []
+    samples, skipped = embedded.Samples(), []
     names: ClassNames | None = None
     for file in progress.bar("Unpacking", None, "file", iterable=found, delay=2):
         with _opened(file) as stored:
@@ -76,7 +77,10 @@ def read(source: Source) -> Listing | None:
                 elif _is_withheld(record, names, source):
                     skipped.append(Skipped(name, "its label is not published"))
                 else:
-                    copy, split = scratch.add(name, image["bytes"], file), embedded.split_of(file)
+                    copy, split = (
+                        samples.copy_of(name, image["bytes"], file),
+                        embedded.split_of(file),
+                    )
                     samples.append(embedded.Sample(copy, record, split, image.get("path")))
     if not samples:
         why = f" {skipped[0].path}: {skipped[0].reason}." if skipped else ""

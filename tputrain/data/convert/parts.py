@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import logging
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline import manifest
-from input_pipeline.manifest import DIGEST_BYTES, Manifest, SplitEntry
+from input_pipeline.manifest import Manifest, SplitEntry
 from input_pipeline.pixel_range import PixelRange
 from tputrain.data.convert import arrays, scaling, shards, survey
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.listing import Listing, Skipped
-from tputrain.data.convert.survey import Item
+from tputrain.data.convert.splits import Members
+from tputrain.data.convert.survey import Item, Items
 from tputrain.data.convert.target import ShardFolder
 
 _log = logging.getLogger(__name__)
 _PLAIN_SCALES = ((0, 1), (0, 255))
 
-Members = dict[str, list[Item]]  # By split.
-
 
 @dataclasses.dataclass(frozen=True)
 class Checked:
-    items: list[Item]
+    items: Sequence[Item]
     skipped: list[Skipped]
     scale: PixelRange | None
     stated: bool  # Whether the user chose the scale.
@@ -55,17 +55,13 @@ def check(
         raise UserError(f"No image in {input_path} can be read. {printable(path)}: {reason}.")
     if deep := {item.example.file.name: item.image.levels for item in items if item.image.levels}:
         scale = scaling.settle(deep, stated)
-        items = [dataclasses.replace(i, scale=scale) if i.image.levels else i for i in items]
+        items = Items(item._replace(scale=scale) if item.image.levels else item for item in items)
     skipped = sorted(listing.skipped + unreadable)
     return Checked(items, skipped, scale, bool(stated), bool(scale) and is_uint8(listing))
 
 
 def is_uint8(listing: Listing) -> bool:
     return all(e.array is not None and e.array.dtype == "uint8" for e in listing.examples)
-
-
-def digest_of(item: Item) -> bytes:
-    return item.source_digest[:DIGEST_BYTES]
 
 
 def spellings(classes: Classes) -> dict[str, int]:
@@ -91,21 +87,29 @@ def write(
         for name, items in members.items()
     }
     every_shard = {name: items for split in dealt.values() for name, items in split.items()}
-    entries = shards.write(every_shard, classes, form, target)
-    everything = [item for items in every_shard.values() for item in items]
-    lengths = {len(classes.of(item.example.labels)) for item in everything}
+    entries, digests = shards.write(every_shard, classes, form, target)
+    sides: collections.Counter[int] = collections.Counter()
+    splits, lengths = {}, set()
+    for name, items in members.items():
+        uses: collections.Counter[tuple[str, ...]] = collections.Counter()
+        for item in items.unordered():
+            uses[item.example.labels] += 1
+            sides[min(item.image.height, item.image.width)] += 1
+        class_counts = [0] * len(classes.names)
+        for labels, count in uses.items():
+            lengths.add(len(class_ids := classes.of(labels)))
+            for class_id in class_ids:
+                class_counts[class_id] += count
+        splits[name] = SplitEntry([entries[shard] for shard in dealt[name]], class_counts)
     written = Manifest(
         class_names=classes.names,
-        splits={
-            name: SplitEntry([entries[shard] for shard in dealt[name]], _count(items, classes))
-            for name, items in members.items()
-        },
-        image_side=statistics.median_low(min(i.image.height, i.image.width) for i in everything),
+        splits=splits,
+        image_side=statistics.median_low(sides.elements()),
         # Above 1 means multi-label, which a set with an image of no class is too.
         max_labels=1 if lengths == {1} else max(*lengths, 2),
         raw_shape=form.raw_shape,
     )
-    return written, {name: b"".join(map(digest_of, items)) for name, items in every_shard.items()}
+    return written, digests
 
 
 def with_digests(
@@ -122,11 +126,3 @@ def warn_of_missing_classes(written: Manifest) -> None:
         pairs = zip(written.class_names, entry.class_counts, strict=True)
         if missing := [name for name, count in pairs if not count]:
             _log.warning("The %s split has no image of: %s.", split, abbreviate(missing))
-
-
-def _count(items: list[Item], classes: Classes) -> list[int]:
-    counts = [0] * len(classes.names)
-    for item in items:
-        for class_id in classes.of(item.example.labels):
-            counts[class_id] += 1
-    return counts

@@ -20,11 +20,12 @@ from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
 from tputrain.data import files, images
 from tputrain.data.class_names import NameFile, tidy
-from tputrain.data.convert import advice, conversion, extension, inputs, parts, splits
+from tputrain.data.convert import advice, conversion, extension, inputs, splits
 from tputrain.data.convert import classes as class_map
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.earlier import Earlier
-from tputrain.data.convert.listing import Listing
+from tputrain.data.convert.listing import Examples, Listing
+from tputrain.data.convert.lookup import Lookup
 from tputrain.data.convert.survey import Item
 from tputrain.data.convert.target import ShardFolder
 
@@ -33,7 +34,7 @@ _CHECKPOINT_FILE = re.compile(r"\.data-\d+-of-\d+$")  # Named like a shard.
 _MOST_LINES = 10
 
 
-def find(data: DataConfig, model_dir: str = "") -> list[files.File]:
+def find(data: DataConfig, model_dir: str = "") -> Sequence[files.File]:
     """The files of `data.data_dir`, without the run's, if it is a folder of images. Else none."""
     folder = data.data_dir or ""
     try:
@@ -47,7 +48,8 @@ def find(data: DataConfig, model_dir: str = "") -> list[files.File]:
         return []
     found = files.walk(folder)
     if model_dir.startswith(f"{folder}/"):
-        found = [f for f in found if not storage.join(folder, f.name).startswith(f"{model_dir}/")]
+        run = f"{model_dir}/"
+        found = files.Files(f for f in found if not storage.join(folder, f.name).startswith(run))
     return found if any("/" in file.name and images.is_image(file) for file in found) else []
 
 
@@ -63,7 +65,9 @@ class PhotoFolder:
     placed: dict[bytes, str] = dataclasses.field(default_factory=dict)  # Splits, by image digest.
 
     @classmethod
-    def read(cls, data: DataConfig, found: list[files.File], given: Sequence[str]) -> PhotoFolder:
+    def read(
+        cls, data: DataConfig, found: Sequence[files.File], given: Sequence[str]
+    ) -> PhotoFolder:
         """Numbers the classes as `convert` does with the `given` names, or else as a run does."""
         path, of_run = str(data.data_dir), data.class_names or ()
         with _flags_explained(path):
@@ -75,14 +79,14 @@ class PhotoFolder:
 
     @property
     def splits(self) -> set[str]:
-        return {example.split for example in self.listing.examples if example.split}
+        return set(filter(None, self.listing.examples.splits))
 
     @property
     def stamp(self) -> str:
         return conversion.stamp_of(self.listing, (self.classes.names, self.classes.ids))
 
     def only(self, split: str) -> PhotoFolder:
-        examples = [example for example in self.listing.examples if example.split == split]
+        examples = Examples(example for example in self.listing.examples if example.split == split)
         listing = dataclasses.replace(self.listing, examples=examples)
         return dataclasses.replace(self, listing=listing)
 
@@ -105,7 +109,7 @@ class PhotoFolder:
         shares = {one_split: 1.0} if one_split else splits.shares_to_draw(examples, None, False)
 
         def placing(unit: list[Item]) -> str | None:
-            split = self.placed.get(parts.digest_of(unit[0]))
+            split = self.placed.get(unit[0].stored_digest)
             return split if split in (shares or ()) else None
 
         with _flags_explained(self.path):
@@ -118,7 +122,7 @@ class PhotoFolder:
         """Adds the new images to an earlier conversion, if nothing else has changed."""
         try:
             earlier = Earlier(ShardFolder(folder))
-            names = {printable(example.file.name) for example in self.listing.examples}
+            names = Lookup(self.listing.examples, lambda example: (printable(example.file.name),))
             is_drawn = self.splits <= {"train"}
             if not (
                 earlier.manifest.class_names == self.classes.names
@@ -128,16 +132,16 @@ class PhotoFolder:
             ):
                 return False
             checked = extension.check(earlier, self.listing, scale, self.path, Convert())
-            kept = [(item, earlier.matches(item)) for item in checked.items]
+            known = sum(bool(earlier.matches(item)) for item in checked.items)
             unchanged = sum(
                 record.name == printable(item.example.file.name)
                 and record.class_ids == self.classes.of(item.example.labels)
                 and (is_drawn or record.split == item.example.split)
-                for item, records in kept
-                for record in records
+                for item in checked.items
+                for record in earlier.matches(item)
             )
             # A new copy of an earlier image is not passed over, as its class may differ.
-            if not len(earlier.records) == unchanged == sum(bool(found) for _, found in kept):
+            if not len(earlier.records) == unchanged == known:
                 return False
             done = extension.add(earlier, checked, self.classes, Convert())
         except UserError:  # Converting anew gets past it, or else reports it.
@@ -176,7 +180,7 @@ class PhotoFolder:
 def _matched(listing: Listing, names: Sequence[str], path: str) -> Classes:
     ids = {tidy(name): class_id for class_id, name in enumerate(names)}
     times = collections.Counter(map(tidy, names))
-    labels = sorted({label for example in listing.examples for label in example.labels})
+    labels = sorted(listing.examples.labels)
     if strangers := [label for label in labels if label not in ids]:
         folded = {name.casefold(): name for name in ids}
         nearest = difflib.get_close_matches(strangers[0].casefold(), folded, n=1, cutoff=0)[0]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import dataclasses
 import glob
 import posixpath
 import re
@@ -13,13 +11,14 @@ from collections.abc import Collection, Sequence
 from hparams.errors import UserError, abbreviate, printable
 from tputrain.api.requests import Convert
 from tputrain.data.class_names import tidy
-from tputrain.data.convert import advice, cells, columns, folder_names, split_cells
+from tputrain.data.convert import advice, cells, columns, folder_names, merging, split_cells
 from tputrain.data.convert.classes import are_all_different, as_number
 from tputrain.data.convert.columns import Columns
-from tputrain.data.convert.file_index import FileIndex, spelling
-from tputrain.data.convert.listing import Example, Listing, Skipped
+from tputrain.data.convert.file_index import Entry, FileIndex, spelling
+from tputrain.data.convert.listing import Example, Examples, Listing, Skipped
+from tputrain.data.convert.merging import ByImage
 from tputrain.data.convert.source import Source
-from tputrain.data.convert.table import Row, Table
+from tputrain.data.convert.table import Row, Rows, Table
 from tputrain.data.files import File
 from tputrain.data.images import has_image_name
 
@@ -36,102 +35,95 @@ def listing(source: Source, table: Table) -> Listing:
     of_rows = cells.labels(table, used, source)
     if names:
         names = list(map(tidy, names))
-        of_rows = [_of_ids(labels, names, bool(request.class_names)) for labels in of_rows]
-    is_data = [used.file is None or bool(index.find(row.cells[used.file])) for row in table.rows]
+        of_rows = cells.spooled(_of_ids(x, names, bool(request.class_names)) for x in of_rows)
     splits = {}
     if (column := used.optional.get("split")) is not None:
-        written = [
+        written = cells.spooled(
             row.cells[column]
-            for row, labels, counts in zip(table.rows, of_rows, is_data, strict=True)
+            for row, labels, counts in zip(table.rows, of_rows, used.is_data, strict=True)
             if counts and (labels is not None or request.unlabelled in ("keep", "keep_all"))
-        ]
+        )
         splits = split_cells.meanings(table, column, written, request.split_values)
 
-    examples: dict[str, Example] = {}
-    spellings: dict[str, str] = {}
-    lines = collections.defaultdict(list)
-    skipped, blank = [], []
-    for row, labels in zip(table.rows, of_rows, strict=True):
+    gathered = ByImage(len(table.rows) if used.file is None else len(index.files))
+    skipped, blank = [], Rows()
+    for at, (row, labels) in enumerate(zip(table.rows, of_rows, strict=True)):
         origin, line = table.place(row), f"{table.unit} {row.line}"
         extras = {role: row.cells[column] for role, column in used.optional.items()}
         split = splits.get(extras.get("split", "")) or source.split or row.split or table.split
         name = row.image.name if row.image else row.cells[used.file or 0]
         if table.delimiter and "\n" in "".join(row.cells):
             _check_quotes(row, used, index, origin)
-        if not (file := row.image or find(name, index, table, split, origin)):
+        if not (entry := (at, row.image) if row.image else find(name, index, table, split, origin)):
             if name or labels:  # Else a row of units or totals.
                 skipped.append(Skipped(name, f"no such image ({line})"))
             continue
+        image, file = entry
         is_kept = request.unlabelled in ("keep", "keep_all") or (
             labels is not None and not request.unlabelled
         )
         if split == "skip" or not (labels or is_kept):
             reason = "is of no split" if split == "skip" else "gives it no label"
             skipped.append(Skipped(file.name, f"{line} {reason}"))
-            blank += [row] * (split != "skip")
+            if split != "skip":
+                blank.append(row)
             continue
-        if spellings.setdefault(file.name, spelling(name)) != spelling(name):
-            raise UserError(
-                f"{origin}: {name} and {spellings[file.name]} both lead to {printable(file.name)}. "
-                "Write the paths as they are below --input."
-            )
+        if (earlier := next(gathered.rows(image), None)) is not None:
+            _check_spelling(name, table.rows[earlier].cells[used.file or 0], file, origin)
         weight = _weight(extras.get("weight", ""), origin)
         example = Example(file, tuple(labels or ()), split, weight, extras.get("group", ""), origin)
-        examples[file.name] = merged(examples.get(file.name, example), example)
-        lines[file.name].append(row.line)
+        gathered.add(image, at, example)
 
-    found = (
-        list(examples.values()) if used.file is None else [examples[x] for x in sorted(examples)]
-    )
-    if all(len(set(labels or ())) <= 1 for labels in of_rows):
-        _doubt_stray_repeats(examples, lines, table)
+    found = gathered.examples() if used.file is None else merging.in_name_order(gathered.examples())
+    if any(len(labels) > 1 for labels in found.label_sets):
+        _doubt_stray_repeats(gathered, found, of_rows, table)
     if strays := _strays(found, request):
-        found = [example for example in found if example.labels]
+        found = Examples(example for example in found if example.labels)
         for example in strays:
-            name = examples.pop(example.file.name).file.name
-            skipped.append(Skipped(name, f"{table.unit} {lines[name][0]} gives it no label"))
+            line = example.origin.removeprefix(f"{table.path}, ")
+            skipped.append(Skipped(example.file.name, f"{line} gives it no label"))
     if not request.unlabelled:
         _doubt_unlabelled(found, blank, table, cells.is_plural(table, used))
-    of_data = [tuple(x or ()) for x, counts in zip(of_rows, is_data, strict=True) if counts]
-    _doubt_columns(source, table, used, found, of_data)
-    skipped = [entry for entry in skipped if entry.path not in examples]
+    _doubt_columns(source, table, used, found, of_rows)
+    if skipped:
+        by_name = found.by_name()
+        skipped = [entry for entry in skipped if entry.path not in by_name]
     taken = _taken(table, used)
-    if count := sum(not example.labels for example in found):
+    if () in found.label_sets:
+        count = sum(not example.labels for example in found)
         taken.append(f"Of no class: {count:,} image(s) of {table.path}, so the set is multi-label")
     return Listing(found, skipped, list(names) if names else None, taken=taken)
 
 
-def find(name: str, index: FileIndex, table: Table, split: str | None, origin: str) -> File | None:
+def find(name: str, index: FileIndex, table: Table, split: str | None, origin: str) -> Entry | None:
     """Of several images with one name, that in the table's own folder, or else in its split's."""
     found = index.find(name, table.folder)
     if len(found) > 1 and table.folder:
-        found = [file for file in found if file.name.startswith(f"{table.folder}/")] or found
+        found = [x for x in found if x[1].name.startswith(f"{table.folder}/")] or found
     if len(found) > 1 and (
         split := split
         or split_cells.split_of_file(f"{table.folder}/{posixpath.basename(table.path)}")
     ):
-        found = [file for file in found if folder_names.split_of(file.name) == split] or found
+        found = [x for x in found if folder_names.split_of(x[1].name) == split] or found
     if len(found) < 2:
         return found[0] if found else None
-    cause = f"{origin}: {name} could be any of {printable(abbreviate([f.name for f in found]))}."
-    first, *others = sorted(found, key=lambda file: folder_names.unlikeliness(file.name))
-    rank = folder_names.unlikeliness(first.name)
-    if rank == folder_names.unlikeliness(others[0].name):
+    paths = [file.name for _, file in found]
+    cause = f"{origin}: {name} could be any of {printable(abbreviate(paths))}."
+    first, *others = sorted(paths, key=folder_names.unlikeliness)
+    if folder_names.unlikeliness(first) == folder_names.unlikeliness(others[0]):
         raise UserError(f"{cause} Write its whole path, or leave the others out with --exclude.")
     raise advice.Mendable(
         f"{cause} Write its whole path, or leave the others out:",
-        exclude=[f"/{glob.escape(_apart(other.name, first.name))}" for other in others],
+        exclude=[f"/{glob.escape(_apart(other, first))}" for other in others],
     )
 
 
-def merged(first: Example, again: Example) -> Example:
-    """An image on several rows has all their labels."""
-    if (first.split, first.weight, first.group) != (again.split, again.weight, again.group):
+def _check_spelling(name: str, earlier: str, file: File, origin: str) -> None:
+    if spelling(name) != spelling(earlier):
         raise UserError(
-            f"{again.origin}: this image is also on {first.origin}, with another weight, group "
-            "or split. Make the rows agree."
+            f"{origin}: {name} and {spelling(earlier)} both lead to {printable(file.name)}. "
+            "Write the paths as they are below --input."
         )
-    return dataclasses.replace(first, labels=tuple(sorted({*first.labels, *again.labels})))
 
 
 def _apart(path: str, other: str) -> str:
@@ -156,18 +148,20 @@ def _check_quotes(row: Row, used: Columns, index: FileIndex, origin: str) -> Non
     later_lines = "\n".join(cell.partition("\n")[2] for cell in row.cells)
     words = re.split(r'[\n,;\t|"]', later_lines)
     if any("\n" in row.cells[column] for column in (used.file or 0, *used.labels)) or any(
-        has_image_name(word) and index.find(word) for word in words
+        has_image_name(word) and index.has(word) for word in words
     ):
         raise UserError(f"{origin}: a cell runs over several lines. Is a quote missing?")
 
 
 def _weight(cell: str, origin: str) -> float:
+    if not cell:
+        return 1.0
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
         raise UserError(f"{origin}: the weight {cell} is ambiguous. Write it without a comma.")
     # A mark before three digits and another kind of mark can only be grouping thousands.
     digits = re.sub(r"([,. ])(?=\d{3}(?!\1)[,.])", "", cell).replace(",", ".")
     with contextlib.suppress(ValueError):
-        if 0 <= (weight := float(digits or 1)) < 1e30:
+        if 0 <= (weight := float(digits)) < 1e30:
             return weight
     raise advice.Mendable(
         f"{origin}: the weight {cell!r} must be a number, 0 or more. Correct it, or if the column "
@@ -190,14 +184,20 @@ def _taken(table: Table, used: Columns) -> list[str]:
 
 
 def _doubt_stray_repeats(
-    examples: dict[str, Example], lines: dict[str, list[int]], table: Table
+    gathered: ByImage, examples: Examples, of_rows: Sequence[cells.Labels], table: Table
 ) -> None:
-    places = [
-        f"{printable(name)} ({table.unit}s {' and '.join(map(str, lines[name]))})"
-        for name, example in examples.items()
-        if len(example.labels) > 1
-    ]
-    if 0 < len(places) <= max(1, _STRAY * len(examples)):
+    if any(len(set(labels or ())) > 1 for labels in of_rows):
+        return
+    if sum(len(example.labels) > 1 for example in examples) <= max(1, _STRAY * len(examples)):
+        repeats = sorted(
+            (sorted(table.rows[at].line for at in gathered.rows(image)), example.file.name)
+            for image, example in gathered.items()
+            if len(example.labels) > 1
+        )
+        places = [
+            f"{printable(name)} ({table.unit}s {' and '.join(map(str, lines))})"
+            for lines, name in repeats
+        ]
         advice.doubt(
             f"{table.path} lists {len(places):,} of {len(examples):,} images again with another "
             f"label, which makes the whole set multi-label: {abbreviate(places, 10)}. If that is a "
@@ -205,12 +205,14 @@ def _doubt_stray_repeats(
         )
 
 
-def _strays(found: list[Example], request: Convert) -> list[Example]:
+def _strays(found: Examples, request: Convert) -> Sequence[Example]:
     """A few images of no class, where all others have one, would make the whole set multi-label."""
-    without = [example for example in found if not example.labels]
     is_stated = request.unlabelled or request.no_label
-    is_multi_label = any(len(set(example.labels)) > 1 for example in found)
-    if is_stated or is_multi_label or not 0 < len(without) <= _STRAY * len(found):
+    is_multi_label = any(len(labels) > 1 for labels in found.label_sets)
+    if is_stated or is_multi_label or () not in found.label_sets:
+        return []
+    without = Examples(example for example in found if not example.labels)
+    if len(without) > _STRAY * len(found):
         return []
     advice.doubt(
         f"{without[0].origin}: leaving out {len(without):,} image(s) of no class, since all others "
@@ -220,8 +222,8 @@ def _strays(found: list[Example], request: Convert) -> list[Example]:
     return without
 
 
-def _doubt_unlabelled(found: list[Example], blank: list[Row], table: Table, plural: bool) -> None:
-    if blank and found and (plural or any(len(example.labels) != 1 for example in found)):
+def _doubt_unlabelled(found: Examples, blank: Sequence[Row], table: Table, plural: bool) -> None:
+    if blank and found and (plural or any(len(labels) != 1 for labels in found.label_sets)):
         advice.doubt(
             f"{table.place(blank[0])}: leaving out {len(blank):,} image(s) whose labels are blank. "
             "If they show none of the classes, keep them:",
@@ -230,7 +232,7 @@ def _doubt_unlabelled(found: list[Example], blank: list[Row], table: Table, plur
 
 
 def _doubt_columns(
-    source: Source, table: Table, used: Columns, found: list[Example], labels: list[tuple[str, ...]]
+    source: Source, table: Table, used: Columns, found: Examples, labels: Sequence[cells.Labels]
 ) -> None:
     request = source.request
     if not request.label_column and are_all_different(found):
@@ -248,14 +250,16 @@ def _doubt_columns(
                 f"{table.title(column)}. If 0 there means that the class is absent, as in Open "
                 "Images, delete those rows."
             )
+    if not used.unused:
+        return
     splits = {example.split or folder_names.split_of(example.file.name) for example in found}
     is_drawn = request.resplit or not (source.split or table.split or len(splits - {None}) > 1)
     if "split" not in used.optional and not (request.split_column or request.resplit):
         for column, values in used.unused.items():
             if (
                 is_drawn
-                and len(set(values)) > 1
                 and split_cells.seem_splits(table.titles[column], values)
+                and len(set(values)) > 1
             ):
                 advice.doubt(
                     f"{table.path} names splits in {table.title(column)}, which is not used. To "

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import itertools
 import logging
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from concurrent import futures
 from typing import NamedTuple
 
 from PIL import Image
 
 from hparams.errors import UserError, printable
 from input_pipeline import manifest
-from tpu_utils import buckets
+from tpu_utils import buckets, progress
 from tputrain.data.convert import parallel, tfrecord
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.survey import Item
 from tputrain.data.convert.target import ShardFolder
+from tputrain.data.spool import Selection
 
 _log = logging.getLogger(__name__)
 SHARD_BYTES = 100_000_000
 _LEAST_FOR_TRAINING = 8
-_UPLOADS_AT_ONCE = 8
+_DELIVERIES_AT_ONCE = 8
+_MOST_IN_BATCH, _BATCH_PIXELS = 128, 4_000_000
 _SAMPLE = 16
 LABEL_OFFSET = manifest.Manifest.label_offset
 
@@ -34,7 +39,7 @@ class Form(NamedTuple):
     raw_shape: list[int] | None = None
 
 
-def raw_shape(items: list[Item], earlier: list[int] | None = None) -> list[int]:
+def raw_shape(items: Sequence[Item], earlier: list[int] | None = None) -> list[int]:
     """The one shape that raw records must have."""
     first = items[0]
     shape = earlier or [first.image.height, first.image.width, 3]
@@ -51,7 +56,9 @@ def raw_shape(items: list[Item], earlier: list[int] | None = None) -> list[int]:
     return shape
 
 
-def counts(splits: dict[str, list[Item]], num_shards: int | None, form: Form) -> dict[str, int]:
+def counts(
+    splits: Mapping[str, Selection[Item]], num_shards: int | None, form: Form
+) -> dict[str, int]:
     """How many shards each split gets. A power of two divides evenly among a pod's hosts."""
     result = {}
     for name, items in splits.items():
@@ -67,39 +74,76 @@ def counts(splits: dict[str, list[Item]], num_shards: int | None, form: Form) ->
     return result
 
 
-def _stored_bytes(items: list[Item], form: Form) -> float:
+def _stored_bytes(items: Selection[Item], form: Form) -> float:
     """By their own sizes for files that are kept or only turned, and by a sample for the rest."""
     if form.raw_shape:
         return len(items) * math.prod(form.raw_shape)
-    total: float = sum(item.num_bytes for item in items if item.image.keeps_size)
-    if changed := [item for item in items if not item.image.keeps_size]:
-        pixels = [item.image.height * item.image.width for item in changed]
-        sampled = sum(len(item.prepared(form.max_side).content) for item in changed[:_SAMPLE])
-        total += sampled * sum(pixels) / sum(pixels[:_SAMPLE])
+    total, pixels = 0.0, 0
+    for item in items.unordered():
+        if item.image.keeps_size:
+            total += item.num_bytes
+        else:
+            pixels += item.image.height * item.image.width
+    if pixels:
+        changed = itertools.islice((item for item in items if not item.image.keeps_size), _SAMPLE)
+        sample = [item.prepared(form.max_side) for item in changed]
+        sampled = sum(len(image.content) for image in sample)
+        total += sampled * pixels / sum(image.height * image.width for image in sample)
     return total
 
 
-def deal(split: str, items: list[Item], count: int) -> dict[str, list[Item]]:
+def deal(split: str, items: Sequence[Item], count: int) -> dict[str, Sequence[Item]]:
     return {f"{split}-{index:05d}-of-{count:05d}": items[index::count] for index in range(count)}
 
 
 def write(
-    shards: dict[str, list[Item]], classes: Classes, form: Form, target: ShardFolder
-) -> dict[str, manifest.ShardEntry]:
-    """A thread writes a shard and delivers it before starting another, so scratch stays small."""
-    names = list(shards)
+    shards: dict[str, Sequence[Item]], classes: Classes, form: Form, target: ShardFolder
+) -> tuple[dict[str, manifest.ShardEntry], dict[str, bytes]]:
+    """Returns each shard's entry and its digests. All cores make the records of one shard after
+    another, and only a few shards wait to be delivered, so scratch stays small."""
+    total, digests = sum(map(len, shards.values())), dict.fromkeys(shards, b"")
+    size = parallel.batch_size(total, _batch_limit(next(iter(shards.values()))))
+    starts = {name: range(0, len(items), size) for name, items in shards.items()}
 
-    def work(index: int, items: Iterable[Item]) -> manifest.ShardEntry:
-        name = names[index]
-        with target.scratch_file(name) as path:
-            tfrecord.write(path, (_record(item, classes, form) for item in items))
+    def encode(job: tuple[str, int]) -> tuple[bytes, bytes]:
+        items = list(shards[job[0]][job[1] : job[1] + size])
+        records = (tfrecord.framed(_record(item, classes, form)) for item in items)
+        return b"".join(records), b"".join(item.stored_digest for item in items)
+
+    def deliver(name: str, path: str, scratch: contextlib.ExitStack) -> manifest.ShardEntry:
+        with scratch:
+            with open(path, "rb+") as file:
+                os.fsync(file.fileno())  # Or a power cut could leave the manifest, but not this.
             size, crc32c = os.path.getsize(path), buckets.crc32c(path)
             target.deliver(path, name, crc32c)
         return manifest.ShardEntry(name, len(shards[name]), size, crc32c)
 
-    least_threads = _UPLOADS_AT_ONCE if target.is_remote else 1
-    entries = parallel.each_batch("Writing", work, list(shards.values()), least_threads)
-    return dict(zip(names, entries, strict=True))
+    def fill(name: str) -> futures.Future[manifest.ShardEntry]:
+        with contextlib.ExitStack() as scratch:
+            path, found = scratch.enter_context(target.scratch_file(name)), bytearray()
+            with open(path, "wb") as file:
+                for records, of_batch in itertools.islice(batches, len(starts[name])):
+                    file.write(records)
+                    found += of_batch
+                    bar.update(len(of_batch) // manifest.DIGEST_BYTES)
+            digests[name] = bytes(found)
+            return couriers.submit(deliver, name, path, scratch.pop_all())
+
+    jobs = ((name, start) for name in shards for start in starts[name])
+    with (
+        futures.ThreadPoolExecutor(_DELIVERIES_AT_ONCE) as couriers,
+        parallel.mapped(encode, jobs, total) as batches,
+        progress.bar("Writing", total, " images") as bar,
+    ):
+        entries = parallel.in_order(map(fill, shards), _DELIVERIES_AT_ONCE)
+        return {entry.name: entry for entry in entries}, digests
+
+
+def _batch_limit(items: Sequence[Item]) -> int:
+    """How many of such images make a batch of records that is cheap to hold."""
+    sample = list(items[:_MOST_IN_BATCH])
+    pixels = sum(item.image.height * item.image.width for item in sample)
+    return min(_MOST_IN_BATCH, _BATCH_PIXELS * len(sample) // pixels)
 
 
 def _record(item: Item, classes: Classes, form: Form) -> bytes:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from input_pipeline.text import decode_text
@@ -18,7 +18,7 @@ class Source:
     """One --input, or one --labels."""
 
     path: str  # As the user gave it.
-    files: list[File]  # All that an --input holds, or the one file of a --labels.
+    files: Sequence[File]  # All that an --input holds, or the one file of a --labels.
     request: Convert = Convert()
     images: FileIndex = field(default_factory=lambda: FileIndex([]))  # What labels may name.
     class_names: Collection[str] = ()  # Those of --class_names.

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import collections
+import functools
+import itertools
 import posixpath
 import re
+from collections.abc import Sequence
 
 from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import SPLITS, split_named
@@ -13,9 +16,11 @@ from tputrain.data.convert.table import Table, letters
 
 _UNASSIGNED = "unassigned"  # Vertex AI's word for a split that is yet to be drawn.
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_MOST_CODES = 20
 _TITLE = re.compile(r"k?folds?(id)?|partition|usage|.*split.*")
 
 
+@functools.lru_cache(4096)
 def split_in(name: str) -> str | None:
     """`split_named`, for such names as PublicTest and trainval too."""
     words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name)
@@ -30,19 +35,22 @@ def split_of_file(path: str) -> str | None:
     return split_in(name) or split_in(posixpath.basename(folder))
 
 
-def are_splits(cells: list[str]) -> bool:
-    return all(split_in(cell) or cell.lower() == _UNASSIGNED for cell in set(cells))
+def are_splits(cells: Sequence[str]) -> bool:
+    return all(split_in(cell) or cell.lower() == _UNASSIGNED for cell in cells)
 
 
-def seem_splits(title: str, cells: list[str]) -> bool:
-    values = set(map(_plain, cells))
-    is_coded = _TITLE.fullmatch(letters(title)) and 1 < len(values) <= 20
+def seem_splits(title: str, cells: Sequence[str]) -> bool:
+    values: set[str] = set()
+    for cell in itertools.takewhile(lambda _: len(values) <= _MOST_CODES, cells):
+        values.add(_plain(cell))
+    is_coded = _TITLE.fullmatch(letters(title)) and 1 < len(values) <= _MOST_CODES
     return bool(are_splits(cells) or is_coded or _flagged(title) and values <= _TRUTH.keys())
 
 
-def meanings(table: Table, column: int, cells: list[str], stated: str | None) -> dict[str, str]:
+def meanings(table: Table, column: int, cells: Sequence[str], stated: str | None) -> dict[str, str]:
     """The split of each of `cells`, or `skip`. Empty if the column assigns none."""
-    values = set(map(_plain, cells))
+    distinct = dict.fromkeys(cells)
+    values = set(map(_plain, distinct))
     if stated:
         known = _parsed(stated)
         known = dict.fromkeys(values, known.get("*", "")) | known
@@ -53,7 +61,7 @@ def meanings(table: Table, column: int, cells: list[str], stated: str | None) ->
         known = {value: split if _TRUTH[value] else other for value in values}
     else:
         known = {}
-    found = {cell: known.get(_plain(cell)) or split_in(cell) or "" for cell in cells}
+    found = {cell: known.get(_plain(cell)) or split_in(cell) or "" for cell in distinct}
     if strange := [cell for cell, split in found.items() if not split]:
         row = next(row for row in table.rows if row.cells[column] == strange[0])
         guess = f"{stated},*=train" if stated else _guess(table.titles[column], cells)
@@ -86,7 +94,7 @@ def _parsed(stated: str) -> dict[str, str]:
     return known
 
 
-def _guess(title: str, cells: list[str]) -> str:
+def _guess(title: str, cells: Sequence[str]) -> str:
     times = collections.Counter(map(_plain, cells))
     codes = [value for value, _ in times.most_common() if not split_in(value)]
     if len(codes) < len(times) or len(codes) == 1 or any("," in code for code in codes):

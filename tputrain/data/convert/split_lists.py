@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import dataclasses
+import itertools
 import posixpath
 import re
 from collections.abc import Iterator
@@ -10,62 +12,70 @@ from collections.abc import Iterator
 from hparams.errors import UserError, abbreviate, printable
 from tputrain.api.fields import each
 from tputrain.api.requests import Convert
-from tputrain.data.class_names import tidy
-from tputrain.data.convert import advice, delimited, hints, json_labels, rows, split_cells
+from tputrain.data.convert import advice, columns, delimited, hints, json_labels, rows, split_cells
 from tputrain.data.convert.contents import Contents, with_split
 from tputrain.data.convert.file_index import FileIndex
-from tputrain.data.convert.listing import Listing, Skipped
+from tputrain.data.convert.listing import Examples, Listing, Skipped
 from tputrain.data.convert.source import Source
-from tputrain.data.convert.table import Row, Table, role
+from tputrain.data.convert.table import Row, Rows, Table, role
+from tputrain.data.spool import Spool
 
 
 def applied(listing: Listing, contents: Contents, request: Convert, index: FileIndex) -> Listing:
-    """Images that no list has are left out, or are for training if no list has any of those."""
+    """Images that no list has are left out, or are for training if no list has any of those.
+    `index` is of the listing's images, in its order."""
     if not request.split_list:
         _doubt(listing, contents, request, index)
         return listing
-    splits: dict[str, tuple[str, str]] = {}
+    # By image, as the index has them: its entry in `listed`, which has a split and its origin.
+    entries, listed = array.array("i", [-1]) * len(listing.examples), Spool[tuple[str, str]]()
+    has_train = False
     skipped, taken = list(listing.skipped), [x for x in listing.taken if not x.startswith("Splits")]
     for stated, path in map(with_split, each(request.split_list)):
         source = Source(path, [file := contents.file(path)], request, index, split=stated)
         table = _table(source, posixpath.dirname(file.name))
         named = set()
-        for row, split in _splits(table, source):
+        for at, (row, split) in enumerate(_splits(table, source)):
             name, origin = row.cells[table.file_column or 0], table.place(row)
-            if not (image := rows.find(name, index, table, split, origin)):
-                may_be_title = row is table.rows[0] and table.unit == "line"
+            if not (found := rows.find(name, index, table, split, origin)):
+                may_be_title = at == 0 and table.unit == "line" and row == table.rows[0]
                 skipped += [Skipped(name, f"no such image ({origin})")] * (not may_be_title)
-            elif (first := splits.setdefault(image.name, (split, origin)))[0] != split:
+                continue
+            if entries[found[0]] < 0:
+                entries[found[0]] = len(listed)
+                listed.append((split, origin))
+            elif (first := listed[entries[found[0]]])[0] != split:
                 raise UserError(f"{origin}: {name} is also on {first[1]}, in another split.")
-            else:
-                named.add(split)
+            named.add(split)
+        has_train |= "train" in named
         if not named:
             raise UserError(f"--split_list={path} names none of the labelled images.")
         taken.append(f"Splits: {path} lists {', '.join(sorted(named))}")
-    rest = "skip" if any(split == "train" for split, _ in splits.values()) else "train"
-    examples = []
-    for example in listing.examples:
-        if (split := splits.get(example.file.name, (rest,))[0]) == "skip":
+    rest, examples = "skip" if has_train else "train", Examples()
+    for example, entry in zip(listing.examples, entries, strict=True):
+        if (split := listed[entry][0] if entry >= 0 else rest) == "skip":
             skipped.append(Skipped(example.file.name, "in no split of --split_list"))
         else:
-            examples.append(dataclasses.replace(example, split=split))
+            examples.append(example._replace(split=split))
     return dataclasses.replace(listing, examples=examples, skipped=skipped, taken=taken)
 
 
 def _table(source: Source, folder: str) -> Table:
     if json_labels.is_json(source):
         return dataclasses.replace(json_labels.file_table(source), folder=folder)
-    lines = [Row(n, [tidy(x)]) for n, x in enumerate(source.text.split("\n"), 1) if x.strip()]
-    is_list = 2 * sum(bool(source.images.find(x.cells[0], folder)) for x in lines) >= len(lines)
+    fits = bytes(source.images.has(x, folder) for _, x in delimited.numbered_lines(source.text))
+    is_list = 2 * sum(fits) >= len(fits)
     table = None if is_list else delimited.find(source.text, source.path, source.images)
-    lines = [Row(n, [re.sub(r'^"(.*)"$', r"\1", cells[0])]) for n, cells, *_ in lines]
+    lines = Rows(
+        Row(n, [re.sub(r'^"(.*)"$', r"\1", x)]) for n, x in delimited.numbered_lines(source.text)
+    )
     return dataclasses.replace(table or Table(source.path, [""], lines, 0), folder=folder)
 
 
 def _splits(table: Table, source: Source) -> Iterator[tuple[Row, str]]:
     others = [column for column in range(len(table.titles)) if column != table.file_column]
-    data = [row for row in table.rows if source.images.find(row.cells[table.file_column or 0])]
-    cells = {column: [row.cells[column] for row in data] for column in others}
+    is_data = bytes(source.images.has(row.cells[table.file_column or 0]) for row in table.rows)
+    cells = columns.by_column(table, is_data, table.file_column)
     found = [
         c
         for c in others
@@ -81,11 +91,14 @@ def _splits(table: Table, source: Source) -> Iterator[tuple[Row, str]]:
         )
     column = (found or others)[0]
     meanings = split_cells.meanings(table, column, cells[column], source.request.split_values)
-    return ((row, meanings.get(row.cells[column], "train")) for row in data)
+    return (
+        (row, meanings.get(row.cells[column], "train"))
+        for row in itertools.compress(table.rows, is_data)
+    )
 
 
 def _doubt(listing: Listing, contents: Contents, request: Convert, index: FileIndex) -> None:
-    is_drawn = {example.split for example in listing.examples} <= {None, "train"}
+    is_drawn = listing.examples.splits <= {None, "train"}
     is_asked = request.split or request.resplit or request.split_column
     if is_drawn and not is_asked and (flags := hints.own_splits(contents, request, index)):
         advice.doubt(

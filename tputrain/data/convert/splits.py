@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import collections
-import hashlib
 import logging
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from hparams.errors import UserError
 from input_pipeline.split_names import SPLITS
-from tputrain.data.convert import advice
+from tputrain.data.convert import advice, drawing, lookup
 from tputrain.data.convert.classes import Classes
-from tputrain.data.convert.listing import Example
-from tputrain.data.convert.survey import Item
+from tputrain.data.convert.listing import Examples
+from tputrain.data.convert.survey import DIGEST, Item, digest
+from tputrain.data.spool import Selection
 
 _log = logging.getLogger(__name__)
 DEFAULT = "80/20"
-_UNLABELLED = -1  # Images without labels are shared out as if they were a class.
 
+Members = dict[str, Selection[Item]]  # By split.
 Placing = Callable[[list[Item]], str | None]  # The split that these must go to, if any.
 
 
@@ -40,11 +43,9 @@ def parse(text: str) -> dict[str, float]:
     return {name: part / total for name, part in zip(SPLITS, parts, strict=False) if part}
 
 
-def shares_to_draw(
-    examples: list[Example], split: str | None, resplit: bool
-) -> dict[str, float] | None:
+def shares_to_draw(examples: Examples, split: str | None, resplit: bool) -> dict[str, float] | None:
     """None where the input's own splits are kept. A lone training split counts as none."""
-    given = [name for name in SPLITS if any(example.split == name for example in examples)]
+    given = [name for name in SPLITS if name in examples.splits]
     if given not in ([], ["train"]) and not resplit:
         if split:
             raise ignored(split, given)
@@ -66,44 +67,63 @@ def ignored(split: str, given: list[str]) -> UserError:
 
 
 def assign(
-    items: list[Item],
+    items: Sequence[Item],
     classes: Classes,
     shares: dict[str, float] | None,
     seed: int,
-    placing: Placing = lambda unit: None,
+    placing: Placing | None = None,
     dealt: Iterable[tuple[str, list[int]]] = (),
-) -> dict[str, list[Item]]:
+) -> Members:
     """Each split's items, shuffled. A draw goes on from the splits and class ids in `dealt`."""
 
-    def rank(item: Item, purpose: bytes) -> bytes:  # Unlike `random`, the same on every Python.
-        return hashlib.sha256(
-            b"%s %d %s" % (purpose, seed, os.fsencode(item.example.file.name))
-        ).digest()
+    def column(value_of: Callable[[Item], object], dtype: DTypeLike = DIGEST) -> np.ndarray:
+        return np.fromiter(map(value_of, items), dtype, len(items))
+
+    def ranks(purpose: bytes) -> np.ndarray:  # Unlike `random`, the same on every Python.
+        start = b"%s %d " % (purpose, seed)
+        return column(lambda item: digest(start + os.fsencode(item.example.file.name)))
 
     if shares:
-        units = _units(sorted(items, key=lambda item: rank(item, b"draw")))
-        splits = _draw(units, classes, shares, placing, dealt)
+        order = np.argsort(ranks(b"draw"), kind="stable").astype(np.int32)
+        copies = lookup.firsts(column(lambda item: item.digest)[order])
+        groups = column(lambda i: i.example.group and digest(ascii(i.example.group).encode()))[
+            order
+        ]
+        mates = np.where(groups != b"", lookup.firsts(groups), copies)
+        del groups
+        units = drawing.Units.joining(order, [copies, mates])
+        placed = [
+            placing and placing([items[at] for at in units.members(unit)])
+            for unit in range(len(units.sizes))
+        ]
+        numbers: dict[tuple[str, ...], int] = {}
+        kinds = column(lambda item: numbers.setdefault(item.example.labels, len(numbers)), np.int32)
+        ids = list(map(classes.of, numbers))
+        splits = drawing.draw(
+            units, placed, lambda at: ids[kinds[at]], len(classes.names), shares, dealt
+        )
     else:
-        splits = {name: [i for i in items if i.example.split == name] for name in SPLITS}
+        given = column(lambda item: (*SPLITS, None).index(item.example.split), np.int8)
+        splits = {name: np.flatnonzero(given == at) for at, name in enumerate(SPLITS)}
+    rank = ranks(b"order")
     return {
-        name: sorted(members, key=lambda item: rank(item, b"order"))
+        name: Selection(items, members[np.argsort(rank[members], kind="stable")])
         for name, members in splits.items()
-        if members
+        if len(members)
     }
 
 
-def check_filled(
-    members: Mapping[str, list[Item]], shares: dict[str, float], classes: Classes
-) -> None:
+def check_filled(members: Members, shares: dict[str, float], classes: Classes) -> None:
     if not (name := next((name for name in shares if name not in members), None)):
         return
-    items = [item for split in members.values() for item in split]
+    items = (item for split in members.values() for item in split.unordered())
     sizes = collections.Counter(c for item in items for c in classes.of(item.example.labels))
     lone = [classes.names[class_id] for class_id, size in sizes.items() if size == 1]
     if 2 * len(lone) > len(sizes):
+        total = sum(map(len, members.values()))
         raise advice.Mendable(
             f"{'Every' if len(lone) == len(sizes) else 'Nearly every'} image became its own class "
-            f"({len(sizes):,} classes, such as {min(lone)!r}, for {len(items):,} images), so the "
+            f"({len(sizes):,} classes, such as {min(lone)!r}, for {total:,} images), so the "
             f"{name} split would be empty. The labels may come from the wrong column or folder: "
             "see --label_column, --class_from and --dry_run. If they are right, use --split=100."
         )
@@ -111,80 +131,3 @@ def check_filled(
         f"The {name} split would be empty: each class has too few different images or groups. "
         "Add some, give it a larger share with --split, or use --split=100."
     )
-
-
-def _draw(
-    units: list[list[Item]],
-    classes: Classes,
-    shares: dict[str, float],
-    placing: Placing,
-    dealt: Iterable[tuple[str, list[int]]],
-) -> dict[str, list[Item]]:
-    """Gives each unit, largest first, to the split that is shortest of the unit's classes."""
-    splits: dict[str, list[Item]] = {name: [] for name in (*shares, *SPLITS)}
-    owed = {name: [0.0] * (len(classes.names) + 1) for name in splits}
-
-    def give(split: str | None, labels: Iterable[list[int]]) -> str:
-        counts = collections.Counter(c for class_ids in labels for c in class_ids or [_UNLABELLED])
-        need = dict.fromkeys(shares, 0.0)
-        for name, share in shares.items():
-            for class_id, count in counts.items():
-                owed[name][class_id] += share * count
-                need[name] += owed[name][class_id] * count
-        chosen = split or max(need, key=need.__getitem__)
-        for class_id, count in counts.items():
-            owed[chosen][class_id] -= count
-        return chosen
-
-    filled = {give(name, [class_ids]) for name, class_ids in dealt}
-    placed = [(placing(unit), unit) for unit in units]
-    for split, unit in sorted(placed, key=lambda x: (bool(x[0]), len(x[1])), reverse=True):
-        splits[give(split, (classes.of(item.example.labels) for item in unit))] += unit
-    free = [unit for split, unit in placed if not split]
-    for name in [name for name in shares if not (splits[name] or filled)]:
-        largest = max(shares, key=shares.__getitem__)
-        splits[name] = _spared(splits[largest], free, classes, shares[name] * sum(map(len, units)))
-        moved = set(map(id, splits[name]))
-        splits[largest] = [item for item in splits[largest] if id(item) not in moved]
-    return splits
-
-
-def _spared(
-    items: list[Item], units: list[list[Item]], classes: Classes, size: float
-) -> list[Item]:
-    """For a split whose share of each class is less than a group: whole units of `items`, each of
-    other classes, which leave those classes some."""
-
-    def counted(some: list[Item]) -> collections.Counter[int]:
-        return collections.Counter(c for item in some for c in classes.of(item.example.labels))
-
-    left, among = counted(items), set(map(id, items))
-    spared: list[Item] = []
-    for unit in sorted(units, key=len):
-        counts, is_wanted = counted(unit), len(spared) + len(unit) / 2 < size or not spared
-        if is_wanted and id(unit[0]) in among and all(n < left[c] for c, n in counts.items()):
-            spared += unit
-            for class_id in counts:
-                left[class_id] = 0
-    return spared
-
-
-def _units(items: list[Item]) -> list[list[Item]]:
-    """The sets that must stay together: identical files, groups, and chains of the two."""
-    parents = list(range(len(items)))
-
-    def root(index: int) -> int:
-        while parents[index] != index:
-            parents[index] = parents[parents[index]]
-            index = parents[index]
-        return index
-
-    first: dict[bytes | str, int] = {}
-    for index, item in enumerate(items):
-        for key in (item.digest, item.example.group):
-            if key:
-                parents[root(index)] = root(first.setdefault(key, index))
-    units = collections.defaultdict(list)
-    for index, item in enumerate(items):
-        units[root(index)].append(item)
-    return list(units.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 import math
 import re
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 
 from hparams.errors import UserError
 from tputrain.data.class_names import tidy
-from tputrain.data.files import File
+from tputrain.data.files import File, SpoolWithFiles
+from tputrain.data.spool import Spool
 
 _TITLES = {  # Matched against a title's letters and digits, in lower case.
     "file": r"(image|img|photo|picture|file)+s?(name|path|id)?|path|f?name|id",
@@ -32,11 +34,21 @@ class Row(NamedTuple):
     split: str | None = None  # That of the shard that it came from.
 
 
+class Rows(SpoolWithFiles[Row]):
+    def pack(self, value: Row) -> tuple:
+        line, cells, image, split = value
+        return line, cells, image and self.pack_file(image), split
+
+    def unpack(self, packed: Any) -> Row:
+        line, cells, image, split = packed
+        return tuple.__new__(Row, (line, cells, image and self.unpack_file(image), split))
+
+
 @dataclass(frozen=True)
 class Table:
     path: str
     titles: list[str]  # Blank where there is none.
-    rows: list[Row]  # The data, each as wide as `titles`.
+    rows: Sequence[Row]  # The data, each as wide as `titles`.
     file_column: int | None = None  # If the reader has found it already.
     delimiter: str = ""
     unit: str = "line"  # What `Row.line` counts.
@@ -58,14 +70,15 @@ def of_records(
     path: str,
     records: Iterable[Mapping[str, Any]],
     *,
-    images: Sequence[File] | None = None,
+    images: Iterable[tuple[File, str | None]] | None = None,
     split: str | None = None,
     class_names: Mapping[str, Sequence[str]] | None = None,
     unit: str = "row",
     folder: str = "",
 ) -> Table:
-    """From JSON's or pyarrow's values. A list stands for exactly those labels."""
-    flat = [dict(_flattened(record)) for record in records]
+    """From JSON's or pyarrow's values. A list stands for exactly those labels. `images` has each
+    record's image and split, where the format holds them."""
+    flat = Spool({title: _cell(x) for title, x in _flattened(record)} for record in records)
     titles = list(dict.fromkeys(title for record in flat for title in record))
     if len(flat) * len(titles) > max(10**5, _MOST_BLANKS * sum(map(len, flat))):
         raise UserError(
@@ -73,10 +86,11 @@ def of_records(
             f"{_MOST_BLANKS} of them, which is the limit. Write labels as values, such as "
             '{"file": "1.jpg", "label": "cat"}.'
         )
-    rows = [
-        Row(at + 1, [_cell(record.get(title)) for title in titles], images[at] if images else None)
-        for at, record in enumerate(flat)
-    ]
+    pairs = zip(flat, images or itertools.repeat((None, None)), strict=False)
+    rows = Rows(
+        Row(line, [record.get(title, "") for title in titles], *image)
+        for line, (record, image) in enumerate(pairs, 1)
+    )
     return Table(path, titles, rows, None, "", unit, split, class_names or {}, folder)
 
 

@@ -6,25 +6,42 @@ lets an upload go on where it stopped, and avoid protobuf 3's slow pure-Python e
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import struct
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import google_crc32c
 
 Feature = bytes | list[int] | float
 
+_SHORT = 12  # Bytes. Longer values seldom recur.
+
 
 def example(features: Mapping[str, Feature]) -> bytes:
-    entries = (_field(1, key.encode()) + _field(2, _feature(v)) for key, v in features.items())
-    return _field(1, b"".join(_field(1, entry) for entry in entries))
+    entries = []
+    for key, value in features.items():
+        if isinstance(value, bytes) and len(value) > _SHORT:
+            entries.append(_entry(key, value))
+        elif isinstance(value, list):
+            entries.append(_recurring_entry(key, tuple(value)))
+        else:  # A zero is not looked up, since -0.0 equals 0.0.
+            entries.append((_recurring_entry if value else _entry)(key, value))
+    return _field(1, b"".join(entries))
 
 
-def _feature(value: Feature) -> bytes:
+def _entry(key: str, value: bytes | tuple[int, ...] | float) -> bytes:
+    return _field(1, _field(1, key.encode()) + _field(2, _feature(value)))
+
+
+_recurring_entry = functools.lru_cache(4096)(_entry)
+
+
+def _feature(value: bytes | tuple[int, ...] | float) -> bytes:
     if isinstance(value, bytes):
         return _field(1, _field(1, value))
-    if isinstance(value, list):
+    if isinstance(value, tuple):
         return _field(3, _field(1, b"".join(map(_varint, value))) if value else b"")
     return _field(2, _field(1, struct.pack("<f", value)))
 
@@ -37,13 +54,10 @@ def _varint(value: int) -> bytes:
     return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)
 
 
-def write(path: str, records: Iterable[bytes]) -> None:
-    with open(path, "wb") as file:
-        for record in records:
-            length = struct.pack("<Q", len(record))
-            file.writelines((length, _masked_crc(length), record, _masked_crc(record)))
-        file.flush()
-        os.fsync(file.fileno())  # Or a power cut could leave the manifest, but not this.
+def framed(record: bytes) -> bytes:
+    """As it stands in a file."""
+    length = struct.pack("<Q", len(record))
+    return b"".join((length, _masked_crc(length), record, _masked_crc(record)))
 
 
 def read(content: bytes) -> Iterator[dict[str, Feature]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from hparams.errors import abbreviate, printable
@@ -14,7 +14,7 @@ from tpu_utils import progress
 from tputrain.api.fields import each
 from tputrain.data import images
 from tputrain.data.convert import advice, archives, embedded, json_text
-from tputrain.data.convert.embedded import Sample
+from tputrain.data.convert.embedded import Sample, Samples
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
@@ -28,10 +28,10 @@ def read(source: Source) -> Listing | None:
     if source.request.labels or source.request.class_from:
         return None
     shards = [file for file in source.files if _SHARD.fullmatch(file.name)]
-    samples: list[Sample] = []
+    samples = Samples()
     skipped: list[Skipped] = []
     if _is_shard(source.files, source):
-        samples = list(_samples(source.files, source, skipped))
+        samples = Samples(_samples(source.files, source, skipped))
     elif shards and not source.images.files:
         samples = _from_shards(shards, source, skipped)
     if not samples:
@@ -40,8 +40,8 @@ def read(source: Source) -> Listing | None:
     return embedded.listing(source, samples, skipped, marked)
 
 
-def _from_shards(shards: list[File], source: Source, skipped: list[Skipped]) -> list[Sample]:
-    scratch, found = embedded.Scratch(), []
+def _from_shards(shards: list[File], source: Source, skipped: list[Skipped]) -> Samples:
+    found = Samples()
     # A test split may have no labels, and so would not show the format.
     ordered = sorted(shards, key=lambda shard: embedded.split_of(shard) == "test")
     for shard in progress.bar("Unpacking", None, "shard", iterable=ordered, delay=2):
@@ -49,17 +49,17 @@ def _from_shards(shards: list[File], source: Source, skipped: list[Skipped]) -> 
             if shard is ordered[0]:
                 if not _is_shard(members, source, alone=False):
                     _explain_other_labels(shard, members)
-                    return []
+                    return found
                 embedded.check_splits(shards)
             skipped += left_out
             for sample in _samples(members, source, skipped):
                 path = sample.image.name
-                copy = scratch.add(f"{shard.name}/{path}", sample.image.read(), shard)
+                copy = found.copy_of(f"{shard.name}/{path}", sample.image.read(), shard)
                 found.append(Sample(copy, sample.fields, embedded.split_of(shard), path))
     return found
 
 
-def _explain_other_labels(shard: File, members: list[File]) -> None:
+def _explain_other_labels(shard: File, members: Sequence[File]) -> None:
     """A `.txt` beside each image is more often a caption than a label, so it takes the flag."""
     samples = _grouped(members).values()
     kinds = collections.Counter(kind for files in samples for kind in files if not _is_image(kind))
@@ -81,7 +81,7 @@ def _label_kinds(source: Source) -> set[str]:
     return {_CLASS, *each(source.request.label_column)} - {"json"}
 
 
-def _grouped(members: list[File]) -> dict[str, dict[str, File]]:
+def _grouped(members: Sequence[File]) -> dict[str, dict[str, File]]:
     """Each sample's files, by their extensions."""
     samples: dict[str, dict[str, File]] = collections.defaultdict(dict)
     for file in members:
@@ -90,11 +90,14 @@ def _grouped(members: list[File]) -> dict[str, dict[str, File]]:
     return samples
 
 
-def _is_shard(members: list[File], source: Source, alone: bool = True) -> bool:
+def _is_shard(members: Sequence[File], source: Source, alone: bool = True) -> bool:
     """In class folders, files beside the images are mere notes, unless a flag points at them."""
+    kinds = {"json", *_label_kinds(source)}
+    endings = tuple(f".{kind}" for kind in kinds)
+    if not any(file.name.lower().endswith(endings) for file in members):
+        return False
     samples = {key: x for key, x in _grouped(members).items() if any(map(_is_image, x))}
     with_class = {key: files[_CLASS] for key, files in samples.items() if _CLASS in files}
-    kinds = {"json", *_label_kinds(source)}
     described = sum(bool(files.keys() & kinds) for files in samples.values())
     if 2 * described <= len(samples):
         return False
@@ -105,7 +108,7 @@ def _is_shard(members: list[File], source: Source, alone: bool = True) -> bool:
     return len(pairs) > len(folders)
 
 
-def _samples(members: list[File], source: Source, skipped: list[Skipped]) -> Iterator[Sample]:
+def _samples(members: Sequence[File], source: Source, skipped: list[Skipped]) -> Iterator[Sample]:
     asked = source.request.file_column
     for key, files in _grouped(members).items():
         kinds = list(filter(_is_image, files))
