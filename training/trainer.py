@@ -56,6 +56,7 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> tuple[int
         lone_images.warn(device, plan.config.eval.batch_size, "Raise eval.batch_size")
     engine = engines.for_device(device, plan.source)
     with contextlib.ExitStack() as stack:
+        stack.callback(engine.close)
         stop = stack.enter_context(guards.stop_requests())
         minutes = plan.config.runtime.stall_minutes
         alive = stack.enter_context(guards.watchdog(minutes, device.was_preempted))
@@ -117,7 +118,8 @@ def _noticing_preemption(device: Device, saved_step: Callable[[], int]) -> Itera
 def _open(plan: Plan, device: Device, run: Run, stack: contextlib.ExitStack) -> Claim:
     """Claims the folder, and leaves its `checkpoint` file pointing at the one to start from."""
     check_one_model(plan.config, plan.image_sizes)
-    state = initial.state(on_device(plan.config, device), plan.weights)
+    source = None if run.has_trained() else plan.source
+    state = initial.state(on_device(plan.config, device), plan.weights, source)
     access.probe(run.folder, write=True)
     claim = stack.enter_context(claimed(run.folder))
     if run.has_trained():
