@@ -57,7 +57,7 @@ class SpoolWithFiles(Spool[T]):
 
 
 class Files(SpoolWithFiles[File]):
-    pack, unpack = SpoolWithFiles.pack_file, SpoolWithFiles.unpack_file
+    pack, unpack = SpoolWithFiles.pack_file, SpoolWithFiles.unpack_file  # type: ignore[assignment]
 
 
 def is_junk(name: str) -> bool:

@@ -70,7 +70,7 @@ def of_records(
     path: str,
     records: Iterable[Mapping[str, Any]],
     *,
-    images: Iterable[tuple[File, str | None]] | None = None,
+    images: Iterable[tuple[File | None, str | None]] | None = None,
     split: str | None = None,
     class_names: Mapping[str, Sequence[str]] | None = None,
     unit: str = "row",
