@@ -121,7 +121,7 @@ def test_a_name_that_no_flag_spells_out_is_explained(shapes, tmp_path, monkeypat
     (tmp_path / ODD).mkdir()
     assert "The name caf\\xe9 is not UTF-8" in tputrain("inspect", data_dir=tmp_path).error
     monkeypatch.chdir(tmp_path / ODD)
-    assert "caf\\xe9/run/config.yaml is not UTF-8" in tputrain("train", model_dir="run").error
+    assert "caf\\xe9/run is not UTF-8" in tputrain("train", model_dir="run").error
     assert not os.listdir()
 
 
