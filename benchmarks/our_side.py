@@ -30,15 +30,19 @@ _INPUT = {
     "data.ra_num_layers": workloads.LAYERS,
     "data.ram": workloads.MAGNITUDE,
     **_MIXING,
+}
+_MODES = {
     # As with a set too large for memory: every record is read, and at an even pace.
-    "data.cache": False,
-    "data.shuffle_mb": 16,
+    "streamed": {"data.cache": False, "data.shuffle_mb": 16},
+    "cached": {"data.cache_mb": 1 << 16},  # As on a TPU's host.
 }
 
 
-def pipeline(photos: str, scratch: str) -> turns.Turn:
-    config, source = overrides.apply(Config(), _INPUT), _records(photos, scratch)
+def pipeline(mode: str, photos: str, scratch: str) -> turns.Turn:
+    config, source = overrides.apply(Config(), _INPUT, _MODES[mode]), _records(photos, scratch)
     batches = iter(train_dataset(config, source, batch_size=INPUT_BATCH))
+    for _ in range(0, _SHARDS * len(jpeg_files(photos)), INPUT_BATCH):  # The first epoch.
+        next(batches)
     return lambda: throughput.measure(batches, INPUT_BATCH, turns.TURN_SECONDS)._asdict()
 
 

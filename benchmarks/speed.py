@@ -8,26 +8,25 @@ from benchmarks import turns, workloads
 from benchmarks.report import Conditions, Measurement, Summary
 from benchmarks.turns import COST, SPEED, ratio
 
+_MOST_OVER_FLOOR = {"cached": 1.3, "streamed": 2.0}
+
 
 def input_cost(setting: Conditions) -> Summary:
     """The host's cost of a training image: our pipeline, the floor and timm's loader."""
     commands = {
-        "tputrain": _ours(setting, "pipeline", setting.photos),
+        **{mode: _ours(setting, "pipeline", mode, setting.photos) for mode in _MOST_OVER_FLOOR},
         "floor": _ours(setting, "floor", setting.photos),
         **timms(setting, "timm", "loader", setting.photos),
     }
     results = turns.compete(commands, 2 * setting.rounds)
-    findings = [
-        Measurement(
-            "Our cost over the floor's", ratio(results, "tputrain", "floor", COST), most=2.2
-        ),
-        Measurement(
-            "Bytes sent", turns.median(results, "tputrain", "bytes_per_image"), most=155_000
-        ),
-    ]
-    if setting.timm_python:
-        value = ratio(results, "timm", "tputrain", COST)
-        findings.append(Measurement("timm's cost over ours", value, least=1.5))
+    sent = turns.median(results, "streamed", "bytes_per_image")
+    findings = [Measurement("Bytes sent", sent, most=155_000)]
+    for mode, most in _MOST_OVER_FLOOR.items():
+        value = ratio(results, mode, "floor", COST)
+        findings.append(Measurement(f"Our cost over the floor's, {mode}", value, most=most))
+        if setting.timm_python:
+            value = ratio(results, "timm", mode, COST)
+            findings.append(Measurement(f"timm's cost over ours, {mode}", value, least=1.5))
     return Summary(results, findings)
 
 

@@ -191,8 +191,13 @@ class DataConfig:
     cutmix_alpha: float = key(0.0, "CutMix's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
     ibase: int | None = key(128, "Where progressive sizes start; unset is half.", within=POSITIVE)
     shuffle_mb: int = key(512, "A host's budget for its shuffle buffer, in MiB.", within=POSITIVE)
-    cache: bool = key(True, "Keep a host's records in memory, if they fit `data.cache_mb`.")
+    cache: bool = key(True, "Keep decoded training images in memory, and stream the rest.")
     cache_mb: int = key(1024, "A host's budget for that cache, in MiB.", within=NOT_NEGATIVE)
+    cache_records_mb: int | None = key(
+        None,
+        "Records that fit half of this, and of `data.cache_mb`, are held too, and shuffled whole.",
+        within=NOT_NEGATIVE,
+    )
     resize: str | None = key(None, "Accepted for upstream's sake; never read there either.")
     splits: Splits = Splits()
 

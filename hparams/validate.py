@@ -213,6 +213,6 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
         ),
         (not data.tfds_name, "data.try_gcs", "the data is not a named TFDS set"),
         (not data.flip, "data.flip_order", "data.flip is off"),
-        (not data.cache, "data.cache_mb", "data.cache is off"),
+        (not data.cache, "data.cache_mb data.cache_records_mb", "data.cache is off"),
     ]
     return ((names.split(), reason) for idle, names, reason in rules if idle)

@@ -13,24 +13,26 @@ from typing import Any
 
 import tensorflow as tf
 
-Branch = Callable[..., tf.Tensor]
+Branch = Callable[..., Any]  # From tensors to a tensor, or to a tuple of them.
 
 
-def switch(index: tf.Tensor, branches: Sequence[Branch], *inputs: tf.Tensor) -> tf.Tensor:
+def switch(index: tf.Tensor, branches: Sequence[Branch], *inputs: tf.Tensor) -> Any:
     """`branches[index](*inputs)`; False and True count as 0 and 1. Branches capture no tensor."""
     specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs)
     traced = [_trace(branch, specs) for branch in branches]
     for function in traced:
         function.add_to_graph()
-    (result,) = tf.raw_ops.StatelessCase(
+    has_state = any(tensor.dtype == tf.resource for tensor in inputs)
+    results = (tf.raw_ops.Case if has_state else tf.raw_ops.StatelessCase)(
         branch_index=tf.cast(index, tf.int32),
         input=list(inputs),
-        Tout=[traced[0].output_dtypes],
+        Tout=tf.nest.flatten(traced[0].output_dtypes),
         branches=traced,
     )
-    shapes = [function.output_shapes for function in traced]
-    result.set_shape(functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes))
-    return result
+    of_branches = [tf.nest.flatten(function.output_shapes) for function in traced]
+    for result, *shapes in zip(results, *of_branches, strict=True):
+        result.set_shape(functools.reduce(tf.TensorShape.most_specific_compatible_shape, shapes))
+    return tf.nest.pack_sequence_as(traced[0].output_dtypes, results)
 
 
 @functools.cache

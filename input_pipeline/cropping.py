@@ -6,8 +6,8 @@ import tensorflow as tf
 
 from input_pipeline import draws
 
-# The smallest share of the area that a training crop keeps. Fine-tuning keeps it all.
-LEAST_AREA = {"default": 0.05, "legacy": 0.1, "timm": 0.08, "transformers": 0.08, "finetune": 1.0}
+# The smallest share of the area that a training crop keeps.
+LEAST_AREA = {"default": 0.05, "legacy": 0.1, "timm": 0.08, "transformers": 0.08}
 CENTRE_MARGIN = 32  # Pixels of the resized image that a centre crop leaves out.
 
 
@@ -15,8 +15,6 @@ def random_window(
     family: str, least_area: float, size: int, shape: tf.Tensor, seed: tf.Tensor
 ) -> tf.Tensor:
     """A training crop of an image whose height and width are `shape`."""
-    if family == "finetune":
-        return whole_window(shape, seed)
     is_legacy = family == "legacy"
     corner, extent, _ = tf.raw_ops.StatelessSampleDistortedBoundingBox(
         image_size=tf.concat([shape, [3]], 0),
@@ -44,6 +42,14 @@ def centre_window(family: str, size: int, shape: tf.Tensor) -> tf.Tensor:
     side = tf.maximum(tf.cast(short_side * size // (size + CENTRE_MARGIN), tf.int32), 1)
     corner = (shape - side + (1 if family == "legacy" else 0)) // 2
     return tf.concat([corner, [side, side]], 0)
+
+
+def scaled(window: tf.Tensor, shape: tf.Tensor, new_shape: tf.Tensor) -> tf.Tensor:
+    """The same part of the image, once that has been shrunk: at least a pixel, and inside it."""
+    parts = tf.cast(tf.reshape(window, [2, 2]), tf.float64) * (new_shape / shape)
+    corner, extent = tf.unstack(tf.cast(parts + 0.5, tf.int32))
+    extent = tf.maximum(extent, 1)
+    return tf.concat([tf.minimum(corner, new_shape - extent), extent], 0)
 
 
 def crop(image: tf.Tensor, window: tf.Tensor) -> tf.Tensor:

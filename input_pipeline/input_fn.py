@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from hparams import Config
 from hparams.errors import UserError
-from input_pipeline import draws, order, preprocessing, records, sources, transpose
+from input_pipeline import cache, draws, order, preprocessing, records, sources, transpose
 from input_pipeline.source import Source, Split, count
 
 Features = dict[str, tf.Tensor]
@@ -84,19 +84,18 @@ def train_dataset(
     position = start_step * config.train.batch_size // num_hosts
     stream = config.train.seed * _MAX_HOSTS + host
     class_weights = _class_weights(source, split) if config.train.class_weights else None
+    images = cache.ImageCache(config, source, cache.budget(config, source, shards))
 
-    def example(index: tf.Tensor, raw: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-        path, place, serialized = raw
-        record = records.parse(path, place, serialized, source)
+    def example(index: tf.Tensor, element: tuple[tf.Tensor, cache.Raw]) -> tuple[tf.Tensor, ...]:
+        number, raw = element
         # Negated, so that augmentation shares no seed with the order.
-        seed = tf.stack([tf.constant(-1 - stream, tf.int64), index])
+        seed, own = (tf.stack([tf.constant(-1 - stream, tf.int64), x]) for x in (index, number))
         mirrored = None
         if config.data.flip and config.data.flip_order == "alternating":
-            own = tf.stack([tf.constant(-1 - stream, tf.int64), _index(split, path, place)])
             epoch = tf.cast(index // count(shards), tf.int32)
             mirrored = (draws.integers(own, "first flip", 2) + epoch) % 2
-        image = preprocessing.for_training(record.image, config, seed, mirrored)
-        return image, record.labels, record.weight
+        view, labels, weight = images.view(number, raw, seed)
+        return preprocessing.varied(view, config, seed, mirrored), labels, weight
 
     def batch(images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tuple[Batch, tf.Tensor]:
         weights = _weighted(weights, labels, class_weights)
@@ -108,7 +107,9 @@ def train_dataset(
         starved = tf.cast([tf.timestamp() - ready_at < 0.002], tf.float32)
         return {**batch[0], "starved": starved}, batch[1]
 
-    dataset = order.shuffled_from(position, shards, source.format, config, stream, split.counted)
+    dataset = order.shuffled_from(
+        position, shards, source.format, config, stream, split.counted, images
+    )
     dataset = dataset.enumerate(position).map(example, num_parallel_calls=tf.data.AUTOTUNE)
     dataset = dataset.batch(batch_size, drop_remainder=True)
     dataset = dataset.map(batch, num_parallel_calls=tf.data.AUTOTUNE)
@@ -135,7 +136,8 @@ def eval_dataset(
     weighs = split.keeps_features and config.train.class_weights
     class_weights = _class_weights(source, split) if weighs else None
 
-    def example(path: tf.Tensor, place: tf.Tensor, serialized: tf.Tensor) -> tuple[Any, ...]:
+    def example(_: tf.Tensor, raw: cache.Raw) -> tuple[Any, ...]:
+        path, place, serialized = raw
         record = records.parse(path, place, serialized, source)
         image = preprocessing.for_evaluation(record.image, config)
         extras = {}

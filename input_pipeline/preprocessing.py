@@ -25,26 +25,64 @@ _Choose = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]  # From a shape and a seed
 
 
 @tf.autograph.experimental.do_not_convert
-def for_training(
-    image: tf.Tensor, config: Config, seed: tf.Tensor, mirrored: tf.Tensor | None = None
-) -> tf.Tensor:
-    """A random view, uint8 [size, size, 3], which follows from `seed`, int64 [2].
+def for_training(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
+    """A random view, uint8 [size, size, 3], which follows from `seed`, int64 [2]."""
+    seed = tf.convert_to_tensor(seed, tf.int64)
+    return varied(training_view(image, config, seed), config, seed)
 
-    `mirrored`, an int32 of 0 or 1, takes the place of the draw that decides the flip.
-    """
-    size, seed = config.train_size, tf.convert_to_tensor(seed, tf.int64)
-    if mirrored is None:
-        mirrored = draws.integers(seed, "flip", 2) if config.data.flip else tf.constant(0)
-    if config.preprocessing == "small" and not config.data.whole_image:
-        image = _shift_and_flip(_fit(_pixels(image, _scale(config)), size), mirrored, seed)
-        return augment(image, config.data, seed)
-    part = random_crop(image, config, seed)
+
+def training_view(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
+    """The first half of `for_training`: the crop, resized."""
+    if _shifts(config):
+        return _fit(_pixels(image, _scale(config)), config.train_size)
     # With no crop to vary it, the image is resized as evaluation will resize it.
     resize = _whole if config.data.whole_image else _plain_resize
-    image = resize(part, config, size)
-    if config.data.flip:
-        image = switch(mirrored, [tf.identity, _mirror], image)
-    return augment(image, config.data, seed)
+    return resize(random_crop(image, config, seed), config, config.train_size)
+
+
+def varied(
+    view: tf.Tensor, config: Config, seed: tf.Tensor, mirrored: tf.Tensor | None = None
+) -> tf.Tensor:
+    """The second half. `mirrored`, an int32 of 0 or 1, takes the place of the flip's draw."""
+    if mirrored is None:
+        mirrored = draws.integers(seed, "flip", 2) if config.data.flip else tf.constant(0)
+    if _shifts(config):
+        view = _shift_and_flip(view, mirrored, seed)
+    elif config.data.flip:
+        view = switch(mirrored, [tf.identity, _mirror], view)
+    return augment(view, config.data, seed)
+
+
+def crops_at_random(config: Config) -> bool:
+    return not (config.data.whole_image or config.preprocessing in ("small", "finetune"))
+
+
+def usable_pixels(config: Config) -> int:
+    """The pixels of an image whose smallest training crop just fills the view."""
+    return math.ceil(config.train_size**2 / (_least_area(config) if crops_at_random(config) else 1))
+
+
+def shrunk(image: tf.Tensor, config: Config, most_pixels: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """What `view_of_shrunk` needs of an image: its pixels, and its full height and width."""
+    if not crops_at_random(config):
+        view = training_view(image, config, tf.zeros([2], tf.int64))
+        return view, tf.shape(view)[:2]
+    if image.dtype == tf.string:
+        branches = [bound(_full_size, _scale(config)), bound(_scaled_jpeg, most_pixels)]
+        image, shape = switch(jpeg.is_upright(image), branches, image)
+    else:
+        image, shape = _full_size(None, image)
+    fits = tf.size(image) // 3 <= most_pixels
+    return switch(fits, [bound(_shrink, most_pixels), tf.identity], image), shape
+
+
+def view_of_shrunk(image: tf.Tensor, shape: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
+    """`training_view`, with the window that the image would have had at its full `shape`."""
+    size = config.train_size
+    if not crops_at_random(config):
+        return tf.ensure_shape(image, [size, size, 3])
+    window = cropping.scaled(_chooser(config)(shape, seed), shape, tf.shape(image)[:2])
+    return _plain_resize(cropping.crop(image, window), config, size)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -68,16 +106,41 @@ def evaluation_crops(config: Config) -> bool:
 
 def random_crop(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
     """The training crop, not yet resized. Of an upright JPEG, nothing else is decoded."""
-    image, size, family = tf.convert_to_tensor(image), config.train_size, config.preprocessing
-    if config.data.whole_image:
-        choose = cropping.whole_window
-    else:
-        least_area = config.data.min_crop_area or cropping.LEAST_AREA[family]
-        choose = bound(cropping.random_window, family, least_area, size)
+    image, size, choose = tf.convert_to_tensor(image), config.train_size, _chooser(config)
     if image.dtype != tf.string:
         return _crop_pixels(choose, None, image, seed)
     branches = [bound(_crop_pixels, choose, _scale(config)), bound(_crop_jpeg, choose, size)]
     return switch(jpeg.is_upright(image), branches, image, seed)
+
+
+def _shifts(config: Config) -> bool:
+    return config.preprocessing == "small" and not config.data.whole_image
+
+
+def _least_area(config: Config) -> float:
+    return config.data.min_crop_area or cropping.LEAST_AREA[config.preprocessing]
+
+
+def _chooser(config: Config) -> _Choose:
+    if not crops_at_random(config):
+        return cropping.whole_window
+    family, size = config.preprocessing, config.train_size
+    return bound(cropping.random_window, family, _least_area(config), size)
+
+
+def _full_size(scale: PixelRange | None, image: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    image = _pixels(image, scale)
+    return image, tf.shape(image)[:2]
+
+
+def _scaled_jpeg(most_pixels: int, content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    content, shape = jpeg.checked_shape(content)
+    least_side = tf.reduce_min(resizing.within(shape, most_pixels))
+    return jpeg.decode_window(content, tf.pad(shape, [[2, 0]]), least_side), shape
+
+
+def _shrink(most_pixels: int, image: tf.Tensor) -> tf.Tensor:
+    return resizing.smooth(image, resizing.within(tf.shape(image)[:2], most_pixels), "bilinear")
 
 
 def _crop_pixels(

@@ -33,12 +33,17 @@ def shard_table(shards: Sequence[Shard]) -> dict[str, tf.Tensor]:
     return table
 
 
-def read_shard(row: dict[str, tf.Tensor], format: RecordFormat, counted: bool = True) -> Dataset:
+def read_shard(
+    row: dict[str, tf.Tensor],
+    format: RecordFormat,
+    counted: bool = True,
+    blank: tf.Tensor | bool = False,
+) -> Dataset:
     """A shard's (path, index in the file, serialized record), unparsed.
 
     A counted shard yields exactly its number of records, so that positions in the stream never
     shift: a damaged or absent record comes as b"", which `parse` refuses. An uncounted one yields
-    what its file has, and raises at damage.
+    what its file has, and raises at damage. If `blank`, the file is not opened, and all are b"".
     """
     path, start, step = row["path"], row["start"], row["step"]
     stop = row["stop"] if counted else tf.constant(_MOST_RECORDS, tf.int64)
@@ -47,11 +52,12 @@ def read_shard(row: dict[str, tf.Tensor], format: RecordFormat, counted: bool = 
         in_file = tf.data.TFRecordDataset(path, format.compression)
         if not counted:
             return _naming_damage(in_file, path)
-        found = _despite_errors(in_file, stop).map(lambda _, record: record)
-        return found.concatenate(Dataset.from_tensors(b"").repeat())
+        return _despite_errors(in_file, stop).map(lambda _, record: record)
 
     # Prefetching reads on after an error, so a missing file must never reach `contents`.
-    stored = _if_present(path).flat_map(contents)
+    stored = _if_present(path).take(1 - tf.cast(blank, tf.int64)).flat_map(contents)
+    if counted:
+        stored = stored.concatenate(Dataset.from_tensors(b"").repeat())
     return Dataset.zip(
         Dataset.from_tensors(path).repeat(),
         Dataset.range(start, stop, step),

@@ -23,5 +23,12 @@ def smooth(image: tf.Tensor, shape: tf.Tensor, method: str) -> tf.Tensor:
     return _levels(tf.image.resize(image, shape, method, antialias=True))
 
 
+def within(shape: tf.Tensor, most_pixels: int) -> tf.Tensor:
+    """A height and width in the proportions of `shape`, with up to that many pixels."""
+    shape = tf.cast(shape, tf.float64)
+    scaled = tf.floor(shape * tf.sqrt(most_pixels / tf.reduce_prod(shape)))
+    return tf.cast(tf.clip_by_value(scaled, 1, most_pixels), tf.int32)
+
+
 def _levels(values: tf.Tensor) -> tf.Tensor:
     return tf.saturate_cast(tf.round(values), tf.uint8)

@@ -31,7 +31,7 @@ def checked_shape(content: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     return header.within_limits(content, height, width), tf.stack([height, width])
 
 
-def decode_window(content: tf.Tensor, window: tf.Tensor, least_side: int) -> tf.Tensor:
+def decode_window(content: tf.Tensor, window: tf.Tensor, least_side: tf.Tensor) -> tf.Tensor:
     """The pixels of (top, left, height, width), shrunk by up to 8 but not below `least_side`."""
     spare = tf.reduce_min(window[2:]) >= [least_side * ratio for ratio in _RATIOS[1:]]
     halvings = tf.reduce_sum(tf.cast(spare, tf.int32))
