@@ -10,10 +10,10 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks import exports, growth, pauses, speed, startup, workloads
+from benchmarks import conversion, exports, growth, pauses, speed, startup, workloads
 from benchmarks.report import Conditions
 
-# Each benchmark, and the flag that names its images.
+# Each benchmark, and the flag that names its images, unless it makes its own.
 BENCHMARKS = {
     "input": (speed.input_cost, "photos"),
     "training": (speed.training, "photos"),
@@ -23,6 +23,8 @@ BENCHMARKS = {
     "soak": (exports.soak, "photos"),
     "predict": (exports.large_photos, "photos"),
     "convert": (growth.convert_time, "cifar"),
+    "scale": (conversion.scale, None),
+    "phone_photos": (conversion.phone_photos, "photos"),
     "startup": (startup.startup, "cifar"),
     "pauses": (pauses.evaluations, "photos"),
     "memory": (growth.memory, "photos"),
@@ -45,7 +47,7 @@ def main(argv: list[str]) -> int:
     missed = False
     with tempfile.TemporaryDirectory() as scratch:
         folders = dict.fromkeys(_TEST_DATA, "")
-        for flag in {flag for _, flag in chosen.values()}:
+        for flag in {flag for _, flag in chosen.values() if flag}:
             folders[flag] = _folder(getattr(flags, flag), Path(scratch, flag)) or parser.error(
                 f"Give --{flag} a folder or tar file that holds .jpg or .jpeg files."
             )

@@ -54,7 +54,7 @@ def _regular_steps(config: Config, num_images: int, num_eval_images: int) -> lis
         return [*range(every, last, every), last]
     epoch, total = config.steps_per_epoch(num_images), config.total_steps(num_images)
     wanted = max(total / _MOST_EVALUATIONS, _FEWEST_STEPS_BETWEEN)
-    # Just past an epoch's end, where the input has almost nothing to skip when it starts again.
+    # Just past an epoch's end, where Estimator's input has the least to skip as it starts again.
     apart = math.ceil(wanted / epoch) * epoch
     training = total * config.train.batch_size * config.train_size**2 * PASSES_TO_A_STEP
     affordable = config.eval.cost_share * training / (num_eval_images * config.eval.isize**2)

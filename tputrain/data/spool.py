@@ -31,13 +31,20 @@ class Scratch:
         offset = self._written + len(self._buffer)
         self._buffer += content
         if len(self._buffer) > _BUFFER_BYTES:
-            if not self._file:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            self._file.write(self._buffer)
-            self._file.flush()
-            self._written, self._buffer = self._written + len(self._buffer), bytearray()
+            try:
+                self._flush()
+            except OSError as error:  # A full disk's message must say which disk.
+                error.filename = f"$TMPDIR={tempfile.gettempdir()}"
+                raise
         return offset
+
+    def _flush(self) -> None:
+        if not self._file:
+            self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        while self._buffer:
+            size = self._file.write(self._buffer)
+            self._written, self._buffer = self._written + size, self._buffer[size:]
 
     def read(self, offset: int, size: int) -> bytes:
         if self._file and offset < self._written:

@@ -54,7 +54,8 @@ def upright_jpeg(image: Any, turn: Turn | None, num_bytes: int) -> bytes:
 
     # To optimise, Pillow needs the file to fit in two bytes to a pixel.
     fits = num_bytes < image.width * image.height
-    content = saved(1, subsampling=JpegImagePlugin.get_sampling(image), optimize=fits)
+    coding = {"optimize": fits, "progressive": fits and "progressive" in image.info}
+    content = saved(1, subsampling=JpegImagePlugin.get_sampling(image), **coding)
     for divisor in () if may_drift(image, turn) else _DIVISORS:
         difference = ImageChops.difference(upright, Image.open(io.BytesIO(content)))
         if np.mean(ImageStat.Stat(difference).mean) <= _MOST_ERROR:

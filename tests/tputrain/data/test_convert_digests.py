@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from input_pipeline import manifest
 from tests.tputrain.data.converting import class_folders, contents, records
@@ -64,10 +64,15 @@ def test_a_folder_of_version_1_opens_and_is_whole(tmp_path):
     assert manifest.read(str(data)).digests is None
 
 
-def test_turned_photos_are_known_by_their_sources_however_they_were_stored(tmp_path, monkeypatch):
-    source, (exif := Image.Exif())[0x0112] = tmp_path / "photos", 6
+def sideways_folders(source):
+    (exif := Image.Exif())[0x0112] = 6
     for path in Path(class_folders(source, a=5, b=5)).rglob("*.jpg"):
         Image.open(path).save(path, exif=exif)
+    return source
+
+
+def test_turned_photos_are_known_by_their_sources_however_they_were_stored(tmp_path, monkeypatch):
+    source = sideways_folders(tmp_path / "photos")
     shutil.copy(source / "a/0.jpg", source / "b/copy.jpg")
     old, new = tmp_path / "old", tmp_path / "new"
     with monkeypatch.context() as patch:  # As earlier releases did.
@@ -79,3 +84,24 @@ def test_turned_photos_are_known_by_their_sources_however_they_were_stored(tmp_p
     assert {record.image[:2] for record in records(new).values()} == {b"\xff\xd8"}
     assert convert(str(source), str(old)).already_done
     assert convert(str(source), str(old), Convert(extend=True)).already_done
+
+
+def test_an_unfinished_folder_of_turned_pngs_is_finished_as_a_new_one(tmp_path, monkeypatch):
+    source = sideways_folders(tmp_path / "photos")
+    old, new = tmp_path / "old", tmp_path / "new"
+    with monkeypatch.context() as patch:
+        patch.setattr(turning, "has_tables", lambda _: False)
+        convert(str(source), str(old))
+    for name in ("manifest.json", "digests.bin", "train-00003-of-00008"):
+        (old / name).unlink()
+    for folder in (old, new):
+        convert(str(source), str(folder))
+    assert contents(old) == contents(new)
+
+
+def test_raw_records_hold_a_turned_photo_s_own_pixels(tmp_path):
+    source = sideways_folders(tmp_path / "photos")
+    convert(str(source), str(tmp_path / "data"), Convert(record_format="raw"))
+    assert len(stored := records(tmp_path / "data")) == 10
+    for name, record in stored.items():
+        assert record.image == ImageOps.exif_transpose(Image.open(source / name)).tobytes()

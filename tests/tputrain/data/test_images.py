@@ -127,6 +127,12 @@ def test_a_turned_jpeg_keeps_its_size_and_its_picture(orientation, mode, subsamp
     assert np.abs(Image.open(io.BytesIO(prepared.content)) - upright).mean() < 0.5
 
 
+def test_a_turned_progressive_jpeg_stays_so_for_its_size():
+    content, _ = sideways((320, 240), progressive=True)
+    prepared = images.prepare(content).content
+    assert "progressive" in images.opened(prepared).info and len(prepared) <= 1.05 * len(content)
+
+
 @pytest.mark.parametrize("options", [{"quality": 50}, {"subsampling": 1}, {"quality": 100}])
 def test_a_small_jpeg_whose_blocks_shift_stays_within_a_grey_level(options):
     content, upright = sideways((203, 157), **options)

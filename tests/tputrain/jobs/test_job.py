@@ -12,6 +12,7 @@ import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, finish, start
+from tests.tputrain.cli.test_startup import outcomes
 from tests.tputrain.jobs.jobs import (
     background,  # noqa: F401
     both_gclouds,
@@ -166,6 +167,15 @@ def test_stop_lets_the_trainer_write_a_checkpoint(cloud, gcs, flags):
     assert cloud.is_empty
     assert job("logs").json["log"].endswith("Wrote a checkpoint.\n")
     assert job("submit", **flags).json["state"] == "finished"  # The name is free again.
+
+
+def test_status_and_logs_need_no_tensorflow(cloud, flags, tmp_path):
+    cloud.script_trainer("hang", 0)
+    leave(flags)
+    wait_for_run(cloud)
+    lines = ["job status --name=cats", "job logs --name=cats"]
+    for line, (code, message, is_loaded) in outcomes(lines, tmp_path).items():
+        assert (code, is_loaded) == (0, False), (line, message)
 
 
 @either_gcloud

@@ -9,13 +9,14 @@ import tensorflow as tf
 from PIL import Image
 
 from hparams.errors import UserError
+from input_pipeline.decode import decode
 from tests.conftest import ROOT, tputrain
 from tests.tputrain.serving.photos import damaged_jpeg, encoded, picture
 from tputrain.actions import predict as predict_action
 from tputrain.api.requests import Predict
 from tputrain.api.results import Predictions
 from tputrain.cli.predict import describe
-from tputrain.data import images
+from tputrain.data import images, turning
 from tputrain.serving import intake, predict
 
 RELEASE = ROOT / "tests/released/a28edab"
@@ -54,6 +55,22 @@ def test_what_the_export_decodes_is_passed_on_and_gets_converts_answer(model, ba
     expected = probabilities(model, [encoded(images.upright(file), "PNG") for file in files])
     np.testing.assert_allclose(found, expected, atol=2e-5)
     assert np.abs(np.subtract(found[0], found[5])).max() > 2e-4  # So a missed turn would show.
+
+
+@any_stack
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize("size", [(160, 128), (160, 120), (163, 125)])
+def test_a_sideways_jpeg_is_seen_as_evaluation_sees_it(model, batches, monkeypatch, size, is_large):
+    """Turning these sizes shifts no blocks, the colour's, and all."""
+    monkeypatch.setattr(turning, "_LARGE_PIXELS", 0 if is_large else 10**6)
+    (exif := Image.Exif())[274] = 6
+    noise = np.random.default_rng(0).integers(-12, 13, (*size[::-1], 3))
+    pixels = (np.asarray(picture(*size)) + noise).clip(0, 255).astype(np.uint8)
+    content = encoded(Image.fromarray(pixels), "JPEG", quality=92, exif=exif)
+    model.predict([content])
+    [[served]], stored = batches, images.prepare(content).content
+    seen, evaluated = (decode(tf.constant(file)).numpy().astype(int) for file in (served, stored))
+    assert seen.shape == (*size, 3) and np.abs(seen - evaluated).mean() < 1
 
 
 @pytest.mark.slow

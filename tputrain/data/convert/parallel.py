@@ -9,6 +9,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import gc
+import itertools
+import mmap
 import multiprocessing
 import os
 import signal
@@ -40,27 +42,26 @@ def batch_size(num_images: int, most: int) -> int:
 
 @contextlib.contextmanager
 def mapped(
-    work: Callable[[Job], Result], jobs: Iterable[Job], num_images: int
-) -> Iterator[Iterator[Result]]:
-    """Gives the results in order, and works only a little ahead. Jobs and results must pickle."""
-    workers = cores()
-    pool: futures.Executor
-    # TensorFlow's threads and its clients for buckets do not survive a fork, nor does macOS.
-    can_fork = sys.platform == "linux" and "tensorflow" not in sys.modules
-    if can_fork and workers > 1 and num_images >= _LEAST_TO_FORK:
-        context = multiprocessing.get_context("fork")
-        pool = futures.ProcessPoolExecutor(workers, context, _start, (work, context.Lock()))
-        work = _in_worker
-    else:
-        pool = futures.ThreadPoolExecutor(workers)
+    work: Callable[[Job], Iterator[Result]], jobs: Iterable[Job], num_images: int
+) -> Iterator[Iterator[list[Result]]]:
+    """Gives each job's results in order, and works only a little ahead. Both must pickle. After
+    an error or Ctrl-C, a worker ends at its next result."""
+    workers, stopped = cores(), mmap.mmap(-1, 1)  # Forked processes share this byte.
+
+    def batch(job: Job) -> list[Result]:
+        return list(itertools.takewhile(lambda _: not stopped[0], work(job)))
+
+    forked = _forked(workers, batch) if workers > 1 and num_images >= _LEAST_TO_FORK else None
+    pool, task = (forked, _in_worker) if forked else (futures.ThreadPoolExecutor(workers), batch)
     try:
-        yield in_order((pool.submit(work, job) for job in jobs), 2 * workers)
+        yield in_order((pool.submit(task, job) for job in jobs), 2 * workers)
     except BrokenProcessPool:
         raise Failure(
             "A process that reads the images was killed, most likely for lack of memory. Free "
             "some, or allow fewer cores with `taskset`, and run the command again."
         ) from None
     finally:
+        stopped[0] = 1
         pool.shutdown(cancel_futures=True)
 
 
@@ -72,6 +73,17 @@ def in_order(started: Iterable[futures.Future[Result]], at_once: int) -> Iterato
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
+
+
+def _forked(workers: int, work: Callable[[Any], Any]) -> futures.Executor | None:
+    # TensorFlow's threads and its clients for buckets do not survive a fork, nor does macOS.
+    if sys.platform != "linux" or "tensorflow" in sys.modules:
+        return None
+    context = multiprocessing.get_context("fork")
+    try:
+        return futures.ProcessPoolExecutor(workers, context, _start, (work, context.Lock()))
+    except OSError:  # Some containers have no /dev/shm, which its locks need.
+        return None
 
 
 def _start(work: Callable[[Any], Any], large_image_lock: Any) -> None:

@@ -8,7 +8,7 @@ import itertools
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent import futures
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from PIL import Image
 from hparams.errors import UserError, printable
 from input_pipeline import manifest
 from tpu_utils import buckets, progress
+from tputrain.data import images
 from tputrain.data.convert import parallel, tfrecord
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.survey import Item
@@ -105,10 +106,9 @@ def write(
     size = parallel.batch_size(total, _batch_limit(next(iter(shards.values()))))
     starts = {name: range(0, len(items), size) for name, items in shards.items()}
 
-    def encode(job: tuple[str, int]) -> tuple[bytes, bytes]:
-        items = list(shards[job[0]][job[1] : job[1] + size])
-        records = (tfrecord.framed(_record(item, classes, form)) for item in items)
-        return b"".join(records), b"".join(item.stored_digest for item in items)
+    def encode(job: tuple[str, int]) -> Iterator[tuple[bytes, bytes]]:
+        for item in shards[job[0]][job[1] : job[1] + size]:
+            yield tfrecord.framed(_record(item, classes, form)), item.stored_digest
 
     def deliver(name: str, path: str, scratch: contextlib.ExitStack) -> manifest.ShardEntry:
         with scratch:
@@ -122,10 +122,10 @@ def write(
         with contextlib.ExitStack() as scratch:
             path, found = scratch.enter_context(target.scratch_file(name)), bytearray()
             with open(path, "wb") as file:
-                for records, of_batch in itertools.islice(batches, len(starts[name])):
-                    file.write(records)
-                    found += of_batch
-                    bar.update(len(of_batch) // manifest.DIGEST_BYTES)
+                for batch in itertools.islice(batches, len(starts[name])):
+                    file.write(b"".join(record for record, _ in batch))
+                    found += b"".join(digest for _, digest in batch)
+                    bar.update(len(batch))
             digests[name] = bytes(found)
             return couriers.submit(deliver, name, path, scratch.pop_all())
 
@@ -146,11 +146,17 @@ def _batch_limit(items: Sequence[Item]) -> int:
     return min(_MOST_IN_BATCH, _BATCH_PIXELS * len(sample) // pixels)
 
 
+def _raw(item: Item, max_side: int | None) -> images.StoredImage:
+    if item.image.is_turned_jpeg:  # Encoding it again would be a loss for nothing.
+        pixels = images.upright(item.content())
+    else:
+        pixels = Image.open(io.BytesIO(item.prepared(max_side).content))
+    return images.StoredImage(pixels.convert("RGB").tobytes(), pixels.height, pixels.width, "RAW")
+
+
 def _record(item: Item, classes: Classes, form: Form) -> bytes:
-    image, class_ids = item.prepared(form.max_side), classes.of(item.example.labels)
-    if form.raw_shape:
-        pixels = Image.open(io.BytesIO(image.content)).convert("RGB").tobytes()
-        image = image._replace(content=pixels, format="RAW")
+    image = _raw(item, form.max_side) if form.raw_shape else item.prepared(form.max_side)
+    class_ids = classes.of(item.example.labels)
     group = printable(item.example.group).encode()
     return tfrecord.example(
         {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +37,7 @@ class Item(NamedTuple):
         array = self.example.array
         return (self.digest if array is None else digest(array.tobytes()))[:DIGEST_BYTES]
 
-    def prepared(self, max_side: int | None) -> images.StoredImage:
+    def content(self) -> bytes:
         try:
             content = self.example.file.read()
         except FileNotFoundError:
@@ -47,6 +47,10 @@ class Item(NamedTuple):
                 f"{printable(self.example.file.name)} changed during the conversion. When the "
                 "input is at rest, delete --data_dir and convert again."
             )
+        return content
+
+    def prepared(self, max_side: int | None) -> images.StoredImage:
+        content = self.content()
         if self.image.unchanged:
             return images.StoredImage(
                 content, self.image.height, self.image.width, self.image.format
@@ -75,8 +79,8 @@ def survey(
 ) -> tuple[Items, list[Skipped]]:
     size = parallel.batch_size(len(examples), _MOST_IN_BATCH)
 
-    def work(start: int) -> list[tuple | str]:
-        return [_examine(example, max_side, stated) for example in examples[start : start + size]]
+    def work(start: int) -> Iterator[tuple | str]:
+        return (_examine(example, max_side, stated) for example in examples[start : start + size])
 
     items, skipped = Items(), []
     with (

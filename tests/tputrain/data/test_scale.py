@@ -1,0 +1,187 @@
+"""What keeps a large listing out of memory and on every core, against plain lists and one core."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.conftest import ROOT
+from tests.tputrain.data.converting import class_folders, contents
+from tputrain.api.requests import Convert
+from tputrain.data import spool
+from tputrain.data.convert import drawing, inputs, lookup, parallel
+from tputrain.data.convert.steps import convert
+
+pytestmark = pytest.mark.any_stack
+forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers")
+
+# `convert` with three workers, however few the images and cores. They do ACTION at each record,
+# and the command does FIRST before it begins.
+FORKING = """
+import os, sys, time
+import main
+from tputrain.data.convert import parallel, shards
+
+def record(*arguments, record=shards._record):
+    open(f"workers/{os.getpid()}", "w").close()
+    ACTION
+    return record(*arguments)
+
+parallel._LEAST_TO_FORK, parallel.cores, shards._record = 1, lambda: 3, record
+FIRST
+main.run()
+"""
+
+
+def forking(folder, action="pass", first="pass"):
+    (folder / "workers").mkdir()
+    script = FORKING.replace("ACTION", action).replace("FIRST", first)
+    return subprocess.Popen(
+        [sys.executable, "-c", script, "convert", "--input=photos", "--data_dir=data"],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+@pytest.mark.parametrize("length", [0, 3, 4, 50])
+def test_a_spool_is_the_list_that_it_was_given(length, monkeypatch):
+    monkeypatch.setattr(spool, "_BUFFER_BYTES", 100)
+    values = [(at, f"caf\udce9 {at}") for at in range(length)]
+    stored = spool.Spool(values, chunk=4)
+    assert list(stored) == values == [stored[at] for at in range(-len(stored), 0)]
+    assert list(stored[1::3][::-1]) == values[1::3][::-1]
+    for at in (length, -length - 1, length + 40):
+        with pytest.raises(IndexError):
+            stored[at]
+
+
+def test_a_lookup_tells_apart_keys_with_one_hash():
+    values = [(1, 1), (1 + 2**32, 5), (5, 1)]
+    found = lookup.Lookup(values, lambda keys: keys)
+    assert list(found.entries(1)) == [(0, (1, 1)), (2, (5, 1))]
+    assert found.values(1 + 2**32) == [values[1]] and 1 + 2**33 not in found
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), min_size=1))
+def test_units_are_the_chains_of_shared_keys(keys):
+    expected = []
+    for at, (copy, group) in enumerate(keys):
+        joined = [x for x in expected if any(keys[i][0] == copy or keys[i][1] == group for i in x)]
+        expected = [x for x in expected if x not in joined] + [sorted(sum(joined, [at]))]
+    units = drawing.Units.joining(np.arange(len(keys)), map(lookup.firsts, np.transpose(keys)))
+    assert list(map(units.members, range(len(units.sizes)))) == sorted(expected)
+
+
+@pytest.mark.parametrize("labels", [None, "labels.csv"])
+def test_a_listing_takes_little_memory(tmp_path, monkeypatch, labels):
+    monkeypatch.setattr(spool, "_BUFFER_BYTES", 1000)
+    held = []
+    for count in (10, 600, 1400):  # The first fills Python's own caches.
+        (folder := tmp_path / str(count)).mkdir()
+        monkeypatch.chdir(folder)
+        names = [f"images/{'ab'[number % 2]}/{number}.jpg" for number in range(count)]
+        for name in map(Path, names):
+            name.parent.mkdir(parents=True, exist_ok=True)
+            name.touch()
+        Path("labels.csv").write_text("".join(f"{name[7:]},{name[7]}\n" for name in names))
+        with contextlib.ExitStack() as stack:
+            stack.callback(tracemalloc.stop)
+            tracemalloc.start()
+            listing, _ = stack.enter_context(inputs.opened(Convert(input="images", labels=labels)))
+            assert len(listing.examples) == count
+            held.append(tracemalloc.get_traced_memory()[0])
+    assert (held[2] - held[1]) / 800 < 100
+
+
+@forks
+def test_workers_write_what_threads_do(tmp_path):
+    source = class_folders(tmp_path / "photos", a=30, b=30)
+    (tmp_path / "photos/a/bad.jpg").write_bytes(b"no image")
+    process = forking(tmp_path)
+    _, errors = process.communicate()
+    workers = os.listdir(tmp_path / "workers")
+    assert process.returncode == 0 and workers and str(process.pid) not in workers, errors
+    convert(source, str(tmp_path / "clean"))
+    assert contents(tmp_path / "data") == contents(tmp_path / "clean")
+
+
+@forks
+@pytest.mark.parametrize(
+    "action, code, message",
+    [
+        ("os.kill(os.getpid(), 9)", 1, "was killed"),
+        ("open(arguments[0].example.file.address[0], 'w').close()", 2, "changed during"),
+    ],
+)
+def test_a_worker_s_fault_is_explained(tmp_path, action, code, message):
+    class_folders(tmp_path / "photos", a=10, b=10)
+    process = forking(tmp_path, action)
+    _, errors = process.communicate()
+    assert process.returncode == code and message in errors and "Traceback" not in errors
+    assert os.listdir(tmp_path / "data") == ["convert.json"]
+
+
+@forks
+@pytest.mark.parametrize("stop", ["kill", "ctrl-c"])
+def test_workers_end_with_the_command(tmp_path, stop):
+    source = class_folders(tmp_path / "photos", a=10, b=10)
+    process = forking(tmp_path, "time.sleep(0.2)")
+    while process.poll() is None and not os.listdir(tmp_path / "workers"):
+        time.sleep(0.01)
+    if stop == "kill":
+        process.kill()
+    else:
+        os.killpg(process.pid, signal.SIGINT)
+    _, errors = process.communicate(timeout=30)  # A live worker would keep the pipe open.
+    assert process.returncode == (-9 if stop == "kill" else 75) and "Traceback" not in errors
+    assert sum(convert(source, str(tmp_path / "data")).splits.values()) == 20
+
+
+@forks
+def test_threads_stand_in_where_processes_have_no_locks(tmp_path):
+    class_folders(tmp_path / "photos", a=10, b=10)
+    first = "parallel.multiprocessing.get_context('fork').Lock = lambda: open('no/dev/shm')"
+    process = forking(tmp_path, first=first)
+    _, errors = process.communicate()
+    assert (process.returncode, os.listdir(tmp_path / "workers")) == (0, [str(process.pid)]), errors
+
+
+@forks
+def test_a_full_disk_under_the_listing_is_named(tmp_path):
+    class_folders(tmp_path / "photos", a=30, b=30)
+    first = (
+        "import resource, tputrain.data.spool as spool; spool._BUFFER_BYTES = 100; "
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); sys.dont_write_bytecode = True"
+    )
+    _, errors = forking(tmp_path, first=first).communicate()
+    assert "The disk is full" in errors and "$TMPDIR" in errors and "Traceback" not in errors
+
+
+def test_an_error_does_not_wait_for_the_rest_of_a_batch(monkeypatch):
+    monkeypatch.setattr(parallel, "cores", lambda: 2)
+    begun, finished = threading.Event(), []
+
+    def work(job):
+        if job == "bad":
+            begun.wait()
+            raise ValueError
+        begun.set()
+        yield from map(time.sleep, [0.01] * 1000)
+        finished.append(job)
+
+    with pytest.raises(ValueError), parallel.mapped(work, ["bad", "long"], 2) as batches:
+        next(batches)
+    assert not finished
