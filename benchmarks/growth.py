@@ -17,12 +17,12 @@ from hparams import Config
 _SMALL_IMAGES, _PHOTOS = (2_000, 20_000), (1_000, 10_000)
 _CLASSES = 10
 # The budgets that docs/performance.md states, in MiB.
-_CONVERT_BASE, _CONVERT_PER_IMAGE = 1024, 2 / 1024
+_CONVERT_BASE, _CONVERT_PER_IMAGE = 512, 250 / 2**20
 _TRAIN_BASE = 1536
 # The model is tiny, so that what is measured is the input's memory.
 _TRAINING = (
     "data.preprocessing=default,data.augname=randaug,eval.isize=224,train.isize=224,"
-    "train.batch_size=64,train.max_steps=40,eval.every_steps=0"
+    "train.batch_size=64,train.max_steps=170,eval.every_steps=0,data.cache_mb=1024"
 )
 
 
@@ -49,7 +49,7 @@ def memory(setting: Conditions) -> Summary:
         training = ["--model_name=toy", f"--model_dir={folder}-run", f"--hparam_str={_TRAINING}"]
         for command, flags, budget in (
             ("convert", [f"--input={folder}", "--split=99/1"], _convert_budget(count)),
-            ("train", training, _TRAIN_BASE + max(data.cache_mb, data.shuffle_mb)),
+            ("train", training, _TRAIN_BASE + data.cache_mb + data.shuffle_mb),
         ):
             name = f"{command}, {count:,} photos"
             results[name] = [run(command, records, *flags)]

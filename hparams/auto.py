@@ -24,6 +24,7 @@ SUGGESTED_WEIGHTS = "hf://facebook/dinov2-small"
 _SMALL_SIDE = 64
 _MIN_MICRO_BATCH_SIZE = 4  # Batch norm and mixing need several images.
 _MOST_PROBED_CLASSES = 1000  # Past that, a probe may not fit its default memory.
+_RECORDS_MB = 1024
 _CROP_KEYS = ("data.crop_pct", "data.min_crop_area")
 # Adam's peak rate and the layer decay. Without batch norm, a family takes far smaller steps.
 _FINE_TUNING = {"vit": (5e-5, 0.8), "convnext": (2e-4, 0.9)}
@@ -63,7 +64,7 @@ def recipe(base: Config, facts: Facts, user: Overrides) -> Overrides:
     """`base` holds the defaults of the model, and of the weights that it starts from."""
     chosen: dict[str, Any] = {"data.whole_image": False} if user.keys() & _CROP_KEYS else {}
     steps = _start, _sizes, _length, _optimizer, _schedule, _regularisation, _airbench
-    for choose in (*steps, _loop, _probe_alone):
+    for choose in (*steps, _loop, _cache, _probe_alone):
         chosen |= choose(overrides.apply(base, chosen, user), facts)
     if "train.ema_decay" not in user:
         chosen |= _average(overrides.apply(base, chosen, user), facts)
@@ -203,6 +204,13 @@ def _loop(config: Config, facts: Facts) -> Overrides:
         "runtime.save_checkpoints_steps": 1000 if on_tpu else 100,
         "runtime.log_step_count_steps": 50 if on_tpu else 10,
     }
+
+
+def _cache(config: Config, facts: Facts) -> Overrides:
+    """A TPU's host has no other work, and its model is on the chips. The limit on records is the
+    same on every host, so that the data's order is."""
+    share = 2 if facts.device == "tpu" else 4
+    return {"data.cache_mb": facts.host_mb // share, "data.cache_records_mb": _RECORDS_MB}
 
 
 def _probe_alone(config: Config, facts: Facts) -> Overrides:

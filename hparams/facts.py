@@ -14,3 +14,4 @@ class Facts:
     num_eval_images: int = 0
     pixel_range: tuple[float, ...] | None = None
     kernel_rms: float = 0  # The median over the convolutions of the weights that it starts from.
+    host_mb: int = 4096  # The memory of one host.

@@ -81,7 +81,12 @@ class ImageCache:
 
 
 def _streamed(
-    config: Config, source: Source, table: tf.Tensor, number: tf.Tensor, seed: tf.Tensor, *raw: Raw
+    config: Config,
+    source: Source,
+    table: tf.Tensor,
+    number: tf.Tensor,
+    seed: tf.Tensor,
+    *raw: tf.Tensor,
 ) -> records.Record:
     record = records.parse(*raw, source)
     return record._replace(image=preprocessing.training_view(record.image, config, seed))
@@ -100,7 +105,9 @@ def _cached(
         table_handle=table, keys=number, default_value=tf.raw_ops.OptionalNone()
     )
     branches = [bound(_fill, config, source, most_pixels), _found]
-    entry = switch(tf.raw_ops.OptionalHasValue(optional=entry), branches, entry, table, number, *raw)
+    entry = switch(
+        tf.raw_ops.OptionalHasValue(optional=entry), branches, entry, table, number, *raw
+    )
     pixels, shape, labels, weight = tf.raw_ops.OptionalGetValue(
         optional=entry,
         output_types=[tf.uint8, tf.int32, tf.int32, tf.float32],

@@ -23,7 +23,7 @@ from input_pipeline.source import Source, Split, count
 Features = dict[str, tf.Tensor]
 Batch = tuple[Features, tf.Tensor]
 
-_MAX_HOSTS = 1 << 16
+_MAX_HOSTS, _MAX_CORES = 1 << 16, 1 << 10
 _GROUP_HASHES = 1 << 24  # As many as a float32 tells apart. Two groups that collide act as one.
 _PREFETCHED_BYTES = 256 << 20
 
@@ -73,7 +73,9 @@ def train_dataset(
     host: int = 0,
     num_hosts: int = 1,
     start_step: int = 0,
+    budget: cache.Budget | None = None,
 ) -> tf.data.Dataset:
+    """`budget` takes the place of what the config allows the host's cache."""
     split = source.train
     assert split is not None
     shards = split.host_shards(host, num_hosts)
@@ -84,7 +86,7 @@ def train_dataset(
     position = start_step * config.train.batch_size // num_hosts
     stream = config.train.seed * _MAX_HOSTS + host
     class_weights = _class_weights(source, split) if config.train.class_weights else None
-    images = cache.ImageCache(config, source, cache.budget(config, source, shards))
+    images = cache.ImageCache(config, source, budget or cache.budget(config, source, shards))
 
     def example(index: tf.Tensor, element: tuple[tf.Tensor, cache.Raw]) -> tuple[tf.Tensor, ...]:
         number, raw = element
@@ -112,9 +114,9 @@ def train_dataset(
     )
     dataset = dataset.enumerate(position).map(example, num_parallel_calls=tf.data.AUTOTUNE)
     dataset = dataset.batch(batch_size, drop_remainder=True)
-    dataset = dataset.map(batch, num_parallel_calls=tf.data.AUTOTUNE)
-    dataset = dataset.prefetch(_prefetched(batch_size, config.train_size)).map(delivered)
-    return _finished(dataset)
+    # A parallel map keeps as many results ready as it has calls, so it is the prefetch too.
+    dataset = dataset.map(batch, num_parallel_calls=_prefetched(batch_size, config.train_size))
+    return _finished(dataset.map(delivered))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -226,7 +228,11 @@ def _prefetched(batch_size: int, image_size: int) -> int:
 def _finished(dataset: tf.data.Dataset) -> tf.data.Dataset:
     options = tf.data.Options()
     options.deterministic = True
-    options.autotune.ram_budget = 2 * _PREFETCHED_BYTES
+    options.autotune.ram_budget = _PREFETCHED_BYTES
+    if hasattr(options.autotune, "initial_parallelism"):  # TensorFlow 2.15 lacks it.
+        # The tuner times every op of every image, for 7% of the cost. Without it, AUTOTUNE means
+        # the host's cores, up to this many.
+        options.autotune.enabled, options.autotune.initial_parallelism = False, _MAX_CORES
     # Without this declaration tf.distribute expects a short last batch, takes axis 0 of the
     # transposed images for the batch axis, and drops its static size.
     endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)

@@ -4,8 +4,17 @@ from __future__ import annotations
 
 import tensorflow as tf
 
+from input_pipeline.branching import bound, switch
+
 
 def bilinear(image: tf.Tensor, size: int) -> tf.Tensor:
+    """The kernel reads floats faster than bytes, which repays the cast of a small image."""
+    is_small = tf.size(image) <= 2 * 3 * size**2
+    return switch(is_small, [bound(_bilinear, size, t) for t in (tf.uint8, tf.float32)], image)
+
+
+def _bilinear(size: int, dtype: tf.DType, image: tf.Tensor) -> tf.Tensor:
+    image = tf.cast(image, dtype)
     resized = tf.raw_ops.ResizeBilinear(
         images=tf.expand_dims(image, 0), size=[size, size], half_pixel_centers=True
     )

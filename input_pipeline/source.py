@@ -33,6 +33,10 @@ class Shard:
         records = self.records[starting_at::count]
         return dataclasses.replace(self, records=records, num_bytes=self.num_bytes // count)
 
+    def first(self, count: int) -> Shard:
+        records = self.records[:count]
+        return Shard(self.path, records, self.num_bytes * len(records) // len(self.records))
+
 
 @dataclass(frozen=True)
 class Split:

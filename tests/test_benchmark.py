@@ -1,3 +1,4 @@
+import itertools
 import sys
 import time
 
@@ -30,9 +31,9 @@ turns.serve(counting)
 """
 
 
-def benchmark(folder, **flags):
+def benchmark(folder, settings="", **flags):
     shards.converted(folder, train=[[0, 1, 2] * 4])
-    settings = "eval.isize=33,train.batch_size=4,data.augname=None"
+    settings = f"eval.isize=33,train.batch_size=4,data.augname=None,{settings}"
     return tputrain("benchmark", data_dir=folder, hparam_str=settings, **flags).json
 
 
@@ -49,6 +50,25 @@ def test_the_host_needs_enough_whole_cores(tmp_path, monkeypatch, flags, cores):
     measured = throughput.Throughput(images_per_second=70, cpu_ms_per_image=2.5, bytes_per_image=1)
     monkeypatch.setattr(throughput, "measure", lambda *_: measured)
     assert benchmark(tmp_path, **flags)["host_cores_needed"] == cores
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("", ("cached", 1, 9)),
+        ("data.cache=false", ("streamed", 0, 2)),
+        ("eval.isize=330,data.cache_mb=1", ("mixed", 3 / 12, 9)),  # 327 kB to an image.
+    ],
+)
+def test_the_command_says_what_it_measured(tmp_path, monkeypatch, settings, expected):
+    def measure(batches, batch_size, seconds):
+        """Only the first epoch comes to an end."""
+        return throughput.Throughput(1, 9 if len([*itertools.islice(batches, 5)]) < 5 else 2, 1)
+
+    monkeypatch.setattr(throughput, "measure", measure)
+    result = benchmark(tmp_path, settings)
+    said = result["mode"], result["cached_share"], result["first_epoch_cpu_ms_per_image"]
+    assert (said, result["cpu_ms_per_image"]) == (expected, 2)
 
 
 def test_throughput_divides_both_clocks_by_the_images(monkeypatch):

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from hparams.errors import Failure, UserError
-from tpu_utils import storage, topologies
+from tpu_utils import memory, storage, topologies
 from tpu_utils.devices import INSTALL_JAX, LOCAL, Placement
 
 _log = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Device:
     mesh: Any = None  # The JAX engine's.
     resolver: Any = None
     job_name: str | None = None
+    host_mb: int = dataclasses.field(default_factory=memory.of_this_host)
 
     def __post_init__(self) -> None:
         if self.engine == "strategy" and self.strategy is None:
@@ -48,7 +49,10 @@ class Device:
         """What `connect` would find on such a TPU, or without one. No address is ever used."""
         if topology is None:
             return cls(engine)
-        device = cls(engine, "tpu", f"TPU {topology.api_name}", topology.replicas, topology.hosts)
+        size = topology.replicas, topology.hosts
+        device = cls(
+            engine, "tpu", f"TPU {topology.api_name}", *size, host_mb=memory.of_tpu_host(*size)
+        )
         if topology.hosts == 1:
             return device
         hosts = tf.train.ClusterSpec({"worker": ["localhost:0"] * topology.hosts})
@@ -167,6 +171,9 @@ def _connect_tpu(placement: Placement) -> Device:
         strategy=strategy,
         resolver=resolver,
         job_name=placement.job_name,
+        host_mb=(
+            memory.of_this_host() if placement.tpu == LOCAL else memory.of_tpu_host(replicas, hosts)
+        ),
     )
 
 

@@ -1,4 +1,4 @@
-"""What a run says, unasked, of a quicker way to a better model."""
+"""What a run says, unasked, of a quicker or safer way to its model."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 
 from hparams import auto
 from hparams.config import PROBE_STEP
+from input_pipeline import cache
 from tpu_utils.runtime import Device
 from training.plan import Plan
 from training.stages import PASSES_TO_A_STEP
@@ -15,6 +16,7 @@ _log = logging.getLogger(__name__)
 _FEW_IMAGES = 10_000
 _LONG_SECONDS = 30 * 60
 _TIMED_SECONDS = 5
+_MOST_OF_MEMORY = 0.75
 
 
 def on_few_images(plan: Plan) -> None:
@@ -24,6 +26,20 @@ def on_few_images(plan: Plan) -> None:
             "With %s images, published weights will do much better than training from scratch. "
             "Try --init_from=%s --dataset_cfg=probe, which downloads 88 MB.",
             *(f"{plan.num_images:,}", auto.SUGGESTED_WEIGHTS),
+        )
+
+
+def on_cache(plan: Plan, device: Device) -> None:
+    """A run keeps its budget when it resumes, perhaps on a smaller machine."""
+    assert plan.source.train is not None
+    if not (shards := plan.source.train.host_shards(0, device.hosts)):
+        return
+    budget = cache.budget(plan.config, plan.source, shards)
+    if budget.num_bytes >> 20 > _MOST_OF_MEMORY * device.host_mb:
+        _log.warning(
+            "The image cache may grow to %s MiB, and a host has about %s. If the run is killed for "
+            "lack of memory, run it again with --hparam_str=data.cache_mb=%d.",
+            *(f"{budget.num_bytes >> 20:,}", f"{device.host_mb:,}", device.host_mb // 4),
         )
 
 

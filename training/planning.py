@@ -61,4 +61,5 @@ def _facts(source: Source, device: Device, weights: Pretrained | None = None) ->
         num_eval_images=source.eval.num_examples if source.eval else 0,
         pixel_range=source.pixel_range,
         kernel_rms=float(np.median([np.sqrt(np.mean(each**2)) for each in kernels] or 0)),
+        host_mb=device.host_mb,
     )

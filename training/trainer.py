@@ -46,6 +46,7 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> tuple[int
     _log.info("Training on %s with the %s engine.", device.description, device.engine)
     _log.info("%s", describe(plan))
     advice.on_few_images(plan)
+    advice.on_cache(plan, device)
     if plan.source.eval is None:
         _log.warning("The data has no validation or test split, so the run is not evaluated.")
     micro_batch_size = plan.config.train.batch_size // plan.config.train.grad_accum_steps

@@ -24,10 +24,15 @@ def run(request: Benchmark) -> InputCost:
         plan = planning.make(choices, device)
         _log.info("Measuring the input of this run:\n%s", description.describe(plan))
         batch_size = min(plan.config.train.batch_size // device.replicas, _LARGEST_BATCH)
-        measured = throughput.of_training(plan.config, plan.source, batch_size, request.seconds)
+        first, later, share = throughput.of_training(
+            plan.config, plan.source, batch_size, request.seconds, device.hosts
+        )
     return InputCost(
-        **measured._asdict(),
+        **later._asdict(),
+        mode={0.0: "streamed", 1.0: "cached"}.get(share, "mixed"),
+        cached_share=share,
+        first_epoch_cpu_ms_per_image=first.cpu_ms_per_image,
         image_size=plan.config.train_size,
         target_rate=request.target_rate,
-        host_cores_needed=math.ceil(request.target_rate * measured.cpu_ms_per_image / 1000),
+        host_cores_needed=math.ceil(request.target_rate * later.cpu_ms_per_image / 1000),
     )

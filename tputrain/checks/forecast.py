@@ -49,7 +49,7 @@ class Workload(NamedTuple):
     parts: list[Part]
     steps: int
     pauses: int
-    cpu_ms_per_image: float
+    cpu_ms_per_image: float  # On average.
 
     @property
     def images(self) -> int:
@@ -98,12 +98,21 @@ def middle(ends: np.ndarray) -> float:
     return math.sqrt(ends[0] * ends[1])
 
 
-def workload(plan: Plan, start: int, works: Mapping[str, Work], cpu_ms: float) -> Workload:
-    """From step `start` on. `works` is by the names of `Steps.named`."""
+def workload(
+    plan: Plan,
+    start: int,
+    works: Mapping[str, Work],
+    first_ms: float,
+    later_ms: float,
+    *,
+    engine: str,
+) -> Workload:
+    """From step `start` on. `works` is by the names of `Steps.named`. An image costs its host
+    `later_ms` in training once the input has run for an epoch, and otherwise `first_ms`."""
     config, last = plan.config, plan.last_step
     due = stages.evaluation_steps(config, plan.num_images, plan.num_eval_images)
     pauses = sum(each > start or each == last for each in due)  # The last is always scored anew.
-    parts, step = [], start
+    parts, step, later = [], start, 0
     if config.train.probe and start < PROBE_STEP:
         parts.append(Part(works[PROBE], (1 + probe.tries_both_views(config)) * plan.num_images))
         step = PROBE_STEP
@@ -111,11 +120,15 @@ def workload(plan: Plan, start: int, works: Mapping[str, Work], cpu_ms: float) -
         if (end := min(stage.end, last)) > step:
             scale = (stage.config.train_size / config.train_size) ** 2
             parts.append(Part(works[TRAINING], (end - step) * config.train.batch_size, scale))
+            restarts = [each for each in due if step < each < end and engine == "estimator"]
+            spans = np.diff([step, *restarts, end]) * config.train.batch_size
+            later += np.maximum(spans - plan.num_images, 0).sum()
             step = end
     if pauses:
         parts.append(Part(works[EVALUATION], pauses * plan.num_eval_images))
     pauses += (step - start) // checkpoint_interval(config)
-    return Workload(parts, step - start, pauses, cpu_ms)
+    share = float(later / max(1, sum(part.images for part in parts)))
+    return Workload(parts, step - start, pauses, first_ms + share * (later_ms - first_ms))
 
 
 def forecast(load: Workload, topology: Topology, chip_price: float | None = None) -> Forecast:

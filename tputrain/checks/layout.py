@@ -99,14 +99,19 @@ def paths(request: Preflight, device: Device, data_folder: str | None) -> Iterat
 def host_cores(plan: Plan, device: Device, rate: int | None) -> Iterator[Check]:
     """Runs the input pipeline for a moment, at the last stage, where an image costs the most."""
     size = min(_MEASURED_BATCH, plan.config.train.batch_size // device.replicas)
-    cost = throughput.of_training(
-        plan.config, plan.source, size, _MEASURED_SECONDS
-    ).cpu_ms_per_image
+    epochs = throughput.of_training(plan.config, plan.source, size, _MEASURED_SECONDS, device.hosts)
+    first, cost = epochs.first.cpu_ms_per_image, epochs.later.cpu_ms_per_image
     rate = rate or _RATE_OF_A_CORE * device.replicas
+    cached = (
+        f" That is with {epochs.cached_share:.0%} of the images cached; in the first epoch an "
+        f"image costs {first:.3g} ms."
+    )
     yield Check(
         "input",
         "passed",
         f"An image costs {cost:.2g} ms of CPU here, so {rate:,} images/s (--target_rate) needs "
-        f"about {math.ceil(rate / device.hosts * cost / 1000)} such core(s) on each host.",
-        figures={"cpu_ms_per_image": cost},
+        f"about {math.ceil(rate / device.hosts * cost / 1000)} such core(s) on each host."
+        + cached
+        * bool(epochs.cached_share),
+        figures={"cpu_ms_per_image": cost, "first_epoch_cpu_ms_per_image": first},
     )

@@ -86,7 +86,8 @@ def _checks(request: Preflight, choices: Choices, setting: Setting) -> Iterator[
         start = (
             checkpoints.step_of(folder.checkpoint("last")) if folder and folder.has_trained() else 0
         )
-        load = forecast.workload(plan, start, works, supply.figures["cpu_ms_per_image"])
+        costs = (supply.figures[f"{when}cpu_ms_per_image"] for when in ("first_epoch_", ""))
+        load = forecast.workload(plan, start, works, *costs, engine=device.engine)
         yield from renting.check(plan, load, topology, request.chip_price, setting.max_hours)
 
 

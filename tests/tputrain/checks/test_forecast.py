@@ -29,7 +29,7 @@ def work_of(flops_an_image, images=16, size=1):
 def checked(tpu_type, flops_an_image, cpu_ms=0.01, settings="", size=1, **given):
     plan, topology = plan_of(settings), topologies.parse(tpu_type)
     work = work_of(flops_an_image, 128 // topology.replicas, size)
-    load = forecast.workload(plan, 0, {"training": work}, cpu_ms)
+    load = forecast.workload(plan, 0, {"training": work}, cpu_ms, cpu_ms, engine="jax")
     given = {"chip_price": None, "max_hours": None} | given
     row, *warnings = renting.check(plan, load, topology, **given)
     return row.figures["estimate"], row.detail, [f"{x.detail} {x.fix}" for x in warnings]
@@ -57,8 +57,27 @@ def four_cores(monkeypatch):
 )
 def test_only_the_work_that_remains_is_counted(settings, start, trained, scored):
     works = {"training": work_of(1e6), "evaluation": work_of(1), "the probe": work_of(1)}
-    load = forecast.workload(plan_of(settings, eval_images=50), start, works, 1.0)
+    load = forecast.workload(plan_of(settings, eval_images=50), start, works, 1, 1, engine="jax")
     assert load.flops == pytest.approx(trained * 1e6 + scored, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "start", "engine", "decoded", "cached"),
+    [
+        ("eval.every_steps=0", 0, "jax", 12_800, 9 * 12_800),
+        ("eval.every_steps=0", 950, "jax", 6400, 0),
+        ("eval.every_steps=0,train.stages=2,data.ibase=32", 0, "jax", 2 * 12_800, 8 * 12_800),
+        ("eval.every_steps=250", 0, "strategy", 12_800 + 4 * 50, 9 * 12_800),
+        ("eval.every_steps=250", 0, "estimator", 4 * 12_800 + 4 * 50, 6 * 12_800),
+    ],
+)
+def test_the_host_decodes_each_time_that_its_input_starts(settings, start, engine, decoded, cached):
+    works, plan = (
+        dict.fromkeys(["training", "evaluation"], work_of(1)),
+        plan_of(settings, 12_800, 50),
+    )
+    load = forecast.workload(plan, start, works, 7000, 2000, engine=engine)
+    assert load.input_seconds == pytest.approx(7 * decoded + 2 * cached)
 
 
 def test_a_product_is_bound_by_arithmetic_or_by_memory():
@@ -141,7 +160,8 @@ def test_published_runs_are_within_the_range(name, tpu_type, epochs, hours, monk
     topology = topologies.parse(tpu_type)
     settings = f"train.batch_size=1024,train.epochs={epochs},eval.isize=224,train.isize=224"
     steps = steps_of(name, "auto", settings, "data.num_classes=1000", replicas=topology.replicas)
-    load = forecast.workload(plan_of(settings, 1_281_167), 0, {"training": steps.train.work()}, 3.5)
+    plan, works = plan_of(settings, 1_281_167), {"training": steps.train.work()}
+    load = forecast.workload(plan, 0, works, 3.5, 3.5, engine="jax")
     least, most = forecast.forecast(load, topology).seconds / 3600
     print(name, least, most)
     assert least < hours < most

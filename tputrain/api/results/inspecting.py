@@ -84,8 +84,11 @@ class Audited(Result):
 
 class InputCost(Result):
     images_per_second: float
-    cpu_ms_per_image: float
+    cpu_ms_per_image: float  # After the first epoch.
     bytes_per_image: float
     image_size: int
     target_rate: int
     host_cores_needed: int
+    mode: str | None = None  # What was measured: cached, streamed or mixed.
+    cached_share: float | None = None
+    first_epoch_cpu_ms_per_image: float | None = None

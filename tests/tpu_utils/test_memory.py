@@ -1,0 +1,43 @@
+import logging
+import re
+from pathlib import Path
+
+import pytest
+
+from hparams.facts import Facts
+from hparams.resolve import Choices, resolve
+from input_pipeline.source import RecordFormat, Shard, Source, Split
+from tpu_utils import memory, topologies
+from tpu_utils.runtime import Device
+from training import advice
+from training.plan import Plan
+
+pytestmark = pytest.mark.any_stack
+
+
+@pytest.mark.skipif(not Path("/proc/meminfo").exists(), reason="only Linux has /proc/meminfo")
+@pytest.mark.parametrize(
+    ("limit", "gib"), [("max\n", None), (f"{2**62}\n", None), ("1073741824", 1)]
+)
+def test_a_container_s_limit_counts(tmp_path, monkeypatch, limit, gib):
+    (tmp_path / "limit").write_text(limit)
+    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "limit"])
+    kib = int(re.findall(r"MemTotal: *(\d+)", Path("/proc/meminfo").read_text())[0])
+    assert memory.of_this_host() == 1024 * (gib or round(kib / 2**20))
+
+
+@pytest.mark.parametrize(("name", "gigabytes"), [("v3-8", 335), ("v3-32", 335), ("v5e-1", 48)])
+def test_a_distant_host_is_taken_for_no_more_than_it_has(name, gigabytes):
+    assert 0.75 < Device.like(topologies.parse(name)).host_mb * 2**20 / (gigabytes * 1e9) < 1
+
+
+@pytest.mark.parametrize(("device", "cache_mb"), [("cpu", 100_000), ("tpu", 200_000)])
+def test_auto_fits_the_cache_to_the_host_and_a_smaller_one_is_warned(device, cache_mb, caplog):
+    facts = Facts(10**6, 400, ("a", "b"), device=device, host_mb=400_000)
+    config, split = resolve(Choices(), facts), Split("train", (Shard("a", range(10**6), 10**11),))
+    assert config.data.cache_mb == cache_mb
+    plan = Plan(config, Source(RecordFormat("", ""), ("a", "b"), split, None, 400), "auto")
+    for host_mb, is_warned in ((400_000, False), (16_000, True)):
+        with caplog.at_level(logging.WARNING):
+            advice.on_cache(plan, Device("jax", host_mb=host_mb))
+        assert ("data.cache_mb=4000" in caplog.text) == is_warned
