@@ -57,7 +57,7 @@ def test_the_host_needs_enough_whole_cores(tmp_path, monkeypatch, flags, cores):
     [
         ("", ("cached", 1, 9)),
         ("data.cache=false", ("streamed", 0, 2)),
-        ("eval.isize=330,data.cache_mb=1", ("mixed", 3 / 12, 9)),  # 327 kB to an image.
+        ("train.isize=330,data.cache_mb=1", ("mixed", 3 / 12, 9)),  # 327 kB to an image.
     ],
 )
 def test_the_command_says_what_it_measured(tmp_path, monkeypatch, settings, expected):

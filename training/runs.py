@@ -15,7 +15,7 @@ from tpu_utils import access, checkpoints, storage
 from training import result_files
 from training.archive import Archive
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)

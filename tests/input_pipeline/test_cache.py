@@ -62,9 +62,10 @@ def test_a_shrunk_image_gives_the_crops_that_a_streamed_one_does(tmp_path, forma
         return file.getvalue()
 
     source = written(tmp_path, [4], photo)
+    settings = f"{PLAIN},eval.isize=32,data.cache_records_mb=0"  # For one order on both sides.
     cached, streamed = (
         pixels_of(train_dataset(config, source, batch_size=12), 1).astype(int)
-        for config in (config_of(f"{PLAIN},eval.isize=32,data.cache={x}") for x in (True, False))
+        for config in (config_of(f"{settings},data.cache={x}") for x in (True, False))
     )
     assert 0 < np.abs(cached - streamed).mean() < 2
 
