@@ -19,7 +19,7 @@ def startup(setting: Conditions) -> Summary:
     """Two mistakes and a conversion of 60 small images, each in a new process."""
     images, main = growth.class_folders(setting.cifar, _IMAGES, setting), turns.ROOT / "main.py"
     train = [main, "train", "--model_dir=run"]
-    commands = {
+    commands: dict[str, tuple[list, int]] = {
         _IMPORT: (["-c", _IMPORT], 0),
         "A mistyped model name": (
             [*train, f"--data_dir={images}", "--model_name=resnt50"],

@@ -86,9 +86,11 @@ def _streamed(
     table: tf.Tensor,
     number: tf.Tensor,
     seed: tf.Tensor,
-    *raw: tf.Tensor,
+    path: tf.Tensor,
+    index: tf.Tensor,
+    serialized: tf.Tensor,
 ) -> records.Record:
-    record = records.parse(*raw, source)
+    record = records.parse(path, index, serialized, source)
     return record._replace(image=preprocessing.training_view(record.image, config, seed))
 
 
@@ -128,9 +130,11 @@ def _fill(
     _: tf.Tensor,
     table: tf.Tensor,
     number: tf.Tensor,
-    *raw: tf.Tensor,
+    path: tf.Tensor,
+    index: tf.Tensor,
+    serialized: tf.Tensor,
 ) -> tf.Tensor:
-    image, *rest = records.parse(*raw, source)
+    image, *rest = records.parse(path, index, serialized, source)
     parts = [*preprocessing.shrunk(image, config, most_pixels), *rest]
     entry = tf.raw_ops.OptionalFromValue(components=parts)
     tf.raw_ops.LookupTableInsertV2(table_handle=table, keys=number, values=entry)

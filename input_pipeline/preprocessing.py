@@ -76,7 +76,9 @@ def shrunk(image: tf.Tensor, config: Config, most_pixels: int) -> tuple[tf.Tenso
     return switch(fits, [bound(_shrink, most_pixels), tf.identity], image), shape
 
 
-def view_of_shrunk(image: tf.Tensor, shape: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
+def view_of_shrunk(
+    image: tf.Tensor, shape: tf.Tensor, config: Config, seed: tf.Tensor
+) -> tf.Tensor:
     """`training_view`, with the window that the image would have had at its full `shape`."""
     size = config.train_size
     if not crops_at_random(config):
