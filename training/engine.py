@@ -46,7 +46,7 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """Frees the training input, which may hold much of the host's memory."""
-        return None
+        return
 
     def profile(self, folder: str) -> contextlib.AbstractContextManager:
         """Writes a trace of the block for TensorBoard."""
