@@ -24,7 +24,8 @@ COUNTS = (100_000, 1_000_000)
 _CLASSES = 1000
 _ALONE, _TOGETHER = "peak_MiB", "peak_MiB_with_workers"
 _SAMPLE_SECONDS = 0.2
-_PHOTOS, _PHONE_SIZE = 16, (4032, 3024)
+_PHOTOS = 16
+_PHONE_SIZES = (4032, 3024), (4000, 3000)  # The second's blocks shift when it is turned.
 
 
 def scale(setting: Conditions) -> Summary:
@@ -130,9 +131,10 @@ def _sideways(setting: Conditions) -> Path:
     root, exif = Path(tempfile.mkdtemp(dir=setting.scratch)), Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     # As a sensor's.
-    noise = np.random.default_rng(0).integers(-6, 7, (*_PHONE_SIZE[::-1], 3), np.int16)
+    noise = np.random.default_rng(0).integers(-6, 7, (*max(_PHONE_SIZES)[::-1], 3), np.int16)
     for number, file in enumerate((workloads.jpeg_files(setting.photos) * _PHOTOS)[:_PHOTOS]):
-        pixels = np.asarray(Image.open(file).convert("RGB").resize(_PHONE_SIZE)) + noise
+        width, height = size = _PHONE_SIZES[number % 2]
+        pixels = np.asarray(Image.open(file).convert("RGB").resize(size)) + noise[:height, :width]
         (root / str(number % 2)).mkdir(exist_ok=True)
         photo = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
         photo.save(root / f"{number % 2}/{number}.jpg", quality=92, exif=exif)

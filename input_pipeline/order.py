@@ -22,6 +22,7 @@ Dataset: TypeAlias = tf.data.Dataset
 Table = Mapping[str, tf.Tensor]
 
 _OPEN_FILES = 16
+_CHUNK = 4096  # Until a batch is whole, each of its numbers is a tensor of its own.
 
 
 def in_file_order(shards: Sequence[Shard], format: RecordFormat) -> Dataset:
@@ -71,7 +72,8 @@ def shuffled_from(
         if not offset:
             return rest(_read(table, format, cache=cache))
         # The same shuffle of bare numbers tells which is the first record still to come.
-        wanted = rest(Dataset.range(size)).batch(size).map(tf.reduce_min)
+        numbers = rest(Dataset.range(tf.where(skipped > 0, tf.constant(size, tf.int64), 1)))
+        wanted = numbers.batch(_CHUNK).map(tf.reduce_min).batch(size).map(tf.reduce_min)
         return wanted.flat_map(lambda first: rest(_read_from(first, table, format, cache)))
 
     epochs = Dataset.range(first_epoch, 2**62).map(seed_and_offset)

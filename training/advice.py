@@ -38,7 +38,8 @@ def on_cache(plan: Plan, device: Device) -> None:
     if budget.num_bytes >> 20 > _MOST_OF_MEMORY * device.host_mb:
         _log.warning(
             "The image cache may grow to %s MiB, and a host has about %s. If the run is killed for "
-            "lack of memory, run it again with --hparam_str=data.cache_mb=%d.",
+            "lack of memory, run it again with --hparam_str=data.cache_mb=%d. It then "
+            "goes on with slightly other pixels, and perhaps in another order.",
             *(f"{budget.num_bytes >> 20:,}", f"{device.host_mb:,}", device.host_mb // 4),
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import posixpath
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -30,7 +31,7 @@ class KeptIterator:
         self._paused: dict[tuple[Config, int], Iterator] = {}
 
     def take(self, config: Config, step: int) -> Any:
-        batches = self._paused.get((config, step))
+        batches = self._paused.pop((config, step), None)
         self.close()  # Before another is made: there is no room for two caches.
         return self._make(config, step) if batches is None else batches
 
@@ -39,7 +40,9 @@ class KeptIterator:
         self._paused[config, step] = batches
 
     def close(self) -> None:
-        self._paused.clear()
+        if self._paused:
+            self._paused.clear()
+            gc.collect()  # A dataset's traced functions hold its cache in a cycle.
 
 
 def run(

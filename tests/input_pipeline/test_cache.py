@@ -1,6 +1,8 @@
 """The cache of decoded images, and resuming without reading back. A label is an identity."""
 
+import gc
 import io
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from input_pipeline.input_fn import train_dataset
 from input_pipeline.source import RecordFormat, Shard, Source, Split
 from tests import shards
 from tests.input_pipeline.test_input import config_of, labels_of
+from training.loops import KeptIterator
 
 pytestmark = pytest.mark.any_stack
 PLAIN = "data.preprocessing=default,data.augname=None,runtime.transpose_input=false"
@@ -51,6 +54,19 @@ def test_cached_files_are_read_once(tmp_path):
         path.unlink()
     labels = [next(batches)[1] for _ in range(40)]
     assert (np.sort(np.reshape(labels, (20, 24))) == np.arange(24)).all()
+
+
+def test_a_stage_s_cache_is_freed_before_the_next_is_made(tmp_path, monkeypatch):
+    source, config, caches = written(tmp_path, [12]), config_of(PLAIN), weakref.WeakSet()
+    view = cache.ImageCache.view
+    monkeypatch.setattr(cache.ImageCache, "view", lambda it, *x: caches.add(it) or view(it, *x))
+    kept = KeptIterator(lambda config, step: len(caches))
+    gc.disable()
+    try:
+        kept.keep(iter(train_dataset(config, source, batch_size=12)), config, 0)
+        assert (len(caches), kept.take(config_of(f"{PLAIN},train.isize=24"), 0)) == (1, 0)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize(("format", "size"), [("JPEG", (1600, 1200)), ("PNG", (300, 500))])

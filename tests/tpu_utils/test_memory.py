@@ -17,11 +17,21 @@ pytestmark = pytest.mark.any_stack
 
 @pytest.mark.skipif(not Path("/proc/meminfo").exists(), reason="only Linux has /proc/meminfo")
 @pytest.mark.parametrize(
-    ("limit", "gib"), [("max\n", None), (f"{2**62}\n", None), ("1073741824", 1)]
+    ("group", "file", "limit", "gib"),
+    [
+        ("0::/", "memory.max", "max", None),
+        ("0::/", "memory.max", 2**30, 1),
+        ("0::/slurm/job/step", "slurm/job/memory.max", 2**30, 1),
+        ("0::/slurm/job/step", "slurm/other/memory.max", 2**30, None),
+        ("4:memory:/docker/a", "memory/memory.limit_in_bytes", 2**30, 1),
+        ("4:memory:/", "memory/memory.limit_in_bytes", 2**62, None),
+    ],
 )
-def test_a_container_s_limit_counts(tmp_path, monkeypatch, limit, gib):
-    (tmp_path / "limit").write_text(limit)
-    monkeypatch.setattr(memory, "_CONTAINER_LIMITS", [tmp_path / "absent", tmp_path / "limit"])
+def test_a_control_group_s_limit_counts(tmp_path, monkeypatch, group, file, limit, gib):
+    for name, text in (("proc/self/cgroup", f"2:cpu:/\n{group}"), (f"sys/fs/cgroup/{file}", limit)):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(memory, "_ROOT", tmp_path)
     kib = int(re.findall(r"MemTotal: *(\d+)", Path("/proc/meminfo").read_text())[0])
     assert memory.of_this_host() == 1024 * (gib or round(kib / 2**20))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import os
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from input_pipeline.source import Shard, Source, count
 # The sample whose first epoch is timed: its images for each second of the measurement, the most
 # memory that they may take, and its fewest batches.
 _SAMPLE_RATE, _SAMPLE_BYTES, _SAMPLE_BATCHES = 100, 1 << 30, 3
+_SAMPLE_TO_A_CORE = 16  # At least, since each core is an image ahead when the clock starts.
 
 
 class Throughput(NamedTuple):
@@ -63,7 +65,8 @@ def of_training(
 
     fits = _SAMPLE_BYTES // (3 * budget.most_pixels)
     batch_size = max(1, min(batch_size, fits // _SAMPLE_BATCHES))
-    wanted = min(count(shards), fits, round(_SAMPLE_RATE * seconds))
+    least = _SAMPLE_TO_A_CORE * (os.cpu_count() or 1)
+    wanted = min(count(shards), max(least, min(fits, round(_SAMPLE_RATE * seconds))))
     steps, share = max(_SAMPLE_BATCHES, wanted // batch_size), budget.num_images / count(shards)
     sample = dataclasses.replace(source.train, shards=tuple(_sample(shards, steps * batch_size)))
     budget = budget._replace(num_images=round(share * sample.num_examples))

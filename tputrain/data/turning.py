@@ -1,7 +1,8 @@
 """Stores a JPEG that EXIF turns as an upright JPEG, of about its own size.
 
-With the file's own quantisation tables, turned too, each 8 x 8 block gets its old coefficients
-back. That fails where a side that is mirrored is no multiple of 8, since the blocks then shift.
+With the file's own quantisation tables, turned too, each block gets its old coefficients back.
+That fails where blocks shift: a mirrored side ends in a part of one, or oblong ones are turned.
+Blocks of subsampled colour are 16 pixels long.
 """
 
 from __future__ import annotations
@@ -31,12 +32,17 @@ def has_tables(image: Image.Image) -> bool:
     )
 
 
-def may_drift(image: Image.Image, turn: Turn | None) -> bool:
+def may_drift(image: Any, turn: Turn | None) -> bool:
     """Whether `upright_jpeg` may be over a grey level away. Finer tables would make a large photo
     whose blocks shift half as large again, so it keeps its own."""
-    sides = [image.width] * (turn in _MIRRORS_X) + [image.height] * (turn in _MIRRORS_Y)
-    is_large = image.width * image.height > _LARGE_PIXELS
-    return is_large and any(side % _BLOCK for side in sides) and has_tables(image)
+    if image.width * image.height <= _LARGE_PIXELS or not has_tables(image):
+        return False
+    across, down = _BLOCK * np.max([factors for _, *factors, _ in image.layer], 0)
+    return bool(
+        (turn in _MIRRORS_X and image.width % across)
+        or (turn in _MIRRORS_Y and image.height % down)
+        or (turn in SWAPS_SIDES and across != down)
+    )
 
 
 def upright_jpeg(image: Any, turn: Turn | None, num_bytes: int) -> bytes:

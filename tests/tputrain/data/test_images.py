@@ -153,6 +153,16 @@ def test_a_large_jpeg_whose_blocks_shift_keeps_its_size_and_is_served_as_stored(
     assert intake.admit(aligned).content == aligned
 
 
+@pytest.mark.parametrize(("size", "subsampling"), [((320, 232), "4:2:0"), ((320, 240), "4:2:2")])
+def test_a_large_jpeg_whose_colour_blocks_shift_keeps_its_size(monkeypatch, size, subsampling):
+    monkeypatch.setattr(turning, "_LARGE_PIXELS", 1000)
+    content, _ = sideways(size, subsampling=subsampling, quality=98)
+    prepared = images.prepare(content).content
+    assert len(prepared) <= 1.05 * len(content)
+    intake = Intake(SimpleNamespace(description={"image_size": 8, "preprocessing": "default"}))
+    assert intake.admit(content).content == prepared
+
+
 def test_shrinking_is_close_to_a_direct_resize():
     photo = Image.fromarray(RGB).resize((800, 600), Image.Resampling.BICUBIC)
     exif = Image.Exif()
