@@ -20,6 +20,8 @@ def switch(index: tf.Tensor, branches: Sequence[Branch], *inputs: tf.Tensor) -> 
     """`branches[index](*inputs)`; False and True count as 0 and 1. Branches capture no tensor."""
     specs = tuple(tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in inputs)
     traced = [_trace(branch, specs) for branch in branches]
+    if tf.executing_eagerly():  # The op would block a thread, and nested ones all the threads.
+        return traced[int(index)](*inputs)
     for function in traced:
         function.add_to_graph()
     has_state = any(tensor.dtype == tf.resource for tensor in inputs)

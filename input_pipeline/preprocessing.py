@@ -44,11 +44,10 @@ def varied(
     view: tf.Tensor, config: Config, seed: tf.Tensor, mirrored: tf.Tensor | None = None
 ) -> tf.Tensor:
     """The second half. `mirrored`, an int32 of 0 or 1, takes the place of the flip's draw."""
-    if mirrored is None:
-        mirrored = draws.integers(seed, "flip", 2) if config.data.flip else tf.constant(0)
     if _shifts(config):
-        view = _shift_and_flip(view, mirrored, seed)
+        view = _shift_and_flip(view, config.data.flip, mirrored, seed)
     elif config.data.flip:
+        mirrored = draws.integers(seed, "flip", 2) if mirrored is None else mirrored
         view = switch(mirrored, [tf.identity, _mirror], view)
     return augment(view, config.data, seed)
 
@@ -205,11 +204,15 @@ def _squash(size: int, image: tf.Tensor) -> tf.Tensor:
     return resizing.smooth(image, [size, size], "bicubic")
 
 
-def _shift_and_flip(image: tf.Tensor, mirrored: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """Takes a run of rows and one of columns, past reflected edges."""
+def _shift_and_flip(
+    image: tf.Tensor, flip: bool, mirrored: tf.Tensor | None, seed: tf.Tensor
+) -> tf.Tensor:
+    """One draw picks which rows to take, and which columns, past reflected edges."""
     size = image.shape[0]
     reflected = np.pad(np.arange(size, dtype=np.int32), size // 16, "reflect")
-    runs = np.lib.stride_tricks.sliding_window_view(reflected, size)
-    down, across = tf.unstack(draws.integers(seed, "shift", len(runs), (2,)))
-    columns = tf.gather_nd(np.stack([runs, runs[:, ::-1]]), [mirrored, across])
-    return tf.gather(tf.gather(image, tf.gather(runs, down)), columns, axis=1)
+    rows = np.lib.stride_tricks.sliding_window_view(reflected, size)
+    columns = np.concatenate([rows, rows[:, ::-1]]) if flip else rows
+    view = draws.integers(seed, "shift", len(rows) * len(columns))
+    across = view % len(columns) if mirrored is None else view % len(rows) + mirrored * len(rows)
+    image = tf.gather(image, tf.gather(rows, view // len(columns)))
+    return tf.gather(image, tf.gather(columns, across), axis=1)

@@ -66,7 +66,8 @@ def test_a_missing_file_is_named(tmp_path, counted):
         read(tmp_path / "gone", range(2, 6), counted)
     assert check_message(caught).startswith(f"{tmp_path}/gone is missing")
     past_the_error = shards.stream([Shard(f"{tmp_path}/gone", range(6), 0)], FORMAT, counted)
-    assert list(past_the_error.ignore_errors()) == []  # As prefetching reads on; it must end.
+    # As prefetching reads on. It must end, with nothing that `parse` would take.
+    assert not any(record for *_, record in past_the_error.ignore_errors().as_numpy_iterator())
 
 
 def test_an_uncounted_shard_yields_what_it_has_and_raises_at_damage(tmp_path):

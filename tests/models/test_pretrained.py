@@ -127,7 +127,7 @@ def test_published_weights_are_served_as_they_are(tmp_path, monkeypatch):
     brought = {"model.model_name": "toy", "eval.isize": 16, "model.normalization": "tf"}
     weights = pretrained.Pretrained(brought, arrays_of(model), 2, ("cat", "dog"))
     monkeypatch.setattr(pretrained, "load", lambda *_: weights)
-    flags = {"init_from": tmp_path / "weights", "export_dir": tmp_path / "export"}
+    flags = {"init_from": tmp_path, "export_dir": tmp_path / "export"}
     served = tf.saved_model.load(tputrain("export", **flags).json["export_path"])
     found = served.signatures["images:serving_default"](images=tf.constant(images))
     np.testing.assert_allclose(found["probabilities"], expected, atol=1e-6)

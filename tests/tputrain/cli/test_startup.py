@@ -1,6 +1,7 @@
 """What can be answered without TensorFlow is, since its import takes seconds."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -53,7 +54,7 @@ def outcomes(lines, folder):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    rows = [json.loads(row) for row in done.stdout.splitlines() if row.startswith("[")]
+    rows = [json.loads(row) for row in done.stdout.splitlines() if re.match(r"\[\d+, ", row)]
     return dict(zip(lines, rows, strict=True))
 
 
