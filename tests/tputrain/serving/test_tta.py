@@ -15,6 +15,7 @@ from tests.runs import events, snapshot, train
 from tputrain.serving import runtimes, versions
 
 STEP = 200  # Of `trained`, which then still makes mistakes.
+LOSS_ERROR = 1e-5
 
 
 class Expected(NamedTuple):
@@ -47,7 +48,8 @@ def expected(trained, shapes, tmp_path_factory):
         np.mean([plain.run(view, "embeddings")["embeddings"] for view in views], 0),
         probabilities[0],
     )
-    assert abs(found.loss(found.probabilities) - found.loss(found.plain)) > 1e-3
+    assert np.abs(found.probabilities - found.plain).max() > 1e-2
+    assert abs(found.loss(found.probabilities) - found.loss(found.plain)) > 2 * LOSS_ERROR
     assert "tta" not in plain.description
     return found
 
@@ -55,7 +57,7 @@ def expected(trained, shapes, tmp_path_factory):
 def assert_scores(scores, expected):
     assert scores["tta"] is True
     assert scores["acc_top1"] == np.mean(expected.probabilities.argmax(-1) == expected.labels)
-    assert scores["loss"] == pytest.approx(expected.loss(expected.probabilities), abs=1e-5)
+    assert scores["loss"] == pytest.approx(expected.loss(expected.probabilities), abs=LOSS_ERROR)
 
 
 def test_eval_averages_the_logits(trained, expected, engine):
