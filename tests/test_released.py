@@ -29,9 +29,14 @@ CIRCUMSTANCES = {
     "already_done",
 }
 CORRECTED = {"a28edab": {"global_ap"}}
+# The quick tests take the first release and the last.
+RELEASES = [
+    pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path in RECORDED[1:-1]))
+    for path in RECORDED
+]
 
 
-@pytest.fixture(params=RECORDED, ids=lambda path: path.name)
+@pytest.fixture(params=RELEASES)
 def release(request, tmp_path, monkeypatch):
     """A release's folder. The working folder is a copy of it."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
@@ -71,8 +76,9 @@ def assert_same_answer(release, name, **more):
     assert {path: now.get(path) for path in then} == pytest.approx(then, abs=1e-4)
 
 
-def test_every_flag_is_still_taken(release):
-    for command, words in json.loads((release / "flags.json").read_text()).items():
+@pytest.mark.parametrize("recorded", RECORDED, ids=lambda path: path.name)
+def test_every_flag_is_still_taken(recorded):
+    for command, words in json.loads((recorded / "flags.json").read_text()).items():
         for word in words:
             parsed = parsing.parse([command, word]).flags
             assert sum(parsed[name].present for name in parsed) == 1, (command, word)

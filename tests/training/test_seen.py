@@ -58,6 +58,7 @@ def test_the_report_says_so_whatever_size_the_images_were_stored_at(root, tmp_pa
     assert "was trained on 3 of these images" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.any_stack
 def test_the_record_follows_resumes_and_fine_tuning(root, tmp_path):
     run = shutil.copytree(root / "run", tmp_path / "run")
     resumed = train(root / "second", run, "train.epochs=4", **STRATEGY)

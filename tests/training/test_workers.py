@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.conftest import finish, tputrain
+from tests.conftest import HAS_ESTIMATOR, finish, tputrain
 from tests.runs import start_training, train, wait_for
 from tpu_utils import checkpoints
 
@@ -29,7 +29,9 @@ def start_workers(shapes, folder, engine="strategy", env=None, hparams=HPARAMS, 
 @pytest.mark.parametrize(
     ("engine", "kill", "device"),
     [
-        ("strategy", False, "2 workers (CPU)"),
+        pytest.param(
+            "strategy", False, "2 workers (CPU)", marks=[pytest.mark.slow] * HAS_ESTIMATOR
+        ),
         pytest.param("strategy", True, "2 workers (CPU)", marks=pytest.mark.slow),
         pytest.param("jax", False, "2 CPU devices on 2 hosts", marks=pytest.mark.jax),
     ],
