@@ -131,7 +131,8 @@ def test_a_mistake_is_refused_before_anything_runs(words, message, capsys):
 
 
 @pytest.mark.slow
-def test_every_benchmark_runs(tmp_path, capsys):
+def test_every_benchmark_runs(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("benchmarks.conversion.COUNTS", (2000, 4000))
     if not isinstance(try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"), str):
         pytest.skip("run `hf download timm/resnet18.a1_in1k` first")
     for seed in range(20):
