@@ -29,6 +29,8 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
+# Where the Estimator engine is the default, the strategy engine is one variant of many.
+STRATEGY_MARKS = [pytest.mark.slow] if HAS_ESTIMATOR else []
 
 
 def pytest_runtest_setup(item):
@@ -47,7 +49,7 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(
     params=[
         pytest.param("estimator", marks=pytest.mark.estimator),
-        pytest.param("strategy", marks=[pytest.mark.slow] if HAS_ESTIMATOR else []),
+        pytest.param("strategy", marks=STRATEGY_MARKS),
         pytest.param("jax", marks=[pytest.mark.jax, pytest.mark.slow]),
     ]
 )
