@@ -1,25 +1,12 @@
 """What every request is, and the flags that commands of all kinds share."""
 
-import io
 import os
-from collections.abc import Iterable
 from typing import Any, TypeVar
 
+from tputrain.api.arguments import several
 from tputrain.api.fields import Frozen, StrPath, each, flag, is_repeatable
 
 R = TypeVar("R", bound="Request")
-
-
-def several(value: Any) -> tuple:
-    """One path or image stands for a list of one. An open file stands for its content."""
-    is_one = isinstance(value, str | bytes | bytearray | io.IOBase) or getattr(
-        value, "ndim", 0
-    ) in (2, 3)
-    items = value if isinstance(value, Iterable) and not is_one else [value]
-    return tuple(
-        os.fspath(x) if isinstance(x, os.PathLike) else x.read() if isinstance(x, io.IOBase) else x
-        for x in items
-    )
 
 
 class Request(Frozen):

@@ -3,6 +3,7 @@
 from dataclasses import field
 from typing import Any
 
+from tputrain.api.arguments import several
 from tputrain.api.fields import StrPath, flag
 from tputrain.api.requests.base import (
     Augmentable,
@@ -12,7 +13,6 @@ from tputrain.api.requests.base import (
     OnEngine,
     ReadsText,
     Request,
-    several,
 )
 
 _SPLIT = "Such as test; by default validation, else test."

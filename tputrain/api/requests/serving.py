@@ -3,6 +3,7 @@
 from dataclasses import field
 from typing import Any
 
+from tputrain.api.arguments import several
 from tputrain.api.fields import StrPath, flag
 from tputrain.api.requests.base import (
     Augmentable,
@@ -11,7 +12,6 @@ from tputrain.api.requests.base import (
     OnEngine,
     ReadsText,
     Request,
-    several,
 )
 
 _IMAGES = "Files or folders; in Python also files' bytes, Pillow images and arrays."
