@@ -8,12 +8,12 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from hparams.errors import Failure, Interrupted, UserError
+from hparams.errors import Failure, GateFailed, Interrupted, UserError
 from tpu_utils import guards
 from tputrain import actions, console, streams
 from tputrain.cli import parsing
 
-_EXIT_CODES = {UserError: 2, Interrupted: 75, Failure: 1}
+_EXIT_CODES = {UserError: 2, GateFailed: 3, Interrupted: 75, Failure: 1}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -28,7 +28,7 @@ def main(argv: Sequence[str]) -> int:
         # Whatever a library or a user's model prints must not get into the result.
         with contextlib.redirect_stdout(sys.stderr):
             result = actions.run(call.request)
-    except (UserError, Interrupted, Failure, KeyboardInterrupt) as error:
+    except (UserError, GateFailed, Interrupted, Failure, KeyboardInterrupt) as error:
         if verbose:
             traceback.print_exc()
         if isinstance(error, KeyboardInterrupt):

@@ -28,6 +28,10 @@ class OtherClasses(UserError):
         )
 
 
+class GateFailed(Exception):
+    """A gate that the user asked for was not passed. The message gives the figures; exit code 3."""
+
+
 class Interrupted(Exception):
     """The work stopped with its progress saved, and goes on when run again; exit code 75."""
 

@@ -11,13 +11,13 @@ process, so importing this loads no TensorFlow and changes nothing in yours.
 from typing import Any, cast
 
 from tputrain.api import requests, results
-from tputrain.api.errors import Failure, Interrupted, UserError
+from tputrain.api.errors import Failure, GateFailed, Interrupted, UserError
 from tputrain.api.functions import function_for
 from tputrain.api.model import Model, load
 
 __all__ = ["convert", "inspect", "train", "evaluate", "export", "predict", "report", "load"]
 __all__ += ["serve", "audit", "preflight", "benchmark", "job", "demo", "models"]
-__all__ += ["Model", "results", "UserError", "Failure", "Interrupted"]
+__all__ += ["Model", "results", "UserError", "GateFailed", "Failure", "Interrupted"]
 
 _Checked: type[results.Checks | results.Compiler] = cast(Any, results.Checks | results.Compiler)
 _Job: type[results.JobStatus | results.JobLog | results.JobPlan] = cast(

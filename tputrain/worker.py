@@ -20,6 +20,7 @@ from tputrain.api.requests import Load, Predict, Request
 
 _TWINS = {
     errors.UserError: api_errors.UserError,
+    errors.GateFailed: api_errors.GateFailed,
     errors.Failure: api_errors.Failure,
     errors.Interrupted: api_errors.Interrupted,
     KeyboardInterrupt: api_errors.Interrupted,

@@ -13,6 +13,12 @@ class Failure(Exception):
     __module__ = "tputrain"
 
 
+class GateFailed(Exception):
+    """A gate that you asked for, such as `max_loss`, was not passed."""
+
+    __module__ = "tputrain"
+
+
 class Interrupted(KeyboardInterrupt):
     """The work stopped with its progress saved. The same call goes on with it."""
 
