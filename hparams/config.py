@@ -104,9 +104,10 @@ class EvalConfig:
         "adds under this share to its arithmetic.",
         within="[0, 1]",
     )
-    best_metric: str = key(
-        "acc_top1",
-        "Chooses the checkpoint to archive.",
+    best_metric: str | None = key(
+        None,
+        "Chooses the best checkpoint. Unset means top-1, or for multi-label data `mean_ap`, or "
+        "`global_ap` where that is null.",
         choices=("acc_top1", "acc_top5", "balanced_accuracy", "loss", "global_ap", "mean_ap"),
     )
 
@@ -163,10 +164,19 @@ class DataConfig:
     crop_pct: float = key(
         0.875, "`timm` and `transformers` families: share of the short side kept.", within="(0, 1]"
     )
+    crop_mode: str = key(
+        "center",
+        "`timm` and `transformers` families: `squash` resizes to a square before the crop, and so "
+        "keeps `data.crop_pct` of each side.",
+        choices=("center", "squash"),
+    )
     interpolation: str = key(
         "bicubic",
         "`timm` and `transformers` families: the antialiased filter of evaluation.",
         choices=("bicubic", "bilinear"),
+    )
+    antialias: bool = key(
+        False, "Antialias every resize, whatever the family. `auto` and `probe` turn it on."
     )
     min_crop_area: float | None = key(
         None,
@@ -191,7 +201,8 @@ class DataConfig:
     cutmix_alpha: float = key(0.0, "CutMix's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
     ibase: int | None = key(128, "Where progressive sizes start; unset is half.", within=POSITIVE)
     shuffle_mb: int = key(512, "A host's budget for its shuffle buffer, in MiB.", within=POSITIVE)
-    cache: bool = key(True, "Keep decoded training images in memory, and stream the rest.")
+    cache: bool = key(True, "Keep training data in memory, and stream what does not fit.")
+    cache_images: bool = key(True, "That cache holds decoded images. If false, only records.")
     cache_mb: int = key(1024, "A host's budget for that cache, in MiB.", within=NOT_NEGATIVE)
     cache_records_mb: int | None = key(
         None,

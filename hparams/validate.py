@@ -202,10 +202,14 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
         ),
         (
             config.preprocessing not in ("timm", "transformers"),
-            "data.crop_pct data.interpolation",
+            "data.crop_pct data.crop_mode data.interpolation",
             "data.preprocessing is not timm or transformers",
         ),
-        (data.whole_image, "data.crop_pct data.min_crop_area", "the whole image is used"),
+        (
+            data.whole_image,
+            "data.crop_pct data.crop_mode data.min_crop_area",
+            "the whole image is used",
+        ),
         (
             config.preprocessing in ("small", "finetune"),
             "data.min_crop_area",
@@ -213,6 +217,10 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
         ),
         (not data.tfds_name, "data.try_gcs", "the data is not a named TFDS set"),
         (not data.flip, "data.flip_order", "data.flip is off"),
-        (not data.cache, "data.cache_mb data.cache_records_mb", "data.cache is off"),
+        (
+            not data.cache,
+            "data.cache_images data.cache_mb data.cache_records_mb",
+            "data.cache is off",
+        ),
     ]
     return ((names.split(), reason) for idle, names, reason in rules if idle)

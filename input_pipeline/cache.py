@@ -46,6 +46,8 @@ def budget(config: Config, source: Source, shards: Sequence[Shard]) -> Budget:
     for_records = min(mb for mb in (data.cache_mb, data.cache_records_mb) if mb is not None) << 20
     # Gathering the records into one tensor briefly holds them twice, before any image is kept.
     held = record_bytes(shards) if 2 * record_bytes(shards) <= for_records else 0
+    if not data.cache_images:
+        return Budget(holds_records=bool(held), num_bytes=held)
     room = (data.cache_mb << 20) - held
     overhead = _IMAGE_OVERHEAD + 4 * source.format.max_labels
     least = max(_LEAST_OF_MEDIAN * source.image_side**2, _LEAST_OF_VIEW * config.train_size**2)

@@ -28,10 +28,16 @@ def basis(config: Config, source: Source) -> str:
     view = ["whole"] if data.whole_image else []
     view += [data.interpolation] if data.interpolation != DataConfig.interpolation else []
     view += ["tta"] if config.eval.tta else []
+    view += ["antialias"] if data.antialias else []
+    view += [data.crop_mode] if data.crop_mode != DataConfig.crop_mode else []
     parts = (
         digests.fingerprint(source, source.eval),
         (config.eval.isize, config.preprocessing, data.crop_pct, data.pixel_range, *view),
-        (bool(config.train.ema_decay), config.train.loss_type, config.eval.best_metric),
+        (
+            bool(config.train.ema_decay),
+            config.train.loss_type,
+            config.eval.best_metric or "acc_top1",
+        ),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

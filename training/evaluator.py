@@ -71,7 +71,8 @@ class Evaluator:
         found[prefix] = self.score(prefix)
         if self._device.is_chief:
             for each, scores in found.items():
-                self._run.archive.offer(each, scores, self.basis, self.config.eval.best_metric)
+                metric = self.config.eval.best_metric or "acc_top1"
+                self._run.archive.offer(each, scores, self.basis, metric)
         return found[prefix]
 
     def _score(self, prefix: str) -> Scores:

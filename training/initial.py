@@ -19,8 +19,13 @@ from training.state import TrainState
 
 _log = logging.getLogger(__name__)
 _PREPROCESSING_KEYS = (
-    *("train.isize", "eval.isize"),
-    *("data.crop_pct", "data.interpolation", "data.whole_image"),
+    "train.isize",
+    "eval.isize",
+    "data.antialias",
+    "data.crop_mode",
+    "data.crop_pct",
+    "data.interpolation",
+    "data.whole_image",
 )
 
 

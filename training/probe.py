@@ -96,7 +96,7 @@ def scores(run: Run) -> Scores | None:
 def checkpoint_to_use(run: Run, last: Scores | None) -> str:
     """`last`, unless tuning ended below the probe: then `best`, and it says so."""
     baseline, best = scores(run), run.archive.best()
-    metric = run.read().config.eval.best_metric
+    metric = run.read().config.eval.best_metric or "acc_top1"
     if not (last and baseline and best) or merit(last, metric) >= merit(baseline, metric):
         return "last"
     _log.warning(

@@ -26,6 +26,8 @@ _FIXED_TRAIN_KEYS = ("train.optimizer", "train.batch_size", "train.varsexp", "tr
 _FIXED_PROBE_KEYS = (
     *("train.class_weights", "train.loss_type", "train.seed", "train.probe_mb", "eval.isize"),
     *("data.whole_image", "data.preprocessing", "data.crop_pct", "data.interpolation"),
+    "data.antialias",
+    "data.crop_mode",
 )
 
 

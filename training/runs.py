@@ -14,8 +14,7 @@ from hparams.errors import UserError
 from tpu_utils import access, checkpoints, storage
 from training import result_files
 from training.archive import Archive
-
-FORMAT_VERSION = 4
+from training.upgrade import FORMAT_VERSION, upgrade
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Run:
                 "`tputrain train` wrote to."
             )
         try:
-            values = dict(yaml.safe_load(storage.read_bytes(path)))
+            values = upgrade(dict(yaml.safe_load(storage.read_bytes(path))))
             if values.pop("format_version") > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer tputrain. Upgrade to read it.")
             recipe, last_step = values.pop("recipe"), values.pop("last_step")

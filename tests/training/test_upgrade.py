@@ -1,0 +1,68 @@
+"""A stored run keeps its settings' meaning, its data order and its scores."""
+
+import json
+import shutil
+
+import pytest
+import yaml
+
+from hparams import overrides
+from tests.conftest import ROOT, tputrain
+from tests.runs import assert_same, checkpoint
+from training import upgrade
+from training.runs import Run
+
+RELEASED = ROOT / "tests/released"
+CROPS = RELEASED / "format-3-crops"
+CONFIGS = sorted(RELEASED.glob("*/run/config.yaml"))
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """The flags that name a copy of the run with random crops."""
+    shutil.copytree(CROPS, tmp_path, dirs_exist_ok=True)
+    return {"data_dir": tmp_path / "data", "model_dir": tmp_path / "run"}
+
+
+def settings(content):
+    sections = ("model", "train", "eval", "data", "runtime")
+    return overrides.typed({name: content[name] for name in sections})
+
+
+def test_a_run_with_random_crops_ends_with_the_weights_that_its_release_gave(stored, engine):
+    # In two parts, so that the second reads the config as the first has rewritten it.
+    assert tputrain("train", **stored, engine=engine, hparam_str="train.max_steps=6").json
+    assert tputrain("train", **stored, engine=engine).json["step"] == 10
+    assert_same(checkpoint(stored["model_dir"], 10), checkpoint(CROPS / "finished", 10), 1e-4)
+
+
+def test_a_run_that_shrinks_its_images_gives_the_loss_that_it_gave(stored, engine):
+    recorded = json.loads((CROPS / "scores.json").read_text())
+    scores = tputrain("eval", **stored, engine=engine).json
+    assert scores["loss"] == pytest.approx(recorded["loss"], abs=1e-5)
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.parent.parent.name)
+def test_an_upgrade_keeps_every_stored_value_and_leaves_none_to_a_default(path):
+    content = yaml.safe_load(path.read_text())
+    upgraded = upgrade.upgrade(content)
+    assert content == yaml.safe_load(path.read_text())
+    assert upgraded["format_version"] == upgrade.FORMAT_VERSION
+    assert settings(upgraded).items() >= settings(content).items()
+    assert settings(upgraded).keys() == overrides.KEYS.keys()
+    assert upgrade.upgrade(upgraded) == upgraded
+
+
+@pytest.mark.any_stack
+def test_an_older_run_that_release_4_went_on_with_keeps_the_image_cache(stored):
+    """That release stored its own defaults for the new keys, and trained from cached images."""
+    path = stored["model_dir"] / "config.yaml"
+    assert not Run(stored["model_dir"]).read().config.data.cache_images
+    content = yaml.safe_load(path.read_text())
+    content["format_version"] = 4
+    content["eval"]["tta"] = False
+    content["data"] |= {"flip_order": "random", "cache_records_mb": None}
+    path.write_text(yaml.safe_dump(content))
+    data = Run(stored["model_dir"]).read().config.data
+    assert (data.cache_images, data.cache_records_mb, data.antialias) == (True, None, False)
