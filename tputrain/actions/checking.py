@@ -2,18 +2,24 @@
 
 import logging
 import numbers
-import posixpath
 from typing import Any, get_args, get_origin
 
 from hparams.errors import UserError, unknown
-from tpu_utils import access, storage
+from tpu_utils import storage
 from tputrain.api.fields import is_repeatable, kind
-from tputrain.api.requests import Convert, Job, Request
+from tputrain.api.requests import Convert, Evaluate, Inspect, Job, Predict, Request
+from tputrain.data import outputs
 
 _log = logging.getLogger(__name__)
 _ABSTRACT = {int: numbers.Integral, float: numbers.Real}  # NumPy's numbers count too.
 # Paths that need not pass through TensorFlow, so may hold any bytes.
 _ANY_BYTES = {Convert: ("input", "exclude"), Job: ("data_dir", "init_from", "model_name")}
+_OUTPUT_KINDS = {
+    (Evaluate, "csv"): outputs.ANSWERS,
+    (Predict, "csv"): outputs.PREDICTIONS,
+    (Predict, "embeddings"): outputs.EMBEDDINGS,
+    (Inspect, "preview"): outputs.PREVIEW_GRID,
+}
 
 
 def check_values(request: Request) -> None:
@@ -48,11 +54,7 @@ def output_file(request: Request, name: str) -> str | None:
     """The path that a flag names, if any. A mistake in it should show before the work is done."""
     if not (given := getattr(request, name)):
         return None
-    path = storage.absolute(given)
-    if storage.is_folder(path):
-        raise UserError(f"--{name}={given} is a folder. Name a file to write.")
-    access.probe(posixpath.dirname(path), write=True)
-    return path
+    return outputs.file_to_write(given, _OUTPUT_KINDS[type(request), name], name)
 
 
 def warn_unused(request: Request, *names: str) -> None:

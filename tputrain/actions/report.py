@@ -7,6 +7,7 @@ from tputrain.actions import early, settings
 from tputrain.actions.checking import required
 from tputrain.api.requests import Report
 from tputrain.api.results import Page
+from tputrain.data import outputs
 from training.runs import Run
 
 
@@ -30,13 +31,14 @@ def run(request: Report) -> Page:
     from tputrain.reports import comparison, page
 
     runs, how = [Run(folder) for folder in folders], (request.checkpoint, request.max_images)
+    name = "report.html" if len(runs) == 1 else "comparison.html"
+    output = request.output or storage.join(runs[0].folder, name)
+    path = outputs.file_to_write(output, outputs.REPORT, "output")
     if len(runs) == 1:
         with photos.for_scoring(user, runs[0]) as own:
             html, found = page.render(runs[0], own, *how)
     else:
         html, found = comparison.render(runs, user, *how, photos.for_scoring)
-    name = "report.html" if len(runs) == 1 else "comparison.html"
-    path = storage.absolute(request.output or storage.join(runs[0].folder, name))
     storage.write_bytes(path, html.encode())
     return Page.from_json({**(found or {}), "path": path, "html": html})
 
