@@ -62,7 +62,7 @@ def count(hlo: bytes, images: int, passes: int = 1) -> Work:
     computations = {each.id: each for each in module.computations}
 
     def products(number: int, repeats: int) -> Iterator[Product]:
-        ops = {op.id: op for op in computations[number].instructions}
+        ops = _live_ops(computations[number])
         for op in ops.values():
             if op.opcode in ("convolution", "dot"):
                 shapes = [ops[operand].shape for operand in op.operand_ids]
@@ -74,6 +74,21 @@ def count(hlo: bytes, images: int, passes: int = 1) -> Work:
 
     arguments = sum(map(_bytes, module.host_program_shape.parameters))
     return Work(images, list(products(module.entry_computation_id, 1)), arguments)
+
+
+def _live_ops(computation: Any) -> dict[int, Any]:
+    """The ops that the result depends on, by id. The compiler drops the others.
+
+    In a loop's body, TensorFlow 2.15 leaves gradients that nothing uses, such as the images'.
+    """
+    ops = {op.id: op for op in computation.instructions}
+    live, waiting = set(), [computation.root_id]
+    while waiting:
+        number = waiting.pop()
+        if number not in live:
+            live.add(number)
+            waiting.extend(ops[number].operand_ids)
+    return {number: op for number, op in ops.items() if number in live}
 
 
 def _terms(op: Any, left: Any, right: Any) -> float:

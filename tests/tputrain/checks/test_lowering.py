@@ -24,7 +24,7 @@ def test_no_family_is_left_out():
     assert set(map(architectures.family, FAMILIES)) == set(architectures.FAMILIES)
 
 
-@pytest.mark.any_stack
+@pytest.mark.jax
 @pytest.mark.parametrize(
     "name",
     [
@@ -33,7 +33,6 @@ def test_no_family_is_left_out():
     ],
 )
 def test_a_family_lowers_for_32_tpu_devices(name):
-    pytest.importorskip("jax")
     steps = small_steps(name, "jax", replicas=32)
     everyone = str([list(range(32))])
     for step in (steps.train, steps.eval):
@@ -73,7 +72,6 @@ def test_a_layers_multiply_adds_are_counted_forward_and_back(layer, kernel, term
     assert max(each.flops for each in backward) <= forward.flops * (8 / 6) ** 2
 
 
-@pytest.mark.any_stack
 def test_passes_share_memory_and_not_arithmetic():
     steps = steps_of("toy", "auto", "data.num_classes=3,train.batch_size=128,eval.isize=64")
     whole, parts = (steps.train_at(256, passes).work() for passes in (1, 4))

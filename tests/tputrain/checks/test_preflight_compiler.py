@@ -119,9 +119,9 @@ def script(path, text):
     return str(path)
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("engine", ["jax", pytest.param("strategy", marks=pytest.mark.slow)])
 def test_the_compilers_process_builds_the_engines_program(data, tmp_path, monkeypatch, engine):
-    pytest.importorskip("jax")
     (tmp_path / "on_cpus.py").write_text(ON_CPUS)
     command = f'exec {shlex.join([sys.executable, str(tmp_path / "on_cpus.py")])} "$@"'
     monkeypatch.setenv(environment.VARIABLE, script(tmp_path / "python", command))
