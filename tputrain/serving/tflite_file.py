@@ -32,6 +32,9 @@ _MOST_THREADS = 8  # One image has no work for more.
 
 class Model:
     def __init__(self, content: bytes) -> None:
+        # TensorFlow 2.15's interpreter follows a damaged file's offsets unchecked, and the process
+        # dies. This reader follows them first, and raises.
+        flatbuffer_utils.convert_bytearray_to_object(content)
         self._content, self._interpreter = content, _interpreter(content)
         outlets = self._interpreter.get_output_details()
         # The files of earlier releases have one output, and name nothing.
@@ -39,6 +42,9 @@ class Model:
         tensors = {each["name"]: each["index"] for each in self._interpreter.get_tensor_details()}
         self._embeddings = tensors.get(EMBED)
         self.has_embeddings = self._embeddings is not None
+        # The interpreter finds that a weight is missing only when it runs.
+        (inlet,) = self._interpreter.get_input_details()
+        _invoke(self._interpreter, np.zeros(inlet["shape"], inlet["dtype"]))
 
     def answer(self, images: np.ndarray) -> Outputs:
         return dict(zip(self._names, _invoke(self._interpreter, images), strict=True))
