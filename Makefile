@@ -2,7 +2,7 @@
 # the TensorFlow stack; by default it is `estimator` if there is a Python that TensorFlow 2.15 runs on.
 
 # The first interpreter whose version lies from 3.$(1) to 3.$(2).
-find_python = $(shell for python in python3 python3.13 python3.12 python3.11 python3.10; do \
+find_python = $(shell for python in python3 python3.14 python3.13 python3.12 python3.11 python3.10; do \
 	$$python -c 'import sys; sys.exit(not $(1) <= sys.version_info.minor <= $(2))' 2>/dev/null \
 	&& echo $$python && break; done)
 
@@ -17,8 +17,10 @@ else ifeq ($(STACK),current)
   OTHER := estimator
   EXTRAS := dev,jax
   OLDEST := 3.11
-  VERSIONS := 3.11 or later
-  PYTHON ?= $(call find_python,11,99)
+  VERSIONS := 3.11 to 3.14
+  PYTHON ?= $(call find_python,11,14)
+  # TensorFlow's wheel for Python 3.14 needs another h5py than the others, and uv reads only one.
+  UNPINNED := --no-emit-package h5py
 else
   $(error STACK is estimator or current, not $(STACK))
 endif
@@ -56,7 +58,7 @@ docs: setup
 # Keeps the pins that are there. ARGS=--upgrade moves them.
 constraints:
 	$(BIN)/uv pip compile --quiet --universal --python-version $(OLDEST) --no-header --no-annotate \
-		--extra $(EXTRAS) setup.cfg --output-file constraints/$(STACK).txt $(ARGS) > /dev/null
+		$(UNPINNED) --extra $(EXTRAS) setup.cfg --output-file constraints/$(STACK).txt $(ARGS) > /dev/null
 	$(BIN)/python -m constraints.vm $(ARGS)
 
 benchmark: setup .venv/timm/ready

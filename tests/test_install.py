@@ -5,12 +5,15 @@ import configparser
 import importlib.metadata
 import json
 import os
-import re
+import shlex
 import shutil
 import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from tests.conftest import ROOT, tputrain
 from tpu_utils.installation import PACKAGES
@@ -20,11 +23,35 @@ pytestmark = pytest.mark.any_stack
 SETUP = configparser.ConfigParser(interpolation=None)
 SETUP.read(ROOT / "setup.cfg", encoding="utf-8")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")
-PYTHONS = ("3.10", "3.13")  # The oldest and the newest that the Makefile looks for.
+PYTHONS = {"oldest": "3.10", "newest": "3.14"}
+# A command that takes the network from what follows it. An install itself needs an index.
+SANDBOX = shlex.split(os.environ.get("TPUTRAIN_TEST_SANDBOX", ""))
 
 
 def call(*words, **options):
     return subprocess.run(words, check=True, stdout=subprocess.PIPE, **options).stdout
+
+
+def requirements(*extras):
+    """tputrain's own, and those of these extras."""
+    lists = [SETUP["options"]["install_requires"]]
+    lists += [SETUP["options.extras_require"][extra] for extra in extras]
+    return [Requirement(line) for lines in lists for line in lines.strip().splitlines()]
+
+
+def modules_of(distribution):
+    try:
+        files = importlib.metadata.files(distribution)
+    except importlib.metadata.PackageNotFoundError:  # An extra that this stack lacks, such as JAX.
+        return {distribution.replace("-", "_")}
+    return {".".join(file.with_suffix("").parts).removesuffix(".__init__") for file in files}
+
+
+def python_on_path(version):
+    python = shutil.which(f"python{version}")
+    if not python or subprocess.run([python, "-V"], capture_output=True).returncode:
+        pytest.skip(f"needs python{version} on the PATH")
+    return python
 
 
 def package_files(root):
@@ -91,15 +118,9 @@ def test_the_list_of_packages_agrees_with_setup_and_the_tree():
 
 
 def test_every_import_is_declared():
-    extras = SETUP["options.extras_require"]
-    lines = [
-        SETUP["options"]["install_requires"],
-        *map(extras.get, ("s3", "heic", "jax", "serve", "onnx")),
-    ]
     provided = {"main", "__future__", *PACKAGES, *sys.stdlib_module_names}
-    for name in set(re.findall(r"^[\w-]+", "\n".join(lines), re.MULTILINE)):
-        for file in importlib.metadata.files(name):
-            provided.add(".".join(file.with_suffix("").parts).removesuffix(".__init__"))
+    for requirement in requirements("s3", "heic", "jax", "serve", "onnx"):
+        provided |= modules_of(requirement.name)
 
     imported = set()
     for path in package_files(ROOT):
@@ -117,17 +138,43 @@ def test_every_import_is_declared():
     }
 
 
+@pytest.mark.parametrize("name", ["tensorflow", "keras", "numpy", "jax"])
+def test_no_install_takes_a_later_minor_version_than_the_tested_ones(name):
+    (allowed,) = [each.specifier for each in requirements("jax") if each.name == name]
+    lines = (ROOT / "constraints/current.txt").read_text(encoding="utf-8").splitlines()
+    pins = [line.split()[0].split("==") for line in lines]
+    newest = max(Version(version) for package, version in pins if package == name)
+    assert newest in allowed
+    assert f"{newest.major}.{newest.minor + 1}" not in allowed
+
+
+def test_only_the_tested_range_of_pythons_is_allowed():
+    allowed = SpecifierSet(SETUP["options"]["python_requires"])
+    versions = list(allowed.filter(f"3.{minor}" for minor in range(100)))
+    assert (versions[0], versions[-1]) == (PYTHONS["oldest"], PYTHONS["newest"])
+    # Or CI would skip the unpinned install.
+    assert f"python={PYTHONS['newest']} " in (ROOT / ".ci/run").read_text(encoding="utf-8")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("version", PYTHONS)
-def test_the_demo_runs_after_an_unpinned_install(source, tmp_path, version):
+@pytest.mark.parametrize("age", PYTHONS)
+def test_an_unpinned_install_trains(source, tmp_path, age):
     """Downloads the newest versions that this Python takes, as a user's `pip install .` does."""
-    python, venv = shutil.which(f"python{version}"), tmp_path / "venv"
-    if not python or subprocess.run([python, "-V"], capture_output=True).returncode:
-        pytest.skip(f"needs python{version} on the PATH")
-    call(python, "-m", "venv", venv)
-    call(venv / "bin/pip", "install", "--quiet", "--no-compile", source, timeout=1200)
+    has_jax = age == "newest"  # JAX needs Python 3.11.
+    venv = tmp_path / "venv"
+    call(python_on_path(PYTHONS[age]), "-m", "venv", venv)
+    package = f"{source}[jax]" if has_jax else source
+    call(venv / "bin/pip", "install", "--quiet", "--no-compile", package, timeout=1200)
     call(venv / "bin/pip", "check")
     shutil.rmtree(source)
-    demo = call(venv / "bin/tputrain", "demo", "--work_dir=demo", "--json", cwd=tmp_path)
-    assert_the_demo_learnt(json.loads(demo))
+
+    def run(*words):
+        return json.loads(call(*SANDBOX, venv / "bin/tputrain", *words, "--json", cwd=tmp_path))
+
+    assert_the_demo_learnt(run("demo", "--work_dir=demo"))
+    if has_jax:
+        data = shutil.copytree(ROOT / "tests/released/format-1/data", tmp_path / "data")
+        flags = ["--engine=jax", "--model_name=toy", "--epochs=1"]
+        result = run("train", f"--data_dir={data}", "--model_dir=run", *flags)
+        assert result["engine"] == "jax" and result["step"] > 0
     shutil.rmtree(venv)  # Gigabytes, which pytest would keep.

@@ -27,7 +27,10 @@ _METADATA = ("tensorflow-metadata==1.17.3",)
 
 STACKS = {
     # Ubuntu 22.04's Python 3.10 is too old for JAX and for Keras. 3.12 is Ubuntu 24.04's.
-    "jax": Stack("3.12", "tensorflow-cpu==2.22.0", ("jax==0.10.2",), "libtpu==0.0.42.1"),
+    # The Colab and Kaggle notebook installs this too, and converts photos, so it needs pillow-heif.
+    "jax": Stack(
+        "3.12", "tensorflow-cpu==2.22.0", ("jax==0.10.2", "pillow-heif"), "libtpu==0.0.42.1"
+    ),
     "tensorflow-tpu": Stack("3.10", "tensorflow-tpu==2.19.1", _METADATA, "libtpu==0.0.10"),
     **{
         f"tpu-vm-tf-{version.rpartition('.')[0]}": Stack(
