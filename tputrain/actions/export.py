@@ -29,7 +29,9 @@ def run(request: Export) -> Exported:
 
     from tputrain.serving import export
 
-    destination = export.Destination(export_dir, request.export_format, engine, **wanted)
+    destination = export.Destination(
+        export_dir, request.export_format, engine, max_loss=request.max_loss, **wanted
+    )
     folder = Run(request.model_dir) if request.model_dir else None
     with _with_shards(user, folder) as changes:
         if folder:
@@ -46,6 +48,10 @@ def _check(request: Export) -> None:
     if request.quantize and request.export_format not in QUANTIZABLE:
         formats = " or ".join(f"--export_format={name}" for name in QUANTIZABLE)
         raise UserError(f"The {request.export_format} format is not quantised. Add {formats}.")
+    if not 0 <= request.max_loss <= 100:
+        raise UserError(f"--max_loss={request.max_loss:g} must be from 0 to 100 points, such as 2.")
+    if not request.quantize:
+        warn_unused(request, "max_loss")
     if request.unknown_rate is not None and not 0 < request.unknown_rate < 1:
         raise UserError(
             f"--unknown_rate={request.unknown_rate:g} must be between 0 and 1: it is the share of "

@@ -155,7 +155,7 @@ def _export(
             twin, files = export, {name: writer.quantize(served, content, images)}
             export = _opened(storage.join(scratch, wanted.quantize), description, files)
             check.verify(export)
-            found = quantizing.compare(config, twin, export, samples)
+            found = quantizing.compare(config, twin, export, samples, images, wanted.max_loss)
             figures["quantization"] = {"type": wanted.quantize, **found}
         path = versions.publish(export.folder, destination.folder)
     return {"export_path": path, "export_format": file_format, **origin, **figures}

@@ -27,30 +27,39 @@ Figures = dict[str, Any]
 
 
 def calibrate(config: Config, logits: np.ndarray, labels: np.ndarray) -> tuple[float, Figures]:
+    """The temperature is 1 unless cross-validation shows that a fitted one is no worse."""
     hot = losses.multi_hot(labels, logits.shape[1]).numpy()
-    if (temperature := _temperature(config, logits, hot)) is None:
+    ece_before = _ece(config, logits, labels)
+    unchanged = {"temperature": 1.0, "ece_before": ece_before, "ece_cross_validated": ece_before}
+    temperature = _temperature(config, logits, hot)
+    if temperature is None:
         _log.warning(
             "The model makes no mistake on these %s images, so they cannot say how sure it should "
             "be, and the temperature stays 1. Calibrate on more images, or harder ones.",
             f"{len(logits):,}",
         )
+        return 1.0, unchanged
     held_out = _cross_validated(
         len(logits),
         lambda fit, rest: logits[rest] / (_temperature(config, logits[fit], hot[fit]) or 1.0),
     )
-    return temperature or 1.0, {
-        "temperature": temperature or 1.0,
-        "ece_before": _ece(config, logits, labels),
-        "ece_cross_validated": _ece(config, held_out, labels),
-    }
+    ece = _ece(config, held_out, labels)
+    has_higher_loss = _mean_loss(config, held_out, hot) > _mean_loss(config, logits, hot)
+    if has_higher_loss or ece is None or ece_before is None or ece > ece_before:
+        _log.info("A fitted temperature is worse in cross-validation, so the temperature stays 1.")
+        return 1.0, unchanged
+    return temperature, unchanged | {"temperature": temperature, "ece_cross_validated": ece}
+
+
+def _mean_loss(config: Config, logits: np.ndarray, hot: np.ndarray) -> float:
+    return float(np.mean(losses.per_example(config, logits, hot, 0.0), dtype=np.float64))
 
 
 def _temperature(config: Config, logits: np.ndarray, hot: np.ndarray) -> float | None:
     """That of the least loss, or None if the loss falls for ever as the model gets surer."""
 
     def loss(log_temperature: float) -> float:
-        scaled = logits / np.float32(np.exp(log_temperature))
-        return float(np.mean(losses.per_example(config, scaled, hot, 0.0), dtype=np.float64))
+        return _mean_loss(config, logits / np.float32(np.exp(log_temperature)), hot)
 
     bounds = np.log(_TEMPERATURES)
     best = scipy.optimize.minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-3})
@@ -74,10 +83,16 @@ def choose_thresholds(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np
         len(hot), lambda fit, rest: probabilities[rest] >= _thresholds(probabilities[fit], hot[fit])
     )
     thresholds = _thresholds(probabilities, hot)
+    f1_before, f1 = _macro_f1(probabilities > _USUAL_THRESHOLD, hot), _macro_f1(held_out, hot)
+    if f1 is not None and f1_before is not None and f1 < f1_before:
+        _log.info(
+            "Fitted thresholds are worse in cross-validation, so all stay %g.", _USUAL_THRESHOLD
+        )
+        thresholds, f1 = np.full_like(thresholds, _USUAL_THRESHOLD), f1_before
     return thresholds, {
         "thresholds": thresholds.tolist(),
-        "macro_f1_before": _macro_f1(probabilities > _USUAL_THRESHOLD, hot),
-        "macro_f1_cross_validated": _macro_f1(held_out, hot),
+        "macro_f1_before": f1_before,
+        "macro_f1_cross_validated": f1,
     }
 
 

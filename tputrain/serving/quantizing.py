@@ -1,4 +1,4 @@
-"""Compares a quantised export with its float32 twin: accuracy, size and latency."""
+"""Compares a quantised export with its float32 version: accuracy, size and latency."""
 
 from __future__ import annotations
 
@@ -9,49 +9,79 @@ import time
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from hparams import Config
 from hparams.errors import UserError
 from tputrain.serving import answers, scoring, versions
+from tputrain.serving.quantization_loss import PairedAnswers
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.samples import Samples
-from training.outputs import EMBED
+from training.examples import BATCH_SIZE
 
 _log = logging.getLogger(__name__)
 _TIMED_CALLS = 9
-_TOLERATED_LOSS = 0.01
-_WATCHED = {"acc_top1": "top-1", "global_ap": "global AP"}
-_REPORTED = (*_WATCHED, "mean_ap")  # Those that were not fitted on the same images.
+_REPORTED = ("acc_top1", "global_ap", "mean_ap")  # Those that were not fitted on the same images.
 
 
 def compare(
-    config: Config, float32: Runtime, quantized: Runtime, samples: Samples | None
+    config: Config,
+    float32: Runtime,
+    quantized: Runtime,
+    samples: Samples | None,
+    calibration_images: np.ndarray | None,
+    max_loss: float,
 ) -> dict[str, Any]:
-    pair = {"float32": float32, "quantized": quantized}
-    found: dict[str, Any] = {name: _cost(config, runtime) for name, runtime in pair.items()}
+    """The figures of both files. Raises GateFailed if the quantised one clearly loses more than
+    `max_loss` points."""
+    runtimes = {"float32": float32, "quantized": quantized}
+    found: dict[str, Any] = {name: _cost(config, runtime) for name, runtime in runtimes.items()}
+    paired = PairedAnswers(config)
+    if samples and _has_evaluation_split(samples):
+        scores = _score(config, runtimes, samples, paired)
+        for name in scores:
+            found[name] |= scores[name]
+        found["split"] = samples.split.name
+    elif calibration_images is not None:
+        for start in range(0, len(calibration_images), BATCH_SIZE):
+            images = calibration_images[start : start + BATCH_SIZE]
+            paired.add(float32.run(images), quantized.run(images), labels=None)
+        found["split"] = config.train.split or "train"
+    else:
+        # Only float16 comes here, and the self-check has held it to the float32 model.
+        _log.info("The quantised model is not scored, since there are no images to score.")
+        return found
+    paired.check(max_loss)
+    found["num_examples"] = paired.num_examples
+    found["cosine_similarity" if answers.is_backbone(config) else "agreement"] = paired.agreement
+    return found
+
+
+def _has_evaluation_split(samples: Samples) -> bool:
     try:
-        split = samples and samples.split
+        return samples.split is not None
     except UserError as error:
-        _log.warning("The quantised model is not scored. %s", error)
-        return found
-    if not samples or not split:
-        _log.warning("The quantised model is not scored, since there is no --data_dir.")
-        return found
-    is_backbone, agreement = answers.is_backbone(config), []
-    scored = pair if samples.is_labelled and not is_backbone else {}
-    tallies = {name: scoring.Tally(config, samples) for name in scored}
+        _log.warning("The quantised model is not scored against labels. %s", error)
+        return False
+
+
+def _score(
+    config: Config, runtimes: dict[str, Runtime], samples: Samples, paired: PairedAnswers
+) -> dict[str, dict[str, Any]]:
+    """Runs both files on the evaluation split. Returns their scores, if it has their labels."""
+    has_labels = samples.is_labelled and not answers.is_backbone(config)
+    tallies = {}
+    if has_labels:
+        tallies = {name: scoring.Tally(config, samples) for name in runtimes}
     for batch in samples.to_score("Scoring"):
-        outputs = {name: runtime.run(batch[0]["image"]) for name, runtime in pair.items()}
-        agreement += list(_agreement(*outputs.values()))
+        features, labels = batch
+        outputs = {name: runtime.run(features["image"]) for name, runtime in runtimes.items()}
+        paired.add(outputs["float32"], outputs["quantized"], labels if has_labels else None)
         for name, tally in tallies.items():
             tally.add(outputs[name], batch)
-    for name, tally in tallies.items():
-        found[name] |= {key: value for key, value in tally.scores().items() if key in _REPORTED}
-    _warn_of_loss(*found.values())
-    key = "cosine_similarity" if is_backbone else "agreement"
-    totals = {"split": split.name, "num_examples": split.num_examples}
-    return found | totals | {key: float(np.mean(agreement))}
+    return {
+        name: {key: value for key, value in tally.scores().items() if key in _REPORTED}
+        for name, tally in tallies.items()
+    }
 
 
 def _cost(config: Config, runtime: Runtime) -> dict[str, Any]:
@@ -63,20 +93,3 @@ def _cost(config: Config, runtime: Runtime) -> dict[str, Any]:
         seconds.append(time.perf_counter() - start)
     path = os.path.join(runtime.folder, versions.MODEL_FILES[runtime.file_format])
     return {"num_bytes": os.path.getsize(path), "latency_ms": 1000 * statistics.median(seconds)}
-
-
-def _agreement(one: answers.Outputs, other: answers.Outputs) -> np.ndarray:
-    if EMBED not in one:
-        return one["classes"] == other["classes"]
-    units = (tf.math.l2_normalize(each[EMBED], -1).numpy() for each in (one, other))
-    return np.einsum("nd,nd->n", *units)
-
-
-def _warn_of_loss(before: dict[str, Any], after: dict[str, Any]) -> None:
-    for key, name in _WATCHED.items():
-        if (loss := (before.get(key) or 0) - (after.get(key) or 0)) > _TOLERATED_LOSS + 1e-9:
-            _log.warning(
-                "Quantising costs %.1f points of %s. If that is too much, use --quantize=float16, "
-                "or leave the model in float32.",
-                *(100 * loss, name),
-            )

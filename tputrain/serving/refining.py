@@ -10,6 +10,7 @@ import numpy as np
 
 from hparams import Config
 from hparams.errors import Failure, UserError
+from tputrain.api.requests import Export
 from tputrain.serving import answers, fitting
 from tputrain.serving.answers import Head
 from tputrain.serving.samples import Samples
@@ -23,6 +24,7 @@ _FEWEST_IMAGES = 10
 @dataclasses.dataclass(frozen=True)
 class Refinements:
     quantize: str | None = None
+    max_loss: float = Export.max_loss
     calibrate: bool = False
     thresholds: bool = False
     unknown_rate: float | None = None

@@ -25,12 +25,15 @@ class Export(OnEngine, ReadsText, Augmentable, Exporting, OfCheckpoint):
     hparam_str: StrPath | None = flag(None, "Overrides, such as train.ema_decay=0.")
     image_size: int | None = flag(None, "In pixels; by default the run's evaluation size.", least=8)
     quantize: str | None = flag(None, "For onnx and tflite.", choices=("int8", "float16"))
+    max_loss: float = flag(
+        2.0, "Publish no quantised file that clearly loses more than this many points."
+    )
     calibrate: bool = flag(False, "Fit a temperature, so that probabilities match accuracy.")
     unknown_rate: float | None = flag(
         None, "Add `unknown`, which turns away this share of familiar images, such as 0.05."
     )
     thresholds: bool = flag(False, "For several labels: choose each class's threshold.")
-    data_dir: StrPath | None = flag(None, "Images for those four, if not the run's own.")
+    data_dir: StrPath | None = flag(None, "Images for quantising and calibration. Default: the run's data.")
     split: str | None = flag(
         None, "The split to fit and score on; by default validation, else test."
     )
