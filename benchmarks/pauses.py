@@ -60,7 +60,7 @@ def scoring(data_dir: str, scratch: str) -> turns.Turn:
     from training import engines
 
     plan, device, run = _trained(data_dir, scratch, 1, 0)
-    engine, prefix = engines.for_device(device, plan.source), run.checkpoint()
+    engine, prefix = engines.for_device(device, plan.source), run.checkpoint("last")
 
     def passes() -> None:
         for _ in range(_EXTRA_EVALUATIONS):

@@ -54,13 +54,8 @@ def resolve(choices: Choices, facts: Facts) -> Config:
             f"The weights of --init_from are {choices.pretrained['model.model_name']}'s, not "
             f"{name}'s. Leave out --model_name: the weights bring their own architecture."
         )
-    data = data_config(choices).data
-    of_data = {
-        "model.num_classes": len(facts.class_names),
-        "data.num_classes": len(facts.class_names),
-        "data.class_names": facts.class_names,
-        "data.multiclass": facts.multi_label or bool(data.multiclass),
-    }
+    asked = data_config(choices)
+    data, classes = asked.data, of_data(facts, asked)
     brought = dict(choices.pretrained)
     if data.named_family:  # The recipe and the user come after the weights.
         brought.pop("data.preprocessing", None)
@@ -69,12 +64,22 @@ def resolve(choices: Choices, facts: Facts) -> Config:
         architectures.defaults(name),
         brought,
         recipes.data_set(data.ds_name),
-        of_data,
+        classes,
     )
     config = overrides.apply(base, _fixed_keys(choices))
     derived = auto.recipe(config, facts, choices.user) if is_auto else {}
-    config = overrides.apply(config, derived, choices.user, of_data)
+    config = overrides.apply(config, derived, choices.user, classes)
     return validate.checked(with_peak_rate(config, choices), facts, choices.user)
+
+
+def of_data(facts: Facts, config: Config) -> Overrides:
+    """The keys that follow the data's classes."""
+    return {
+        "model.num_classes": len(facts.class_names),
+        "data.num_classes": len(facts.class_names),
+        "data.class_names": facts.class_names,
+        "data.multiclass": facts.multi_label or bool(config.data.multiclass),
+    }
 
 
 def with_peak_rate(config: Config, choices: Choices) -> Config:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Callable, Mapping
 
@@ -15,7 +14,6 @@ from tpu_utils.lazy import tf
 STEP = "global_step"
 AVERAGE = "/ExponentialMovingAverage"
 
-_log = logging.getLogger(__name__)
 _FILE = re.compile(r"model\.ckpt-(\d+)\..+")
 
 
@@ -90,15 +88,6 @@ def damage(prefix: str) -> str | None:
         raise  # The fault is the way to the file, not the file.
     except (errors.OpError, IndexError, RuntimeError, ValueError) as error:
         return " ".join(str(getattr(error, "message", error)).split())[:200]
-    return None
-
-
-def newest_whole(folder: str) -> str | None:
-    for step in reversed(steps(folder)):
-        fault = damage(prefix(folder, step))
-        if fault is None:
-            return prefix(folder, step)
-        _log.warning("Passing over the damaged checkpoint %s: %s", prefix(folder, step), fault)
     return None
 
 

@@ -1,7 +1,8 @@
-"""A run's best checkpoints: one for each way in which it has been scored.
+"""A run's best checkpoints on validation: one for each way in which it has been scored.
 
 Scores compare only if they have the same `basis`: the same examples, view, weights and metric.
-`bests.json` holds the winner of every basis, and `best.json` that of the latest.
+`bests.json` holds the winner of every basis. `best.json` holds that of the latest, which is the
+run's model; without that file, the last checkpoint is.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from hparams import Config
 from hparams.config import DataConfig
 from input_pipeline.source import Source
 from input_pipeline.sources import digests
+from input_pipeline.split_names import split_named
 from tpu_utils import checkpoints, storage
 from training import result_files
 
@@ -36,14 +38,28 @@ def basis(config: Config, source: Source) -> str:
         (
             bool(config.train.ema_decay),
             config.train.loss_type,
-            config.eval.best_metric or "acc_top1",
+            config.eval.best_metric,
         ),
     )
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
+def chooses_model(split_name: str) -> bool:
+    """Only a validation split does. A test split that chose would no longer test."""
+    return split_name == "minival" or split_named(split_name) == "validation"
+
+
+def best_metric(config: Config, scores: Scores) -> str:
+    if config.eval.best_metric:
+        return config.eval.best_metric
+    if not config.data.multiclass:
+        return "acc_top1"
+    return "global_ap" if scores["mean_ap"] is None else "mean_ap"
+
+
 def merit(scores: Scores, metric: str) -> float:
-    """Higher is better, by any metric."""
+    """Higher is better, by any metric. Images that the model was trained on have no say."""
+    scores = scores.get("without_seen") or scores
     if scores[metric] is None:
         return -math.inf
     return -scores[metric] if metric == "loss" else scores[metric]
@@ -58,8 +74,15 @@ class Archive:
     def best(self) -> Scores | None:
         return result_files.read(self._best_path)
 
-    def has_changed_basis(self) -> bool:
-        return len(result_files.read(self._all_path) or []) > 1
+    def chosen(self) -> Scores | None:
+        """The scores of the run's model, if validation chose it."""
+        best = self.best()
+        return best if best and chooses_model(best["split"]) else None
+
+    def withdraw_choice(self) -> None:
+        """For a run that trains on without validation, which then has no say. The checkpoints
+        stay, and compete again if it is evaluated again."""
+        storage.remove(self._best_path)
 
     def to_score_again(self, basis: str) -> list[str]:
         """Where the basis is new, the earlier winners, which must compete on it too."""

@@ -59,6 +59,8 @@ def _training(plan: Plan) -> dict[str, str]:
 def summary(scores: Scores) -> str:
     what = f"{scores['num_examples']:,} images, {scores['weights']} weights"
     what += ", with test-time augmentation" * bool(scores.get("tta"))
+    if scores.get("chose_model"):
+        what += "; this split chose the model"
     lines = [f"Step {scores['step']}, {scores['split']} ({what}): {figures(scores)}"]
     if unseen := scores["without_seen"]:
         lines.append(f"Without the {scores['num_seen']:,} that it trained on: {figures(unseen)}")

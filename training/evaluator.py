@@ -63,7 +63,15 @@ class Evaluator:
             diagnosis.warn(self._run, self.config, self.source, prefix, scores)
         return scores
 
+    @property
+    def chooses_model(self) -> bool:
+        assert self.source.eval is not None
+        return archive.chooses_model(self.source.eval.name)
+
     def score_and_archive(self, prefix: str) -> Scores:
+        """On a validation split, the checkpoint also competes to be the run's model."""
+        if not self.chooses_model:
+            return self.score(prefix)
         found = {}
         for earlier in self._run.archive.to_score_again(self.basis):
             _log.info("Scoring %s again, since its old score does not compare.", earlier)
@@ -71,7 +79,8 @@ class Evaluator:
         found[prefix] = self.score(prefix)
         if self._device.is_chief:
             for each, scores in found.items():
-                metric = self.config.eval.best_metric or "acc_top1"
+                metric = archive.best_metric(self.config, scores)
+                scores = scores | {"images_id": self.leakage.images_id}
                 self._run.archive.offer(each, scores, self.basis, metric)
         return found[prefix]
 

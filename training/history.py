@@ -61,6 +61,12 @@ class History:
                 )
         return History((*self.changes, change))
 
+    def differs_from(self, images: Digests | None) -> bool:
+        """Whether these are known not to be the images of the latest training."""
+        if not (images and self.changes and self.changes[-1].kind == images.kind):
+            return False
+        return not np.array_equal(np.unique(images.values), self._latest())
+
     def matches(self, images: Digests) -> np.ndarray:
         """Whether each image is known to have been in the training data."""
         return np.isin(images.values, np.concatenate([_NOTHING, *(c.added for c in self.changes)]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 
 from hparams import Config, overrides, validate
+from hparams.errors import UserError
 from hparams.overrides import Overrides
 from input_pipeline import sources
 from input_pipeline.source import Source
@@ -12,6 +13,8 @@ from training import resuming
 from training.runs import Run, Saved
 
 _log = logging.getLogger(__name__)
+# An export that has no range of its own takes these for 16-bit files and for floats.
+_RANGES_OF_LONE_FILES = [(0.0, 65535.0), (0.0, 1.0)]
 
 
 def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
@@ -34,11 +37,14 @@ def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
 
 def open_for_scoring(config: Config, download: bool = True) -> Source:
     source = sources.open_source(config, train=False, download=download)
-    ours, theirs = source.pixel_range, config.data.pixel_range
-    if ours and theirs and ours != theirs:
-        _log.warning(
-            "%s was converted with --pixel_range=%g,%g, and the run's data with %g,%g. Convert it "
-            "again with the run's, or the model sees these images brighter or darker.",
-            *(source.folder, *ours, *theirs),
-        )
-    return source
+    ours, theirs = config.data.pixel_range, source.pixel_range
+    if theirs is None or theirs in ([ours] if ours else _RANGES_OF_LONE_FILES):
+        return source
+    needed = "{:.10g},{:.10g}".format(*(ours or _RANGES_OF_LONE_FILES[0]))
+    stated = "{:.10g},{:.10g}".format(*theirs)
+    raise UserError(
+        f"{source.folder} was converted with --pixel_range={stated}, and the model is served with "
+        f"{needed}, so it would see these images brighter or darker. Convert them with "
+        f"--pixel_range={needed}, or give both `eval` and `export` "
+        f"--hparam_str='data.pixel_range={stated.replace(',', '|')}'."
+    )

@@ -29,13 +29,14 @@ _PREPROCESSING_KEYS = (
 )
 
 
-def run_at(location: str) -> tuple[Run, str] | None:
-    """The run of ours that `location` names, if it does, and which of its checkpoints."""
+def run_at(location: str) -> tuple[Run, str | None] | None:
+    """The run of ours that `location` names, if it does, and which of its checkpoints.
+    None stands for the run's model."""
     match = re.fullmatch(r"(.*?)(/archive)?(?:/model\.ckpt-(\d+))?", location)
     assert match
     if location.startswith("hf://") or not _is_run(match[1]):
         return None
-    return Run(match[1]), match[3] or ("best" if match[2] else "last")
+    return Run(match[1]), match[3] or ("best" if match[2] else None)
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:

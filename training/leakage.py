@@ -1,4 +1,4 @@
-"""Finds the evaluation images that a checkpoint was trained on, and warns of them."""
+"""How evaluation images may flatter a checkpoint: it was trained on them, or chosen on them."""
 
 from __future__ import annotations
 
@@ -6,12 +6,31 @@ import dataclasses
 import functools
 import logging
 
+import numpy as np
+
 from input_pipeline.source import Source, Split
-from input_pipeline.sources import digests
-from training import history
+from input_pipeline.sources import digests, identity
+from training import archive, history
 from training.runs import Run
 
 _log = logging.getLogger(__name__)
+
+
+def images_id(source: Source, images: digests.Digests | None) -> str:
+    """Of the evaluation images, whatever their labels. `images` are their digests, if known."""
+    assert source.eval is not None
+    if images is None:
+        return identity.data_set_id(source, source.eval)
+    return identity.short_hash([np.sort(images.values).tobytes()])
+
+
+def choice_among_several(run: Run, step: int) -> dict | None:
+    """The archive's record, if this step won against other checkpoints. A probe has no rival."""
+    best = run.archive.best()
+    if best is None or best["step"] != step:
+        return None
+    evaluated = [row["step"] for row in run.read_metrics()["evaluations"]]
+    return None if evaluated == [step] else best
 
 
 class Leakage:
@@ -23,6 +42,20 @@ class Leakage:
     def _images(self) -> digests.Digests | None:
         assert self._source.eval is not None
         return digests.of_split(self._source, self._source.eval)
+
+    @functools.cached_property
+    def images_id(self) -> str:
+        return images_id(self._source, self._images)
+
+    def selection(self, step: int) -> dict[str, bool]:
+        """What a checkpoint's scores say if these images chose it from among others."""
+        chosen = choice_among_several(self._run, step)
+        if chosen is None:
+            return {}
+        if chosen.get("images_id") == self.images_id:
+            return {"chose_model": True}
+        own_basis = archive.basis(self._run.read().config, self._source)
+        return {"chose_model": True} if chosen.get("basis") == own_basis else {}
 
     def marked_split(self, step: int) -> tuple[Split, bool]:
         """The evaluation split with its `seen`, and whether that could be known."""

@@ -2,12 +2,30 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 from dataclasses import dataclass
 
 from hparams import Config
 from input_pipeline.source import Source
+from input_pipeline.sources import identity
 from models.pretrained import Pretrained
 from training import stages
+
+
+class Work(enum.Enum):
+    """What a command does in its --model_dir."""
+
+    TRAIN = enum.auto()  # From the start, or from the last checkpoint.
+    REPLACE_PROBE = enum.auto()
+    NOTHING = enum.auto()  # The run is what the command would give. It is only scored.
+
+
+def weights_id(weights: Pretrained) -> str:
+    """Equal for the same weights, wherever they were read from."""
+    names = sorted(weights.weights)
+    arrays = (weights.weights[name].tobytes() for name in names)
+    return identity.short_hash([repr((names, weights.class_names)).encode(), *arrays])
 
 
 @dataclass(frozen=True)
@@ -16,6 +34,16 @@ class Plan:
     source: Source
     recipe: str
     weights: Pretrained | None = None
+    work: Work = Work.TRAIN
+
+    @functools.cached_property
+    def data_set_id(self) -> str:
+        assert self.source.train is not None
+        return identity.data_set_id(self.source, self.source.train)
+
+    @functools.cached_property
+    def weights_id(self) -> str | None:
+        return weights_id(self.weights) if self.weights else None
 
     @property
     def num_images(self) -> int:

@@ -3,41 +3,39 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 
 import numpy as np
 
-from hparams import resolve, validate
+from hparams import Config, architectures, overrides, resolve, validate
+from hparams.config import PROBE_STEP
+from hparams.errors import UserError
 from hparams.facts import Facts
+from hparams.overrides import Overrides
 from hparams.resolve import Choices
-from input_pipeline import sources
+from input_pipeline import manifest, sources
 from input_pipeline.source import Source
 from models.pretrained import Pretrained
-from tpu_utils import access
+from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import dry_checks, initial, resuming
-from training.plan import Plan
-from training.runs import Run
+from training import dry_checks, finished, initial, resuming
+from training.plan import Plan, Work, weights_id
+from training.runs import Run, Saved
+
+_log = logging.getLogger(__name__)
 
 
 def make(choices: Choices, device: Device, run: Run | None = None, download: bool = True) -> Plan:
     """The plan of a new run, or of `run` if that has begun."""
     if run:
         access.probe(run.folder, write=False)
+    if run and run.holds_probe():
+        return _probe_again(choices, device, run, download)
     if run and run.has_trained():
-        saved = resuming.resumed(run, choices)
-        source = sources.open_source(saved.config, download=download)
-        config = validate.checked(saved.config, _facts(source, device), choices.user)
-        return Plan(config, source, saved.recipe)
+        return _resumed(choices, device, run, download)
     if run and run.exists():
         run.read()  # Refuses another program's config.yaml.
-    data_config = resolve.data_config(choices)
-    source = sources.open_source(data_config, download=download)
-    weights = None
-    if location := data_config.train.ft_init_ckpt:
-        weights = initial.load(location, data_config.train.ft_init_ema)
-        choices = dataclasses.replace(choices, pretrained=weights.overrides)
-    config = resolve.resolve(choices, _facts(source, device, weights))
-    return Plan(config, source, choices.recipe, weights)
+    return _new(choices, device, download)
 
 
 def check_without_data(choices: Choices, run: Run) -> None:
@@ -46,6 +44,110 @@ def check_without_data(choices: Choices, run: Run) -> None:
     if train.ft_init_ckpt and not run.has_trained():
         with dry_checks.without_warnings():
             initial.load(train.ft_init_ckpt, train.ft_init_ema)
+
+
+def _new(choices: Choices, device: Device, download: bool) -> Plan:
+    data_config = resolve.data_config(choices)
+    source = sources.open_source(data_config, download=download)
+    weights = _starting_weights(data_config)
+    if weights:
+        choices = dataclasses.replace(choices, pretrained=weights.overrides)
+    config = resolve.resolve(choices, _facts(source, device, weights))
+    return Plan(config, source, choices.recipe, weights)
+
+
+def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
+    saved, config = run.read(), resuming.resumed(run, choices).config
+    source = sources.open_source(config, download=download)
+    config = validate.checked(config, _facts(source, device), choices.user)
+    plan = Plan(config, source, saved.recipe)
+    step = checkpoints.step_of(run.checkpoint("last"))
+    if step < plan.last_step and finished.may_train_further(saved, config, step):
+        _log_changes(saved.config, config, choices)
+        return plan
+    plan = dataclasses.replace(plan, weights=_weights_to_compare(choices, saved))
+    differences = finished.differences(run, saved, plan, step)
+    if step < plan.last_step and not differences:
+        differences = ["the number of training images"]
+    if differences:
+        raise finished.FinishedRun(run, step, differences)
+    return dataclasses.replace(plan, work=Work.NOTHING)
+
+
+def _probe_again(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
+    """Settings that the command leaves out keep their stored values, unless it has new weights,
+    whose architecture and preprocessing may be others."""
+    saved, config = run.read(), resuming.resumed(run, choices).config
+    weights = _weights_to_compare(choices, saved)
+    is_same_weights = weights is not None and weights_id(weights) == saved.weights_id
+    if resuming.names_other_weights(choices, saved) and not is_same_weights:
+        user = {"data.data_dir": saved.config.data.data_dir, **choices.user}
+        plan = _new(dataclasses.replace(choices, user=user), device, download)
+        _log.info("Fitting the probe again, with other weights.")
+        return dataclasses.replace(plan, work=Work.REPLACE_PROBE)
+
+    config = _without_stored_classes(config, choices.user)
+    source = sources.open_source(config, download=download)
+    facts = _facts(source, device)
+    config = validate.checked(_with_classes(config, facts, choices.user), facts, choices.user)
+    plan = Plan(config, source, saved.recipe, weights)
+    differences = finished.differences(run, saved, plan, PROBE_STEP)
+    if differences:
+        _log.info("Fitting the probe again, since these have changed: %s.", "; ".join(differences))
+    elif saved.data_set_id_at(PROBE_STEP) is None:
+        _log.info("Fitting the probe again, since it has no record of its labels.")
+    elif architectures.model_file(config.model.model_name):
+        _log.info("Fitting the probe again, since the model's file may bring other weights.")
+    else:
+        return dataclasses.replace(plan, work=Work.NOTHING)
+    weights = weights or _starting_weights(config)
+    return dataclasses.replace(plan, weights=weights, work=Work.REPLACE_PROBE)
+
+
+def _starting_weights(config: Config) -> Pretrained | None:
+    if not config.train.ft_init_ckpt:
+        return None
+    return initial.load(config.train.ft_init_ckpt, config.train.ft_init_ema)
+
+
+def _weights_to_compare(choices: Choices, saved: Saved) -> Pretrained | None:
+    """Those that the command names, to tell whether the run started from them."""
+    location = choices.user.get("train.ft_init_ckpt")
+    if not location:
+        return None
+    prefer_ema = choices.user.get("train.ft_init_ema", saved.config.train.ft_init_ema)
+    try:
+        return initial.load(location, prefer_ema)
+    except UserError:
+        if resuming.names_other_weights(choices, saved):
+            raise
+        return None  # A run outlives the weights that it started from.
+
+
+def _without_stored_classes(config: Config, user: Overrides) -> Config:
+    """A probe takes the data's classes anew, where the data names them."""
+    written = manifest.read(config.data.data_dir) if config.data.data_dir else None
+    numbers = [str(index) for index in range(config.model.num_classes)]
+    unset = []
+    if written and written.class_names != numbers:
+        unset += ["data.class_names", "data.num_classes"]
+    if not config.data.multiclass:  # True stays: it may have been chosen for single labels.
+        unset.append("data.multiclass")
+    return overrides.apply(config, {name: user.get(name) for name in unset})
+
+
+def _with_classes(config: Config, facts: Facts, user: Overrides) -> Config:
+    of_data = dict(resolve.of_data(facts, config))
+    if facts.multi_label and not config.data.multiclass and "train.loss_type" not in user:
+        of_data["train.loss_type"] = "custom"
+    return overrides.apply(config, of_data)
+
+
+def _log_changes(before: Config, after: Config, choices: Choices) -> None:
+    for name in sorted({*choices.user, "train.lr_base"} - {"train.max_steps"}):
+        old, new = overrides.get(before, name), overrides.get(after, name)
+        if old != new:
+            _log.info("Changing %s from %s to %s.", name, old, new)
 
 
 def _facts(source: Source, device: Device, weights: Pretrained | None = None) -> Facts:

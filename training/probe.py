@@ -17,18 +17,17 @@ from hparams.config import PROBE_STEP
 from hparams.errors import UserError
 from input_pipeline import preprocessing
 from input_pipeline.source import Split
+from input_pipeline.sources import digests
 from models.parts import CLASSIFIER_BIAS, CLASSIFIER_KERNEL
 from tpu_utils import checkpoints, progress
 from tpu_utils.claim import Claim
 from tpu_utils.runtime import Device
 from training import features, initial, known_classes, linear, losses
-from training.archive import merit
-from training.description import figures
 from training.device_settings import on_device
 from training.engine import Engine
 from training.metrics import Scores
 from training.plan import Plan
-from training.runs import Run, Saved
+from training.runs import Run
 
 _log = logging.getLogger(__name__)
 # The whole image is clearly better with this much more accuracy, and a loss that is lower by this
@@ -87,24 +86,13 @@ def scores(run: Run) -> Scores | None:
     """Those of the probe that the run began with, if it has any that compare with the latest."""
     if not run.read().config.train.probe:
         return None
-    if (best := run.archive.best()) and best["step"] == PROBE_STEP:
-        return best  # The archive scores it again after a resume on other data.
-    rows = run.read_metrics(up_to=PROBE_STEP)["evaluations"]
-    return rows[-1] if rows and not run.archive.has_changed_basis() else None
-
-
-def checkpoint_to_use(run: Run, last: Scores | None) -> str:
-    """`last`, unless tuning ended below the probe: then `best`, and it says so."""
-    baseline, best = scores(run), run.archive.best()
-    metric = run.read().config.eval.best_metric or "acc_top1"
-    if not (last and baseline and best) or merit(last, metric) >= merit(baseline, metric):
-        return "last"
-    _log.warning(
-        "Tuning ended below the probe, so the model to use is step %d%s, with %s. "
-        "`train --export_dir` exports it; give other commands --checkpoint=best.",
-        *(best["step"], " (the probe)" * (best["step"] == PROBE_STEP), figures(best)),
-    )
-    return "best"
+    chosen = run.archive.chosen()
+    if chosen and chosen["step"] == PROBE_STEP:
+        return chosen  # The archive scores it again after a resume on other data.
+    rows = run.read_metrics()["evaluations"]
+    if rows and rows[0]["step"] == PROBE_STEP and rows[0].get("basis") == rows[-1].get("basis"):
+        return rows[0]
+    return None
 
 
 def is_clearly_better(one: linear.Fit, other: linear.Fit) -> bool:
@@ -156,7 +144,8 @@ def _fitted(
             *(len(absent), plan.source.class_names[absent[0]]),
         )
     priors: list[linear.Classifier | None] = [None]
-    if plan.weights and (rows := known_classes.rows(config, plan.weights)):
+    rows = known_classes.rows(config, plan.weights) if plan.weights else {}
+    if rows and not _weights_know_images(plan):
         known = np.isin(np.arange(hot.shape[1]), list(rows))
         bias = start.get(CLASSIFIER_BIAS, np.float32(0))
         priors.insert(0, linear.Classifier(start[CLASSIFIER_KERNEL] * known, bias * known))
@@ -175,6 +164,15 @@ def _fitted(
             between_fits=advance,
         )
         return min((fit(prior=prior) for prior in priors), key=lambda each: each.loss)
+
+
+def _weights_know_images(plan: Plan) -> bool:
+    """Whether they are a run's that trained on most of these images. Its classifier would win any
+    cross-validation, and so keep the mistakes that corrected labels are meant to undo."""
+    past = initial.inherited_history(plan.config.train.ft_init_ckpt)
+    assert plan.source.train is not None
+    images = digests.of_split(plan.source, plan.source.train) if past.changes else None
+    return images is not None and past.matches(images).mean() > 0.5
 
 
 def _report(found: linear.Fit, split: Split, plan: Plan) -> None:
@@ -199,7 +197,7 @@ def _save(found: linear.Fit, start: dict[str, np.ndarray], plan: Plan, run: Run)
     head |= {name + checkpoints.AVERAGE: value for name, value in head.items()}
     head[checkpoints.STEP] = np.array(PROBE_STEP, np.int64)
     # The view comes first: a run that has no checkpoint past step 0 is planned anew.
-    run.write(Saved(plan.config, plan.recipe, plan.last_step))
+    run.write(dataclasses.replace(run.read(), config=plan.config))
     prefix = checkpoints.prefix(run.folder, PROBE_STEP)
     checkpoints.save(prefix, {name: head.get(name, value) for name, value in start.items()})
     run.publish(prefix, plan.config)

@@ -22,13 +22,6 @@ _FREE_MODEL_KEYS = (
 )
 # Keys that give a checkpoint's optimizer state and step their meaning.
 _FIXED_TRAIN_KEYS = ("train.optimizer", "train.batch_size", "train.varsexp", "train.probe")
-# What a probe was fitted with. Where nothing follows it, a change would go into no weight.
-_FIXED_PROBE_KEYS = (
-    *("train.class_weights", "train.loss_type", "train.seed", "train.probe_mb", "eval.isize"),
-    *("data.whole_image", "data.preprocessing", "data.crop_pct", "data.interpolation"),
-    "data.antialias",
-    "data.crop_mode",
-)
 
 
 def resumed(run: Run, choices: Choices) -> Saved:
@@ -42,28 +35,49 @@ def resumed(run: Run, choices: Choices) -> Saved:
     saved = run.read()
     if choices.recipe not in ("auto", saved.recipe):
         raise another_run(run, "--dataset_cfg", saved.recipe, choices.recipe)
-    began_from, is_probe = saved.config.train.ft_init_ckpt, saved.config.train.probe == "only"
-    if (asked := choices.user.get("train.ft_init_ckpt")) and not _is_same(asked, began_from):
-        if is_probe:
-            raise another_run(run, "--init_from", began_from, asked)
+    if run.holds_probe():  # It is fitted again if need be, so any of its settings may change.
+        config = overrides.apply(saved.config, choices.user)
+        if config.train.probe != "only":
+            raise another_run(run, "train.probe", "only", config.train.probe)
+        if _looks_like_tuning(choices):
+            raise UserError(
+                f"{run.folder} holds a probe, and this command would fine-tune. Give it a new "
+                "--model_dir, or add --dataset_cfg=probe to fit the probe again."
+            )
+        return dataclasses.replace(saved, config=resolve.with_peak_rate(config, choices))
+    if names_other_weights(choices, saved):
         _log.warning(
             "--init_from=%s has no effect: %s goes on from its own checkpoint. To start from those "
             "weights, give a new --model_dir.",
-            *(asked, run.folder),
+            choices.user["train.ft_init_ckpt"],
+            run.folder,
         )
     # A limit on the steps holds for the command that gives it, and a checkpoint wins over the
     # weights that the run began with.
+    began_from = saved.config.train.ft_init_ckpt
     user = {"train.max_steps": None, **choices.user, "train.ft_init_ckpt": began_from}
-    config = overridden(run, saved, user, _FIXED_TRAIN_KEYS + _FIXED_PROBE_KEYS * is_probe)
+    config = overridden(run, saved, user, _FIXED_TRAIN_KEYS)
     if bool(config.train.ema_decay) != bool(saved.config.train.ema_decay):
         before, after = saved.config.train.ema_decay, config.train.ema_decay
         raise another_run(run, "train.ema_decay", before, after)
-    config = resolve.with_peak_rate(config, choices)
-    for name in sorted({*choices.user, "train.lr_base"} - {"train.max_steps"}):
-        before, after = overrides.get(saved.config, name), overrides.get(config, name)
-        if before != after:
-            _log.info("Changing %s from %s to %s.", name, before, after)
-    return dataclasses.replace(saved, config=config)
+    return dataclasses.replace(saved, config=resolve.with_peak_rate(config, choices))
+
+
+def _looks_like_tuning(choices: Choices) -> bool:
+    if choices.recipe == "probe" or choices.user.get("train.probe") == "only":
+        return False
+    names_tuning = choices.user.keys() & {"train.ft_init_ckpt", "train.epochs"}
+    return bool(names_tuning) or choices.peak_rate is not None
+
+
+def names_other_weights(choices: Choices, saved: Saved) -> bool:
+    asked, stored = choices.user.get("train.ft_init_ckpt"), saved.config.train.ft_init_ckpt
+    if not asked:
+        return False
+    # A job's run has stored the address of their copy in its bucket, which has their name.
+    if stored and stored.startswith("gs://"):
+        return os.path.basename(asked) != os.path.basename(stored)
+    return asked != stored
 
 
 def overridden(run: Run, saved: Saved, user: Overrides, fixed: tuple[str, ...]) -> Config:
@@ -78,13 +92,6 @@ def overridden(run: Run, saved: Saved, user: Overrides, fixed: tuple[str, ...]) 
             raise another_run(run, name, before, value)
     classes = {"model.num_classes": saved.config.model.num_classes}
     return overrides.apply(saved.config, user, classes)
-
-
-def _is_same(weights: str, stored: str | None) -> bool:
-    """A job's run has stored the address of their copy in its bucket, which has their name."""
-    if stored and stored.startswith("gs://"):
-        return os.path.basename(weights) == os.path.basename(stored)
-    return weights == stored
 
 
 def another_run(run: Run, name: str, before: object, after: object) -> UserError:

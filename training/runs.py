@@ -1,9 +1,11 @@
-"""A run's folder: its config, its checkpoints, its metrics and its best checkpoint."""
+"""A run's folder: its config, its checkpoints, its metrics and the model that it chose."""
 
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,18 +14,44 @@ import yaml
 from hparams import Config, overrides
 from hparams.errors import UserError
 from tpu_utils import access, checkpoints, storage
-from training import result_files
+from training import history, result_files
 from training.archive import Archive
 from training.upgrade import FORMAT_VERSION, upgrade
+
+SHARDS = "shards"  # Holds a folder to each conversion of a folder of images.
+
+_log = logging.getLogger(__name__)
+_HERE = "./"  # Begins a stored path that lies in the run's folder, which may move.
+_PATH_KEYS = ("data.data_dir", "model.model_name")
 
 
 @dataclass(frozen=True)
 class Saved:
-    """The content of config.yaml."""
+    """The content of config.yaml. Runs from before format 5 have no ids."""
 
     config: Config
     recipe: str
     last_step: int
+    run_id: str | None = None
+    weights_id: str | None = None  # Of the weights that it started from.
+    # The id of each training split that it has had, by the step from which it trained on it.
+    data_set_ids: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    def data_set_id_at(self, step: int) -> str | None:
+        """Of the data that led to the checkpoint of this step."""
+        starts = [start for start in self.data_set_ids if start < step]
+        return self.data_set_ids[max(starts)] if starts else None
+
+    def with_data_set(self, step: int, data_set_id: str) -> Saved:
+        """Training goes on from `step` with this data."""
+        ids = {start: each for start, each in self.data_set_ids.items() if start < step}
+        if self.data_set_id_at(step) != data_set_id:
+            ids[step] = data_set_id
+        return dataclasses.replace(self, data_set_ids=ids)
+
+
+# The fields that config.yaml has beside the config's sections.
+_RECORD = [field.name for field in dataclasses.fields(Saved) if field.name != "config"]
 
 
 class Run:
@@ -49,20 +77,19 @@ class Run:
             values = upgrade(dict(yaml.safe_load(storage.read_bytes(path))))
             if values.pop("format_version") > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer tputrain. Upgrade to read it.")
-            recipe, last_step = values.pop("recipe"), values.pop("last_step")
+            record = {name: values.pop(name) for name in _RECORD}
         except (yaml.YAMLError, KeyError, TypeError, ValueError):
             raise UserError(
                 f"{path} is damaged, or is another program's. Choose a new --model_dir; "
                 "--init_from starts from another trainer's weights."
             ) from None
-        return Saved(overrides.apply(Config(), values), recipe, last_step)
+        return Saved(self._with_full_paths(overrides.apply(Config(), values)), **record)
 
     def write(self, saved: Saved) -> None:
         values = {
             "format_version": FORMAT_VERSION,
-            "recipe": saved.recipe,
-            "last_step": saved.last_step,
-            **dataclasses.asdict(saved.config),
+            **{name: getattr(saved, name) for name in _RECORD},
+            **dataclasses.asdict(self._with_relative_paths(saved.config)),
         }
         content = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, encoding="utf-8")
         if not self.exists() or storage.read_bytes(self._config_path) != content:
@@ -72,36 +99,41 @@ class Run:
         """False for a run that failed before its first checkpoint: it holds nothing to lose."""
         return any(checkpoints.steps(self.folder))
 
-    def checkpoint(self, which: str | int = "last") -> str:
-        """The prefix of the `last` or `best` checkpoint, or of a step's."""
-        if which == "last":
-            found = checkpoints.newest_whole(self.folder)
-            found = found or checkpoints.newest_whole(self.archive.folder)
-            if found is None:
-                raise UserError(
-                    f"{self.folder} has no whole checkpoint. Wait for training to write one, or "
-                    "train again in a new --model_dir."
-                )
-            return found
-        prefix = self.named_checkpoint(which)
-        if fault := checkpoints.damage(prefix):
-            raise UserError(f"{prefix} is damaged ({fault}). Choose another --checkpoint.")
-        return prefix
+    def holds_probe(self) -> bool:
+        """Whether it is a fitted probe, with no tuning to follow."""
+        return self.exists() and self.has_trained() and self.read().config.train.probe == "only"
 
-    def named_checkpoint(self, which: str | int) -> str:
-        """The prefix of the `best` checkpoint or of a step's, which may yet be damaged."""
-        step = self._best_step() if which == "best" else str(which).removeprefix("model.ckpt-")
-        kept = {
-            str(step): checkpoints.prefix(folder, step)
-            for folder in (self.archive.folder, self.folder)
-            for step in checkpoints.steps(folder)
-        }
-        if step not in kept:
+    def checkpoint(self, which: str | int | None = None) -> str:
+        """The prefix of the run's model, or of the `last` or `best` checkpoint, or of a step's.
+
+        The run's model is its best checkpoint on validation, or else its last.
+        """
+        step = self.named_step(which)
+        if step is not None:
+            return self._whole(step)
+        last = self._last()
+        if which != "last" and checkpoints.step_of(last) == 0:
+            raise UserError(
+                f"{self.folder} has no trained checkpoint yet. Wait for `tputrain train` to write "
+                "one, or run it again if it has stopped."
+            )
+        return last
+
+    def named_step(self, which: str | int | None) -> int | None:
+        """The step that `which` stands for, or None for the last. It reads no checkpoint."""
+        if which == "last":
+            return None
+        if which in (None, "best"):
+            # Runs from before format 5 may have a best that their test split chose.
+            best = self.archive.best() if which else self.archive.chosen()
+            return best["step"] if best else None
+        step, kept = str(which).removeprefix("model.ckpt-"), self._steps()
+        if step not in map(str, kept):
             raise UserError(
                 f"{self.folder} has no checkpoint {which!r}. --checkpoint takes last, best or one "
-                f"of the steps {', '.join(sorted(kept, key=int))}."
+                f"of the steps {', '.join(map(str, kept))}."
             )
-        return kept[step]
+        return int(step)
 
     def publish(self, prefix: str, config: Config) -> None:
         """Makes a checkpoint just written the newest, and drops those no longer wanted."""
@@ -126,11 +158,68 @@ class Run:
     def write_metrics(self, rows: dict[str, list[dict[str, Any]]]) -> None:
         storage.write_json(self._metrics_path, rows)
 
-    def _best_step(self) -> str:
-        best = self.archive.best()
-        if best is None:
-            raise UserError(
-                f"{self.folder} has no best checkpoint, since none has been evaluated. Use "
-                "--checkpoint=last, or run `tputrain eval --watch`."
+    def replace_with(self, other: Run) -> None:
+        """Becomes `other`, a run that has not been evaluated. A kill in between leaves a run that
+        has not trained, which the same command starts anew."""
+        storage.remove(self.archive.folder)
+        storage.remove(self._metrics_path)
+        storage.remove(storage.join(self.folder, "eval"))
+        for step in reversed(checkpoints.steps(self.folder)):
+            checkpoints.remove(self.folder, step)
+        self.write(other.read())
+        history.write(self.folder, history.read(other.folder))
+        for step in checkpoints.steps(other.folder):
+            checkpoints.point_at(
+                checkpoints.copy(checkpoints.prefix(other.folder, step), self.folder)
             )
-        return str(best["step"])
+
+    def _steps(self) -> list[int]:
+        return sorted({*checkpoints.steps(self.folder), *checkpoints.steps(self.archive.folder)})
+
+    def _copies(self, step: int) -> list[str]:
+        folders = (self.folder, self.archive.folder)
+        return [checkpoints.prefix(x, step) for x in folders if step in checkpoints.steps(x)]
+
+    def _whole(self, step: int) -> str:
+        fault = "its files are gone"
+        for prefix in self._copies(step):
+            damage = checkpoints.damage(prefix)
+            if damage is None:
+                return prefix
+            fault = damage
+        raise UserError(
+            f"The checkpoint of step {step} in {self.folder} is damaged ({fault}). Choose another "
+            "--checkpoint, such as last."
+        )
+
+    def _last(self) -> str:
+        for step in reversed(self._steps()):
+            for prefix in self._copies(step):
+                fault = checkpoints.damage(prefix)
+                if fault is None:
+                    return prefix
+                _log.warning("Passing over the damaged checkpoint %s: %s", prefix, fault)
+        raise UserError(
+            f"{self.folder} has no whole checkpoint. Wait for training to write one, or train "
+            "again in a new --model_dir."
+        )
+
+    def _with_relative_paths(self, config: Config) -> Config:
+        for name in _PATH_KEYS:
+            path = overrides.get(config, name) or ""
+            if path.startswith(f"{self.folder}/"):
+                relative = path.removeprefix(f"{self.folder}/")
+                config = overrides.apply(config, {name: _HERE + relative})
+        return config
+
+    def _with_full_paths(self, config: Config) -> Config:
+        for name in _PATH_KEYS:
+            path = overrides.get(config, name) or ""
+            if path.startswith(_HERE):
+                full = storage.join(self.folder, path.removeprefix(_HERE))
+                config = overrides.apply(config, {name: full})
+        # Before format 5, a run named its own shards by the folder that it had then.
+        shards = re.search(rf"/({SHARDS}/[0-9a-f]{{12}})$", config.data.data_dir or "")
+        if shards and storage.is_folder(storage.join(self.folder, shards[1])):
+            return overrides.apply(config, {"data.data_dir": storage.join(self.folder, shards[1])})
+        return config

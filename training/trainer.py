@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
+import secrets
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from hparams import overrides
 from hparams.config import PROBE_STEP
 from hparams.errors import Interrupted, UserError
 from input_pipeline.sources import digests
@@ -16,6 +20,7 @@ from tpu_utils.claim import Claim, claimed
 from tpu_utils.runtime import Device
 from training import (
     advice,
+    archive,
     engines,
     evaluator,
     history,
@@ -30,23 +35,31 @@ from training.device_settings import on_device
 from training.engine import Diverged, Engine
 from training.metrics import Scores
 from training.monitor import Monitor
-from training.plan import Plan
+from training.plan import Plan, Work
 from training.runs import Run, Saved
 from training.state import check_one_model
 
 _log = logging.getLogger(__name__)
+_DRAFT = "refit"  # In a probe's folder, while it is fitted again.
 
 
-def train(plan: Plan, device: Device, run: Run, probe_command: str) -> tuple[int, Scores | None]:
-    """Returns the step reached, and its scores if there is data to evaluate on.
+class Outcome(NamedTuple):
+    """The scores are None where the run is not evaluated."""
 
-    `probe_command` is what the user is offered where tuning would take long.
-    """
+    step: int
+    model_step: int
+    last_scores: Scores | None
+    model_scores: Scores | None
+
+
+def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
+    """`probe_command` is what the user is offered where tuning would take long."""
     device.check_reachable(model_dir=run.folder, data_dir=plan.source.folder)
-    _log.info("Training on %s with the %s engine.", device.description, device.engine)
-    _log.info("%s", describe(plan))
-    advice.on_few_images(plan)
-    advice.on_cache(plan, device)
+    if plan.work is not Work.NOTHING:
+        _log.info("Training on %s with the %s engine.", device.description, device.engine)
+        _log.info("%s", describe(plan))
+        advice.on_few_images(plan)
+        advice.on_cache(plan, device)
     if plan.source.eval is None:
         _log.warning("The data has no validation or test split, so the run is not evaluated.")
     micro_batch_size = plan.config.train.batch_size // plan.config.train.grad_accum_steps
@@ -67,9 +80,11 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> tuple[int
             return engine.any_worker(stop.is_set())
 
         engine.barrier()  # Every worker has made its plan before the chief changes the folder.
-        claim = _open(plan, device, run, stack) if device.is_chief else None
+        # A probe is fitted again beside the old one, which stays whole until the new one is.
+        target = Run(storage.join(run.folder, _DRAFT)) if plan.work is Work.REPLACE_PROBE else run
+        claim = _open(plan, device, run, target, stack) if device.is_chief else None
         engine.barrier()
-        start = tf.train.latest_checkpoint(run.folder)
+        start = tf.train.latest_checkpoint(target.folder)
         if engine.any_worker(start is None):
             raise UserError(
                 f"Not every worker sees the chief's files in {run.folder}. Give all of them one "
@@ -81,7 +96,12 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> tuple[int
                 advice.Pace(plan, device, probe_command), device, should_stop, alive
             )
             with _noticing_preemption(device, lambda: 0):
-                plan, step = probe.take_step(plan, device, run, engine, claim, hooks), PROBE_STEP
+                plan, step = probe.take_step(plan, device, target, engine, claim, hooks), PROBE_STEP
+        if target is not run:
+            if claim:
+                run.replace_with(target)
+                storage.remove(target.folder)
+            engine.barrier()
         monitor = Monitor(plan, run, claim, step, should_stop, engine.profile)
         stack.callback(monitor.close)
         try:
@@ -116,45 +136,64 @@ def _noticing_preemption(device: Device, saved_step: Callable[[], int]) -> Itera
         raise
 
 
-def _open(plan: Plan, device: Device, run: Run, stack: contextlib.ExitStack) -> Claim:
-    """Claims the folder, and leaves its `checkpoint` file pointing at the one to start from."""
+def _open(plan: Plan, device: Device, run: Run, target: Run, stack: contextlib.ExitStack) -> Claim:
+    """Claims the run's folder, and leaves the `checkpoint` file of `target`, which is the run or
+    its draft, pointing at the one to start from."""
     check_one_model(plan.config, plan.image_sizes)
-    source = None if run.has_trained() else plan.source
-    state = initial.state(on_device(plan.config, device), plan.weights, source)
+    is_new = target is not run or not run.has_trained()
+    weights, source = (plan.weights, plan.source) if is_new else (None, None)
+    state = initial.state(on_device(plan.config, device), weights, source)
     access.probe(run.folder, write=True)
     claim = stack.enter_context(claimed(run.folder))
-    if run.has_trained():
-        prefix = run.checkpoint("last")
-        checkpoints.check_fit(prefix, state.saved)
-        if prefix.startswith(run.archive.folder + "/"):  # All others are damaged.
-            prefix = checkpoints.copy(prefix, run.folder)
-        _log.info("Going on from step %d.", checkpoints.step_of(prefix))
-    else:
-        prefix = checkpoints.prefix(run.folder, 0)
+    storage.remove(storage.join(run.folder, _DRAFT))
     for folder in (run.folder, run.archive.folder):
         checkpoints.remove_unfinished(folder)
-    _record_images(plan, run, checkpoints.step_of(prefix))
-    run.write(Saved(plan.config, plan.recipe, plan.last_step))
-    if not run.has_trained():
+    if target.has_trained():
+        prefix = run.checkpoint("last")
+        checkpoints.check_fit(prefix, state.saved)
+        if prefix.startswith(run.archive.folder + "/"):  # Its other copy is damaged.
+            prefix = checkpoints.copy(prefix, run.folder)
+        _record_resume(plan, run, checkpoints.step_of(prefix))
+    else:
+        prefix = checkpoints.prefix(target.folder, 0)
+        _record_start(plan, target)
         checkpoints.save(prefix, state.saved)
     checkpoints.point_at(prefix)
     return claim
 
 
-def _record_images(plan: Plan, run: Run, step: int) -> None:
-    assert plan.source.train is not None
-    is_finished = step >= plan.last_step
-    if is_finished and plan.config.train.probe != "only":
+def _record_start(plan: Plan, run: Run) -> None:
+    past = initial.inherited_history(plan.config.train.ft_init_ckpt)
+    history.write(run.folder, past.then(0, _training_images(plan)))
+    saved = Saved(plan.config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
+    run.write(saved.with_data_set(0, plan.data_set_id))
+
+
+def _record_resume(plan: Plan, run: Run, step: int) -> None:
+    saved = run.read()
+    if plan.work is Work.NOTHING:
+        # Evaluation's settings and the data's place may be new. How far it trained is not.
+        limit = {"train.max_steps": saved.config.train.max_steps}
+        run.write(dataclasses.replace(saved, config=overrides.apply(plan.config, limit)))
         return
-    if step:
-        past = history.read(run.folder).before(step)
-    else:
-        past = initial.inherited_history(plan.config.train.ft_init_ckpt)
-    now = past.then(step, digests.of_split(plan.source, plan.source.train))
-    if not is_finished:
-        history.write(run.folder, now)
-    elif now is not past:
-        _log.warning("A probe is fitted once. To fit one to these images, give a new --model_dir.")
+    _log.info("Going on from step %d.", step)
+    past = history.read(run.folder).before(step)
+    history.write(run.folder, past.then(step, _training_images(plan)))
+    run_id = saved.run_id or _new_run_id()
+    saved = dataclasses.replace(saved, config=plan.config, last_step=plan.last_step, run_id=run_id)
+    run.write(saved.with_data_set(step, plan.data_set_id))
+    split = plan.source.eval
+    if not (split and plan.evaluates and archive.chooses_model(split.name)):
+        run.archive.withdraw_choice()
+
+
+def _training_images(plan: Plan) -> digests.Digests | None:
+    assert plan.source.train is not None
+    return digests.of_split(plan.source, plan.source.train)
+
+
+def _new_run_id() -> str:
+    return secrets.token_hex(8)
 
 
 def _run(
@@ -164,7 +203,7 @@ def _run(
     engine: Engine,
     monitor: Monitor,
     should_stop: Callable[[], bool],
-) -> tuple[int, Scores | None]:
+) -> Outcome:
     config = on_device(plan.config, device)
     all_stages = stages.stages(config, plan.num_images)
     pauses = stages.evaluation_steps(config, plan.num_images, plan.num_eval_images)
@@ -187,9 +226,10 @@ def _run(
             _log.info("%s%s", "The probe's scores. " * is_probe, summary(scores))
             if device.is_chief:
                 summaries.write_scores(storage.join(run.folder, "eval"), scores)
-            monitor.record_scores(scores)
+            monitor.record_scores(scores | {"basis": scorer.basis})
         if finished:
-            return step, scores
+            engine.barrier()  # The chief has stored the run's choice.
+            return _outcome(run, scorer, step, scores)
         stop_if_asked()
         stage = next(stage for stage in all_stages if stage.end > step)
         until = min(stage.end, plan.last_step, *(pause for pause in pauses if pause > step))
@@ -198,6 +238,20 @@ def _run(
         if monitor.stopped:
             raise _interrupted("Stopped", monitor.saved_step)
         engine.barrier()  # The chief has written the checkpoint that the others will read.
+
+
+def _outcome(run: Run, scorer: evaluator.Evaluator, step: int, scores: Scores | None) -> Outcome:
+    chosen = run.archive.chosen()
+    model_step = chosen["step"] if chosen else step
+    if scores is None:
+        return Outcome(step, model_step, None, None)
+    if model_step == step:
+        model_scores = scores
+    elif chosen and chosen["basis"] == scorer.basis:
+        model_scores = chosen
+    else:
+        model_scores = scorer.score(run.checkpoint())
+    return Outcome(step, model_step, scores, model_scores | scorer.leakage.selection(model_step))
 
 
 def _interrupted(reason: str, step: int) -> Interrupted:

@@ -123,9 +123,10 @@ class FileCatalog(Catalog):
             return None
         if config.slice:
             names = _sliced(names, config.slice, f"data.splits.{name}.slice")
-        return Selection(
-            stored if set(names) <= set(own) else name, tuple(self.files[n] for n in names)
-        )
+        # Files of the test split are named so, whatever pattern took them: they choose no model.
+        candidates = EVAL_SPLITS if name == "eval" else [stored]
+        holders = (each for each in candidates if set(names) <= set(self.members.get(each, [])))
+        return Selection(next(holders, name), tuple(self.files[n] for n in names))
 
     def no_such_split(self, name: str) -> str:
         pattern = self.split_config(name).files

@@ -28,7 +28,7 @@ def of_split(source: Source, split: Split) -> Digests | None:
     paths = dict.fromkeys(shard.path for shard in split.shards)
     if stored := _stored(source.folder):
         kind, by_path = stored
-    elif split.counted and sum(map(storage.size, paths)) <= _MOST_BYTES_TO_READ:
+    elif is_quick_to_read(split):
         # Another conversion may have stored the same source otherwise, as --max_side does.
         written = manifest.read(source.folder)
         kind = f"record {written.fingerprint if written else ''}".strip()
@@ -38,6 +38,16 @@ def of_split(source: Source, split: Split) -> Digests | None:
     if any(len(by_path[shard.path]) < shard.records.stop for shard in split.shards):
         return None  # A damaged shard, which reading it will name.
     return Digests(kind, np.concatenate([by_path[s.path][s.records] for s in split.shards]))
+
+
+def is_quick_to_read(split: Split) -> bool:
+    paths = {shard.path for shard in split.shards}
+    return split.counted and sum(map(storage.size, paths)) <= _MOST_BYTES_TO_READ
+
+
+def checksums(folder: str) -> dict[str, str]:
+    """The shards' checksums by path, if `convert` wrote this folder."""
+    return {path: shard.crc32c for path, shard in _shards(folder)[1].items()}
 
 
 def splits_by_image(folder: str) -> dict[bytes, str]:
@@ -53,10 +63,10 @@ def splits_by_image(folder: str) -> dict[bytes, str]:
 
 def fingerprint(source: Source, split: Split) -> list[tuple]:
     """Equal only for the same records with the same labels. Converted data may have moved."""
-    checksums = {path: shard.crc32c for path, shard in _shards(source.folder)[1].items()}
+    stated = checksums(source.folder)
 
     def version(path: str) -> object:
-        return checksums.get(path) or (path, storage.stat(path))
+        return stated.get(path) or (path, storage.stat(path))
 
     return [(version(s.path), s.records, source.format.label_offset) for s in split.shards]
 

@@ -86,7 +86,10 @@ class TfdsCatalog(Catalog):
             ) from None
         if not files:
             raise UserError(f"The split {spec} of {self.folder} has no records. Widen it.")
-        shown = spec if name == "eval" and spec in self._info.splits else name
+        # A slice of the test split is named so: it chooses no model.
+        stored = spec.partition("[")[0]
+        is_named = stored == "test" or spec in self._info.splits
+        shown = stored if name == "eval" and is_named else name
         return Selection(shown, files, tfds_split=spec)
 
     def make_split(self, split: Split, selection: Selection) -> Split:

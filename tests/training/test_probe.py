@@ -26,6 +26,7 @@ from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint, train
 from tputrain.actions.train import _probe_command
 from tputrain.api.requests import Train
+from tputrain.data.shapes import draw_folder
 from training import advice, archive, features, linear, metrics, probe, resuming, stages
 from training.plan import Plan
 from training.runs import Run, Saved
@@ -102,9 +103,9 @@ def test_tuning_that_ruins_the_probe_exports_the_probe(trained, tmp_path):
     flags |= {"export_dir": tmp_path / "export", "export_format": "keras", "engine": "strategy"}
     outcome = tputrain("train", epochs=1, lr=30, hparam_str=hparams, **flags)
     result, said = outcome.json, outcome.err
-    assert result["probe"]["acc_top1"] == 1 and result["eval"]["loss"] > result["probe"]["loss"]
+    assert result["probe"]["acc_top1"] == 1 and result["last"]["loss"] > result["probe"]["loss"]
     assert (result["step"], result["export_step"]) == (4, 1)
-    order = ["does not crop", "The probe's scores. Step 1", "Step 4,", "step 1 (the probe)"]
+    order = ["does not crop", "The probe's scores. Step 1", "Step 4,"]
     assert sorted(order, key=said.index) == order
     (description,) = (tmp_path / "export/1").rglob("*.json")
     assert json.loads(description.read_text()).items() >= {"step": 1, "whole_image": True}.items()
@@ -116,8 +117,15 @@ def test_crops_stay_where_the_whole_image_is_no_better(shapes, trained, tmp_path
     outcome = train(shapes, tmp_path, hparams, init_from=trained, engine="strategy")
     assert outcome.json["step"] == 1 and "cross-validation is" not in outcome.err
     assert Run(tmp_path).read().config.data.whole_image is None
-    # Each view, with and without the known classes' rows.
-    assert [options["prior"] is None for _, options, _ in fits] == [False, True] * 2
+    # One fit to each view. The known classes' rows are no prior: they were fitted to these images.
+    assert [options["prior"] for _, options, _ in fits] == [None, None]
+
+
+@any_stack
+def test_the_rows_of_known_classes_are_tried_as_the_prior_on_new_images(trained, tmp_path, fits):
+    draw_folder(str(tmp_path / "photos"), per_class=5, seed=7, side=24)
+    assert probing(tmp_path / "photos", tmp_path / "run", trained, engine="strategy").json
+    assert [options["prior"] is None for _, options, _ in fits] == [False, True]
 
 
 @pytest.mark.slow
@@ -152,35 +160,11 @@ def test_a_probe_of_several_labels_is_an_ordinary_run(trained, tmp_path, engine,
     assert tuned.json and "reset none" in tuned.err
     assert Run(tmp_path / "tuned").read().config.data.whole_image
 
-    shards.write(tmp_path / "data/train-0", shards.rows(labels * 2))
-    before, again = checkpoint(run), probing(tmp_path / "data", run, trained, **flags)
-    assert again.json and "A probe is fitted once" in again.err
-    assert_same(checkpoint(run), before, 0)
-
 
 @any_stack
 def test_a_run_cannot_gain_a_probe_once_it_has_begun(shapes, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     assert "train.probe=None, not first" in train(shapes, run, "train.probe=first").error
-
-
-@any_stack
-@pytest.mark.parametrize(
-    "text, said",
-    [
-        ("train.ft_init_ckpt=hf://a/other", "--init_from=gs://job/weights, not hf://a/other"),
-        ("train.class_weights=balanced", "train.class_weights=None, not balanced"),
-        ("eval.isize=96", "eval.isize=192, not 96"),
-        ("data.whole_image=false", "data.whole_image=True, not False"),
-    ],
-)
-def test_a_fitted_probe_is_not_passed_off_as_one_with_other_settings(text, said, tmp_path):
-    run, config = Run(tmp_path), config_of("probe", "train.ft_init_ckpt=gs://job/weights")
-    run.write(Saved(config, "probe", 1))
-    same = {"train.ft_init_ckpt": "hf://a/weights", "eval.isize": 192}
-    assert resuming.resumed(run, Choices("probe", same)).config == config
-    with pytest.raises(UserError, match=f"{said}.*new --model_dir"):
-        resuming.resumed(run, Choices("probe", overrides.parse_pairs(text)))
 
 
 @any_stack
@@ -211,17 +195,15 @@ def test_fine_tuning_begun_before_there_were_probes_goes_on_as_it_began(tmp_path
 
 @any_stack
 @pytest.mark.parametrize(
-    "by_basis, baseline, which",
+    "by_basis, baseline",
     [
-        ([{1: 0.8, 5: 0.9, 9: 0.85}], 0.8, "last"),
-        ([{1: 0.8, 5: 0.7, 9: 0.8}], 0.8, "last"),
-        ([{1: 0.8, 5: 0.9, 9: 0.7}], 0.8, "best"),
-        ([{1: 0.8, 5: 0.7}, {1: 0.5, 9: 0.4}], 0.5, "best"),
-        ([{1: 0.8, 5: 0.9}, {5: 0.6, 9: 0.5}], None, "last"),
+        ([{1: 0.8, 5: 0.9, 9: 0.85}], 0.8),
+        ([{1: 0.8, 5: 0.7}, {1: 0.5, 9: 0.4}], 0.5),
+        ([{1: 0.8, 5: 0.9}, {5: 0.6, 9: 0.5}], None),
     ],
 )
 def test_tuning_is_held_against_the_probe_on_the_same_images(
-    by_basis, baseline, which, tmp_path, monkeypatch
+    by_basis, baseline, tmp_path, monkeypatch
 ):
     """A second basis is a resume on other images, where the archive scores its best again."""
     for name in ("copy", "point_at", "remove"):
@@ -230,12 +212,11 @@ def test_tuning_is_held_against_the_probe_on_the_same_images(
     run.write(Saved(config_of(), "auto", 9))
     for basis, accuracies in enumerate(by_basis):
         for step, accuracy in accuracies.items():
-            scores = {"step": step, "acc_top1": accuracy, "loss": 1.0}
+            scores = {"step": step, "split": "validation", "acc_top1": accuracy}
             run.archive.offer(f"model.ckpt-{step}", scores, str(basis), "acc_top1")
-            rows.setdefault(step, scores)
+            rows.setdefault(step, scores | {"basis": str(basis)})
     run.write_metrics({"evaluations": list(rows.values())})
     assert (probe.scores(run) or {}).get("acc_top1") == baseline
-    assert probe.checkpoint_to_use(run, rows[9]) == which
 
 
 @any_stack

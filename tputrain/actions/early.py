@@ -45,7 +45,7 @@ def check_data(choices: Choices) -> None:
 
 
 def check_run(
-    model_dir: str | os.PathLike, user: Overrides, which: str | int, needs_data: bool
+    model_dir: str | os.PathLike, user: Overrides, which: str | int | None, needs_data: bool
 ) -> None:
     """For scoring or exporting a checkpoint. A folder that the user names is always checked."""
     run = Run(model_dir)
@@ -56,8 +56,7 @@ def check_run(
         config = inference.for_inference(run, run.read(), user)
     if needs_data or "data.data_dir" in user:
         _check_data_folder(config)
-    if which != "last":
-        run.named_checkpoint(which)
+    run.named_step(which)
 
 
 def check_weights(location: str | None) -> None:

@@ -1,5 +1,4 @@
 import contextlib
-import logging
 import tempfile
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +13,6 @@ from tputrain.api.requests import Evaluate
 from tputrain.api.results import Scores
 from training.runs import Run, Saved
 
-_log = logging.getLogger(__name__)
 # An export has made these choices, and is scored on this machine.
 _NOT_FOR_EXPORTS = ["checkpoint", "model_name", "init_from", "image_size", "whole_image", "epochs"]
 _NOT_FOR_EXPORTS += ["batch_size", "engine", "use_tpu", "tpu", "tta"]
@@ -23,7 +21,7 @@ _NOT_FOR_EXPORTS += ["batch_size", "engine", "use_tpu", "tpu", "tta"]
 def run(request: Evaluate) -> Scores:
     if request.watch and request.export_dir:
         raise UserError("--watch follows a run. Leave out --export_dir, or --watch.")
-    if request.watch and request.checkpoint != "last":
+    if request.watch and request.checkpoint not in (None, "last"):
         raise UserError("--watch scores each new checkpoint. Leave out --checkpoint, or --watch.")
     if request.watch and request.csv:
         raise UserError("--csv holds one checkpoint's answers. Leave out --csv, or --watch.")
@@ -52,7 +50,9 @@ def _of_run(request: Evaluate) -> dict[str, Any]:
             scores = evaluator.watch(folder, own, device, request.eval_name, request.archive_ckpt)
         else:
             scorer = evaluator.for_run(folder, own, device)
-            scores = scorer.score(prefix := folder.checkpoint(request.checkpoint))
+            prefix = folder.checkpoint(request.checkpoint)
+            scores = scorer.score(prefix)
+            scores |= scorer.leakage.selection(scores["step"])
             if csv:
                 answers_csv.write(csv, scorer, prefix)
     return {**scores, "engine": device.engine, "device": device.description}
@@ -73,44 +73,40 @@ def _of_export(request: Evaluate) -> dict[str, Any]:
 
     from tputrain.actions import photos
     from tputrain.reports import answers, answers_csv
-    from tputrain.serving import runtimes, scoring, versions, views
+    from tputrain.serving import provenance, runtimes, scoring, versions, views
     from tputrain.serving.samples import Samples
 
     export = runtimes.open_version(versions.newest(export_dir))
     fixed = scoring.settings(export) | views.settings(export.description)
+    fixed.setdefault("data.pixel_range", None)
+    user["data.pixel_range"] = fixed["data.pixel_range"]
     rows: list[answers.Answer] = []
-    with _origin(request, fixed) as folder, photos.for_scoring(user, folder) as own:
-        del fixed["data.class_names"]  # The run's, since `export` may have renamed them.
-        config = overrides.apply(folder.read().config, own, fixed)
-        samples = Samples(config, folder, export.description.get("step", 0))
-        tally = scoring.Tally(config, samples)
-        for batch in samples.to_score("Evaluating"):
-            tally.add(found := export.run(batch[0]["image"]), batch)
-            if csv:
-                given = found["classes"], found["probabilities"]
-                rows += answers.of_batch(batch, *given, samples.knows_seen)
+    with _run_or_stand_in(request, fixed) as folder:
+        is_own = bool(request.model_dir) and provenance.is_export_of(export, folder)
+        # `export` may have renamed its own run's classes, but it never moves them.
+        export_names = fixed.pop("data.class_names")
+        order = None if is_own else provenance.class_order(export_names, folder)
+        with photos.for_scoring(user, folder) as own:
+            config = overrides.apply(folder.read().config, own, fixed)
+            samples = Samples(config, folder if is_own else None, export.description.get("step", 0))
+            tally = scoring.Tally(config, samples)
+            for batch in samples.to_score("Evaluating"):
+                found = provenance.in_order(export.run(batch[0]["image"]), order)
+                tally.add(found, batch)
+                if csv:
+                    given = found["classes"], found["probabilities"]
+                    rows += answers.of_batch(batch, *given, samples.knows_seen)
+            selection = provenance.selection(export, samples.evaluation)
     if csv:
         answers_csv.write_answers(csv, rows, samples.evaluation.class_names)
-    return {**scoring.origin(export), "split": samples.split.name, **tally.scores()}
+    return {**scoring.origin(export), "split": samples.split.name, **tally.scores(), **selection}
 
 
 @contextlib.contextmanager
-def _origin(request: Evaluate, of_export: dict[str, Any]) -> Iterator[Run]:
-    """The export's run, or a stand-in that knows only what the export says of itself."""
+def _run_or_stand_in(request: Evaluate, of_export: dict[str, Any]) -> Iterator[Run]:
+    """The run of --model_dir, or a stand-in that knows only what the export says of itself."""
     if request.model_dir:
-        folder = Run(request.model_dir)
-        config = folder.read().config
-        if (count := config.model.num_classes) != of_export["model.num_classes"]:
-            raise UserError(
-                f"The run has {count} classes, and the export {of_export['model.num_classes']}. "
-                "Give the --model_dir that was exported, or --data_dir in its place."
-            )
-        if config.data.class_names not in (None, of_export["data.class_names"]):
-            _log.warning(
-                "The export's classes have other names than the run's, and are matched to them by "
-                "position. Unless `export --class_names` renamed them, this is the wrong run."
-            )
-        yield folder
+        yield Run(request.model_dir)
         return
     with tempfile.TemporaryDirectory() as scratch:
         Run(scratch).write(Saved(overrides.apply(Config(), of_export), "auto", last_step=0))

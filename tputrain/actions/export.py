@@ -28,14 +28,18 @@ def run(request: Export) -> Exported:
     lazy.import_tensorflow()
 
     from tputrain.serving import export
+    from training import initial
 
-    destination = export.Destination(
-        export_dir, request.export_format, engine, max_loss=request.max_loss, **wanted
-    )
-    folder = Run(request.model_dir) if request.model_dir else None
+    wanted |= {"max_loss": request.max_loss, "names_split": bool(user.get("eval.split"))}
+    destination = export.Destination(export_dir, request.export_format, engine, **wanted)
+    folder, which = Run(request.model_dir) if request.model_dir else None, request.checkpoint
+    ours = initial.run_at(user["train.ft_init_ckpt"]) if request.init_from else None
+    if ours:  # A run knows more than its weights do, such as its loss.
+        del user["train.ft_init_ckpt"]
+        folder, which = ours[0], which or ours[1]
     with _with_shards(user, folder) as changes:
         if folder:
-            found = export.from_run(folder, changes, request.checkpoint, destination)
+            found = export.from_run(folder, changes, which, destination)
         else:
             warn_unused(request, "checkpoint")
             found = export.from_weights(changes, destination)

@@ -19,17 +19,16 @@ from input_pipeline import manifest
 from input_pipeline.pixel_range import PixelRange
 from input_pipeline.sources.catalog import CONFIGURABLE, EVAL_SPLITS
 from input_pipeline.split_names import split_named
-from tpu_utils import access, storage
+from tpu_utils import access, checkpoints, storage
 from tpu_utils.claim import claimed
 from tpu_utils.runtime import Device
 from tputrain.data.convert import photo_folder
 from tputrain.data.convert.photo_folder import PhotoFolder
-from training import engines, initial, planning
-from training.runs import Run
+from training import dry_checks, engines, finished, initial, planning
+from training.runs import SHARDS, Run
 
 _log = logging.getLogger(__name__)
-_SHARDS = "shards"  # In a run's folder. It holds a folder to a conversion, named for its stamp.
-_STAMP = re.compile(r"[0-9a-f]{12}")
+_STAMP = re.compile(r"[0-9a-f]{12}")  # Names a conversion's folder.
 _LATEST = "latest.json"  # Tells the other workers which of them the chief made.
 _POOLED = "pooled"
 
@@ -40,10 +39,13 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
     access.probe(run.folder, write=False)
     resumes = run.exists() and run.has_trained()
     config = _of_run(run, choices.user) if resumes else resolve.data_config(choices)
+    stored_classes = config.data.class_names if run.holds_probe() else None
+    if stored_classes:  # A probe is fitted again, to whichever classes the folder has now.
+        config = overrides.apply(config, {"data.class_names": choices.user.get("data.class_names")})
     if not (photos := _read(config, choices.user, run.folder)):
         yield choices
         return
-    home = storage.join(run.folder, _SHARDS)
+    home = storage.join(run.folder, SHARDS)
     if photos.path == run.folder or f"{photos.path}/".startswith(f"{home}/"):
         raise UserError(
             f"The run would write among the images in {photos.path}. Choose another --model_dir."
@@ -51,15 +53,20 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
     device.check_reachable(model_dir=run.folder)
     planning.check_without_data(choices, run)
     origin = None if resumes else _origin(config)
-    if origin and not config.data.class_names:
-        photos = photos.numbered_after(origin.data.class_names or ())
+    earlier_classes = origin.data.class_names if origin else stored_classes
+    if earlier_classes and not config.data.class_names:
+        photos = photos.numbered_after(earlier_classes)
+    latest = storage.join(home, _LATEST)
+    before = None
     if device.is_chief:
         access.probe(run.folder, write=True)
         with claimed(run.folder):
-            _keep_with_run(photos, _scale(config), run, origin)
+            before = storage.read_json(latest) if storage.exists(latest) else None
+            may_extend = not resumes or _will_train(choices, run)
+            _keep_with_run(photos, _scale(config), run, origin, may_extend)
     if device.hosts > 1:
         engines.for_device(device, cast(Any, None)).barrier()  # Waiting takes no data.
-    if not storage.exists(latest := storage.join(home, _LATEST)):
+    if not storage.exists(latest):
         raise UserError(
             f"This worker does not see the chief's shards in {home}. Give all workers one "
             "--model_dir, in a bucket or on a shared disk."
@@ -67,6 +74,11 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
     shards = storage.join(home, storage.read_json(latest)["shards"])
     try:
         yield _with_data(choices, shards)
+    except finished.FinishedRun:
+        if before:  # The run stays as it was, so the new shards are the stale ones.
+            storage.write_json(latest, before)
+            shards = storage.join(home, before["shards"])
+        raise
     finally:
         # Whatever is in the way, the next conversion clears up too.
         with contextlib.suppress(UserError):
@@ -150,18 +162,33 @@ def _with_data(choices: Choices, shards: str) -> Choices:
 
 
 def _split_to_score(photos: PhotoFolder, asked: str | None) -> str:
-    meant = EVAL_SPLITS if asked == "eval" else [split_named(asked or "")]
-    if split := next((name for name in meant if name in photos.splits), None):
-        return split
-    if asked not in (None, "all", _POOLED):
-        _log.warning("%s has no %s folder, so all its images are scored.", photos.path, asked)
-    return _POOLED
+    """By default every image, but never a `train` folder beside one for evaluation."""
+    if asked in ("all", _POOLED):
+        return _POOLED
+    wants_usual = asked == "eval" or (asked is None and "train" in photos.splits)
+    meant = EVAL_SPLITS if wants_usual else [split_named(asked or "")]
+    for name in meant:
+        if name in photos.splits:
+            return name
+    if asked is None:
+        return _POOLED
+    offered = ", or ".join(f"--split={name}" for name in [*sorted(photos.splits), "all"])
+    raise UserError(f"{photos.path} has no {asked} folder. Give {offered} for every image.")
+
+
+def _will_train(choices: Choices, run: Run) -> bool:
+    """Whether a run that has begun takes new images. One that refuses them keeps its shards."""
+    saved, step = run.read(), max(checkpoints.steps(run.folder))
+    config = dry_checks.training_config(choices, run)
+    if config.train.max_steps and config.train.max_steps <= step:
+        return False
+    return run.holds_probe() or finished.may_train_further(saved, config, step)
 
 
 def _keep_with_run(
-    photos: PhotoFolder, scale: PixelRange | None, run: Run, origin: Config | None
+    photos: PhotoFolder, scale: PixelRange | None, run: Run, origin: Config | None, may_extend: bool
 ) -> None:
-    home, stamp = storage.join(run.folder, _SHARDS), photos.stamp[:12]
+    home, stamp = storage.join(run.folder, SHARDS), photos.stamp[:12]
     path = storage.join(home, _LATEST)
     latest = storage.read_json(path) if storage.exists(path) else {"shards": stamp}
     shards = storage.join(home, name := latest["shards"])
@@ -171,7 +198,7 @@ def _keep_with_run(
     else:
         # Until this is over, the shards may be ahead of the stamp.
         storage.write_json(path, {"shards": name, "stamp": None})
-        if not photos.extend(shards, scale):
+        if not (may_extend and photos.extend(shards, scale)):
             if earlier := run.read().config if run.exists() else origin:
                 with contextlib.suppress(UserError):  # They may have been anyone's records.
                     photos = photos.split_as(earlier.data.data_dir or "")
@@ -187,7 +214,7 @@ def _keep_with_run(
 
 
 def _uses(config: Config, name: str) -> bool:
-    return (config.data.data_dir or "").endswith(f"/{_SHARDS}/{name}")
+    return (config.data.data_dir or "").endswith(f"/{SHARDS}/{name}")
 
 
 def _origin(config: Config) -> Config | None:
@@ -196,7 +223,7 @@ def _origin(config: Config) -> Config | None:
         if found := config.train.ft_init_ckpt and initial.run_at(config.train.ft_init_ckpt):
             origin = found[0].read().config
             shards = storage.join(
-                found[0].folder, _SHARDS, posixpath.basename(origin.data.data_dir or "")
+                found[0].folder, SHARDS, posixpath.basename(origin.data.data_dir or "")
             )
             written = manifest.read(shards)
             if written and (not written.settings or written.settings.shares):
@@ -206,7 +233,7 @@ def _origin(config: Config) -> Config | None:
 
 def _stale(run: Run, shards: str) -> list[str]:
     """The conversions that are neither this one nor the one that the run's config names."""
-    home = storage.join(run.folder, _SHARDS)
+    home = storage.join(run.folder, SHARDS)
     # By name, since the run's folder may have moved, or be reached through a link.
     used = f"{shards} {run.read().config.data.data_dir if run.exists() else ''}"
     names = filter(_STAMP.fullmatch, storage.names_in(home))

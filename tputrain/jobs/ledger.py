@@ -31,6 +31,7 @@ from hparams.errors import UserError
 from tpu_utils import buckets, storage
 from tputrain.jobs import spec
 from tputrain.jobs.spec import JobSpec
+from training import archive
 
 
 class LedgerState(NamedTuple):
@@ -76,11 +77,14 @@ class Ledger:
         )
 
     def training(self) -> dict[str, Any]:
-        """The newest checkpoint's step and the newest evaluation."""
+        """The newest checkpoint's step, and the scores of the run's model so far."""
         run = buckets.open_folder(self._model_dir)
         step = re.search(rb'^model_checkpoint_path: ".*-(\d+)"', run.read("checkpoint") or b"")
         evaluations = (_read(run, "metrics.json") or {}).get("evaluations") or [None]
-        return {"step": int(step[1]) if step else None, "eval": evaluations[-1]}
+        best = _read(buckets.open_folder(storage.join(self._model_dir, "archive")), "best.json")
+        is_chosen = best and archive.chooses_model(best["split"])
+        scores = best if is_chosen else evaluations[-1]
+        return {"step": int(step[1]) if step else None, "eval": scores}
 
     def _add(self, name: str, **fields: Any) -> None:
         """The first writer wins."""

@@ -93,7 +93,8 @@ class Summary(NamedTuple):
 
 def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | None) -> Summary:
     """An image with several labels counts for the one that was guessed, else for its first."""
-    classifier = Classifier(Leakage(run, source), config, source, prefix, limit)
+    leakage = Leakage(run, source)
+    classifier = Classifier(leakage, config, source, prefix, limit)
     confusion: Counter[tuple[int, int]] = Counter()
     mistakes: list[tuple[Answer, np.ndarray]] = []
     answers = []
@@ -106,4 +107,5 @@ def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | 
         if not answer.is_correct:
             bisect.insort(mistakes, (answer, image.copy()), key=lambda m: -m[0].probability)
             del mistakes[_MOST_MISTAKES:]
-    return Summary(classifier.scores(), confusion, mistakes, answers)
+    scores = classifier.scores() | leakage.selection(checkpoints.step_of(prefix))
+    return Summary(scores, confusion, mistakes, answers)

@@ -27,7 +27,7 @@ _CURVES = (
 def render(
     runs: Sequence[Run],
     user: Overrides,
-    which: str | int,
+    which: str | int | None,
     max_images: int | None,
     with_shards: Callable[[Overrides, Run], AbstractContextManager[Overrides]],
 ) -> tuple[str, dict[str, Any]]:
@@ -43,15 +43,15 @@ def render(
     named = dict(zip(standings.names([run.folder for run in runs]), runs, strict=True))
     saved = [run.read() for run in runs]
     results = [standing(name, run) for name, run in named.items()]
-    if (user or which != "last") and all(each.error for each in results):
+    if (user or which is not None) and all(each.error for each in results):
         raise UserError(results[0].error)
     warnings = list(standings.objections(results))
     for warning in warnings:
         _log.warning("%s", warning)
     curves = {name: _by_epoch(run.read_metrics()) for name, run in named.items()}
-    # The archive has the basis of a run's own evaluations, even where its data is gone.
+    # The basis of a run's own evaluations. Before format 5, only the archive had it.
     bases = [
-        (run.archive.best() or {}).get("basis")
+        curves[name]["evaluations"][-1].get("basis") or (run.archive.best() or {}).get("basis")
         for name, run in named.items()
         if curves[name]["evaluations"]
     ]
@@ -61,7 +61,6 @@ def render(
         runs=results,
         warnings=warnings,
         user=user,
-        which=which,
         colours={name: figures.colour(index) for index, name in enumerate(named)},
         charts=list(_charts(curves)),
         curves_compare=len(bases) < 2 or (all(bases) and len(set(bases)) == 1),

@@ -25,7 +25,7 @@ _MOST_PAIRS = 15
 
 
 def render(
-    run: Run, user: Overrides, which: str | int, max_images: int | None
+    run: Run, user: Overrides, which: str | int | None, max_images: int | None
 ) -> tuple[str, Scores | None]:
     """The page, and the scores on it."""
     saved = run.read()

@@ -48,7 +48,9 @@ def names(folders: Sequence[str]) -> list[str]:
     return [shortest(folder) for folder in folders]
 
 
-def score(name: str, run: Run, user: Overrides, which: str | int, limit: int | None) -> Standing:
+def score(
+    name: str, run: Run, user: Overrides, which: str | int | None, limit: int | None
+) -> Standing:
     config = inference.for_inference(run, run.read(), user)
     prefix = run.checkpoint(which)
     source = inference.open_for_scoring(config, download=False)

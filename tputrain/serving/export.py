@@ -15,11 +15,11 @@ import numpy as np
 import tensorflow as tf
 
 from hparams import Config, architectures, overrides, validate
-from hparams.errors import UserError
+from hparams.errors import UserError, abbreviate
 from hparams.overrides import Overrides
 from models import pretrained
 from models.parts import CLASSIFIER
-from tpu_utils import checkpoints, storage
+from tpu_utils import checkpoints, hub, storage
 from tpu_utils.runtime import Device
 from tputrain.serving import (
     answers,
@@ -34,7 +34,7 @@ from tputrain.serving.answers import ServingModel
 from tputrain.serving.refining import Network, Refinements
 from tputrain.serving.samples import Samples
 from tputrain.serving.self_check import SelfCheck
-from training import device_settings, inference, initial, lone_images
+from training import device_settings, inference, initial, leakage, lone_images
 from training.runs import Run
 from training.state import model_for, restored_model, scored_variables
 
@@ -61,25 +61,31 @@ def on_this_machine(device: Device) -> contextlib.AbstractContextManager:
 
 
 def from_run(
-    run: Run, user: Overrides, which: str | int, destination: Destination
+    run: Run, user: Overrides, which: str | int | None, destination: Destination
 ) -> dict[str, Any]:
+    saved = run.read()
     settings = {key: value for key, value in user.items() if key != "data.class_names"}
-    own = inference.for_inference(run, run.read(), settings)
-    config = _named(own, user.get("data.class_names") or own.data.class_names)
+    own = inference.for_inference(run, saved, settings)
+    config = _named(own, own.data.class_names, user.get("data.class_names"))
+    if "data.data_dir" not in user:  # Its own shards keep their range, whatever the export's is.
+        own = overrides.apply(own, {"data.pixel_range": saved.config.data.pixel_range})
     prefix = run.checkpoint(which)
-    origin = {"step": checkpoints.step_of(prefix), "weights": config.scored_weights}
+    step = checkpoints.step_of(prefix)
+    choice = leakage.choice_among_several(run, step) or {}
+    origin = {
+        "run_id": saved.run_id,
+        "step": step,
+        "data_set_id": saved.data_set_id_at(step),
+        "chosen_on": choice.get("images_id"),
+        "weights": config.scored_weights,
+    }
     _log.info("Exporting the %(weights)s weights of step %(step)d.", origin)
-    return _export(
-        config, prefix, origin, destination, Samples(own, run, checkpoints.step_of(prefix))
-    )
+    return _export(config, prefix, origin, destination, Samples(own, run, step))
 
 
 def from_weights(user: Overrides, destination: Destination) -> dict[str, Any]:
     """Serves `train.ft_init_ckpt` as it is, with the preprocessing that it brings."""
     location = user["train.ft_init_ckpt"]
-    if ours := initial.run_at(location):  # It knows more than its weights do, such as its loss.
-        settings = {key: value for key, value in user.items() if key != "train.ft_init_ckpt"}
-        return from_run(ours[0], settings, ours[1], destination)
     weights = initial.load(location, user.get("train.ft_init_ema", True))
     config = overrides.apply(
         Config(),
@@ -92,7 +98,7 @@ def from_weights(user: Overrides, destination: Destination) -> dict[str, Any]:
     validate.check_settings(config, user)
     config, names = device_settings.portable(config), user.get("data.class_names")
     if weights.num_classes:
-        config = _named(config, names or weights.class_names)
+        config = _named(config, weights.class_names, names)
     elif names:
         raise UserError(
             f"{location} has no classifier, so its export gives embeddings. Leave out "
@@ -114,14 +120,24 @@ def _samples(config: Config) -> Samples | None:
     return Samples(overrides.apply(config, unset), class_names=config.data.class_names or ())
 
 
-def _named(config: Config, names: Sequence[str] | None) -> Config:
+def _named(config: Config, own: Sequence[str] | None, given: Sequence[str] | None) -> Config:
+    """With the `given` class names, or else the model's `own`, or else numbers."""
     count = config.model.num_classes
-    if names and len(names) != count:
+    own = own or [str(index) for index in range(count)]
+    names = given or own
+    if len(names) != count:
         raise UserError(
             f"--class_names gives {len(names)} names, but the model has {count} classes. Give one "
             "name for each, in order."
         )
-    return overrides.apply(config, {"data.class_names": names or list(map(str, range(count)))})
+    for index, name in enumerate(names):
+        if name != own[index] and name in own and not name.isdecimal():
+            raise UserError(
+                f"--class_names has {name!r} as class {index}, where the model has {own[index]!r}, "
+                "so the export would give wrong answers. List the names in the model's order: "
+                f"{abbreviate(list(own))}."
+            )
+    return overrides.apply(config, {"data.class_names": names})
 
 
 def _export(
@@ -176,17 +192,24 @@ def _description(
 ) -> dict[str, Any]:
     description = {
         "format_version": versions.FORMAT_VERSION,
-        "model_name": config.model.model_name,
+        "model_name": _without_folder(config.model.model_name),
         **origin,
         **views.describe(config),
         "quantize": quantize,
         "loss_type": config.train.loss_type or "softmax",
         "multi_label": bool(config.data.multiclass),
     }
+    if "init_from" in origin:
+        description["init_from"] = _without_folder(origin["init_from"])
     if fitted:
         description |= {name: fitted[name] for name in _SETTINGS if name in fitted}
         description["fitted_on"] = {name: fitted[name] for name in ("split", "num_examples")}
     return description | {"class_names": config.data.class_names or []}
+
+
+def _without_folder(location: str) -> str:
+    """An export is handed to others, who should not learn its maker's paths."""
+    return location if hub.is_hub(location) else os.path.basename(location)
 
 
 def _opened(

@@ -150,11 +150,6 @@ def limit_distance(
     embeddings: np.ndarray, centres: Centroids, rate: float
 ) -> tuple[float, Figures]:
     distances = centres.distance(embeddings).numpy()
-    if len(distances) + 1 < 1 / rate:
-        _log.warning(
-            "%d images are too few for --unknown_rate=%g. Expect about %.2g.",
-            *(len(distances), rate, 1 / (len(distances) + 1)),
-        )
 
     def limit(known: np.ndarray) -> float:
         """With this method, a new image lies beyond it with the probability `rate`."""

@@ -109,7 +109,9 @@ def _mean_loss(per_image: np.ndarray) -> tuple[Loss, int]:
     return lambda images: float(per_image[images].mean()), len(per_image)
 
 
-def _mean_ap_loss(float32: np.ndarray, quantized: np.ndarray, labels: np.ndarray) -> tuple[Loss, int]:
+def _mean_ap_loss(
+    float32: np.ndarray, quantized: np.ndarray, labels: np.ndarray
+) -> tuple[Loss, int]:
     def mean_ap(probabilities: np.ndarray, images: np.ndarray) -> float:
         rows = {"scores": probabilities[images], "labels": labels[images]}
         return average_precision.scores(rows)["mean_ap"] or 0.0

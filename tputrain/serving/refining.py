@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +29,7 @@ class Refinements:
     calibrate: bool = False
     thresholds: bool = False
     unknown_rate: float | None = None
+    names_split: bool = False  # Whether the user chose the split to fit on.
 
     @property
     def to_fit(self) -> str:
@@ -53,11 +55,24 @@ class Refinements:
                 "--thresholds is for data with several labels to an image, and this model gives "
                 "one. Leave it out; --unknown_rate turns images away."
             )
+        if samples.split.name == "test" and not self.names_split:
+            raise UserError(
+                f"The data has no validation split, and fitting {self.to_fit} on its test split "
+                "would flatter the test scores. Give a --data_dir of other images, or add "
+                "--split=test to use it all the same."
+            )
         if samples.num_unseen < _FEWEST_IMAGES:
             raise UserError(
                 f"For {self.to_fit}, at least {_FEWEST_IMAGES} images must be new to the model, "
                 f"and the {samples.split.name} split has {samples.num_unseen}. Give a "
                 "--data_dir or --split with more."
+            )
+        if self.unknown_rate and (samples.num_unseen + 1) * self.unknown_rate < 1:
+            needed = math.ceil(1 / self.unknown_rate) - 1
+            raise UserError(
+                f"--unknown_rate={self.unknown_rate:g} needs {needed:,} images that are new to the "
+                f"model, and the {samples.split.name} split has {samples.num_unseen}. Give a "
+                "--data_dir with more, or a higher rate."
             )
         if self.unknown_rate and samples.is_one_split:
             raise UserError(

@@ -27,7 +27,7 @@ class Tally:
         self._unknown: list[int] = []
 
     def add(self, found: Outputs, batch: Batch) -> None:
-        logits, claimed = _logits(self._config, found["probabilities"]), found.get("labels")
+        logits, claimed = logits_of(self._config, found["probabilities"]), found.get("labels")
         count = self._samples.split.num_examples
         self._totals.append(metrics.batch_totals(self._config, count, logits, batch, claimed))
         self._unknown += [int(found["unknown"].sum())] if "unknown" in found else []
@@ -38,7 +38,7 @@ class Tally:
         return scores | ({"num_unknown": sum(self._unknown)} if self._unknown else {})
 
 
-def _logits(config: Config, probabilities: np.ndarray) -> np.ndarray:
+def logits_of(config: Config, probabilities: np.ndarray) -> np.ndarray:
     """Finite ones, also where a probability was rounded to 0 or 1."""
     limits = np.finfo(np.float32)
     if losses.uses_sigmoid(config):

@@ -24,7 +24,7 @@ class SelfCheck:
 
     def __init__(self, served: ServingModel) -> None:
         config = served.config
-        self._files = _sample_files(config.eval.isize)
+        self._files = sample_files(config.eval.isize)
         # Run eagerly, each nested branch of the decoder holds a thread, and few cores deadlock.
         view = tf.function(lambda file: preprocessing.for_evaluation(file, config), autograph=False)
         self._images = tf.stack([view(tf.constant(file)) for file in self._files]).numpy()
@@ -52,7 +52,7 @@ class SelfCheck:
                 )
 
 
-def _sample_files(size: int) -> list[bytes]:
+def sample_files(size: int) -> list[bytes]:
     """Smooth, coloured and not square, so that a wrong crop, layout or channel order shows."""
     random, files = np.random.default_rng(0), []
     for file_format, stretch in (("JPEG", (3, 2)), ("PNG", (2, 3)), ("JPEG", (1, 1))):

@@ -23,7 +23,7 @@ MODEL_FILES = {
     "keras": "model.keras",
 }
 DESCRIPTION = "assets.extra/tputrain.json"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _ALWAYS_DESCRIBED = {"class_names", "image_size", "preprocessing"}
 _LOCK = ".exporting"

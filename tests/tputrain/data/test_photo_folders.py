@@ -89,11 +89,12 @@ def test_training_converts_once_and_again_when_the_images_change(folder, tmp_pat
 def test_images_keep_their_split_when_others_are_added(folder, tmp_path):
     run = tmp_path / "run"
     assert tputrain("train", data_dir=folder, model_dir=run, epochs=1, **TOY).json
+    longer = {"train.epochs": 2}
     before = digests.splits_by_image(kept := converted(folder, run))
     written = {path: x for path, x in contents(Path(kept)).items() if "manifest" not in path.name}
     for seed in range(15):
         (folder / f"cross/more-{seed}.jpg").write_bytes(shards.picture(seed))
-    after = digests.splits_by_image(converted(folder, run))
+    after = digests.splits_by_image(converted(folder, run, **longer))
     assert len(before) == 20 and after.items() >= before.items()
     assert sorted(after[key] for key in after.keys() - before.keys()).count("validation") == 3
     assert contents(Path(kept)).items() > written.items()
@@ -166,7 +167,8 @@ def test_eval_matches_classes_by_name(shapes, trained, tmp_path, monkeypatch):
     shutil.copy(shapes / "images/train" / name / "0000.png", fresh / "train" / name)
     (fresh / "val" / name / "broken.jpg").write_bytes(b"no image")
     table = tmp_path / "answers.csv"
-    done = tputrain("eval", model_dir=trained, data_dir=fresh, csv=table, engine="strategy")
+    flags = {"data_dir": fresh, "split": "all", "csv": table, "engine": "strategy"}
+    done = tputrain("eval", model_dir=trained, **flags)
     counts = [row["num_examples"] for row in done.json["per_class"]]
     assert counts == [0, 0, 0, 27] and done.json["num_seen"] == 1
     assert done.json["without_seen"]["acc_top1"] == pytest.approx(own["recall"])
@@ -177,7 +179,7 @@ def test_eval_matches_classes_by_name(shapes, trained, tmp_path, monkeypatch):
     assert snapshot(trained) == before and not list(tmp_path.glob("tputrain-shards-*"))
 
 
-def test_scoring_pools_the_splits_unless_one_is_named(shapes, tmp_path, logged):
+def test_scoring_pools_the_splits_only_if_asked(shapes, tmp_path):
     names = sorted((path.name for path in (shapes / "images/train").iterdir()), reverse=True)
     run = run_with(tmp_path, class_names=tuple(names))
 
@@ -186,9 +188,10 @@ def test_scoring_pools_the_splits_unless_one_is_named(shapes, tmp_path, logged):
         return {name: split.class_counts for name, split in splits.items()}
 
     validation = [25 if name == "cross" else 26 for name in names]
-    assert counts(**{"eval.split": "val"}) == {"validation": validation}
-    assert counts(**{"eval.split": "test"}) == {"pooled": [40 + n for n in validation]}
-    assert any("has no test folder" in message for message in logged)
+    assert counts() == counts(**{"eval.split": "val"}) == {"validation": validation}
+    assert counts(**{"eval.split": "all"}) == {"pooled": [40 + n for n in validation]}
+    with pytest.raises(UserError, match="has no test folder"):
+        counts(**{"eval.split": "test"})
 
 
 def test_scoring_takes_names_as_names_and_the_runs_pixel_range(tmp_path):

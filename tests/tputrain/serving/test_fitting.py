@@ -37,6 +37,26 @@ def test_a_model_without_mistakes_is_not_made_certain(logged):
     assert fitting.calibrate(config(), logits, labels)[0] == 1 and "no mistake" in logged[0]
 
 
+def test_no_temperature_is_published_that_cross_validation_finds_worse():
+    kept = []
+    for seed in range(8):  # The logits are already calibrated, so a fit to 30 finds only noise.
+        random = np.random.default_rng(seed)
+        logits = random.normal(0, 2, (30, 4)).astype(np.float32)
+        labels = (logits + random.gumbel(size=logits.shape)).argmax(1)[:, None]
+        temperature, figures = fitting.calibrate(config(), logits, labels)
+        assert figures["ece_cross_validated"] <= figures["ece_before"]
+        kept.append(temperature == figures["temperature"] == 1)
+    assert sum(kept) > 4
+
+
+def test_no_thresholds_are_published_that_cross_validation_finds_worse():
+    random = np.random.default_rng(0)
+    hot = random.random((20, 50)) < 0.1
+    probabilities = np.float32(np.where(hot, 0.51, 0) + 0.48 * random.random(hot.shape))
+    thresholds, figures = fitting.choose_thresholds(probabilities, padded(hot))
+    assert (thresholds == 0.5).all() and figures["macro_f1_cross_validated"] == 1
+
+
 def test_each_threshold_has_the_best_f1_even_among_ties(logged):
     random = np.random.default_rng(0)
     hot = random.random((300, 4)) < [0.5, 0.1, 0.02, 0]

@@ -130,7 +130,7 @@ def test_a_plain_saved_model_keeps_the_released_signatures_and_description(engin
     then = ROOT / "tests/released/a28edab"
     now = tputrain("export", model_dir=then / "run", export_dir=tmp_path, engine=engine).json
     assert ends(now["export_path"]) == ends(str(then / "export/1"))
-    old = versions.description(str(RELEASED / "export/1")) | {"format_version": 3}
+    old = versions.description(str(RELEASED / "export/1")) | {"format_version": 4}
     assert versions.description(now["export_path"]).items() >= old.items()
 
 
@@ -153,8 +153,8 @@ def test_quantising_reports_what_the_published_file_does(
     assert after["num_bytes"] == path.stat().st_size and after["latency_ms"] > 0
 
 
-@pytest.mark.slow
-def test_a_quantisation_that_loses_accuracy_is_warned_of(trained, tmp_path, monkeypatch):
+@pytest.mark.any_stack
+def test_a_quantisation_that_loses_accuracy_is_not_published(trained, tmp_path, monkeypatch):
     dark = np.full((8, 24, 24, 3), 128, np.uint8)  # Whose activations span nothing.
     in_int8 = onnx_file._in_int8
     monkeypatch.setattr(
@@ -162,7 +162,8 @@ def test_a_quantisation_that_loses_accuracy_is_warned_of(trained, tmp_path, monk
     )
     flags = {"export_dir": tmp_path, "export_format": "onnx", "quantize": "int8"}
     outcome = tputrain("export", model_dir=trained, **flags)
-    assert outcome.json and "Warning: Quantising costs" in outcome.err
+    assert outcome.code == 3 and "--max_loss=" in outcome.err and not list(tmp_path.iterdir())
+    assert tputrain("export", model_dir=trained, max_loss=100, **flags).json
 
 
 @pytest.mark.any_stack
@@ -323,6 +324,6 @@ def test_a_damaged_or_newer_export_is_explained(exported, files, file_format, tm
     assert "does not open" in tputrain("predict", files[0], export_dir=tmp_path).error
     (version / versions.DESCRIPTION).write_text('{"format_version": 99}')
     assert "newer tputrain" in tputrain("predict", files[0], export_dir=tmp_path).error
-    for text in ('{"format_version": 3}', "[]", "{"):
+    for text in ('{"format_version": 4}', "[]", "{"):
         (version / versions.DESCRIPTION).write_text(text)
         assert "is damaged" in tputrain("predict", files[0], export_dir=tmp_path).error

@@ -66,7 +66,9 @@ class OfRun(Request):
 
 
 class OfCheckpoint(OfRun):
-    checkpoint: str | int = flag("last", "last, best, or a step.")
+    checkpoint: str | int | None = flag(
+        None, "last, best, or a step. Default: the best on validation, or else the last."
+    )
 
 
 class Augmentable(Request):

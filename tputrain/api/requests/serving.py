@@ -33,7 +33,9 @@ class Export(OnEngine, ReadsText, Augmentable, Exporting, OfCheckpoint):
         None, "Add `unknown`, which turns away this share of familiar images, such as 0.05."
     )
     thresholds: bool = flag(False, "For several labels: choose each class's threshold.")
-    data_dir: StrPath | None = flag(None, "Images for quantising and calibration. Default: the run's data.")
+    data_dir: StrPath | None = flag(
+        None, "Images for quantising and calibration. Default: the run's data."
+    )
     split: str | None = flag(
         None, "The split to fit and score on; by default validation, else test."
     )

@@ -43,6 +43,7 @@ class Scores(Metrics):
     num_seen: int | None  # Images that the model was trained on; None if that is not known.
     without_seen: Metrics | None
     per_class: list[ClassScores]
+    chose_model: bool | None = None  # True if these images chose it, so that they flatter it.
     diagnosis: str | None = None
     engine: str | None = None
     device: str | None = None
@@ -54,13 +55,16 @@ class Scores(Metrics):
 
 
 class TrainedRun(Result):
-    step: int
+    step: int  # The last.
+    model_step: int  # That of the run's model: the best on validation, or else the last.
+    already_done: bool  # True if the run had finished, so that this command trained nothing.
     engine: str
     device: str
-    eval: Scores | None
+    eval: Scores | None  # Of the run's model.
     model_dir: str
     export_path: str | None = None
-    export_step: int | None = None  # Before `step` where tuning ended below the probe.
+    export_step: int | None = None
+    last: Metrics | None = None  # The last step's scores, where that is not the run's model.
     probe: Metrics | None = None  # The scores of the probe that the run began with.
 
 

@@ -1,0 +1,83 @@
+"""Tiny folders of images to train on twice, and an independent reading of what a run holds."""
+
+import json
+import shutil
+
+import numpy as np
+import tensorflow as tf
+import yaml
+from PIL import Image
+
+from input_pipeline.preprocessing import for_evaluation
+from tests.conftest import tputrain
+from training import metrics
+from training.runs import Run
+from training.state import restored_model
+
+COLOURS = ("blue", "green", "red")
+ENGINE = {"engine": "strategy"}
+TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, **ENGINE}
+
+
+def draw(path, colour, seed):
+    """Noise with a tint, which any backbone tells apart."""
+    pixels = np.random.default_rng(seed).integers(0, 120, (16, 16, 3), np.uint8)
+    pixels[..., 2 - COLOURS.index(colour)] += 120
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path)
+
+
+def draw_folder(folder, per_class=10, seed=0):
+    for index, colour in enumerate(COLOURS):
+        for number in range(seed + index * 100, seed + index * 100 + per_class):
+            draw(folder / colour / f"{number}.png", colour, number)
+    return folder
+
+
+def relabel(folder, old, new, count):
+    for path in sorted((folder / old).iterdir(), key=lambda path: int(path.stem))[:count]:
+        shutil.move(path, folder / new / path.name)
+
+
+def train(photos, run, hparams="", **flags):
+    flags = TOY | {"epochs": 2, "hparam_str": f"eval.cost_share=0,{hparams}"} | flags
+    return tputrain("train", data_dir=photos, model_dir=run, **flags)
+
+
+def probe(photos, run, weights, **flags):
+    flags = {"dataset_cfg": "probe", "init_from": weights, **ENGINE, **flags}
+    return tputrain("train", data_dir=photos, model_dir=run, **flags)
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def named_step(run):
+    """The step of the run's model, as its files state it."""
+    best = run / "archive/best.json"
+    if best.exists():
+        return json.loads(best.read_text())["step"]
+    return max(int(path.stem.rpartition("-")[2]) for path in run.glob("model.ckpt-*.index"))
+
+
+def examples(run, split):
+    """The content and the class of each image in a split of the run's own shards."""
+    data = yaml.safe_load((run / "config.yaml").read_text())["data"]
+    found = {}
+    for shard in (run / data["data_dir"]).glob(f"{split}-*"):
+        for record in tf.compat.v1.io.tf_record_iterator(str(shard)):
+            features = tf.train.Example.FromString(record).features.feature
+            (label,) = features["image/class/label"].int64_list.value
+            found[features["image/encoded"].bytes_list.value[0]] = data["class_names"][label - 1]
+    return found
+
+
+def probabilities(run, step, files):
+    """What the checkpoint of this step answers for the files' contents."""
+    config = Run(run).read().config
+    folder = run if (run / f"model.ckpt-{step}.index").exists() else run / "archive"
+    model = restored_model(config, f"{folder}/model.ckpt-{step}")
+    pixels = [for_evaluation(tf.io.decode_png(file, 3), config) for file in files]
+    return tf.nn.softmax(metrics.forward(config, model, np.stack(pixels))).numpy()
