@@ -1,18 +1,63 @@
-"""An argument that takes one value or several."""
+"""Arguments that take one value or several, as values that can be sent to the child process."""
 
-import io
+import contextlib
+import dataclasses
 import os
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 
+@dataclasses.dataclass(frozen=True)
+class UnreadImage:
+    """Stands for an image that could not be read in the caller's process."""
+
+    reason: str
+
+
 def several(value: Any) -> tuple:
-    """One path or image stands for a list of one. An open file stands for its content."""
-    is_one = isinstance(value, str | bytes | bytearray | io.IOBase) or getattr(
-        value, "ndim", 0
-    ) in (2, 3)
-    items = value if isinstance(value, Iterable) and not is_one else [value]
-    return tuple(
-        os.fspath(x) if isinstance(x, os.PathLike) else x.read() if isinstance(x, io.IOBase) else x
-        for x in items
-    )
+    """One value stands for a list of one, and a path object for its text."""
+    items = [value] if _is_one(value) else value
+    return tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items)
+
+
+def images_of(value: Any) -> tuple:
+    """As `several`, with open files and lazy Pillow images read. Each fails by itself."""
+    # One at a time, since a generator may close each file before it opens the next.
+    items = [value] if _is_one(value) else value
+    return tuple(_read(item) for item in items)
+
+
+def _is_one(value: Any) -> bool:
+    """Text, bytes, files and arrays can all be iterated, and are one thing nonetheless."""
+    if isinstance(value, str | bytes | bytearray | memoryview) or hasattr(value, "read"):
+        return True
+    return getattr(value, "ndim", 0) in (2, 3) or not isinstance(value, Iterable)
+
+
+def _read(image: Any) -> Any:
+    if isinstance(image, os.PathLike):
+        return os.fspath(image)
+    if isinstance(image, memoryview) and image.ndim == 1:
+        return bytes(image)
+    pillow = sys.modules.get("PIL.Image")  # A caller who has such an image has imported it.
+    try:
+        if pillow and isinstance(image, pillow.Image):
+            return image.copy()  # It is decoded, and tied to no file and no plugin.
+        if hasattr(image, "read"):
+            return _content(image)
+    except MemoryError:
+        raise
+    except Exception as error:  # Decoders and streams raise errors of every kind.
+        return UnreadImage(f"it cannot be read ({error!r})")
+    return image
+
+
+def _content(file: Any) -> bytes | UnreadImage:
+    """From the start, as Pillow reads a file: one that was just written stands at its end."""
+    with contextlib.suppress(AttributeError, OSError):  # A stream cannot seek.
+        file.seek(0)
+    try:
+        return bytes(memoryview(file.read()))
+    except (UnicodeDecodeError, TypeError):
+        return UnreadImage("its read() gives no bytes; open the file with mode 'rb'")

@@ -9,23 +9,38 @@ from PIL import Image
 from hparams.errors import UserError
 from input_pipeline import pixel_range
 from input_pipeline.pixel_range import PixelRange
+from tputrain.api.arguments import UnreadImage
 from tputrain.data.convert import arrays
+from tputrain.data.images import Unreadable
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 def as_file(item: Any, name: str, scale: PixelRange | None) -> bytes:
-    """`item` is a file's bytes, a Pillow image or an array."""
+    """`item` is a file's bytes, a Pillow image or an array. Raises `Unreadable`."""
+    if isinstance(item, UnreadImage):
+        raise Unreadable(item.reason)
     if isinstance(item, bytes | bytearray):
         return bytes(item)
     if not isinstance(item, Image.Image):
         return _of_array(np.asarray(item), name, scale)
-    stream, exif = io.BytesIO(), item.info.get("exif", b"")
-    if item.mode.startswith(("I", "F")):
-        item.save(stream, "TIFF")
-    else:
-        plain = item if item.mode in _PNG_MODES else item.convert("RGB")
-        plain.save(stream, "PNG", compress_level=1, exif=exif)
+    if 0 in item.size:
+        raise Unreadable("the image is empty")
+    try:
+        return _of_pillow_image(item)
+    except ValueError as error:  # Pillow cannot convert every mode.
+        raise Unreadable(str(error)) from error
+
+
+def _of_pillow_image(image: Image.Image) -> bytes:
+    stream = io.BytesIO()
+    if image.mode.startswith(("I", "F")):
+        image.save(stream, "TIFF")
+        return stream.getvalue()
+    exif = image.info.get("exif", b"")
+    if image.mode not in _PNG_MODES:
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image.save(stream, "PNG", compress_level=1, exif=exif)
     return stream.getvalue()
 
 

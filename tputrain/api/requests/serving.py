@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Any
 
-from tputrain.api.arguments import several
+from tputrain.api.arguments import images_of
 from tputrain.api.fields import StrPath, flag
 from tputrain.api.requests.base import (
     Augmentable,
@@ -14,7 +14,7 @@ from tputrain.api.requests.base import (
     Request,
 )
 
-_IMAGES = "Files or folders; in Python also files' bytes, Pillow images and arrays."
+_IMAGES = "Files or folders; in Python also open files, bytes, Pillow images and arrays."
 
 
 class Export(OnEngine, ReadsText, Augmentable, Exporting, OfCheckpoint):
@@ -54,7 +54,7 @@ class Predict(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "images", several(self.images))
+        object.__setattr__(self, "images", images_of(self.images))
 
 
 class Load(Request):
