@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import faulthandler
 import json
 import sys
 import traceback
@@ -44,6 +45,7 @@ def main(argv: Sequence[str]) -> int:
 def run() -> None:
     console.owns_process = True
     streams.outlive_readers()
+    faulthandler.enable(2)
     try:
         code = main(sys.argv[1:])
     except Exception:

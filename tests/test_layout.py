@@ -18,6 +18,7 @@ pytestmark = pytest.mark.any_stack
 LEVELS = {"main": 12, "tputrain.cli": 11, "tputrain.worker": 11, "tputrain.actions": 10}
 LEVELS |= {"tputrain.checks": 9, "tputrain.serving": 8, "tputrain.reports": 8, "tputrain.jobs": 8}
 LEVELS |= {"tputrain.data": 7, "tputrain.console": 7, "tputrain.streams": 6, "tputrain.api": 5}
+LEVELS |= {"tputrain.crashes": 6}
 LEVELS |= {"training": 4, "input_pipeline": 3, "models": 3, "tpu_utils": 2, "hparams": 1}
 
 

@@ -19,6 +19,8 @@ from tpu_utils import storage
 _log = logging.getLogger(__name__)
 # While this process is one of JAX's several: waits for the others, and then parts from them.
 disconnect: Callable[[], None] | None = None
+# While another process watches this one for a crash: tells it that this end is none.
+stop_crash_reporter: Callable[[], None] | None = None
 
 
 @contextlib.contextmanager
@@ -49,8 +51,14 @@ def leave(code: int) -> NoReturn:
     if disconnect:
         sys.stdout.flush()
         sys.stderr.flush()
-        os._exit(code)
+        _exit_at_once(code)
     sys.exit(code)
+
+
+def _exit_at_once(code: int) -> NoReturn:
+    if stop_crash_reporter:
+        stop_crash_reporter()
+    os._exit(code)
 
 
 def record_error(message: str) -> None:
@@ -99,7 +107,7 @@ def watchdog(minutes: float, was_preempted: Callable[[], bool]) -> Iterator[Call
                 _log.error("Error: %s", message)
                 record_error(message)
                 # The main thread is stuck inside TensorFlow, where no exception reaches it.
-                os._exit(75 if was_preempted() else 1)
+                _exit_at_once(75 if was_preempted() else 1)
 
     if minutes:
         threading.Thread(target=watch, daemon=True).start()

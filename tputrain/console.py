@@ -11,7 +11,7 @@ import warnings
 from tqdm import tqdm
 
 from tpu_utils import installation
-from tputrain import streams
+from tputrain import crashes, streams
 
 owns_process = False  # False where `main` is called from a program, whose streams we leave alone.
 
@@ -22,7 +22,8 @@ class _Handler(logging.Handler):
         tqdm.write(prefix + self.format(record), file=sys.stderr)  # Keeps progress bars whole.
 
 
-def set_up(verbose: bool) -> None:
+def set_up(verbose: bool, native_log: int | None = None) -> None:
+    """`native_log` is a descriptor that this process's parent reads after a crash."""
     for name in installation.PACKAGES:
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [_Handler()], False
@@ -32,14 +33,14 @@ def set_up(verbose: bool) -> None:
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
     if verbose or not owns_process:
         return
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Errors, which may explain a crash.
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):
         logging.getLogger(name).addFilter(_is_last_word)
-    if os.environ.get("TPUTRAIN_NATIVE_LOGS"):  # A job's log is all that a crash leaves behind.
-        faulthandler.enable()
-    else:
-        streams.divert_native_logs()
+    # A job's log is all that a crash leaves behind.
+    if not os.environ.get("TPUTRAIN_NATIVE_LOGS"):
+        streams.divert_native_logs(native_log or crashes.start_reporter())
+    faulthandler.enable(sys.stderr)
 
 
 def _is_last_word(record: logging.LogRecord) -> bool:

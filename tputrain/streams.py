@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import faulthandler
 import io
 import os
 import sys
-import tempfile
 from typing import Any, TextIO
 
 
@@ -36,10 +34,8 @@ def outlive_readers() -> None:
     os.dup2(2, 1)  # What a native library prints, as Gloo does, must not get into the result.
 
 
-def divert_native_logs() -> None:
-    """TensorFlow's C++ side logs to descriptor 2 whatever level is set, so that descriptor goes
-    to a scratch file, and Python keeps the real one."""
+def divert_native_logs(descriptor: int) -> None:
+    """TensorFlow's C++ side logs to descriptor 2 whatever level is set, so that goes to
+    `descriptor`, and Python keeps the real one."""
     sys.stderr = _reopened(sys.stderr)
-    with tempfile.TemporaryFile() as scratch:
-        os.dup2(scratch.fileno(), 2)
-    faulthandler.enable(sys.stderr)  # A native crash must still leave a trace.
+    os.dup2(descriptor, 2)

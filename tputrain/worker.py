@@ -1,4 +1,4 @@
-"""The inside of the API's child process: requests come on standard input, replies go to a pipe,
+"""The inside of the API's child process: requests and replies each have a pipe,
 and all that is printed goes to the caller's standard error."""
 
 import contextlib
@@ -10,7 +10,8 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from multiprocessing.connection import Connection
+from typing import Any
 
 from hparams import errors
 from tpu_utils import guards, progress
@@ -28,28 +29,30 @@ _TWINS = {
 
 
 def serve() -> None:
-    os.set_inheritable(descriptor := int(sys.argv[1]), False)
-    progress.is_watched = bool(int(sys.argv[2]))
+    """`tputrain.api.child` gives the arguments."""
+    requests, replies, native_log, is_watched = map(int, sys.argv[1:5])
+    for descriptor in (requests, replies, native_log):
+        os.set_inheritable(descriptor, False)
+    progress.is_watched = bool(is_watched)
     console.owns_process = True
     streams.outlive_readers()
     inbox: queue.SimpleQueue = queue.SimpleQueue()
-    threading.Thread(target=_receive, args=(inbox,), daemon=True).start()
-    with contextlib.suppress(BrokenPipeError), os.fdopen(descriptor, "wb") as replies:
-        _answer(inbox, replies)
+    threading.Thread(target=_receive, args=(Connection(requests), inbox), daemon=True).start()
+    with contextlib.suppress(BrokenPipeError), Connection(replies) as outbox:
+        _answer(inbox, outbox, native_log)
     guards.leave(0)
 
 
-def _receive(inbox: queue.SimpleQueue) -> None:
-    with os.fdopen(os.dup(0), "rb") as requests:
-        try:
-            while message := pickle.load(requests):
-                inbox.put(message)
-        except (EOFError, pickle.UnpicklingError):
-            os.kill(os.getpid(), signal.SIGINT)  # The caller has died. A run saves, and ends.
+def _receive(requests: Connection, inbox: queue.SimpleQueue) -> None:
+    try:
+        for message in iter(requests.recv_bytes, b""):
+            inbox.put(message)
+    except (EOFError, OSError):
+        os.kill(os.getpid(), signal.SIGINT)  # The caller has died. A run saves, and ends.
     inbox.put(None)
 
 
-def _answer(inbox: queue.SimpleQueue, replies: BinaryIO) -> None:
+def _answer(inbox: queue.SimpleQueue, replies: Connection, native_log: int) -> None:
     """The first request is the only one, unless it loads a model for the others to ask."""
     model, verbose = None, False
     for message in iter(inbox.get, None):
@@ -57,15 +60,15 @@ def _answer(inbox: queue.SimpleQueue, replies: BinaryIO) -> None:
             with _interruptible():
                 folder, request = _unpacked(message)
                 if model is None:
-                    console.set_up(verbose := request.verbose)
+                    verbose = request.verbose
+                    console.set_up(verbose, native_log)
                 os.chdir(folder)
                 reply, model = _reply(request, model)
         except (Exception, KeyboardInterrupt) as error:
             reply = _for_caller(error, verbose)
         sys.stdout.flush()
         sys.stderr.flush()
-        pickle.dump(reply, replies)
-        replies.flush()
+        replies.send(reply)
 
 
 def _unpacked(message: bytes) -> tuple[str, Request]:
@@ -81,7 +84,7 @@ def _unpacked(message: bytes) -> tuple[str, Request]:
 def _reply(request: Request, model: Any) -> tuple[Any, Any]:
     if isinstance(request, Load):
         model = actions.run(request)
-        return (model.folder, model.class_names, model.image_size), model
+        return (model.folder, model.description), model
     result = actions.run(request, model) if model else actions.run(request)
     if isinstance(request, Predict) and all(row.error for row in result.predictions):
         faults = [f"{row.file}: {row.error}" for row in result.predictions]

@@ -13,51 +13,84 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 import weakref
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from tputrain.api.errors import Failure, Interrupted
+from tputrain.api import native_log
+from tputrain.api.errors import Failure, Interrupted, UserError
 from tputrain.api.requests import Request
 
-_START = "import sys; sys.path[:] = sys.argv[3:]; import tputrain.worker; tputrain.worker.serve()"
+_START = "import sys; sys.path[:] = sys.argv[5:]; import tputrain.worker; tputrain.worker.serve()"
 _SECONDS_TO_END = 30
+
+# A fork must keep no pipe of its parent's children, since an open pipe hides the death of the
+# process at its other end. The lock holds a fork back while pipes are being opened or closed.
+_pipes: weakref.WeakSet[Connection | IO[bytes]] = weakref.WeakSet()
+_pipes_lock = threading.RLock()
+
+
+def _close_inherited_pipes() -> None:
+    _pipes_lock.release()
+    for pipe in _pipes:
+        pipe.close()
+
+
+os.register_at_fork(
+    before=_pipes_lock.acquire,
+    after_in_parent=_pipes_lock.release,
+    after_in_child=_close_inherited_pipes,
+)
 
 
 class Child:
-    """Answers requests one at a time, until it is closed or forgotten."""
+    """Answers the process that started it, one call at a time, until it is closed or forgotten."""
 
     def __init__(self) -> None:
-        replies, theirs = os.pipe()
         is_watched = sys.stderr and sys.stderr.isatty() or "ipykernel" in sys.modules
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START, str(theirs), str(int(is_watched)), *_import_path()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=[theirs],
-            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
-            start_new_session=True,  # Ctrl-C and Jupyter signal a whole group. It must hear once.
-        )
-        os.close(theirs)
-        self._replies = os.fdopen(replies, "rb")
+        with _pipes_lock:
+            # None of these has a buffer, which a fork would write out a second time.
+            their_requests, self._requests = Pipe(duplex=False)
+            self._replies, their_replies = Pipe(duplex=False)
+            self._native_log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            theirs = [their_requests.fileno(), their_replies.fileno(), self._native_log.fileno()]
+            arguments = [*map(str, theirs), str(int(is_watched)), *_import_path()]
+            with their_requests, their_replies:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-X", "faulthandler", "-c", _START, *arguments],
+                    bufsize=0,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.STDOUT,
+                    pass_fds=theirs,
+                    env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+                    # Ctrl-C and Jupyter signal a whole group. It must hear once.
+                    start_new_session=True,
+                )
+            assert self._process.stdout
+            self._log = self._process.stdout
+            pipes = [self._requests, self._replies, self._log, self._native_log]
+            _pipes.update(pipes)
         self._decode = codecs.getincrementaldecoder("utf-8")("backslashreplace").decode
-        self._turn = threading.Lock()
-        self.close = weakref.finalize(self, _end, self._process, self._replies, os.getpid())
+        self._owner = os.getpid()
+        self.close = weakref.finalize(self, _end, self._process, self._requests, pipes, self._owner)
+
+    @property
+    def can_answer(self) -> bool:
+        """False once it is closed or has crashed, and in a fork."""
+        return self.close.alive and os.getpid() == self._owner
 
     def call(self, request: Request) -> Any:
-        # Twice, so that the child can take in a message whose content it cannot load.
-        message = pickle.dumps(pickle.dumps((os.getcwd(), request)))
-        with self._turn:
-            if not self.close.alive:
-                raise Failure("The model has been closed. Load it again.")
-            try:
-                reply, was_interrupted = self._exchange(message)
-            except BaseException:  # A reply that is still due would be taken for the next one.
-                _kill(self._process)
-                self.close()
-                raise
+        message = _packed(request)
+        try:
+            reply, was_interrupted = self._exchange(message)
+        except BaseException:  # A reply that is still due would be taken for the next one.
+            _kill(self._process)
+            self.close()
+            raise
         if was_interrupted and not isinstance(reply, Interrupted):
             raise Interrupted("Interrupted. Call it again to go on.")
         if isinstance(reply, BaseException):
@@ -66,10 +99,8 @@ class Child:
 
     def _exchange(self, message: bytes) -> tuple[Any, bool]:
         """The reply, and whether the caller was interrupted meanwhile."""
-        assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # It has ended, and its log says why.
-            self._process.stdin.write(message)
-            self._process.stdin.flush()
+            self._requests.send_bytes(message)
         was_interrupted = False
         try:
             self._show_log()
@@ -78,22 +109,49 @@ class Child:
             self._process.send_signal(signal.SIGINT)
             self._show_log()
         try:
-            return pickle.load(self._replies), was_interrupted
-        except EOFError:
-            code = self._process.wait()
-        self.close()
-        cause = ", likely for want of memory" if code == -signal.SIGKILL else ". See its log above"
-        kind = Interrupted if code == 75 else Failure
-        return kind(f"tputrain's process ended with code {code}{cause}."), was_interrupted
+            reply = self._replies.recv()
+        except (EOFError, OSError):  # The second, for a reply that was cut short.
+            return self._why_it_ended(), was_interrupted
+        # What a call has survived does not explain a later crash.
+        self._native_log.seek(0)
+        self._native_log.truncate()
+        return reply, was_interrupted
 
     def _show_log(self) -> None:
         """Copies the child's output as it comes, until a reply is ready and the log is empty."""
-        assert self._process.stdout
-        log, poll = self._process.stdout.fileno(), select.poll()
+        log, poll = self._log.fileno(), select.poll()
         for source in (log, self._replies):
             poll.register(source, select.POLLIN)
-        while log in dict(poll.poll()) and (content := os.read(log, 1 << 16)):
+        while log in dict(poll.poll()):
+            content = os.read(log, 1 << 16)
+            if not content:
+                return
             print(self._decode(content), end="", file=sys.stderr, flush=True)
+
+    def _why_it_ended(self) -> Failure | Interrupted:
+        code = self._process.wait()
+        self._native_log.seek(0)
+        last_words = native_log.last_words(self._native_log.read())
+        self.close()
+        if code == -signal.SIGKILL:
+            end = "was killed, likely for want of memory."
+        elif code < 0:
+            end = f"was ended by a signal ({signal.strsignal(-code)})."
+        else:
+            end = f"ended with code {code}."
+        kind = Interrupted if code == 75 else Failure
+        return kind(f"tputrain's process {end}{last_words or ' See its log above.'}")
+
+
+def _packed(request: Request) -> bytes:
+    folder = os.getcwd()
+    try:
+        return pickle.dumps((folder, request))
+    except (pickle.PicklingError, TypeError, AttributeError) as error:
+        raise UserError(
+            f"An argument cannot be sent to tputrain's process ({error}). Give plain values: "
+            "text, paths, numbers, bytes, Pillow images or NumPy arrays."
+        ) from error
 
 
 def _import_path() -> list[str]:
@@ -104,14 +162,20 @@ def _import_path() -> list[str]:
     return list(dict.fromkeys([*own, str(Path(__file__).absolute().parents[2]), *paths]))
 
 
-def _end(process: subprocess.Popen, replies: Any, owner: int) -> None:
+def _end(process: subprocess.Popen, requests: Connection, pipes: list[Any], owner: int) -> None:
     if os.getpid() != owner:  # A fork's copy.
         return
-    with replies, contextlib.suppress(BrokenPipeError), process:
-        try:
-            process.communicate(pickle.dumps(None), _SECONDS_TO_END)
-        finally:
-            _kill(process)
+    try:
+        with contextlib.suppress(BrokenPipeError):
+            requests.send_bytes(b"")  # There are no more.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.communicate(timeout=_SECONDS_TO_END)
+    finally:
+        _kill(process)
+        process.wait()
+        with _pipes_lock:
+            for pipe in pipes:
+                pipe.close()
 
 
 def _kill(process: subprocess.Popen) -> None:

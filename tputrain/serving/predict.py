@@ -30,8 +30,8 @@ class Predictor:
     def __init__(self, export_dir: str) -> None:
         self.folder = versions.newest(export_dir)
         self._runtime = runtimes.open_version(self.folder)
-        description = self._runtime.description
-        self.class_names, self.image_size = description["class_names"], description["image_size"]
+        self.description = self._runtime.description
+        self.class_names = self.description["class_names"]
         self._intake = Intake(self._runtime)
 
     def predict(

@@ -5,19 +5,9 @@ import pytest
 import tputrain
 from hparams import errors
 from tests.conftest import tputrain as command
-from tputrain.api import child
+from tests.tputrain.api.stand_ins import export_that, prepare_child
 
 pytestmark = pytest.mark.any_stack
-
-FAILING_EXPORT = """
-from hparams import errors
-from tputrain.actions import export
-
-def run(request):
-    raise getattr(errors, request.model_dir)("The cause.")
-
-export.run = run
-"""
 
 
 @pytest.mark.parametrize(
@@ -32,15 +22,7 @@ def test_an_error_keeps_its_kind_and_its_message(name, code, monkeypatch, capsys
     assert (outcome.code, outcome.out) == (code, "")
     assert outcome.err.removeprefix("Error: ") == "The cause.\n"
 
-    prepare_child(monkeypatch, FAILING_EXPORT)
+    prepare_child(monkeypatch, export_that(f"raise errors.{name}('The cause.')"))
     with pytest.raises(getattr(tputrain, name), match=r"^The cause\.$"):
-        tputrain.export(model_dir=name)
+        tputrain.export()
     assert "Traceback" not in capsys.readouterr().err
-
-
-def prepare_child(monkeypatch, code):
-    """Runs `code` in the API's child process, before it takes a request."""
-    start = child._START.replace(
-        "import tputrain.worker", f"exec({code!r}); import tputrain.worker"
-    )
-    monkeypatch.setattr(child, "_START", start)

@@ -1,0 +1,25 @@
+"""Replaces the work of `export`, for tests of what surrounds every command."""
+
+import textwrap
+
+from tputrain.api import child
+
+
+def export_that(statements):
+    """A program after which `export` runs `statements`, and dumps no core."""
+    body = textwrap.indent(statements, "    ")
+    return (
+        "import ctypes, os, resource, signal\n"
+        "from hparams import errors\n"
+        "from tputrain.actions import export\n"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
+        f"def run(request):\n{body}\n"
+        "export.run = run\n"
+    )
+
+
+def prepare_child(monkeypatch, program):
+    """Runs `program` in the API's child process, before it takes a request."""
+    worker = "import tputrain.worker"
+    start = child._START.replace(worker, f"exec({program!r}); {worker}")
+    monkeypatch.setattr(child, "_START", start)
