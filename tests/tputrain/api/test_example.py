@@ -1,4 +1,4 @@
-"""The README's example, from a wheel installed outside the checkout, beside a user's packages."""
+"""The API page's example, from a wheel installed outside the checkout, beside a user's packages."""
 
 import os
 import subprocess
