@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from hparams.errors import UserError
 from input_pipeline import pixel_range
@@ -46,6 +48,9 @@ class DigestsEntry:
     name: str
     crc32c: str
     kind: str  # Of the sources: "file" or "array". Digests of two kinds do not compare.
+
+
+_Entry = TypeVar("_Entry", ShardEntry, DigestsEntry)
 
 
 @dataclass(frozen=True)
@@ -106,6 +111,26 @@ class Manifest:
         return dataclasses.replace(
             self, class_names=names, splits=splits, max_labels=then.max_labels, parts=then.parts
         )
+
+    def checksums(self) -> dict[str, str]:
+        """The CRC32C of each file that it lists, by name."""
+        found = {s.name: s.crc32c for split in self.splits.values() for s in split.shards}
+        if self.digests:
+            found[self.digests.name] = self.digests.crc32c
+        return found
+
+    def with_file_names(self, new_names: Mapping[str, str]) -> Manifest:
+        """The same data, where some of its files have other names."""
+
+        def renamed(entry: _Entry) -> _Entry:
+            return dataclasses.replace(entry, name=new_names.get(entry.name, entry.name))
+
+        splits = {
+            name: SplitEntry([renamed(shard) for shard in split.shards], split.class_counts)
+            for name, split in self.splits.items()
+        }
+        digests = renamed(self.digests) if self.digests else None
+        return dataclasses.replace(self, splits=splits, digests=digests)
 
     def to_json(self) -> dict:
         return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}

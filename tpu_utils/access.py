@@ -7,6 +7,7 @@ import re
 import tempfile
 import uuid
 
+from hparams import urls
 from hparams.errors import Failure, UserError
 from tpu_utils import storage
 from tpu_utils.lazy import tf
@@ -25,8 +26,8 @@ def probe(path: str, write: bool) -> None:
         _probe_local(storage.absolute(path), write)
     elif not path.startswith(("ram://", "hf://")):
         raise UserError(
-            f"TensorFlow cannot open {path}. Use a local folder or gs://BUCKET/FOLDER; "
-            "`gcloud storage cp --recursive` copies from s3:// to either."
+            f"TensorFlow cannot open {urls.redact(path)}. Use a local folder or "
+            "gs://BUCKET/FOLDER; `gcloud storage cp --recursive` copies from s3:// to either."
         )
 
 

@@ -49,6 +49,10 @@ class Folder(abc.ABC):
         """The service stores the file only if what arrives has this checksum."""
 
     @abc.abstractmethod
+    def copy(self, name: str, new_name: str) -> None:
+        """The service does it, so nothing is downloaded. The copy keeps the checksum."""
+
+    @abc.abstractmethod
     def read(self, name: str) -> bytes | None: ...
 
     @abc.abstractmethod
@@ -92,6 +96,13 @@ class GcsFolder(Folder):
         blob.crc32c = crc32c
         with self._explained(write=True):
             blob.upload_from_filename(local_path, checksum=None, retry=self._retry)
+
+    def copy(self, name: str, new_name: str) -> None:
+        source, target = self._blob(name), self._blob(new_name)
+        with self._explained(write=True):
+            token, _, _ = target.rewrite(source, retry=self._retry)
+            while token:  # A large object may take several requests.
+                token, _, _ = target.rewrite(source, token, retry=self._retry)
 
     def read(self, name: str) -> bytes | None:
         return self.read_version(name)[0]
@@ -178,6 +189,11 @@ class S3Folder(Folder):
             self._call(
                 "put_object", name, Body=file, ChecksumAlgorithm="CRC32C", ChecksumCRC32C=crc32c
             )
+
+    def copy(self, name: str, new_name: str) -> None:
+        source = {"Bucket": self._bucket_name, "Key": self._prefix + name}
+        with self._explained():
+            self._call("copy_object", new_name, CopySource=source)
 
     def read(self, name: str) -> bytes | None:
         with self._explained(), contextlib.suppress(self._client.exceptions.NoSuchKey):

@@ -10,21 +10,17 @@ import contextlib
 import io
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from hparams.errors import UserError, abbreviate, printable
 from input_pipeline import pixel_range
 from input_pipeline.limits import MAX_FILE_BYTES, MAX_PIXELS
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import storage
-from tputrain.data import deep_images, files, turning
-
-with contextlib.suppress(ImportError):
-    import pillow_heif
-
-    pillow_heif.register_heif_opener()
+from tputrain.data import decoders, deep_images, files, turning
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below what phones take.
 Image.init()
@@ -34,7 +30,6 @@ _FORMATS = [name for name in _KNOWN if name in Image.OPEN]
 _IMAGE_NAME = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|gif|bmp|webp|tiff?|p[bgpn]m|ico|jp2|avif|hei[cf])$", re.IGNORECASE
 )
-_HEIC_HEADER = re.compile(rb"....ftyp(hei[cxms]|hev[cx]|m[is]f1)", re.DOTALL)
 _TO_UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -165,7 +160,7 @@ def is_image(file: files.File) -> bool:
     try:
         check_size(file.size)
         with file.open() as stream:
-            if not _HEIC_HEADER.match(stream.read(12)):
+            if not decoders.missing_for(stream.read(decoders.HEADER_BYTES)):
                 Image.open(stream, formats=_FORMATS)
     except (Unreadable, OSError, ValueError, Image.DecompressionBombError) as error:
         return isinstance(error, Image.DecompressionBombError)
@@ -177,6 +172,45 @@ def find_images(path: str) -> list[str]:
     if not storage.is_folder(path):
         return [path]
     return [storage.join(path, file.name) for file in files.walk(path) if is_image(file)]
+
+
+def check_decoders(candidates: Iterable[files.File]) -> None:
+    """Refuses images that only this installation cannot read. Skipping them would lose sound
+    photos, and the same folder would be another data set on another machine."""
+    if not decoders.MISSING:
+        return
+    waiting: dict[decoders.Decoder, list[str]] = {}
+    for file in candidates:
+        decoder = decoders.missing_for(_header(file))
+        # Pillow reads an uncompressed TIFF file without the library.
+        if decoder and (decoder in waiting or not _is_readable(file)):
+            waiting.setdefault(decoder, []).append(printable(file.name))
+    if waiting:
+        lines = [
+            f"{len(names):,} {decoder.format} file(s) cannot be read without a decoder: "
+            f"{abbreviate(names, 3)}. Install it, and run the command again:\n{decoder.install}"
+            for decoder, names in waiting.items()
+        ]
+        raise UserError("\n".join(lines))
+
+
+def _header(file: files.File) -> bytes:
+    if not file.size:  # It may be a pipe, which can be read only once.
+        return b""
+    try:
+        with file.open() as stream:
+            return stream.read(decoders.HEADER_BYTES)
+    except OSError:  # Reading the image reports it.
+        return b""
+
+
+def _is_readable(file: files.File) -> bool:
+    try:
+        check_size(file.size)
+        check(file.read())
+    except Unreadable:
+        return False
+    return True
 
 
 @contextlib.contextmanager
@@ -227,8 +261,8 @@ def _reason(error: Exception, content: bytes) -> str:
         return "the file is empty"
     if isinstance(error, Image.DecompressionBombError):
         return str(TooLarge(MAX_PIXELS))
-    if _HEIC_HEADER.match(content) and "HEIF" not in _FORMATS:
-        return "HEIC needs a decoder: pip install pillow-heif"
+    if decoder := decoders.missing_for(content):
+        return decoder.advice
     if isinstance(error, UnidentifiedImageError):
         return "not an image in a known format, or its header is damaged"
     return f"truncated or damaged ({error})"

@@ -199,13 +199,10 @@ def test_limits_refuse_from_the_header_and_let_a_phone_photo_pass(monkeypatch):
         images.prepare(picture(0))
 
 
-def test_heic_works_with_its_decoder_and_names_it_without(monkeypatch):
+def test_heic_works_with_its_decoder():
     pytest.importorskip("pillow_heif")
     content = saved(Image.new("RGB", (64, 48), (200, 100, 50)), "HEIF")
     assert np.abs(stored(content) - (200, 100, 50)).max() <= 3
-    monkeypatch.setattr(images, "_FORMATS", ["JPEG"])
-    with pytest.raises(images.Unreadable, match="pip install pillow-heif"):
-        images.prepare(content)
 
 
 def test_find_images_goes_by_content_and_skips_junk(tmp_path):

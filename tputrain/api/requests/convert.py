@@ -23,7 +23,9 @@ class Convert(ReadsText):
     resplit: bool = flag(False, "Pool the input's own splits and draw new ones.")
     dry_run: bool = flag(False, "Show what would be taken, and write nothing.")
     extend: bool = flag(False, "Add the new images and classes to a converted --data_dir.")
-    overwrite: bool = flag(False, "Replace another conversion that --data_dir holds.")
+    overwrite: bool = flag(
+        False, "Replace the conversion in --data_dir, once the new one is whole."
+    )
 
     exclude: Texts | None = flag(None, "Leave out these files or folders, such as '*_mask.png'.")
     class_from: str | None = flag(

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
+import itertools
 import logging
 import os
 import shlex
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from hparams import urls
 from hparams.errors import UserError
+from tpu_utils import access, storage
 from tputrain.api.fields import each
 from tputrain.api.requests import Convert
 
@@ -27,7 +30,7 @@ class Mendable(UserError):
     """A refusal that other flags would mend. `changes` are fields of `Convert`; None drops one."""
 
     def __init__(self, cause: str, **changes: Any) -> None:
-        super().__init__(cause)
+        super().__init__(urls.redact_text(cause))
         self.changes = changes
 
 
@@ -55,15 +58,23 @@ def offering(request: Convert, note: str = "") -> Iterator[None]:
         yield
     except Mendable as refusal:
         offer.change(refusal.changes)
-        ending = f"{offer.note}\n{command(offer.request)}" if offer.is_changed else ""
+        ending = ""
+        if offer.is_changed:
+            corrected = offer.request
+            if corrected.overwrite:
+                corrected = _into_new_folder(corrected, is_taken=False)
+            ending = f"{offer.note}\n{_ready_to_run(corrected)}"
         raise UserError(f"{refusal}{ending}") from refusal
+    except UserError as error:
+        error.args = (urls.redact_text(str(error)),)  # It may quote a cell of a label file.
+        raise
     finally:
         _offer.reset(token)
 
 
 def doubt(cause: str, **changes: Any) -> None:
     """Warns of a reading that may be wrong. `changes` give the other reading."""
-    offer = _offer.get(None)
+    offer, cause = _offer.get(None), urls.redact_text(cause)
     if offer and offer.held is not None:
         offer.held.append(Mendable(cause, **changes))
     elif offer and changes:
@@ -71,9 +82,11 @@ def doubt(cause: str, **changes: Any) -> None:
         asked = offer.request
         # By the time that anyone reads this, --data_dir holds the doubted reading.
         is_written = not (asked.dry_run or asked.extend or offer.note)
-        corrected = _changed(asked, {"overwrite": is_written})
+        corrected = asked
+        if is_written or asked.overwrite:
+            corrected = _into_new_folder(asked, is_taken=is_written)
         undo = _UNDO * (asked.extend and not asked.dry_run)
-        _log.warning("%s%s%s\n%s", cause, undo, offer.note, command(corrected))
+        _log.warning("%s%s%s\n%s", cause, undo, offer.note, _ready_to_run(corrected))
     else:
         _log.warning("%s", cause)
 
@@ -128,8 +141,34 @@ def quietly() -> Iterator[list[Mendable]]:
         _offer.reset(token)
 
 
+def _into_new_folder(request: Convert, is_taken: bool) -> Convert:
+    """An offered command is a guess, so it must not replace what --data_dir holds."""
+    folder = str(request.data_dir)
+    if storage.is_remote(folder):
+        bucket, inside = access.split_url(folder)
+        # Beside a bucket's top is another bucket, which may be anyone's.
+        folder = f"{folder.partition('://')[0]}://{bucket}/{inside or 'data'}-2"
+    elif folder and (is_taken or storage.exists(storage.absolute(folder))):
+        stem = os.path.normpath(folder)
+        if os.path.basename(stem) in (".", "..", "~"):
+            stem = storage.absolute(stem)
+        names = (f"{stem}-{number}" for number in itertools.count(2))
+        folder = next(name for name in names if not os.path.lexists(storage.absolute(name)))
+    return dataclasses.replace(request, data_dir=folder, overwrite=False)
+
+
+def _ready_to_run(request: Convert) -> str:
+    """The command, under a line that explains its placeholders, if it has any."""
+    if any(urls.has_secret(value) for value in each(request.input)):
+        note = f"(Put the secret parts of --input back in place of {urls.PLACEHOLDER}.)"
+        return f"{note}\n{command(request)}"
+    return command(request)
+
+
 def command(request: Convert) -> str:
-    """One line that a shell reads back as `request`, whatever the names in it hold."""
+    """One line that a shell reads back as `request`, whatever the names in it hold. Only
+    the secrets in its addresses are left out."""
+    request = dataclasses.replace(request, input=[urls.redact(x) for x in each(request.input)])
     return " ".join(["tputrain", request.command(), *_flags(request)])
 
 

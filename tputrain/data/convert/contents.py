@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hparams import urls
 from hparams.errors import UserError, printable
 from input_pipeline.split_names import split_named
 from tpu_utils import storage
@@ -106,7 +107,12 @@ def opened(request: Convert, stack: contextlib.ExitStack) -> Contents:
     """The files can be read until `stack` is closed."""
     given = [with_split(value) for value in dict.fromkeys(each(request.input))]
     paths = _fetched([path for _, path in given], each(request.checksum), stack)
-    tops = _tops(paths) if len(paths) > 1 else [""]
+    # Records are named after these. The cache's folder may change with an address's signature.
+    stable_paths = [
+        f"input{number}/{posixpath.basename(local)}" if urls.has_secret(path) else local
+        for number, ((_, path), local) in enumerate(zip(given, paths, strict=True), 1)
+    ]
+    tops = _tops(stable_paths) if len(paths) > 1 else [""]
     # Only beside others does a name such as test.zip make a split of a whole input.
     named = [
         split or (split_in(top) if top else None)
@@ -114,7 +120,7 @@ def opened(request: Convert, stack: contextlib.ExitStack) -> Contents:
     ]
     inputs = []
     for (stated, path), local, top, split in zip(given, paths, tops, named, strict=True):
-        one = _opened(local, request.encoding, stack)._replace(path=path)
+        one = _opened(local, request.encoding, stack)._replace(path=urls.redact(path))
         if top and not local.lower().endswith(formats.SINGLE_FILES):
             found = Files(file._replace(name=top + file.name) for file in one.files)
             skipped = [Skipped(top + name, reason) for name, reason in one.skipped]
@@ -126,7 +132,9 @@ def opened(request: Convert, stack: contextlib.ExitStack) -> Contents:
 def with_split(value: str) -> tuple[str | None, str]:
     """`validation=list.txt` states the split of a file whose name does not."""
     match = re.fullmatch(r"([a-z]+)=(.+)", value, re.DOTALL)
-    if match and split_named(match[1]) and not storage.exists(storage.absolute(value)):
+    if not (match and split_named(match[1])):
+        return None, value
+    if storage.is_remote(value) or not storage.exists(storage.absolute(value)):
         return split_named(match[1]), match[2]
     return None, value
 
@@ -149,15 +157,16 @@ def _images(found: Sequence[File], is_kept: np.ndarray, sniffed: bytearray) -> I
 
 def _fetched(paths: list[str], checksums: list[str], stack: contextlib.ExitStack) -> list[str]:
     """With a local copy in place of each address."""
-    urls = list(filter(downloads.is_url, paths))
-    if checksums and len(checksums) != len(urls):
+    addresses = list(filter(downloads.is_url, paths))
+    if checksums and len(checksums) != len(addresses):
         raise UserError(
-            f"There are {len(checksums)} --checksum for {len(urls)} https:// --input. Give one to "
-            "each, or none."
+            f"There are {len(checksums)} --checksum for {len(addresses)} https:// --input. Give "
+            "one to each, or none."
         )
-    sums = dict(zip(urls, checksums, strict=False))
+    sums = dict(zip(addresses, checksums, strict=False))
     return [
-        stack.enter_context(downloads.fetched(x, sums.get(x))) if x in urls else x for x in paths
+        stack.enter_context(downloads.fetched(x, sums.get(x))) if x in addresses else x
+        for x in paths
     ]
 
 

@@ -12,6 +12,7 @@ from input_pipeline import manifest
 from input_pipeline.pixel_range import PixelRange
 from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
+from tputrain.data import decoders
 from tputrain.data.convert import advice, parts, shards, splits, survey
 from tputrain.data.convert.classes import Classes, as_number
 from tputrain.data.convert.listing import Example, Listing
@@ -45,7 +46,8 @@ def write_listing(
     # goes by their content, recognises a copy of the input too.
     stamp = stamp_of(listing, settings)
     whole = target.is_whole() and not is_extended
-    if whole and target.claim.get("stamp") == stamp:
+    is_done = whole and not target.has_staged_files()
+    if is_done and target.claim.get("stamp") == stamp and not _lacked_a_decoder(target):
         return Conversion.from_json(
             {**target.claim["summary"], "data_dir": target.path, "already_done": True}
         )
@@ -53,11 +55,11 @@ def write_listing(
     checked = parts.check(listing, input_path, options.max_side, stated)
     items = checked.items
     fingerprint = _hash(settings, ((_facts(item.example), item.digest) for item in items))
-    replaces = is_extended or target.claim.get("fingerprint", fingerprint) != fingerprint
+    replaces = is_extended or not target.fingerprints() <= {fingerprint}
     if replaces and not options.overwrite:
         state = "a conversion" if whole else "an unfinished conversion"
         raise _taken(target, f"{state} of other images, or with other options", whole)
-    whole &= not replaces
+    is_done &= not replaces
     form = shards.Form(options.max_side, shards.raw_shape(items) if is_raw else None)
     members = splits.assign(items, classes, shares, options.seed, placing)
     splits.check_filled(members, shares or {}, classes)
@@ -73,8 +75,8 @@ def write_listing(
         "pixel_range": list(checked.scale) if checked.scale else None,
         "split_drawn": len(shares or ()) > 1 or None,
     }
-    result = Conversion(data_dir=target.path, **summary, already_done=whole)
-    if whole:
+    result = Conversion(data_dir=target.path, **summary, already_done=is_done)
+    if is_done:
         return result
     kept = manifest.Settings(
         shares,
@@ -85,7 +87,7 @@ def write_listing(
         labels=parts.spellings(classes),
     )
     claim = {"fingerprint": fingerprint, "stamp": stamp, "summary": summary}
-    with target.writing(claim, replaces):
+    with target.writing(claim, replaces) as publish:
         written, digests = parts.write(members, result.shards, classes, form, target)
         written = dataclasses.replace(
             parts.with_digests(written, digests, checked.kind, target),
@@ -93,7 +95,7 @@ def write_listing(
             pixel_range=checked.kept_range,
             settings=kept,
         )
-        target.write_json(manifest.FILE_NAME, written.to_json())
+        publish(written)
     parts.warn_of_missing_classes(written)
     return result
 
@@ -106,6 +108,12 @@ def _unusual_ids(classes: Classes) -> list[tuple[str, int]]:
     return sorted(pair for pair in classes.ids.items() if usual(pair[0]) != pair[1])
 
 
+def _lacked_a_decoder(target: ShardFolder) -> bool:
+    """Earlier versions skipped such files, which may be readable by now."""
+    advice_given = {decoder.advice for decoder in decoders.OPTIONAL}
+    return any(entry["reason"] in advice_given for entry in target.claim["summary"]["skipped"])
+
+
 def _taken(target: ShardFolder, content: str, whole: bool) -> UserError:
     cause = f"{target.taken(content)} --overwrite replaces it."
     if whole:
@@ -116,6 +124,9 @@ def _taken(target: ShardFolder, content: str, whole: bool) -> UserError:
 def stamp_of(listing: Listing, settings: tuple) -> str:
     """Changes when the settings or the files do. It reads no file."""
     rows = ((_facts(e), e.file.size, e.file.modified) for e in listing.examples)
+    # Earlier versions skipped these where the decoder was missing, so their stamps must differ.
+    if any(e.file.name.lower().endswith((".heic", ".heif", ".avif")) for e in listing.examples):
+        settings = (*settings, "decoded")
     return _hash((settings, listing.skipped), rows)
 
 

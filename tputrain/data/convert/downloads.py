@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from hparams import urls
 from hparams.errors import Failure, Interrupted, UserError
 from tpu_utils import claim, progress, storage
 from tpu_utils.lazy import LazyModule
@@ -30,6 +31,17 @@ _CHUNK = 2**16
 _TIMEOUT_SECONDS = 60
 _PAUSES = (1, 2, 4, 8)  # In seconds, between tries that get no further.
 _ALGORITHMS = {hashlib.new(x).digest_size * 2: x for x in ("md5", "sha1", "sha256", "sha512")}
+# Ways to sign a URL: the parameters that identify each, and a pattern for all of its parameters.
+_SIGNATURES = (
+    ({"x-amz-signature"}, "x-amz-.*"),  # S3, and the services that copy it.
+    ({"x-goog-signature"}, "x-goog-.*"),  # Cloud Storage.
+    (  # The older forms of both, CloudFront and Cloud CDN.
+        {"signature", "expires"},
+        "signature|expires|awsaccesskeyid|googleaccessid|x-amz-security-token|policy|key-pair-id|keyname",
+    ),
+    ({"signature", "key-pair-id"}, "signature|key-pair-id|policy"),  # CloudFront, with a policy.
+    ({"sig", "sv"}, "sig|sv|ss|srt?|sp|spr|st|se|si|sip|sdd|sk(oid|tid|t|e|s|v)"),  # Azure.
+)
 
 
 class _Checksum(NamedTuple):
@@ -56,17 +68,52 @@ def is_url(path: str) -> bool:
 def fetched(url: str, checksum: str | None = None) -> Iterator[str]:
     """The path of a whole, current copy. It has the name that the address ends in."""
     expected = _parse(checksum) if checksum else None
-    folder = Path(
-        storage.cache_folder("downloads", hashlib.sha256(ascii(url).encode()).hexdigest()[:16])
-    )
+    if urls.is_redacted(url):
+        raise UserError(
+            f"{urls.PLACEHOLDER} in {urls.redact(url)} stands for a part that is secret. Give "
+            "--input the whole address."
+        )
+    key = hashlib.sha256(ascii(_without_signature(url)).encode()).hexdigest()[:16]
+    folder = Path(storage.cache_folder("downloads", key))
     try:
         download = _Download(url, folder, expected)
         folder.mkdir(parents=True, exist_ok=True)
         with claim.locked(folder / claim.NAME, wait=True):
             download.complete()
     except (requests.RequestException, ValueError) as error:
-        raise UserError(f"Could not download --input: {error}. Check the address.") from None
+        raise UserError(
+            f"Could not download {urls.redact(url)}: {_reason(error)}. Check the address."
+        ) from None
     yield str(download.whole)
+
+
+def _without_signature(url: str) -> str:
+    """What stays when the address is signed again. Any other parameter may name the content, as
+    `id` or `versionId` does, so it is kept."""
+    address, _, query = url.partition("?")
+    address = re.sub(r"^(\w+://[^/:@]*):[^/]*@", r"\1@", address)  # The password.
+    parameters = [(part.partition("=")[0].lower(), part) for part in query.split("&")]
+    for required, signing in _SIGNATURES:
+        if required <= {name for name, _ in parameters}:
+            query = "&".join(part for name, part in parameters if not re.fullmatch(signing, name))
+            break
+    return f"{address}?{query}" if query else address
+
+
+def _reason(error: BaseException) -> str:
+    """The libraries' messages quote the address, and those that it redirects to."""
+    if isinstance(error, _TryAgain):
+        return str(error)
+    if isinstance(error, requests.TooManyRedirects):
+        return "it redirects too often"
+    if isinstance(error, ValueError):
+        return "it is not a valid address, or redirects to one that is not"
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    # The operating system's own errors, and those of TLS, name at most the host.
+    if isinstance(error, OSError) and not isinstance(error, requests.RequestException):
+        return str(error)
+    return f"the connection failed ({type(error).__name__})"
 
 
 def _parse(text: str) -> _Checksum:
@@ -82,10 +129,8 @@ def _parse(text: str) -> _Checksum:
 
 class _Download:
     def __init__(self, url: str, folder: Path, expected: _Checksum | None) -> None:
-        self._url, self._expected, parts = url, expected, urlsplit(url)
-        # Without a password or a signed query, which would end up in logs.
-        self._shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        name = re.sub(r"[^\w.+-]", "_", unquote(parts.path.rpartition("/")[2]))
+        self._url, self._expected, self._shown = url, expected, urls.redact(url)
+        name = re.sub(r"[^\w.+-]", "_", unquote(urlsplit(url).path.rpartition("/")[2]))
         self.whole = folder / (name[-60:].lstrip(".") or "download")
         self._partial = folder / (storage.PARTIAL + "content")
         self._version = folder / ".version"  # The server's mark of the one of those that exists.
@@ -113,7 +158,8 @@ class _Download:
                 is_refusal = isinstance(error, requests.ConnectionError) and not furthest
                 if is_refusal or failures >= len(_PAUSES):
                     raise self._given_up(error) from None
-                time.sleep(_PAUSES[failures])
+            # Outside the handler, or the traceback of a Ctrl-C would quote the error's address.
+            time.sleep(_PAUSES[failures])
 
     @property
     def _size(self) -> int:
@@ -198,8 +244,7 @@ class _Download:
             )
 
     def _given_up(self, error: Exception) -> Exception:
-        # The libraries' messages repeat the query.
-        reason = str(error).replace(f"?{urlsplit(self._url).query}", "")
+        reason = _reason(error)
         if self._size:
             return Interrupted(
                 f"The download of {self._shown} broke off after {self._size:,} bytes ({reason}). "

@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
+from hparams import urls
 from hparams.errors import abbreviate
 from input_pipeline.split_names import split_named
 from tputrain.data.convert import advice, rows, table
@@ -72,11 +73,16 @@ def listing(
     class_names: Mapping[str, Sequence[str]] | None = None,
 ) -> Listing:
     """`label_column` is the one that the format marks, and gives way to the flag."""
-    has_paths = count_distinct(sample.path for sample in samples if sample.path) == len(samples)
-    images = (
-        (x.image._replace(name=f"{source.top}{x.path}") if has_paths else x.image, x.split)
-        for x in samples
-    )
+    # A set that was made from URLs keeps them as its images' paths.
+    paths = (urls.redact(sample.path) for sample in samples if sample.path)
+    has_paths = count_distinct(paths) == len(samples)
+
+    def named(sample: Sample) -> File:
+        if has_paths and sample.path:
+            return sample.image._replace(name=source.top + urls.redact(sample.path))
+        return sample.image
+
+    images = ((named(sample), sample.split) for sample in samples)
     request = source.request
     request = dataclasses.replace(request, label_column=request.label_column or label_column)
     records = (sample.fields for sample in samples)

@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.split_names import SPLITS
 from tputrain.api.requests import Convert
-from tputrain.data import class_names
+from tputrain.data import class_names, decoders, images
 from tputrain.data.class_names import NameFile
 from tputrain.data.convert import (
     advice,
@@ -48,6 +48,9 @@ def opened(request: Convert, known: Sequence[str] = ()) -> Iterator[tuple[Listin
     with contextlib.ExitStack() as stack:
         contents = every_input.opened(request, stack)
         listing, classes = advice.in_one_step(functools.partial(_read, contents, known), request)
+        # Checking the images finds the rest, such as a HEIC file that is named as a JPEG.
+        listed = (example.file for example in listing.examples)
+        images.check_decoders(file for file in listed if decoders.may_be_missing_for(file.name))
         for line in () if request.dry_run else listing.taken:
             _log.info("%s", printable(line))
         yield listing, classes
@@ -58,7 +61,10 @@ def of_folder(
 ) -> Listing:
     """Class folders, as `convert` reads them without flags."""
     contents, request = Contents([Input(path, found)]), Convert(input=path, encoding=encoding)
-    return advice.in_one_step(lambda asked: _listing(contents, asked, None, known), request)
+    listing = advice.in_one_step(lambda asked: _listing(contents, asked, None, known), request)
+    # A run's folder is made before the images are checked, so this cannot wait for that.
+    images.check_decoders(example.file for example in listing.examples)
+    return listing
 
 
 def _read(contents: Contents, known: Sequence[str], request: Convert) -> tuple[Listing, Classes]:
@@ -158,11 +164,11 @@ def _check_images(sources: list[Source]) -> None:
 
 def _other_files(source: Source) -> Iterator[File]:
     """The images are among the files, in the same order."""
-    images = iter(source.images.files)
-    image = next(images, None)
+    remaining = iter(source.images.files)
+    image = next(remaining, None)
     for file in source.files if len(source.files) > len(source.images.files) else ():
         if image and image.name == file.name:
-            image = next(images, None)
+            image = next(remaining, None)
         else:
             yield file
 

@@ -8,6 +8,7 @@ import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
+from hparams import urls
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline import manifest
 from input_pipeline.manifest import Manifest, SplitEntry
@@ -70,7 +71,8 @@ def spellings(classes: Classes) -> dict[str, int]:
 
 
 def reported(skipped: list[Skipped]) -> list[dict[str, str]]:
-    return [{"path": printable(path), "reason": reason} for path, reason in skipped]
+    """A path may be a label file's cell, and so a signed URL."""
+    return [{"path": urls.redact(printable(path)), "reason": reason} for path, reason in skipped]
 
 
 def write(

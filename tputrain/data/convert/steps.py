@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 
+from hparams import urls
 from hparams.errors import UserError
 from input_pipeline import pixel_range, text
 from tpu_utils import storage
@@ -28,7 +29,8 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = Convert()) -
     if request.extend and request.overwrite:
         raise UserError("--extend keeps a conversion, and --overwrite replaces it. Give one.")
     stated = pixel_range.parse(request.pixel_range) if request.pixel_range else None
-    folder, name = data_dir and storage.absolute(data_dir), ", ".join(each(request.input))
+    folder = data_dir and storage.absolute(data_dir)
+    name = ", ".join(urls.redact(path) for path in each(request.input))
     target = ShardFolder(folder) if request.extend or not request.dry_run else None
     earlier = Earlier(target) if target and request.extend else None
     known = earlier.manifest.class_names if earlier else ()

@@ -16,6 +16,7 @@ from tpu_utils import progress
 from tputrain.data import images
 from tputrain.data.convert import lookup, parallel
 from tputrain.data.convert.listing import Example, Examples, Skipped
+from tputrain.data.files import Files
 from tputrain.data.spool import Selection, Spool
 
 DIGEST = np.dtype("S16")
@@ -45,7 +46,7 @@ class Item(NamedTuple):
         if digest(content) != self.digest:
             raise UserError(
                 f"{printable(self.example.file.name)} changed during the conversion. When the "
-                "input is at rest, delete --data_dir and convert again."
+                "input is at rest, convert it into a new --data_dir."
             )
         return content
 
@@ -82,7 +83,7 @@ def survey(
     def work(start: int) -> Iterator[tuple | str]:
         return (_examine(example, max_side, stated) for example in examples[start : start + size])
 
-    items, skipped = Items(), []
+    items, skipped, unreadable = Items(), [], Files()
     with (
         parallel.mapped(work, range(0, len(examples), size), len(examples)) as batches,
         progress.bar("Checking", len(examples), " images") as bar,
@@ -90,9 +91,11 @@ def survey(
         for example, found in zip(examples, itertools.chain.from_iterable(batches), strict=True):
             if isinstance(found, str):
                 skipped.append(Skipped(example.file.name, found))
+                unreadable.append(example.file)
             else:
                 items.append(Item(example, *found))
             bar.update()
+    images.check_decoders(unreadable)
     return items, skipped
 
 

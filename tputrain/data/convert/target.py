@@ -1,34 +1,40 @@
 """The folder that receives the shards: local, or in a bucket.
 
 `convert.json` goes in first and says whose the folder is; `manifest.json` goes in last.
+
+A folder that has a manifest stays readable while it is written again. The new files go in beside
+the old ones, under staged names, and one write of the manifest switches readers to them. They are
+then copied to their own names, since a bucket cannot rename, and the manifest is written again.
 """
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import functools
 import json
 import logging
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline import manifest
 from input_pipeline.manifest import Manifest
+from input_pipeline.split_names import SPLITS
 from tpu_utils import access, buckets, storage
-from tpu_utils.claim import claimed
+from tpu_utils.claim import Claim, claimed
 from tputrain.data import files
 
 _log = logging.getLogger(__name__)
 _OURS = re.compile(
-    r"manifest(-before-part\d+)?\.json|digests(-part\d+)?\.bin|[a-z]+(-part\d+)?-\d{5,}-of-\d{5,}"
+    r"manifest-before-part\d+\.json|digests(-part\d+)?\.bin|"
+    rf"({'|'.join(SPLITS)})(-part\d+)?-\d{{5,}}-of-\d{{5,}}"
 )
-
-
-def _manifest_first(name: str) -> bool:
-    return name != manifest.FILE_NAME
+_STAGED = re.compile(rf"staged-[0-9a-f]{{8}}-({_OURS.pattern})")
 
 
 class _LocalFolder:
@@ -45,6 +51,13 @@ class _LocalFolder:
 
     def upload(self, local_path: str, name: str, crc32c: str) -> None:
         os.replace(local_path, self._path / name)
+
+    def copy(self, name: str, new_name: str) -> None:
+        with storage.atomic(str(self._path / new_name)) as partial:
+            try:
+                os.link(self._path / name, partial)
+            except OSError:  # exFAT and mounted buckets have no hard links.
+                shutil.copyfile(self._path / name, partial)
 
     def read(self, name: str) -> bytes | None:
         path = self._path / name
@@ -67,18 +80,20 @@ class ShardFolder:
         self._folder = buckets.open_folder(path) if self.is_remote else _LocalFolder(path)
         self._folder.probe()
         self._present = self._list()
+        self._staged: dict[str, str] | None = None
         self.claim = self._read_json(manifest.CLAIM_NAME)
         if self._present and "fingerprint" not in self.claim:
             raise self.taken(printable(abbreviate(sorted(self._present))))
 
     def taken(self, content: str) -> UserError:
         return UserError(
-            f"{self.path} already holds {content}. Give a new or empty folder as --data_dir, or "
-            "delete that one."
+            f"{self.path} already holds {content}. Give a new or empty folder as --data_dir."
         )
 
     def is_whole(self) -> bool:
         """Whether the manifest is there, and every file has the checksum that it records."""
+        if len(self.fingerprints()) > 1:
+            return False
         try:
             written = self._read_json(manifest.FILE_NAME)
             entries = [shard for split in written["splits"].values() for shard in split["shards"]]
@@ -86,6 +101,15 @@ class ShardFolder:
             return all(self._holds(entry["name"], entry["crc32c"]) for entry in entries)
         except (KeyError, TypeError, AttributeError):
             return False
+
+    def fingerprints(self) -> set[str]:
+        """Of the conversion that it holds. A killed replacement may leave the old and the new."""
+        stored = (self.claim, self._read_json(manifest.FILE_NAME))
+        return {str(file["fingerprint"]) for file in stored if "fingerprint" in file}
+
+    def has_staged_files(self) -> bool:
+        """Whether a replacement was interrupted, before or after it switched the manifest."""
+        return any(_STAGED.fullmatch(name) for name in self._present)
 
     def is_extended(self) -> bool:
         return self._read_json(manifest.FILE_NAME).get("parts", 1) != 1
@@ -109,9 +133,8 @@ class ShardFolder:
         def publish(extended: Manifest) -> None:
             claim.check()
             check_unchanged()
-            listed = {shard.name for split in extended.splits.values() for shard in split.shards}
-            listed |= {extended.digests.name} if extended.digests else set()
-            for name in self._present.keys() - listed:  # Of an interrupted or undone extension.
+            # Those of an interrupted or undone extension.
+            for name in self._present.keys() - extended.checksums().keys():
                 if manifest.part_of(name) > earlier.parts:
                     self._folder.delete(name)
             self._folder.write(manifest.name_before(extended.parts), self.read(manifest.FILE_NAME))
@@ -125,24 +148,68 @@ class ShardFolder:
             yield publish
 
     @contextlib.contextmanager
-    def writing(self, claim: dict, replaces: bool = False) -> Iterator[None]:
-        with contextlib.nullcontext() if self.is_remote else claimed(self.path):
+    def writing(self, claim: dict, replaces: bool = False) -> Iterator[Callable[[Manifest], None]]:
+        """Yields the function that publishes the manifest. Until then, readers see the old one."""
+        # Into an unfinished folder, convert.json keeps a second writer out, with no lease.
+        is_held = manifest.FILE_NAME in self._present or not self.is_remote
+        with claimed(self.path) if is_held else contextlib.nullcontext(Claim()) as lock:
             if not self.is_remote:
                 storage.remove_partial_files(self.path)
             if self._read_json(manifest.CLAIM_NAME) != self.claim:
                 raise self.taken("a conversion that began while this one checked its images")
+            is_in_use = self._folder.read(manifest.FILE_NAME) is not None
             if replaces:
                 _log.info("Replacing the conversion in %s.", self.path)
-                for name in sorted(filter(_OURS.fullmatch, self._present), key=_manifest_first):
-                    self._folder.delete(name)
-                    del self._present[name]
-            elif manifest.FILE_NAME in self._present:
+            elif is_in_use:
                 _log.info("Mending %s: some of it is missing or damaged.", self.path)
-                self._folder.delete(manifest.FILE_NAME)
             elif self.claim:
                 _log.info("Going on with the unfinished conversion in %s.", self.path)
-            self.write_json(manifest.CLAIM_NAME, claim)
-            yield
+            if is_in_use:
+                with self._staging() as staged:
+                    yield functools.partial(self._switch, staged, claim, replaces, lock)
+            else:
+                if replaces:
+                    self._delete_ours(keep=())
+                self.write_json(manifest.CLAIM_NAME, claim)
+                yield lambda written: self.write_json(manifest.FILE_NAME, written.to_json())
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[dict[str, str]]:
+        """Within it, files are delivered under staged names. Yields those, by their own names."""
+        self._present = self._list()  # Another writer may have been here before the lock.
+        before = self.read(manifest.FILE_NAME)
+        self._staged = {}
+        try:
+            yield self._staged
+        except BaseException:
+            # A full disk needs the room back. A bucket keeps them, so that an upload can go on.
+            if not self.is_remote and self.read(manifest.FILE_NAME) == before:
+                for name in set(self._staged.values()) - self._present.keys():
+                    storage.remove(storage.join(self.path, name))
+            raise
+        finally:
+            self._staged = None
+
+    def _switch(
+        self, staged: dict[str, str], claim: dict, replaces: bool, lock: Claim, written: Manifest
+    ) -> None:
+        """After every step, the manifest lists files that are all there."""
+        lock.check()
+        self.write_json(manifest.FILE_NAME, written.with_file_names(staged).to_json())
+        if replaces:
+            self._delete_ours(keep=written.checksums())
+        self.write_json(manifest.CLAIM_NAME, claim)
+        for name, staged_name in staged.items():
+            self._folder.copy(staged_name, name)
+        self.write_json(manifest.FILE_NAME, written.to_json())
+        for name in {*staged.values(), *filter(_STAGED.fullmatch, self._present)}:
+            self._folder.delete(name)
+
+    def _delete_ours(self, keep: Collection[str]) -> None:
+        for name in list(self._present):
+            if _OURS.fullmatch(name) and name not in keep:
+                self._folder.delete(name)
+                del self._present[name]
 
     @contextlib.contextmanager
     def scratch_file(self, name: str) -> Iterator[str]:
@@ -152,6 +219,10 @@ class ShardFolder:
             yield os.path.join(scratch, storage.PARTIAL + name)
 
     def deliver(self, local_path: str, name: str, crc32c: str) -> None:
+        if self._staged is not None and not self._holds(name, crc32c):
+            # By its content, so that it cannot replace a staged file which the manifest lists.
+            self._staged[name] = f"staged-{base64.b64decode(crc32c).hex()}-{name}"
+            name = self._staged[name]
         if not self._holds(name, crc32c):
             self._folder.upload(local_path, name, crc32c)
 
