@@ -1,20 +1,21 @@
 from hparams import resolve
 from hparams.errors import UserError
-from tpu_utils import access, devices, lazy, storage
+from tpu_utils import devices, lazy, storage
 from tputrain.actions import early, settings
 from tputrain.actions.checking import required, warn_unused
 from tputrain.api.requests import Audit, OnDevice
 from tputrain.api.results import Audited
+from tputrain.data import outputs
 
 
 def run(request: Audit) -> Audited:
     data_dir = storage.absolute(required(request, "data_dir"))
     folder = storage.absolute(required(request, "output"))
-    if f"{folder}/".startswith(f"{data_dir}/"):
+    if outputs.is_inside(folder, data_dir):
         raise UserError(
             f"The audit would write among the data in {data_dir}. Choose another --output."
         )
-    access.probe(folder, write=True)
+    outputs.check_audit_folder(folder)
     if init_from := str(request.init_from or "") or None:
         placement = settings.place(request.narrowed(OnDevice))
     else:

@@ -2,18 +2,21 @@
 
 import logging
 import numbers
+import re
 from typing import Any, get_args, get_origin
 
+from hparams import urls
 from hparams.errors import UserError, unknown
 from tpu_utils import storage
 from tputrain.api.fields import is_repeatable, kind
-from tputrain.api.requests import Convert, Evaluate, Inspect, Job, Predict, Request
+from tputrain.api.requests import Convert, Demo, Evaluate, Inspect, Job, Predict, Request, Train
 from tputrain.data import outputs
 
 _log = logging.getLogger(__name__)
 _ABSTRACT = {int: numbers.Integral, float: numbers.Real}  # NumPy's numbers count too.
 # Paths that need not pass through TensorFlow, so may hold any bytes.
 _ANY_BYTES = {Convert: ("input", "exclude"), Job: ("data_dir", "init_from", "model_name")}
+_DOWNLOAD = re.compile(r"([a-z]+=)?https?://", re.IGNORECASE)  # With or without a split's name.
 _OUTPUT_KINDS = {
     (Evaluate, "csv"): outputs.ANSWERS,
     (Predict, "csv"): outputs.PREDICTIONS,
@@ -25,9 +28,34 @@ _OUTPUT_KINDS = {
 def check_values(request: Request) -> None:
     for name, value in request.given().items():
         field = request.fields()[name]
+        for one in value if isinstance(value, tuple | list) else [value]:
+            _check_no_secret(request, name, one)
         if field.kw_only:
             for one in value if is_repeatable(field) and isinstance(value, tuple) else [value]:
                 _check(request, name, one)
+    _check_folders(request)
+
+
+def _check_no_secret(request: Request, name: str, value: Any) -> None:
+    """Only a download can use one. Any other value would be quoted in messages, and stored."""
+    if not (isinstance(value, str) and urls.has_secret(value)):
+        return
+    if isinstance(request, Convert) and name == "input" and _DOWNLOAD.match(value):
+        return
+    raise UserError(
+        f"{urls.redact(value)} is an address with a query or a password. Only the --input of "
+        "`convert` takes one, starting with https://. Download the file, and give its path."
+    )
+
+
+def _check_folders(request: Request) -> None:
+    """Those into which a command writes files whose names the user does not choose."""
+    if isinstance(request, Train) and request.model_dir:
+        # A bucket takes TensorFlow, which must not be loaded before the device is chosen.
+        if not storage.is_remote(str(request.model_dir)):
+            outputs.check_run_folder(request.model_dir)
+    elif isinstance(request, Demo) and request.work_dir:
+        outputs.check_demo_folder(request.work_dir)
 
 
 def _check(request: Request, name: str, value: Any) -> None:

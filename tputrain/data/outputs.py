@@ -17,6 +17,7 @@ from hparams.errors import UserError, abbreviate, printable
 from tpu_utils import access, storage
 
 _HEAD_BYTES = 4096
+_DEMO_FOLDERS = ("images", "unseen", "data", "model", "export")
 _RUN_FILE = re.compile(r"metrics\.json|bests?\.json|checkpoint|graph\.pbtxt|model\.ckpt-\d+\..+")
 
 
@@ -57,8 +58,25 @@ def _png(description: str, software: str) -> Kind:
 
 ANSWER_COLUMNS = ("file", "label", "answer", "probability", "correct", "seen")
 SAMPLE_COLUMNS = ("file", "label", "share")
+CORRECTION_COLUMNS = (
+    "file",
+    "label",
+    "exclude",
+    "was",
+    "suggested",
+    "confidence",
+    "split",
+    "reason",
+)
+GROUP_COLUMNS = ("file", "group", "split", "label")
 GRID_SOFTWARE = "tputrain preview grid"
 SAMPLE_SOFTWARE = "tputrain preview sample"
+
+SAMPLE_NAME = re.compile(r"augmented-\d{5,}\.png")
+SAMPLE_TABLE_NAME = "augmented.csv"
+AUDIT_PAGE_NAME = "audit.html"
+CORRECTIONS_NAME = "corrections.csv"
+GROUPS_NAME = "groups.csv"
 
 ANSWERS = table("a CSV file that `eval` wrote", ANSWER_COLUMNS)
 PREDICTIONS = table(
@@ -73,6 +91,8 @@ EMBEDDINGS = Kind(
 )
 REPORT = _page("a page that `report` wrote", title="(?!Audit of )")
 AUDIT = _page("a page that `audit` wrote", title="Audit of ")
+CORRECTIONS = table("a CSV file that `audit` wrote", CORRECTION_COLUMNS)
+GROUPS = table("a CSV file that `audit` wrote", GROUP_COLUMNS)
 PREVIEW_GRID = _png("a preview that `inspect` drew", GRID_SOFTWARE)
 PREVIEW_SAMPLE = _png("an image that `inspect` saved", SAMPLE_SOFTWARE)
 PREVIEW_TABLE = table("a CSV file that `inspect` wrote", SAMPLE_COLUMNS)
@@ -108,14 +128,32 @@ def check_replaceable(path: str, kind: Kind, flag: str) -> None:
     )
 
 
+def check_preview_folder(folder: str) -> None:
+    access.probe(folder, write=True)
+    for name in storage.names_in(folder):
+        if name == SAMPLE_TABLE_NAME:
+            check_replaceable(storage.join(folder, name), PREVIEW_TABLE, "preview_dir")
+        elif SAMPLE_NAME.fullmatch(name):
+            check_replaceable(storage.join(folder, name), PREVIEW_SAMPLE, "preview_dir")
+
+
+def check_audit_folder(folder: str) -> None:
+    """Beside an audit's page, the CSV files are its own in whatever form a review saved them."""
+    access.probe(folder, write=True)
+    page = storage.join(folder, AUDIT_PAGE_NAME)
+    check_replaceable(page, AUDIT, "output")
+    if not storage.exists(page):
+        check_replaceable(storage.join(folder, CORRECTIONS_NAME), CORRECTIONS, "output")
+        check_replaceable(storage.join(folder, GROUPS_NAME), GROUPS, "output")
+
+
 def check_run_folder(model_dir: str | os.PathLike) -> None:
     """A run writes config.yaml before its other files. Without it, they are not a run's."""
     folder = storage.absolute(model_dir)
-    access.probe(folder, write=False)
-    if storage.exists(storage.join(folder, "config.yaml")):
+    names = _names_in(folder)
+    if "config.yaml" in names:
         return
-    names = storage.names_in(folder)
-    names += [f"archive/{name}" for name in storage.names_in(storage.join(folder, "archive"))]
+    names += [f"archive/{name}" for name in _names_in(storage.join(folder, "archive"))]
     taken = [name for name in names if _RUN_FILE.fullmatch(posixpath.basename(name))]
     if taken:
         raise UserError(
@@ -123,6 +161,24 @@ def check_run_folder(model_dir: str | os.PathLike) -> None:
             f"{abbreviate(taken)}. Choose a new --model_dir; --init_from starts from another "
             "trainer's weights."
         )
+
+
+def check_demo_folder(work_dir: str | os.PathLike) -> None:
+    """The demo would add to a user's images, go on with their run, and supersede their export."""
+    from tputrain.data import shapes  # It loads NumPy, which most checks do without.
+
+    folder = storage.absolute(work_dir)
+    taken = [name for name in _DEMO_FOLDERS if _names_in(storage.join(folder, name))]
+    if taken and not shapes.has_drawn(storage.join(folder, "images")):
+        raise UserError(
+            f"{folder} holds folders that the demo would write into, and did not make: "
+            f"{abbreviate(taken)}. Choose another --work_dir."
+        )
+
+
+def _names_in(folder: str) -> list[str]:
+    access.probe(folder, write=False)
+    return storage.names_in(folder)
 
 
 def is_inside(path: str, folder: str) -> bool:

@@ -6,13 +6,12 @@ import io
 import itertools
 import logging
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 
 from hparams import Config
 from hparams.resolve import Choices
@@ -22,13 +21,12 @@ from input_pipeline.source import Source
 from models.context import Context
 from tpu_utils import progress, storage
 from tpu_utils.runtime import Device
-from tputrain.data import spreadsheet
+from tputrain.data import outputs, spreadsheet
 from training import description, planning
 
 _log = logging.getLogger(__name__)
 _COLUMNS, _TILES = 8, 32
 _SIDE, _GAP, _LINE = 160, 10, 17  # In pixels.
-_SAVED = re.compile(r"augmented-\d{5,}\.png")
 _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
@@ -95,7 +93,7 @@ def draw(tiles: Sequence[Tile], class_names: Sequence[str]) -> bytes:
         page.paste(Image.fromarray(tile.pixels).resize((_SIDE, _SIDE), method), (left, top))
         for number, line in enumerate(lines):
             pen.text((left, top + _SIDE + 2 + number * _LINE), _fitted(line, font), "black", font)
-    return _png(page)
+    return _png(page, outputs.GRID_SOFTWARE)
 
 
 def save(folder: str, tiles: Iterable[Tile], class_names: Sequence[str]) -> None:
@@ -103,19 +101,24 @@ def save(folder: str, tiles: Iterable[Tile], class_names: Sequence[str]) -> None
     rows = []
     for number, tile in enumerate(tiles):
         name = f"augmented-{number:05d}.png"
-        storage.write_bytes(storage.join(folder, name), _png(Image.fromarray(tile.pixels)))
+        content = _png(Image.fromarray(tile.pixels), outputs.SAMPLE_SOFTWARE)
+        storage.write_bytes(storage.join(folder, name), content)
         rows += [
             {"file": name, "label": "|".join(class_names[i] for i in ids), "share": round(share, 4)}
             for share, ids in tile.shares
         ]
-    spreadsheet.write(storage.join(folder, "augmented.csv"), ("file", "label", "share"), rows)
-    for name in set(filter(_SAVED.fullmatch, storage.names_in(folder))) - {r["file"] for r in rows}:
+    spreadsheet.write(storage.join(folder, outputs.SAMPLE_TABLE_NAME), outputs.SAMPLE_COLUMNS, rows)
+    saved = set(filter(outputs.SAMPLE_NAME.fullmatch, storage.names_in(folder)))
+    for name in saved - {row["file"] for row in rows}:
         storage.remove(storage.join(folder, name))
 
 
-def _png(image: Image.Image) -> bytes:
+def _png(image: Image.Image, software: str) -> bytes:
+    """`software` tells a later command that it may replace the file."""
+    text = PngImagePlugin.PngInfo()
+    text.add_text("Software", software)
     file = io.BytesIO()
-    image.save(file, "PNG")
+    image.save(file, "PNG", pnginfo=text)
     return file.getvalue()
 
 

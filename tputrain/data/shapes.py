@@ -10,9 +10,10 @@ from PIL import Image, ImageDraw
 from tpu_utils import storage
 
 CLASSES = ("circle", "cross", "square", "triangle")
+_SIDE = 32
 
 
-def draw_folder(folder: str, per_class: int, seed: int = 0, side: int = 32) -> None:
+def draw_folder(folder: str, per_class: int, seed: int = 0, side: int = _SIDE) -> None:
     """Writes FOLDER/CLASS/NUMBER.png. Files that are already there are left as they are."""
     random = np.random.default_rng(seed)
     for name in CLASSES:
@@ -21,6 +22,16 @@ def draw_folder(folder: str, per_class: int, seed: int = 0, side: int = 32) -> N
             _draw(name, side, random).save(content, "PNG")
             if not storage.exists(path):
                 storage.write_bytes(path, content.getvalue())
+
+
+def has_drawn(folder: str) -> bool:
+    """Whether `draw_folder` has begun to fill this folder, with its default seed and side."""
+    path = storage.join(folder, CLASSES[0], "0000.png")
+    first = _draw(CLASSES[0], _SIDE, np.random.default_rng(0))
+    try:
+        return Image.open(io.BytesIO(storage.read_bytes(path))).tobytes() == first.tobytes()
+    except OSError:
+        return False
 
 
 def _draw(name: str, side: int, random: np.random.Generator) -> Image.Image:

@@ -6,11 +6,9 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from tputrain.data import spreadsheet
+from tputrain.data import outputs, spreadsheet
 from tputrain.reports.answers import Answer, Classifier
 from training.evaluator import Evaluator
-
-_COLUMNS = ("file", "label", "answer", "probability", "correct", "seen")
 
 
 def write(path: str, evaluator: Evaluator, prefix: str) -> None:
@@ -22,7 +20,7 @@ def write(path: str, evaluator: Evaluator, prefix: str) -> None:
 def write_answers(path: str, answers: Iterable[Answer], names: tuple[str, ...]) -> None:
     """One row to each image, sorted by file."""
     rows = (_row(answer, names) for answer in sorted(answers, key=_by_file))
-    spreadsheet.write(path, _COLUMNS, rows)
+    spreadsheet.write(path, outputs.ANSWER_COLUMNS, rows)
 
 
 def _by_file(answer: Answer) -> tuple[str, int, str]:

@@ -147,8 +147,8 @@ def test_the_preview_is_drawn_whatever_the_names(colours, tmp_path):
 def test_saved_images_show_what_their_table_says_and_replace_only_their_own(colours, tmp_path):
     folder = tmp_path / "saved"
     folder.mkdir()
-    for name in ("00001.png", "augmented-00040.png"):
-        (folder / name).write_bytes(b"earlier")
+    (folder / "00001.png").write_bytes(b"the user's")
+    preview.save(str(folder), [preview.Tile(np.zeros((4, 4, 3), np.uint8), [(1, [0])])] * 41, "a")
     hparams = "data.augname=None,data.mixup_alpha=1,data.cutmix_alpha=1"
     flags = {"data_dir": colours, "hparam_str": hparams, "image_size": 20, "preview_count": 40}
     assert tputrain("inspect", preview_dir=folder, **flags).json["preview_dir"] == str(folder)

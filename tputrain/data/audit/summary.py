@@ -6,6 +6,7 @@ from typing import Any
 
 from tpu_utils import storage
 from tputrain.api.results import Audited, AuditedImage, SuspectLabel, Twins
+from tputrain.data import outputs
 from tputrain.data.audit.findings import Findings
 from tputrain.data.audit.records import Records
 
@@ -41,9 +42,9 @@ def summarise(records: Records, found: Findings, init_from: str | None, folder: 
             )
             for image, suggested, confidence, is_wrong in found.verdict.suspects
         ],
-        "path": storage.join(folder, "audit.html"),
-        "corrections": storage.join(folder, "corrections.csv"),
-        "groups": storage.join(folder, "groups.csv"),
+        "path": storage.join(folder, outputs.AUDIT_PAGE_NAME),
+        "corrections": storage.join(folder, outputs.CORRECTIONS_NAME),
+        "groups": storage.join(folder, outputs.GROUPS_NAME),
     }
     for kind, images in found.flawed.items():
         values[kind] = [AuditedImage(**about(i), measure=round(x, 3)) for i, x in images.items()]

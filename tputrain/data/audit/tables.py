@@ -9,10 +9,9 @@ from typing import Any
 
 from tpu_utils import storage
 from tputrain.api.results import Audited
-from tputrain.data import spreadsheet
+from tputrain.data import outputs, spreadsheet
 
 _log = logging.getLogger(__name__)
-_CORRECTIONS = "file", "label", "exclude", "was", "suggested", "confidence", "split", "reason"
 
 
 def write(found: Audited) -> None:
@@ -21,8 +20,10 @@ def write(found: Audited) -> None:
         for number, twins in enumerate(found.near_duplicates, 1)
         for image in twins.images
     )
-    _replace(found.groups, spreadsheet.content(("file", "group", "split", "label"), groups))
-    _replace(found.corrections, spreadsheet.content(_CORRECTIONS, _corrections(found)))
+    _replace(found.groups, spreadsheet.content(outputs.GROUP_COLUMNS, groups))
+    _replace(
+        found.corrections, spreadsheet.content(outputs.CORRECTION_COLUMNS, _corrections(found))
+    )
 
 
 def _corrections(found: Audited) -> Iterator[dict[str, Any]]:
