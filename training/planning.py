@@ -61,7 +61,8 @@ def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan
     source = sources.open_source(config, download=download)
     config = validate.checked(config, _facts(source, device), choices.user)
     plan = Plan(config, source, saved.recipe)
-    step = checkpoints.step_of(run.checkpoint("last"))
+    with dry_checks.without_warnings():  # The trainer names any damaged checkpoints.
+        step = checkpoints.step_of(run.checkpoint("last"))
     if step < plan.last_step and finished.may_train_further(saved, config, step):
         _log_changes(saved.config, config, choices)
         return plan

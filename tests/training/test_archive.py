@@ -42,9 +42,12 @@ def test_a_resume_that_scores_otherwise_keeps_the_best_checkpoint(trained, tmp_p
         change = f"data.data_dir={tmp_path / 'data'}"
     ruin = f"train.epochs=41,train.lr_sched=constant,train.lr_base=3000,{change}"
     resumed = tputrain("train", model_dir=run, hparam_str=ruin, engine="strategy").json
-    assert resumed["eval"]["acc_top1"] < 0.4 < before["acc_top1"]
+    assert resumed.get("last", resumed["eval"])["acc_top1"] < 0.4 < before["acc_top1"]
     assert before["step"] in checkpoints.steps(str(run / "archive"))
+    if change == "eval.split=train":  # Only validation chooses.
+        assert resumed["model_step"] == resumed["step"]
+        return
     best = json.loads((run / "archive/best.json").read_text())
     assert best["basis"] != before["basis"]
-    if not change.startswith("data"):  # It was scored again, and won again.
-        assert best["step"] == before["step"]
+    if change == "eval.best_metric=loss":  # It was scored again, and won again.
+        assert best["step"] == resumed["model_step"] == before["step"]

@@ -66,7 +66,8 @@ def test_the_record_follows_resumes_and_fine_tuning(root, tmp_path):
     assert resumed.err.count("Warning: 7 of the 17") == 1
     third = {"data_dir": root / "third/data", **STRATEGY}
     assert tputrain("eval", model_dir=run, checkpoint=4, **third).json["num_seen"] == 3
-    tuned = train(root / "third", tmp_path / "tuned", init_from=run, **STRATEGY)
+    last = f"{run}/model.ckpt-{resumed.json['step']}"
+    tuned = train(root / "third", tmp_path / "tuned", init_from=last, **STRATEGY)
     assert tuned.json["eval"]["num_seen"] == 5 and "are gone" not in tuned.err
 
 
