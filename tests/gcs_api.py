@@ -119,7 +119,9 @@ class CloudStorage:
             return _error(412, "Precondition failed.")
         if copy:
             self.put(copy, self.objects[name])
-            return Reply(200, {"done": True, "resource": self._metadata(copy)})
+            size = len(self.objects[copy])
+            sizes = {"totalBytesRewritten": size, "objectSize": size}
+            return Reply(200, {"done": True, "resource": self._metadata(copy), **sizes})
         if method == "DELETE":
             self.delete(name)
             return Reply(204)

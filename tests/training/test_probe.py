@@ -24,6 +24,7 @@ from models import registry
 from tests import shards
 from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint, train
+from tests.tputrain.second_run.folders import SGD
 from tputrain.actions.train import _probe_command
 from tputrain.api.requests import Train
 from tputrain.data.shapes import draw_folder
@@ -98,10 +99,10 @@ def test_a_probe_is_scikit_learns_fit_to_the_frozen_features(trained, tmp_path, 
 def test_tuning_that_ruins_the_probe_exports_the_probe(trained, tmp_path):
     marked(tmp_path / "photos/train", 16, seed=0)
     marked(tmp_path / "photos/validation", 8, seed=1)
-    hparams = "data.preprocessing=timm,train.optimizer=sgd,eval.best_metric=loss,eval.cost_share=0"
+    hparams = f"data.preprocessing=timm,eval.cost_share=0,{SGD}"
     flags = {"data_dir": tmp_path / "photos", "model_dir": tmp_path / "run", "init_from": trained}
     flags |= {"export_dir": tmp_path / "export", "export_format": "keras", "engine": "strategy"}
-    outcome = tputrain("train", epochs=1, lr=30, hparam_str=hparams, **flags)
+    outcome = tputrain("train", epochs=1, lr=1, hparam_str=hparams, **flags)
     result, said = outcome.json, outcome.err
     assert result["probe"]["acc_top1"] == 1 and result["last"]["loss"] > result["probe"]["loss"]
     assert (result["step"], result["export_step"]) == (4, 1)

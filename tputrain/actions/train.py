@@ -7,6 +7,7 @@ from tputrain.actions import early, settings
 from tputrain.actions.checking import required, warn_unused
 from tputrain.api import results
 from tputrain.api.requests import Train
+from tputrain.data import outputs
 from training.runs import Run
 
 
@@ -19,6 +20,8 @@ def run(request: Train) -> results.TrainedRun:
         if request.export_dir:
             early.check_destination(request.export_dir, request.export_format)
     device = settings.connect(placement)
+    if storage.is_remote(str(model_dir)):  # A local one was checked with the request.
+        outputs.check_run_folder(model_dir)
 
     from tputrain.actions import photos
     from tputrain.serving import export

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
+from hparams import urls
 from hparams.errors import UserError, unknown
 from tpu_utils import installation
 from tputrain.api.fields import is_repeatable, kind
@@ -42,7 +43,8 @@ class Call(NamedTuple):
         for name, values in self.given.items():
             if dropped := [value for value in dict.fromkeys(values) if value != values[-1]]:
                 lost = " and ".join(f"--{name}={value}" for value in dropped)
-                _log.warning("Ignoring %s: only the last, --%s=%s, counts.", lost, name, values[-1])
+                message = f"Ignoring {lost}: only the last, --{name}={values[-1]}, counts."
+                _log.warning("%s", urls.redact_text(message))
 
 
 def parse(argv: Sequence[str]) -> Call | str:
@@ -80,7 +82,8 @@ def parse(argv: Sequence[str]) -> Call | str:
     if positional:
         values[positional.name] = " ".join(arguments) if positional.type is str else arguments
     elif arguments:
-        raise UserError(f"`{name}` takes flags only, written --flag=value, not {arguments[0]!r}.")
+        stray = urls.redact(arguments[0])
+        raise UserError(f"`{name}` takes flags only, written --flag=value, not {stray!r}.")
     return Call(command(**values), flags, given)
 
 

@@ -8,7 +8,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-from google.cloud.storage import Client
 
 from hparams.errors import Failure, UserError
 from tests.cloud_storage import gcs, s3  # noqa: F401
@@ -116,12 +115,7 @@ def in_bucket(bucket):
 
 
 @pytest.mark.parametrize("request_that_fails, left", [("digests.bin", "ab"), ("rewriteTo", "cd")])
-def test_in_cloud_storage(gcs, request_that_fails, left, monkeypatch):  # noqa: F811
-    def post_with_sizes(*arguments, post=Client._post_resource, **keywords):
-        """The stand-in leaves these out of its reply to a copy."""
-        return {"totalBytesRewritten": 0, "objectSize": 0} | post(*arguments, **keywords)
-
-    monkeypatch.setattr(Client, "_post_resource", post_with_sizes)
+def test_in_cloud_storage(gcs, request_that_fails, left):  # noqa: F811
     convert("old", gcs.url("data"), OPTIONS)
     gcs.fail(f"POST.*{request_that_fails}", status=400)
     with pytest.raises(Failure):

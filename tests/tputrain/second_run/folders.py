@@ -17,6 +17,9 @@ from training.state import restored_model
 COLOURS = ("blue", "green", "red")
 ENGINE = {"engine": "strategy"}
 TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, **ENGINE}
+# With --lr=1, each step of this all but erases the kernels.
+SGD = "train.optimizer=sgd,train.lr_sched=constant,train.lr_warmup_epoch=0,train.weight_decay=1"
+SGD += ",train.layer_decay=1,train.ema_decay=0,eval.best_metric=loss"
 
 
 def draw(path, colour, seed):

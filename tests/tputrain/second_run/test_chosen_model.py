@@ -11,15 +11,14 @@ from tests import shards
 from tests.conftest import ROOT, tputrain
 from tests.runs import checkpoint
 from tests.tputrain.second_run import folders
-from tests.tputrain.second_run.folders import ENGINE
+from tests.tputrain.second_run.folders import ENGINE, SGD
 from tputrain.api.results import TrainedRun
 from tputrain.cli.train import describe
 from training import archive, initial, metrics
 from training.runs import Run
 
 pytestmark = pytest.mark.any_stack
-RUIN = {"epochs": 1, "lr": 30}
-SGD = "train.optimizer=sgd,train.ema_decay=0,eval.best_metric=loss"
+RUIN = {"epochs": 1, "lr": 1}
 
 
 @pytest.fixture(scope="module")

@@ -32,6 +32,7 @@ def write_listing(
     target: ShardFolder,
     options: Convert = Convert(),  # noqa: B008
     placing: splits.Placing | None = None,
+    infers_range: bool = True,
 ) -> Conversion:
     if (is_extended := target.is_extended()) and not options.overwrite:
         raise _taken(target, "a conversion that has been extended", whole=True)
@@ -52,7 +53,7 @@ def write_listing(
             {**target.claim["summary"], "data_dir": target.path, "already_done": True}
         )
 
-    checked = parts.check(listing, input_path, options.max_side, stated)
+    checked = parts.check(listing, input_path, options.max_side, stated, infers_range)
     items = checked.items
     fingerprint = _hash(settings, ((_facts(item.example), item.digest) for item in items))
     replaces = is_extended or not target.fingerprints() <= {fingerprint}

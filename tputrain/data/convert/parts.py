@@ -45,8 +45,13 @@ class Checked:
 
 
 def check(
-    listing: Listing, input_path: str, max_side: int | None, stated: PixelRange | None
+    listing: Listing,
+    input_path: str,
+    max_side: int | None,
+    stated: PixelRange | None,
+    infers_range: bool = True,
 ) -> Checked:
+    """With no range stated or inferred, each file is scaled alone, as `predict` does."""
     examples, scale = listing.examples, None
     if examples[0].array is not None:
         examples, scale = arrays.scaled(examples, stated)
@@ -54,7 +59,10 @@ def check(
     if not items:
         path, reason = unreadable[0]
         raise UserError(f"No image in {input_path} can be read. {printable(path)}: {reason}.")
-    if deep := {item.example.file.name: item.image.levels for item in items if item.image.levels}:
+    deep = {item.example.file.name: item.image.levels for item in items if item.image.levels}
+    if deep and not (stated or infers_range):
+        scaling.warn_of_lone_ranges(deep)
+    elif deep:
         scale = scaling.settle(deep, stated)
         items = Items(item._replace(scale=scale) if item.image.levels else item for item in items)
     skipped = sorted(listing.skipped + unreadable)

@@ -104,7 +104,8 @@ class PhotoFolder:
         return dataclasses.replace(self, classes=Classes(names, ids))
 
     def convert(self, folder: str, scale: PixelRange | None, one_split: str | None = None) -> None:
-        """Splits the images as `convert` does by default, or puts them all in `one_split`."""
+        """Splits the images as `convert` does by default, or puts them all in `one_split` to be
+        scored. Then no pixel range is inferred, since the model would not be served with it."""
         examples, target = self.listing.examples, ShardFolder(folder)
         shares = {one_split: 1.0} if one_split else splits.shares_to_draw(examples, None, False)
 
@@ -114,7 +115,14 @@ class PhotoFolder:
 
         with _flags_explained(self.path):
             done = conversion.write_listing(
-                self.listing, self.classes, shares, scale, self.path, target, placing=placing
+                self.listing,
+                self.classes,
+                shares,
+                scale,
+                self.path,
+                target,
+                placing=placing,
+                infers_range=not one_split,
             )
         self._warn(done)
 

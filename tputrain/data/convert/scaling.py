@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from input_pipeline import pixel_range
 from input_pipeline.pixel_range import Levels, PixelRange
 from tputrain.data.convert import advice
+from tputrain.data.images import lone_range
 
 _log = logging.getLogger(__name__)
 
@@ -37,6 +38,16 @@ def settle(images: Mapping[str, Levels], stated: PixelRange | None) -> PixelRang
     else:
         doubt_blank(images, chosen)
     return chosen
+
+
+def warn_of_lone_ranges(deep: Mapping[str, Levels]) -> None:
+    """For files that are scaled one by one, since the model that scores them has no range."""
+    by_range: dict[PixelRange, dict[str, Levels]] = {}
+    for name, levels in deep.items():
+        by_range.setdefault(lone_range(levels), {})[name] = levels
+    fix = "give both `eval` and `export` --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
+    for used, images in by_range.items():
+        pixel_range.warn_of_blank(images, used, fix)
 
 
 def doubt_blank(images: Mapping[str, Levels], chosen: PixelRange) -> None:
