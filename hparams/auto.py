@@ -16,8 +16,8 @@ from hparams.overrides import Overrides
 
 # What each recipe sets before it derives the rest.
 RECIPES: dict[str, Overrides] = {
-    "auto": {},
-    "probe": {"train.probe": "only", "data.whole_image": True},
+    "auto": {"data.antialias": True},
+    "probe": {"data.antialias": True, "train.probe": "only", "data.whole_image": True},
 }
 SUGGESTED_WEIGHTS = "hf://facebook/dinov2-small"
 
@@ -25,7 +25,7 @@ _SMALL_SIDE = 64
 _MIN_MICRO_BATCH_SIZE = 4  # Batch norm and mixing need several images.
 _MOST_PROBED_CLASSES = 1000  # Past that, a probe may not fit its default memory.
 _RECORDS_MB = 1024
-_CROP_KEYS = ("data.crop_pct", "data.min_crop_area")
+_CROP_KEYS = ("data.crop_pct", "data.crop_mode", "data.min_crop_area")
 # Adam's peak rate and the layer decay. Without batch norm, a family takes far smaller steps.
 _FINE_TUNING = {"vit": (5e-5, 0.8), "convnext": (2e-4, 0.9)}
 _USUAL_FINE_TUNING = (1e-3, 0.9)

@@ -72,11 +72,13 @@ _FINE_TUNE = {
     "train.isize": 1.0,
     "model.survival_prob": 0.8,
     "data.augname": "ft",
+    "data.antialias": False,  # Like the family, it replaces what the weights bring.
 }
 _RESNET = {
     **_PLAIN,
     "data.ds_name": "imagenet",
     "data.augname": "effnetv1_",
+    "data.antialias": False,
     "train.split": "trainval",
     "train.epochs": 90,
     "train.batch_size": 1024,
@@ -163,6 +165,7 @@ RECIPES: dict[str, Overrides] = {
         "train.weight_decay": 0.05,
         "train.label_smoothing": 0.1,
         "train.ema_decay": 0.9999,
+        "data.antialias": True,
         "data.ram": 9,
         "data.mixup_alpha": 0.8,
         "data.cutmix_alpha": 1.0,

@@ -215,6 +215,7 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
             "data.min_crop_area",
             f"the {config.preprocessing} family takes no random crop",
         ),
+        (config.preprocessing == "small", "data.antialias", "the small family always antialiases"),
         (not data.tfds_name, "data.try_gcs", "the data is not a named TFDS set"),
         (not data.flip, "data.flip_order", "data.flip is off"),
         (

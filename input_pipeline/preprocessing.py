@@ -100,9 +100,12 @@ def for_evaluation(image: tf.Tensor, config: Config) -> tf.Tensor:
 
 def evaluation_crops(config: Config) -> bool:
     """Whether the fixed view can leave a part of the image out."""
-    family = config.preprocessing
-    squashes = family == "default" and config.eval.isize >= _SQUASH_FROM
-    return not (config.data.whole_image or squashes or family in ("small", "finetune"))
+    family, data = config.preprocessing, config.data
+    if data.whole_image or family in ("small", "finetune"):
+        return False
+    if family in _PYTORCH_FAMILIES:
+        return data.crop_mode != "squash" or data.crop_pct < 1
+    return family == "legacy" or config.eval.isize < _SQUASH_FROM
 
 
 def random_crop(image: tf.Tensor, config: Config, seed: tf.Tensor) -> tf.Tensor:
@@ -174,34 +177,35 @@ def _whole(image: tf.Tensor, config: Config, size: int) -> tf.Tensor:
     if config.preprocessing == "small":
         return _fit(image, size)
     if config.preprocessing in _PYTORCH_FAMILIES:
-        image = resizing.smooth(image, [size, size], config.data.interpolation)
-        return tf.ensure_shape(image, [size, size, 3])
+        return resizing.smooth_square(size, config.data.interpolation, image)
     return _plain_resize(image, config, size)
 
 
 def _plain_resize(image: tf.Tensor, config: Config, size: int) -> tf.Tensor:
-    is_legacy = config.preprocessing == "legacy"
-    return (resizing.legacy_bicubic if is_legacy else resizing.bilinear)(image, size)
+    if config.preprocessing == "legacy":
+        if config.data.antialias:
+            return resizing.smooth_square(size, "bicubic", image)
+        return resizing.legacy_bicubic(image, size)
+    if config.data.antialias:
+        return resizing.smooth_bilinear(image, size)
+    return resizing.bilinear(image, size)
 
 
 def _resize_and_crop(image: tf.Tensor, config: Config, size: int) -> tf.Tensor:
     shape, short_side = tf.shape(image, tf.int64)[:2], math.floor(size / config.data.crop_pct)
-    scaled = tf.cast(shape * short_side // tf.reduce_min(shape), tf.int32)
+    if config.data.crop_mode == "squash":
+        scaled = tf.constant([short_side, short_side], tf.int64)
+    else:
+        scaled = shape * short_side // tf.reduce_min(shape)
     rounded = tf.round if config.preprocessing == "timm" else tf.floor
-    corner = tf.cast(rounded((scaled - size) / 2), tf.int32)
-    image = resizing.smooth(image, scaled, config.data.interpolation)
-    window = tf.concat([corner, [size, size]], 0)
-    return tf.ensure_shape(cropping.crop(image, window), [size, size, 3])
+    corner = tf.cast(rounded((scaled - size) / 2), tf.int64)
+    return resizing.smooth_window(image, scaled, corner, size, config.data.interpolation)
 
 
 def _fit(image: tf.Tensor, size: int) -> tf.Tensor:
     fits = tf.reduce_all(tf.equal(tf.shape(image), [size, size, 3]))
-    image = switch(fits, [bound(_squash, size), tf.identity], image)
+    image = switch(fits, [bound(resizing.smooth_square, size, "bicubic"), tf.identity], image)
     return tf.ensure_shape(image, [size, size, 3])
-
-
-def _squash(size: int, image: tf.Tensor) -> tf.Tensor:
-    return resizing.smooth(image, [size, size], "bicubic")
 
 
 def _shift_and_flip(

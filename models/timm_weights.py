@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from typing import Any
@@ -15,8 +14,8 @@ from hparams.overrides import Overrides
 from models import torch_weights
 from models.parts import CLASSIFIER
 from models.torch_weights import Described, State
+from tpu_utils import hub
 
-_log = logging.getLogger(__name__)
 _HARMLESS_ARGUMENTS = (
     *("num_classes", "drop_rate", "drop_path_rate", "bn_momentum"),
     *("img_size", "dynamic_img_size"),
@@ -101,24 +100,35 @@ def architecture(config: dict[str, Any]) -> Overrides:
 
 
 def describe(config: dict[str, Any], folder: str) -> Described:
-    keys, settings = architecture(config), config["pretrained_cfg"]
-    interpolation = settings.get("interpolation", "bicubic")
+    keys = {**architecture(config), **_preprocessing(config["pretrained_cfg"])}
+    return Described(keys, torch_weights.class_names(config.get("label_names")))
+
+
+def _preprocessing(settings: dict[str, Any]) -> Overrides:
+    """timm's evaluation transform. Like timm, it takes a null for the default."""
+    interpolation = settings.get("interpolation") or "bicubic"
+    crop_pct, crop_mode = settings.get("crop_pct") or 0.875, settings.get("crop_mode") or "center"
+    height, width = settings["input_size"][-2:]
     if interpolation not in ("bicubic", "bilinear"):
-        _log.warning("These weights ask for the interpolation %s, and get bicubic.", interpolation)
-        interpolation = "bicubic"
-    crop_pct, crop_mode = settings.get("crop_pct", 0.875), settings.get("crop_mode", "center")
-    is_whole = crop_mode == "squash" and crop_pct == 1
-    if crop_mode != "center" and not is_whole:
-        _log.warning("These weights ask for the crop_mode %s, and get center.", crop_mode)
-    preprocessing = {
-        "eval.isize": settings["input_size"][-1],
-        "data.preprocessing": "timm",
-        "data.crop_pct": crop_pct,
-        **({"data.interpolation": interpolation} if interpolation != "bicubic" else {}),
-        **({"data.whole_image": True} if is_whole else {}),
-    }
-    return Described(
-        {**keys, **preprocessing}, torch_weights.class_names(config.get("label_names"))
+        raise _not_built("interpolation", interpolation, "bicubic or bilinear")
+    if crop_mode not in ("center", "squash"):
+        raise _not_built("crop_mode", crop_mode, "center or squash")
+    if height != width:
+        raise _not_built("input_size", settings["input_size"], "a square")
+    keys = {"eval.isize": width, "data.preprocessing": "timm", "data.crop_pct": crop_pct}
+    if interpolation != "bicubic":
+        keys["data.interpolation"] = interpolation
+    if crop_mode == "squash" and crop_pct == 1:
+        keys["data.whole_image"] = True
+    elif crop_mode == "squash":
+        keys["data.crop_mode"] = crop_mode
+    return keys
+
+
+def _not_built(name: str, value: object, built: str) -> UserError:
+    return UserError(
+        f"These weights ask for the {name} {value}, which is not built here. Use other weights, "
+        f"or a copy of these with {built} as the {name} in its {hub.CONFIG}."
     )
 
 

@@ -24,6 +24,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "ConvNext": {**_HALF, "resample": 3, "size": 384, "crop_pct": 0.875},
 }
 _KEEP_SHAPE = ("Bit", "ConvNext")  # A lone number is their short side, and the others' square.
+_LIMITS = ("longest_edge", "max_height", "max_width")
 _CONVNEXT_SQUASHES_FROM = 384
 # By model_type: its processor, and the settings that its best-known weights were published with.
 _PUBLISHED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -51,6 +52,8 @@ def read(folder: str, config: dict[str, Any]) -> Overrides:
     for key in ("do_resize", "do_rescale", "do_normalize"):
         if not settings.get(key, True):
             raise _not_built(path, f"turns {key} off")
+    if settings.get("do_pad") and "pad_size" in settings:
+        raise _not_built(path, f"pads to {settings['pad_size']}")
     if not math.isclose(settings.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-4):
         raise _not_built(path, f"has the rescale_factor {settings['rescale_factor']}")
     if settings["resample"] not in _FILTERS:
@@ -75,14 +78,17 @@ def _geometry(kind: str, settings: dict[str, Any], path: str) -> Overrides:
     crop = _side(settings["crop_size"], path) if settings.get("do_center_crop") else None
     if not keeps_shape and crop in (None, side):
         return {"eval.isize": side, "data.whole_image": True}
-    if keeps_shape and crop and crop <= side:
+    if crop and crop <= side:
         # The short side is worked out again from this share, and rounded down.
         share = crop / side if math.floor(crop / (crop / side)) == side else crop / (side + 0.001)
-        return {"eval.isize": crop, "data.crop_pct": share}
+        mode = "center" if keeps_shape else "squash"
+        return {"eval.isize": crop, "data.crop_pct": share, "data.crop_mode": mode}
     raise _not_built(path, f"resizes to {size} and crops to {crop}")
 
 
 def _side(size: int | dict[str, int], path: str) -> int:
+    if isinstance(size, dict) and any(map(size.get, _LIMITS)):
+        raise _not_built(path, f"has the size {size}, which limits the longer side")
     sides = set(size.values()) - {None} if isinstance(size, dict) else {size}
     if len(sides) != 1:
         raise _not_built(path, f"has the size {size}, which is no square")

@@ -127,6 +127,29 @@ def test_a_family_that_is_asked_for_replaces_that_of_the_weights(recipe, augname
 
 
 @pytest.mark.parametrize(
+    ("recipe", "of_weights", "antialias"),
+    [
+        ("auto", None, True),
+        ("auto", {}, True),  # As from upstream's checkpoint.
+        ("auto", {"data.antialias": False}, True),  # As from an older run.
+        ("probe", {"data.antialias": False}, True),
+        ("convnext", None, True),
+        ("imagenet", None, False),
+        ("imagenet", {"data.antialias": True}, True),  # It takes the weights' preprocessing.
+        ("flowersft", {"data.antialias": True}, False),
+        ("resnet", {"data.antialias": True}, False),
+    ],
+)
+def test_new_runs_antialias_and_upstreams_recipes_keep_their_own(recipe, of_weights, antialias):
+    user = {} if of_weights is None else {"train.ft_init_ckpt": "weights"}
+    assert resolve(Choices(recipe, user, of_weights or {}), IMAGENET).data.antialias is antialias
+
+
+def test_antialiasing_can_be_turned_off():
+    assert not resolved("data.antialias=false").data.antialias
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("train.batch_size=1000,train.epochs=1", "do not fill one batch"),

@@ -86,6 +86,48 @@ def test_a_processors_settings_give_its_pixels(
     assert config.model.normalization == ("torch" if "Dino" in name else "tf")
 
 
+def timm_folder(folder, **settings):
+    name = next(name for name in reference.TINY if "pretrained_cfg" in STORED[name]["config"])
+    return saved(folder, name, pretrained_cfg=STORED[name]["config"]["pretrained_cfg"] | settings)
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize(
+    ("library", "settings", "side", "corner"),
+    [
+        ("timm", {"crop_pct": 0.86}, 23, 2),
+        ("timm", {"crop_pct": 1.0}, 20, 0),
+        ("timm", {"crop_pct": None}, 22, 1),
+        ("transformers", {"size": 23}, 23, 1),
+        ("transformers", {"size": {"height": 29, "width": 29}}, 29, 4),
+    ],
+)
+def test_weights_that_squash_and_then_crop_get_their_pixels(
+    library, settings, side, corner, tmp_path
+):
+    if library == "timm":
+        view = {"input_size": [3, 20, 20], "crop_mode": "squash", "interpolation": "bicubic"}
+        folder = timm_folder(tmp_path, **view, **settings)
+    else:
+        processor = {"image_processor_type": "DeiTImageProcessor", "crop_size": 20}
+        folder = saved(tmp_path, "ViTModel", processor | settings)
+    noise = np.random.RandomState(0).randint(64, 192, (66, 104, 3), np.uint8)
+    expected = np.asarray(Image.fromarray(noise).resize((side, side), Image.BICUBIC), int)
+    view = preprocessing.for_evaluation(noise, config_of(pretrained.load(folder))).numpy()
+    assert np.abs(view - expected[corner : corner + 20, corner : corner + 20]).max() <= 1
+
+
+@pytest.mark.any_stack
+@pytest.mark.parametrize(
+    "settings",
+    [{"crop_mode": "border"}, {"interpolation": "nearest"}, {"input_size": [3, 20, 24]}],
+    ids=str,
+)
+def test_timms_other_preprocessing_is_refused(settings, tmp_path):
+    with pytest.raises(UserError, match=f"ask for the {next(iter(settings))} "):
+        pretrained.load(timm_folder(tmp_path, **settings))
+
+
 @pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("changes", "processor", "message"),
@@ -97,7 +139,11 @@ def test_a_processors_settings_give_its_pixels(
         ({"id2label": {"0": "cat"}}, {}, "names 1 classes, but its classifier has 3"),
         ({}, {"do_normalize": False}, "turns do_normalize off"),
         ({}, {"size": {"height": 20, "width": 24}}, "no square"),
-        ({}, {"image_processor_type": "DeiTImageProcessor"}, "resizes to 256 and crops to 224"),
+        ({}, {"size": {"longest_edge": 20}}, "limits the longer side"),
+        ({}, {"size": {"max_height": 20, "max_width": 20}}, "limits the longer side"),
+        ({}, {"size": {"shortest_edge": 20, "longest_edge": 20}}, "limits the longer side"),
+        ({}, {"size": 20, "do_pad": True, "pad_size": {"height": 24, "width": 24}}, "pads"),
+        ({}, {"image_processor_type": "DeiTImageProcessor", "size": 20}, "crops to 224"),
         ({}, {"image_processor_type": "OtherImageProcessor"}, "names OtherImageProcessor"),
         ({}, {"image_mean": [0, 0, 0]}, "expect a mean"),
         ({}, [], "preprocessor's beside it is damaged"),

@@ -9,7 +9,8 @@ import yaml
 from hparams import overrides
 from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint
-from training import upgrade
+from tputrain.serving import versions
+from training import initial, upgrade
 from training.runs import Run
 
 RELEASED = ROOT / "tests/released"
@@ -40,6 +41,18 @@ def test_a_run_that_shrinks_its_images_gives_the_loss_that_it_gave(stored, engin
     recorded = json.loads((CROPS / "scores.json").read_text())
     scores = tputrain("eval", **stored, engine=engine).json
     assert scores["loss"] == pytest.approx(recorded["loss"], abs=1e-5)
+
+
+def test_a_stored_run_exports_its_own_view_and_a_new_run_from_it_antialiases(stored, tmp_path):
+    def exported(model_dir):
+        result = tputrain("export", model_dir=model_dir, export_dir=f"{model_dir}-export").json
+        return versions.description(result["export_path"])
+
+    new = {"data_dir": stored["data_dir"], "model_dir": tmp_path / "new"}
+    assert tputrain("train", **new, init_from=stored["model_dir"], dataset_cfg="probe").json
+    assert exported(stored["model_dir"])["antialias"] is False
+    assert exported(new["model_dir"])["antialias"] is True
+    assert initial.load(str(new["model_dir"])).overrides["data.antialias"] is True
 
 
 @pytest.mark.any_stack

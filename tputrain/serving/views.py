@@ -13,11 +13,12 @@ import tensorflow as tf
 from PIL import Image
 
 from hparams import Config, overrides
-from input_pipeline import cropping, preprocessing
+from input_pipeline import cropping, preprocessing, resizing
 from tputrain.data import images
 
 _log = logging.getLogger(__name__)
 _PYTORCH_ROUNDING = {"timm": "half_even", "transformers": "down"}
+_ROUND = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
 
 
 def describe(config: Config) -> dict[str, Any]:
@@ -26,20 +27,23 @@ def describe(config: Config) -> dict[str, Any]:
     crops, is_legacy = preprocessing.evaluation_crops(config), family == "legacy"
     if family in _PYTORCH_ROUNDING:
         share, rounding = config.data.crop_pct, _PYTORCH_ROUNDING[family]
-        interpolation = config.data.interpolation
+        interpolation, mode = config.data.interpolation, config.data.crop_mode
     else:
         share, rounding = size / (size + cropping.CENTRE_MARGIN), "up" if is_legacy else "down"
         interpolation = "bicubic" if family in ("legacy", "small") else "bilinear"
+        mode = "center"
+    antialias = config.data.antialias or family in (*_PYTORCH_ROUNDING, "small")
     return {
         "image_size": size,
         "preprocessing": family,
         "whole_image": not crops,
         "crop_pct": share if crops else None,
+        "crop_mode": mode if crops else None,
         "crop_first": family not in _PYTORCH_ROUNDING if crops else None,
         "crop_rounding": rounding if crops else None,
         "interpolation": interpolation,
-        "antialias": family in (*_PYTORCH_ROUNDING, "small"),
-        "half_pixel_centers": not is_legacy,
+        "antialias": antialias,
+        "half_pixel_centers": antialias or not is_legacy,
         "pixel_range": config.data.pixel_range,
     }
 
@@ -60,21 +64,30 @@ class View:
     def __call__(self, content: bytes) -> np.ndarray:
         image = images.upright(content, self._steps["pixel_range"])
         image = image if image.mode == "RGB" else image.convert("RGB")
-        if not self._with_pillow:
-            return self._in_graph(np.asarray(image)).numpy()
-        size, method = self._steps["image_size"], self._steps["interpolation"].upper()
-        return np.asarray(image.resize((size, size), Image.Resampling[method], self._box(image)))
+        is_strip = max(image.size) > resizing.STRIP_ASPECT * min(image.size)
+        if self._with_pillow and not is_strip:
+            return np.asarray(self._by_pillow(image))
+        return self._in_graph(np.asarray(image)).numpy()
 
-    def _box(self, image: Image.Image) -> tuple[float, float, float, float] | None:
-        """The part that would be kept after resizing, so that no other part need be resized."""
-        steps = self._steps
+    def _by_pillow(self, image: Image.Image) -> Image.Image:
+        steps, sides = self._steps, np.array(image.size)
+        size, method = steps["image_size"], Image.Resampling[steps["interpolation"].upper()]
         if steps["whole_image"]:
-            return None
-        size, sides = steps["image_size"], np.array(image.size)
-        scaled = sides * math.floor(size / steps["crop_pct"]) // sides.min()
-        rounded = np.rint if steps["crop_rounding"] == "half_even" else np.floor
+            return image.resize((size, size), method)
+        rounded = _ROUND[steps["crop_rounding"]]
+        if steps["crop_first"]:
+            side = max(1, sides.min() * size // (size + cropping.CENTRE_MARGIN))
+            corner = rounded((sides - side) / 2)
+            return image.crop((*corner, *(corner + side))).resize((size, size), method)
+        short_side = math.floor(size / steps["crop_pct"])
+        if steps["crop_mode"] == "squash":
+            scaled = np.array([short_side, short_side])
+        else:
+            scaled = sides * short_side // sides.min()
+        # The part that would be kept after resizing, so that no other part need be resized.
         corner = rounded((scaled - size) / 2)
-        return (*(corner * sides / scaled), *((corner + size) * sides / scaled))
+        box = (*(corner * sides / scaled), *((corner + size) * sides / scaled))
+        return image.resize((size, size), method, box)
 
 
 def settings(description: Mapping[str, Any]) -> dict[str, Any]:
@@ -86,4 +99,9 @@ def settings(description: Mapping[str, Any]) -> dict[str, Any]:
         )
     names = ("preprocessing", "whole_image", "crop_pct", "interpolation", "pixel_range")
     stated = {f"data.{name}": description[name] for name in names if description.get(name)}
-    return {"eval.isize": description["image_size"], **stated}
+    return {
+        "eval.isize": description["image_size"],
+        "data.antialias": description.get("antialias", False),
+        "data.crop_mode": description.get("crop_mode") or "center",
+        **stated,
+    }

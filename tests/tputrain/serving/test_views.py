@@ -8,6 +8,7 @@ from PIL import Image
 
 from hparams import make_config
 from input_pipeline import preprocessing
+from tests.input_pipeline.test_preprocessing import resized
 from tests.tputrain.serving import clients
 from tputrain.serving import views
 
@@ -16,6 +17,8 @@ pytestmark = pytest.mark.any_stack
 FAMILIES = ["default", "legacy", "finetune", "small", "timm,data.crop_pct=0.9"]
 FAMILIES += ["transformers,data.interpolation=bilinear", "timm,data.whole_image=true"]
 FAMILIES += ["legacy,data.whole_image=true"]
+ANTIALIASED = [f"{name},data.antialias=true" for name in ("default", "legacy", "finetune")]
+SQUASHED = [f"{name},data.crop_mode=squash,data.crop_pct=0.93" for name in ("timm", "transformers")]
 
 
 def picture(width, height):
@@ -24,7 +27,7 @@ def picture(width, height):
     return Image.fromarray(patches).resize((width, height), Image.Resampling.BILINEAR)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + ANTIALIASED + SQUASHED)
 def test_the_description_alone_gives_evaluations_pixels(family):
     config = make_config("toy", f"eval.isize=48,data.preprocessing={family}")
     about = json.loads(json.dumps(views.describe(config)))
@@ -36,8 +39,20 @@ def test_the_description_alone_gives_evaluations_pixels(family):
         (image := picture(*sides)).save(file := io.BytesIO(), "PNG")
         expected = evaluated(np.asarray(image)).numpy().astype(int)
         np.testing.assert_array_equal(exact(file.getvalue()), expected)
-        for found in (quick(file.getvalue()), client["preprocess"](file, about)):
+        views_found = [quick(file.getvalue())]
+        if family in FAMILIES:
+            views_found.append(client["preprocess"](file, about))
+        for found in views_found:
             assert found.dtype == np.uint8 and np.abs(found - expected).mean() < 0.3, sides
+
+
+@pytest.mark.parametrize("stated", [{}, {"antialias": False}], ids=str)
+def test_an_earlier_export_keeps_its_aliased_pixels(stated):
+    image, file = picture(131, 90), io.BytesIO()
+    image.save(file, "PNG")
+    view = views.View({"image_size": 32, "preprocessing": "default", **stated})
+    expected = resized(np.asarray(image)[22:67, 43:88], 32, "default")
+    assert np.abs(view(file.getvalue()) - expected).max() < 0.9
 
 
 def test_a_sideways_or_grey_photo_is_seen_upright_and_in_rgb():
