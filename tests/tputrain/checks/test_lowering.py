@@ -40,7 +40,9 @@ def test_a_family_lowers_for_32_tpu_devices(name):
         assert "mhlo.num_partitions = 32" in text and "bf16" in text
         assert "cross_replica_sum" not in text and "stablehlo.replica_id" not in text
         groups = set(re.findall(r'all_reduce".*?replica_groups = dense<(.*?)>', text))
-        assert everyone in groups
+        # For a sum of its own, as evaluation's are, JAX 0.12 names the mesh's axis instead.
+        over_the_axis = re.search(r'all_reduce".*?axis_ref<name = "replica">', text)
+        assert everyone in groups or (step is steps.eval and over_the_axis)
         if name == "resnet9" and step is steps.train:  # Batch norm, over eight cores at a time.
             assert str([list(range(first, first + 8)) for first in (0, 8, 16, 24)]) in groups
         assert bool(re.search("buffer_donor|aliasing_output", text)) == (step is steps.train)
