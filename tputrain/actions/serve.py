@@ -1,4 +1,5 @@
 import importlib.util
+import os
 import socket
 
 from hparams.errors import UserError
@@ -23,8 +24,12 @@ def run(request: Serve) -> Served:
 
         limits = Limits(
             body_bytes=request.max_body_mb * 2**20,
+            spool_bytes=max(request.max_spool_mb, request.max_body_mb) * 2**20,
+            buffer_bytes=request.max_buffer_mb * 2**20,
             pixels=min(request.max_megapixels * 10**6, MAX_PIXELS),
             queue=request.max_queue,
+            # A batch that runs, the next one, and an image for each core to decode.
+            decoded=2 * request.max_batch_size + (os.cpu_count() or 1),
             batch_size=request.max_batch_size,
         )
         return Served(requests=lifecycle.serve(Repository(export_dir), listener, limits, stop))

@@ -74,5 +74,7 @@ class Serve(Request):
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 serves other machines too.")
     max_batch_size: int = flag(8, "The most images that the model runs together.")
     max_body_mb: int = flag(32, "A larger request, in MiB, is answered with 413.")
+    max_buffer_mb: int = flag(128, "MiB of bodies to work on at once. The others wait on disk.")
+    max_spool_mb: int = flag(2048, "MiB of bodies that may be arriving or waiting on disk.")
     max_megapixels: int = flag(64, "A larger image is answered with 413.")
     max_queue: int = flag(128, "With this many images unanswered, a request gets 503.")

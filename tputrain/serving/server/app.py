@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import json
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any, TypeVar
 
@@ -15,13 +17,12 @@ import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from hparams.errors import printable
 from tputrain.data.images import Unreadable
 from tputrain.serving import predict
 from tputrain.serving.intake import Admitted, Intake, Row
 from tputrain.serving.runtimes import SingleFile
-from tputrain.serving.server import errors, rest_api
-from tputrain.serving.server.admission import Limits, Queue
+from tputrain.serving.server import errors, forms, rest_api, uploads
+from tputrain.serving.server.admission import Budget, Limits, Queue
 from tputrain.serving.server.batcher import Batcher
 from tputrain.serving.server.errors import Refusal
 from tputrain.serving.server.metrics import Metrics
@@ -29,7 +30,6 @@ from tputrain.serving.server.repository import Repository, Servable
 from training.outputs import CLASSIFY
 
 T = TypeVar("T")
-BODY_SECONDS = 60  # A client that stalls gives up its place in the queue.
 
 _log = logging.getLogger(__name__)
 _POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'"
@@ -38,11 +38,21 @@ _POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'"
 class Service:
     def __init__(self, repository: Repository, limits: Limits) -> None:
         self._repository, self._limits, self._metrics = repository, limits, Metrics()
-        self.queue, self.batcher = Queue(limits.queue), Batcher(limits.batch_size, self._metrics)
+        self.batcher = Batcher(limits.batch_size, self._metrics)
+        # A request passes these in this order.
+        self._spool = uploads.Spool(limits)
+        self._queue = Queue(limits.queue)
+        self._buffer = Budget(limits.buffer_bytes)
+        self._decoded = Budget(limits.decoded)
+        self.is_draining = False
+        self.unanswered = 0
         self.answered = 0
-        self._metrics.queue.set_function(lambda: self.queue.length)
+        self._metrics.uploads.set_function(lambda: len(self._spool.arriving))
+        self._metrics.spool_bytes.set_function(lambda: self._spool.size)
+        self._metrics.queue.set_function(lambda: self._queue.length)
+        self._metrics.buffer_bytes.set_function(lambda: self._buffer.used)
         self._metrics.version.set_function(lambda: repository.current.version.number)
-        self.app = web.Application(middlewares=[self._answer], client_max_size=limits.body_bytes)
+        self.app = web.Application(middlewares=[self._answer])
         self.app.add_routes(
             [
                 web.route("*", "/{_:[vV]1/.*}", self._rest_api, name="v1"),
@@ -73,7 +83,7 @@ class Service:
         if response.status == 503:
             response.headers["Retry-After"] = "1"
         # A connection is not used again while an unread body stands before its next request.
-        if self.queue.is_draining or request.can_read_body:
+        if self.is_draining or request.can_read_body:
             response.force_close()
         route = request.match_info.route.name or "other"
         self._metrics.requests.labels(route, response.status).inc()
@@ -89,12 +99,15 @@ class Service:
         servable = rest_api.servable_at(repository, asked)
         if asked.verb == "metadata":
             return _json(rest_api.metadata(repository.name, servable))
-        with self.queue.place() as resize:
-            body = await self._received(request, request.read())
-            call = await asyncio.to_thread(rest_api.predict_request, body, servable)
-            resize(len(call.images))
-            admitted = _all(await asyncio.to_thread(self._admit, servable, call.images))
-            rows = _all(await self._run(servable, call.signature, admitted))
+        with self._accepted(request) as upload:
+            await upload.receive(uploads.copy_body)
+            with self._queue.place() as resize:
+                async with self._buffer.take(upload.size):
+                    (body,) = await upload.read([upload.size])
+                    call = await asyncio.to_thread(rest_api.predict_request, body, servable)
+                    del body  # Its images have been copied out of it.
+                    resize(len(call.images))
+                    rows = _all(await self._outputs(servable, call.signature, call.images))
         return _json(rest_api.predict_response(rows, call.is_columnar))
 
     async def _upload(self, request: web.Request) -> web.Response:
@@ -102,14 +115,16 @@ class Service:
         top_k = request.query.get("top_k", "1")
         if not (top_k.isdecimal() and len(top_k) < 10 and int(top_k)):
             raise Refusal("top_k must be a whole number, at least 1.")
-        with self.queue.place() as resize:
-            names, files = zip(*await self._received(request, _uploads(request)), strict=True)
-            resize(len(files))
-            servable = self._repository.current
-            admitted = await asyncio.to_thread(self._admit, servable, list(files))
-            readable = [image for image in admitted if isinstance(image, Admitted)]
-            answers = iter(await self._run(servable, CLASSIFY, readable))
-        found = [next(answers) if isinstance(image, Admitted) else image for image in admitted]
+        with self._accepted(request) as upload:
+            fields = await self._receive_fields(request, upload)
+            with self._queue.place() as resize:
+                async with self._buffer.take(upload.size):
+                    contents = await upload.read([field.size for field in fields])
+                    files = await asyncio.to_thread(forms.files, fields, contents)
+                    resize(len(files))
+                    servable = self._repository.current
+                    found = await self._outputs(servable, CLASSIFY, [file for _, file in files])
+        names = [name for name, _ in files]
         if isinstance(found[0], Unreadable) and not any(isinstance(f, dict) for f in found):
             raise errors.of_image(names[0], found[0])
         class_names = servable.runtime.description["class_names"]
@@ -120,7 +135,7 @@ class Service:
         return _json({"predictions": rows, "version": servable.version.number})
 
     async def _health(self, request: web.Request) -> web.Response:
-        if self.queue.is_draining:
+        if self.is_draining:
             raise Refusal("The server is shutting down.", 503)
         name, version = self._repository.name, self._repository.current.version.number
         return _json({"model": name, "version": version, "limits": self._limits._asdict()})
@@ -129,21 +144,47 @@ class Service:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
 
-    async def _received(self, request: web.Request, reading: Any) -> Any:
-        """The result of `reading`, a coroutine that reads the request's body."""
-        limit = self._limits.body_bytes
+    @contextlib.contextmanager
+    def _accepted(self, request: web.Request) -> Iterator[uploads.Upload]:
+        """The server does not stop while a request is in this block."""
+        if self.is_draining:
+            raise Refusal("The server is shutting down.", 503)
+        self.unanswered += 1
         try:
-            if (request.content_length or 0) > limit:
-                reading.close()
-                raise web.HTTPRequestEntityTooLarge(limit, request.content_length or 0)
-            return await asyncio.wait_for(reading, BODY_SECONDS)
-        except web.HTTPRequestEntityTooLarge:
-            message = f"The body is over the limit of {limit:,} bytes (--max_body_mb)."
-            raise Refusal(message, 413) from None
-        except asyncio.TimeoutError:
-            raise Refusal(f"The body took over {BODY_SECONDS} seconds to arrive.", 408) from None
-        except (ValueError, LookupError, *errors.MALFORMED) as error:
-            raise Refusal(f"The body cannot be read: {error}") from None
+            with contextlib.closing(uploads.Upload(request, self._spool)) as upload:
+                yield upload
+        finally:
+            self.unanswered -= 1
+
+    async def _receive_fields(
+        self, request: web.Request, upload: uploads.Upload
+    ) -> list[forms.Field]:
+        """A body that is no form counts as a form of one file."""
+        if request.content_type == "multipart/form-data":
+            copy = functools.partial(forms.copy_fields, max_images=self._limits.queue)
+            return await upload.receive(copy)
+        await upload.receive(uploads.copy_body)
+        return [forms.Field(upload.size, file_name="image")]
+
+    async def _outputs(
+        self, servable: Servable, signature: str, images: list[bytes] | np.ndarray
+    ) -> list[Row | Unreadable]:
+        """A batch at a time, since a decoded image may be far larger than its file."""
+        found: list[Row | Unreadable] = []
+        for start in range(0, len(images), self._limits.batch_size):
+            batch = images[start : start + self._limits.batch_size]
+            async with self._decoded.take(len(batch)):
+                found += await self._run(servable, signature, batch)
+        return found
+
+    async def _run(
+        self, servable: Servable, signature: str, images: list[bytes] | np.ndarray
+    ) -> list[Row | Unreadable]:
+        admitted = await asyncio.to_thread(self._admit, servable, images)
+        readable = [image for image in admitted if isinstance(image, Admitted)]
+        futures = self.batcher.submit(servable, signature, readable)
+        answers = iter(await asyncio.gather(*map(asyncio.wrap_future, futures)))
+        return [next(answers) if isinstance(image, Admitted) else image for image in admitted]
 
     def _admit(
         self, servable: Servable, images: list[bytes] | np.ndarray
@@ -162,25 +203,6 @@ class Service:
                 error.__cause__ = error.__context__ = None  # Their frames hold the pixels.
                 found.append(error.with_traceback(None))
         return found
-
-    def _run(
-        self, servable: Servable, signature: str, images: list[Admitted]
-    ) -> Awaitable[list[Row | Unreadable]]:
-        futures = self.batcher.submit(servable, signature, images)
-        return asyncio.gather(*map(asyncio.wrap_future, futures))
-
-
-async def _uploads(request: web.Request) -> list[tuple[str, bytes]]:
-    """The name and content of each file in a form, or else of the body itself."""
-    if request.content_type != "multipart/form-data":
-        return [("image", await request.read())]
-    fields = [f for f in (await request.post()).values() if isinstance(f, web.FileField)]
-    if not fields:
-        raise Refusal(
-            "The form holds no file. With curl, put @ before its name: -F file=@cat.jpg. The "
-            "server opens no path and fetches no URL."
-        )
-    return [(printable(field.filename), field.file.read()) for field in fields]
 
 
 def _all(found: list[T | Unreadable]) -> list[T]:

@@ -36,6 +36,10 @@ class Batcher:
     ) -> list[Future[Row | Unreadable]]:
         tasks = [_Task((servable, signature, type(i.content)), i, Future()) for i in images]
         with self._changed:
+            # A cancelled task's request has given its bytes back to the budget.
+            self._waiting = collections.deque(
+                task for task in self._waiting if not task.future.cancelled()
+            )
             self._waiting += tasks
             self._changed.notify()
         return [task.future for task in tasks]

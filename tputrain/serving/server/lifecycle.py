@@ -62,10 +62,10 @@ async def _run(service: Service, listener: socket.socket, stop: threading.Event)
     while not stop.is_set():
         await asyncio.sleep(_TICK_SECONDS)
     # aiohttp's own shutdown stops reading, and would drop a request whose body is on its way.
-    service.queue.is_draining = True
+    service.is_draining = True
     await site.stop()
     _log.info("Stopping, once the accepted requests are answered.")
     deadline = time.monotonic() + _DRAIN_SECONDS
-    while service.queue.length and time.monotonic() < deadline:
+    while service.unanswered and time.monotonic() < deadline:
         await asyncio.sleep(_TICK_SECONDS)
     await runner.cleanup()

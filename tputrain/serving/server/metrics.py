@@ -22,5 +22,12 @@ class Metrics:
         self.batch_seconds = Histogram(
             "tputrain_batch_seconds", "The model's time for a batch.", registry=registry
         )
-        self.queue = Gauge("tputrain_queue_images", "Accepted, not answered.", registry=registry)
+        self.uploads = Gauge("tputrain_uploads", "Bodies that are arriving.", registry=registry)
+        self.spool_bytes = Gauge(
+            "tputrain_spool_bytes", "Of bodies that are arriving or waiting.", registry=registry
+        )
+        self.queue = Gauge("tputrain_queue_images", "Arrived, not answered.", registry=registry)
+        self.buffer_bytes = Gauge(
+            "tputrain_buffer_bytes", "Of bodies that are being answered.", registry=registry
+        )
         self.version = Gauge("tputrain_model_version", "The version served.", registry=registry)

@@ -117,7 +117,8 @@ def predict_request(body: bytes, servable: Servable) -> PredictRequest:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:
-        reason = error if body else "The document is empty"
+        # As text: the error itself would form a cycle with this frame, and keep the body alive.
+        reason = str(error) if body else "The document is empty"
         raise Refusal(f"JSON Parse error: {reason}. A plain file goes to /predict.") from None
     if not isinstance(document, dict):
         raise Refusal("The JSON value is not an object.")

@@ -15,7 +15,15 @@ from tputrain.serving.server.admission import Limits
 
 RELEASE = ROOT / "tests/released/a28edab"
 FILES = [path.read_bytes() for path in sorted(RELEASE.glob("images/validation/*/0000.png"))]
-LIMITS = Limits(body_bytes=100_000, pixels=1_000_000, queue=8, batch_size=4)
+LIMITS = Limits(
+    body_bytes=100_000,
+    spool_bytes=500_000,
+    buffer_bytes=200_000,
+    pixels=1_000_000,
+    queue=8,
+    decoded=6,
+    batch_size=4,
+)
 PREDICT = "/v1/models/shapes:predict"
 
 
@@ -62,10 +70,11 @@ class Client:
         lines = self.get("/metrics").text.splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"{name} "))
 
-    def begin(self, length, start=b""):
+    def begin(self, length, start=b"", path="/predict", content_type="image/png"):
         """A connection whose upload is under way."""
         connection = socket.create_connection(("127.0.0.1", self.port), timeout=120)
-        head = f"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: {length}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: {content_type}\r\n"
+        head += f"Content-Length: {length}\r\n\r\n"
         connection.sendall(head.encode() + start)
         return connection
 

@@ -29,7 +29,7 @@ from tests.tputrain.serving.server.conftest import (
     eventually,
     serving,
 )
-from tputrain.serving.server import app, lifecycle
+from tputrain.serving.server import app, lifecycle, uploads
 
 any_stack = pytest.mark.any_stack
 QUEUE = "tputrain_queue_images"
@@ -133,7 +133,7 @@ def test_a_full_queue_answers_503_while_the_model_is_still_busy(client):
         waiting = pool.submit(client.post, PREDICT, json={"instances": [b64(FILES[0])] * 6})
         eventually(lambda: client.metric(QUEUE) == 7)
         assert client.post(PREDICT, json={"instances": [b64(FILES[0])] * 2}).status_code == 503
-        with client.begin(10):
+        with client.begin(len(FILES[0]), FILES[0]):
             eventually(lambda: client.metric(QUEUE) == 8)
             refused = client.post("/predict", FILES[0])
             assert (refused.status_code, refused.headers["Retry-After"]) == (503, "1")
@@ -165,7 +165,7 @@ def test_a_stalled_upload_and_a_failing_model_cost_only_their_request(client, mo
     with monkeypatch.context() as patch:
         patch.setattr(client.runtime, "run", lambda *_: 1 / 0)
         assert client.post("/predict", FILES[0]).status_code == 500
-        patch.setattr(app, "BODY_SECONDS", 0.05)
+        patch.setattr(uploads, "BODY_SECONDS", 0.05)
         with client.begin(10) as connection:
             assert connection.recv(12) == b"HTTP/1.1 408"
     assert client.post("/predict", FILES[0]).ok and client.metric(QUEUE) == 0
@@ -222,7 +222,7 @@ def test_the_command_listens_on_loopback_and_drains_on_sigterm():
         line = next(line for line in process.stderr if line.startswith("Serving"))
         client = Client(int(re.search(r"1 of export at http://127.0.0.1:(\d+)", line)[1]))
         with client.begin(len(FILES[0]), FILES[0][:10]) as connection:
-            eventually(lambda: client.metric(QUEUE) == 1)
+            eventually(lambda: client.metric("tputrain_uploads") == 1)
             process.send_signal(signal.SIGTERM)
             next(line for line in process.stderr if line.startswith("Stopping"))
             with pytest.raises(ConnectionRefusedError):

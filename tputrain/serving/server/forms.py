@@ -1,0 +1,83 @@
+"""The images in a multipart form."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from aiohttp import BodyPartReader, hdrs, web
+
+from hparams.errors import printable
+from tputrain.data import images
+from tputrain.serving.server.errors import Refusal
+from tputrain.serving.server.uploads import Write
+
+_CHUNK_BYTES = 2**18
+_MOST_TEXT_FIELDS = 1000
+
+
+class Field(NamedTuple):
+    size: int
+    file_name: str | None
+    name: str = "image"
+    content_type: str = ""
+    charset: str = "utf-8"
+
+
+async def copy_fields(request: web.Request, write: Write, max_images: int) -> list[Field]:
+    """Writes the fields' contents, one after another."""
+    fields: list[Field] = []
+    async for part in await request.multipart():
+        if not isinstance(part, BodyPartReader):
+            raise Refusal("The form holds another form. Give each image as a field of its own.")
+        if len(fields) >= max_images + _MOST_TEXT_FIELDS:
+            raise Refusal(f"The form has over {len(fields):,} fields. Send fewer at a time.", 413)
+        size = 0
+        while not part.at_eof():
+            async for chunk in part.decode_iter(await part.read_chunk(_CHUNK_BYTES)):
+                write(bytes(chunk))
+                size += len(chunk)
+        content_type = part.headers.get(hdrs.CONTENT_TYPE, "").lower()
+        charset = part.get_charset("utf-8")
+        fields.append(Field(size, part.filename, part.name or "image", content_type, charset))
+    return fields
+
+
+def files(fields: list[Field], contents: list[bytes]) -> list[tuple[str, bytes]]:
+    """The name and content of every field that is an image, or was meant as one."""
+    pairs = list(zip(fields, contents, strict=True))
+    file_fields = {field.name for field, content in pairs if _is_file(field, content)}
+    if not file_fields:
+        raise Refusal(
+            "The form holds no file. With curl, put @ before its name: -F file=@cat.jpg. The "
+            "server opens no path and fetches no URL."
+        )
+    # Text under a file's field name, such as a path, stands where an image should. It gets an
+    # error. An empty field is what a browser sends when no file was chosen.
+    return [
+        (printable(field.file_name or field.name), content)
+        for field, content in pairs
+        if field.file_name or (content and field.name in file_fields)
+    ]
+
+
+def _is_file(field: Field, content: bytes) -> bool:
+    if field.file_name:
+        return True
+    if not content:
+        return False
+    if field.content_type.startswith("image/"):
+        return True
+    if content.startswith(b"data:image/") or not _is_text(content, field.charset):
+        return True
+    try:
+        images.opened(content)  # A PPM file may be all text.
+    except images.Unreadable as error:
+        return isinstance(error, images.TooLarge)
+    return True
+
+
+def _is_text(content: bytes, charset: str) -> bool:
+    try:
+        return "\0" not in content.decode(charset)
+    except (ValueError, LookupError):
+        return False
