@@ -72,7 +72,7 @@ class Child:
                 )
             assert self._process.stdout
             self._log = self._process.stdout
-            pipes = [self._requests, self._replies, self._log, self._native_log]
+            pipes: list[Any] = [self._requests, self._replies, self._log, self._native_log]
             _pipes.update(pipes)
         self._decode = codecs.getincrementaldecoder("utf-8")("backslashreplace").decode
         self._owner = os.getpid()
