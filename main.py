@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from hparams import urls
 from hparams.errors import Failure, GateFailed, Interrupted, UserError
 from tpu_utils import guards
 from tputrain import actions, console, streams
@@ -34,8 +35,9 @@ def main(argv: Sequence[str]) -> int:
             traceback.print_exc()
         if isinstance(error, KeyboardInterrupt):
             error = Interrupted("Interrupted. Run the same command again to go on.")
-        print(error if isinstance(error, Interrupted) else f"Error: {error}", file=sys.stderr)
-        guards.record_error(str(error))
+        message = urls.redact_text(str(error))
+        print(message if isinstance(error, Interrupted) else f"Error: {message}", file=sys.stderr)
+        guards.record_error(message)
         return next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
     command = actions.module_for(call.request, "tputrain.cli")
     print(json.dumps(result.to_json()) if call.flags.json else command.describe(result))

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
 
-from hparams import errors
+from hparams import errors, urls
 from tpu_utils import guards, progress
 from tputrain import actions, console, streams
 from tputrain.api import errors as api_errors
@@ -107,6 +107,7 @@ def _for_caller(error: BaseException, verbose: bool) -> BaseException:
     twin = next((twin for kind, twin in _TWINS.items() if isinstance(error, kind)), None)
     if verbose or not twin:
         traceback.print_exc()
+    message = urls.redact_text(str(error))
     if not twin:
-        return api_errors.Failure(f"{type(error).__name__}: {error}")
-    return twin(str(error) or "Interrupted. Call it again to go on.")
+        return api_errors.Failure(f"{type(error).__name__}: {message}")
+    return twin(message or "Interrupted. Call it again to go on.")

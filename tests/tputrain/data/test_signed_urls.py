@@ -158,3 +158,11 @@ def test_a_conversion_is_done_under_any_fresh_token(server):
         inputs = [f"--input=http://{server.host}/get?id={n}&key={SECRET}{token}" for n in (1, 2)]
         found = run("convert", *inputs, data_dir="data").json
         assert found["already_done"] == is_done and sum(found["splits"].values()) == 20
+
+
+@pytest.mark.parametrize(
+    "word", ["https://example.com/a.zip?sig=SECRET", "--seed=http://a/b?SECRET"]
+)
+def test_a_mistyped_command_line_shows_no_secret(word):
+    refusal = tputrain("convert", word).error
+    assert "REDACTED" in refusal and "SECRET" not in refusal
