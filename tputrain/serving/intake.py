@@ -43,10 +43,12 @@ class Intake:
         ends = description.get("pixel_range")  # Not in version 1.
         self.scale: PixelRange | None = (ends[0], ends[1]) if ends else None
         self._size = description["image_size"]
-        is_cropped = not description.get("whole_image")
-        self._resizes_first = is_cropped and description["preprocessing"] in (
-            "timm",
-            "transformers",
+        self._is_whole = description["preprocessing"] == "small" or description.get("whole_image")
+        # A SavedModel holds the resizing of the release that wrote it.
+        self._enlarges_strips = (
+            description["preprocessing"] in ("timm", "transformers", "small")
+            and runtime.file_format == "saved_model"
+            and description["format_version"] < 4
         )
 
     def admit(self, content: bytes) -> Admitted:
@@ -62,12 +64,20 @@ class Intake:
         return Admitted(stored.content, pixels, stored.levels)
 
     def _pixels(self, width: int, height: int) -> int:
-        """What the image will take in memory. A thin strip is enlarged, as floats, before it is
-        cropped, and a file of a hundred bytes could then take all that there is."""
-        enlarged = 4 * self._size**2 * max(width, height) // min(width, height)
-        if self._resizes_first and enlarged > self._max_pixels:
-            raise Unreadable(f"{width:,} x {height:,} pixels is too thin a strip for this model")
-        return max(width * height, enlarged * self._resizes_first)
+        """What the image will take in memory. An older SavedModel enlarges a thin strip, as floats,
+        along all its length, and a file of a hundred bytes could then take all that there is."""
+        if not self._enlarges_strips:
+            return width * height
+        if self._is_whole:
+            enlarged = 4 * self._size * width
+        else:
+            enlarged = 4 * self._size**2 * max(width, height) // min(width, height)
+        if enlarged > self._max_pixels:
+            raise Unreadable(
+                f"{width:,} x {height:,} pixels is too thin a strip for this export; "
+                "a new export of its run takes it"
+            )
+        return width * height if self._is_whole else max(width * height, enlarged)
 
 
 def has_room(batch: Sequence[Admitted], image: Admitted, max_images: int) -> bool:

@@ -104,16 +104,25 @@ def test_batches_are_bounded_by_pixels_and_by_count(model, batches, monkeypatch)
 
 
 @any_stack
-@pytest.mark.parametrize("family, is_whole", [("timm", False), ("timm", True), ("default", False)])
-def test_a_strip_is_refused_only_where_resizing_would_fill_the_memory(family, is_whole):
-    description = {"image_size": 224, "preprocessing": family, "whole_image": is_whole}
-    inlet = intake.Intake(types.SimpleNamespace(description=description))
-    strip = encoded(Image.new("L", (1, 60_000)), "PNG")
-    if family == "timm" and not is_whole:
-        with pytest.raises(images.Unreadable, match="1 x 60,000 pixels is too thin"):
+@pytest.mark.parametrize(
+    ("file_format", "stated", "is_refused"),
+    [
+        ("saved_model", {}, True),
+        ("saved_model", {"whole_image": True}, True),
+        ("saved_model", {"preprocessing": "default"}, False),
+        ("saved_model", {"format_version": 4}, False),
+        ("tflite", {}, False),
+    ],
+)
+def test_a_strip_is_refused_only_where_it_would_fill_the_memory(file_format, stated, is_refused):
+    description = {"format_version": 3, "image_size": 224, "preprocessing": "timm"} | stated
+    inlet = intake.Intake(types.SimpleNamespace(description=description, file_format=file_format))
+    strip = encoded(Image.new("L", (200_000, 1)), "PNG")
+    if is_refused:
+        with pytest.raises(images.Unreadable, match="200,000 x 1 pixels is too thin"):
             inlet.admit(strip)
     else:
-        assert inlet.admit(strip).pixels == 60_000
+        assert inlet.admit(strip).pixels == 200_000
 
 
 @any_stack

@@ -39,10 +39,7 @@ def test_the_description_alone_gives_evaluations_pixels(family):
         (image := picture(*sides)).save(file := io.BytesIO(), "PNG")
         expected = evaluated(np.asarray(image)).numpy().astype(int)
         np.testing.assert_array_equal(exact(file.getvalue()), expected)
-        views_found = [quick(file.getvalue())]
-        if family in FAMILIES:
-            views_found.append(client["preprocess"](file, about))
-        for found in views_found:
+        for found in (quick(file.getvalue()), client["preprocess"](file, about)):
             assert found.dtype == np.uint8 and np.abs(found - expected).mean() < 0.3, sides
 
 
