@@ -21,8 +21,8 @@ class ModelConfig:
     normalization: str = key(
         "centered",
         "How pixels become the model's input: `centered` is (x - 128) / 128; "
-        "`caffe`, `tf` and `torch` are as in Keras.",
-        choices=("centered", "caffe", "tf", "torch"),
+        "`caffe`, `tf` and `torch` are as in Keras; `none` leaves 0 to 255.",
+        choices=("centered", "caffe", "tf", "torch", "none"),
     )
     data_format: str = key(
         "channels_last", "Layout inside the model.", choices=("channels_last", "channels_first")

@@ -56,11 +56,19 @@ def custom(parts: Parts, x: Tensor) -> Tensor:
     return logits
 
 
+def has_kernel(layer: layers.Layer) -> bool:
+    return any(len(weight.shape) > 1 for weight in naming.own_weights(layer))
+
+
+def has_regularizer(layer: layers.Layer) -> bool:
+    return any(value for name, value in vars(layer).items() if name.endswith("_regularizer"))
+
+
 def _place(parts: Parts, in_order: list[layers.Layer]) -> None:
     """A user's model declares no blocks, so each layer with a kernel, but the first, begins one."""
     has_stem = False
     for layer in in_order:
-        if layer is in_order[-1] or any(len(w.shape) > 1 for w in naming.own_weights(layer)):
+        if layer is in_order[-1] or has_kernel(layer):
             if has_stem:
                 parts.begin_block()
             has_stem = True
@@ -92,7 +100,7 @@ def _check(model: Any, image_shape: tuple[int, ...], origin: str) -> None:
             isinstance(each, layers.Dropout) and each.rate for each in inner
         ):
             _log.warning("%s draws its own random numbers, so runs will not repeat.", kind)
-        if any(value for name, value in vars(layer).items() if name.endswith("_regularizer")):
+        if has_regularizer(layer):
             _log.warning("The regularizers of %s have no effect; see train.weight_decay.", kind)
 
 

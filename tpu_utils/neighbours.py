@@ -3,15 +3,34 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib.util
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from hparams.errors import UserError
-from tpu_utils import installation
+from tpu_utils import installation, storage
 
 _OURS = ("main", *installation.PACKAGES)
 _NOT_RUN_ON_IMPORT = ("__name__ == '__main__'", "TYPE_CHECKING", "typing.TYPE_CHECKING")
+
+
+def imported_by(model: str) -> dict[str, bytes]:
+    """The neighbours that the file imports, directly or not, by their paths from its folder."""
+    folder, name = posixpath.split(model)
+    names_in = functools.cache(lambda relative: storage.names_in(storage.join(folder, relative)))
+    found, waiting = {}, [name]
+    while waiting:
+        file = waiting.pop()
+        if file in found:
+            continue
+        found[file] = storage.read_bytes(storage.join(folder, file))
+        for module in _imports_in(found[file], file):
+            if module[0] not in _OURS:
+                waiting += _sources(module, names_in)
+    del found[name]
+    return found
 
 
 def refuse_clashes(model: Path) -> None:
@@ -19,21 +38,19 @@ def refuse_clashes(model: Path) -> None:
     folder = model.parent
     if folder.samefile(installation.ROOT):
         return
-    files = [model]
-    for file in files:  # Grows by the neighbours that are imported.
-        for name in _imports(ast.parse(file.read_bytes(), file), file.relative_to(folder)):
-            top = name[0]
-            if top not in _OURS:
-                files += [path for path in _sources(folder, name) if path not in files]
-            elif clash := _module_beside(model, top):
+    for file, source in {model.name: model.read_bytes(), **imported_by(str(model))}.items():
+        for top, *_ in _imports_in(source, file):
+            clash = _module_beside(model, top) if top in _OURS else None
+            if clash:
                 raise UserError(
-                    f"{file} imports {top}, which is both {clash} and a part of tputrain, and "
-                    f"would get tputrain's. Rename yours, say to my_{clash.name}, and its imports."
+                    f"{folder / file} imports {top}, which is both {clash} and a part of tputrain, "
+                    f"and would get tputrain's. Rename yours, say to my_{clash.name}, and its "
+                    "imports."
                 )
 
 
 def refuse_any(model: Path) -> None:
-    """A file in a bucket cannot import its neighbours, as a local one can."""
+    """A job stages the model's file alone."""
     try:
         tree = ast.parse(model.read_bytes(), model)
     except (SyntaxError, ValueError) as error:
@@ -45,6 +62,14 @@ def refuse_any(model: Path) -> None:
                 f"{model} imports its neighbour {name}, and a job takes one file along. "
                 f"Move what it needs into {model.name}."
             )
+
+
+def _imports_in(source: bytes, file: str) -> Iterator[tuple[str, ...]]:
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return  # Running the file reports it.
+    yield from _imports(tree, Path(file))
 
 
 def _imports(node: ast.AST, file: Path) -> Iterator[tuple[str, ...]]:
@@ -63,11 +88,17 @@ def _imports(node: ast.AST, file: Path) -> Iterator[tuple[str, ...]]:
             yield from _imports(inner, file)
 
 
-def _sources(folder: Path, name: tuple[str, ...]) -> Iterator[Path]:
-    """The files below `folder` that importing `name` runs."""
-    for part in name:
-        yield from filter(Path.is_file, (folder / f"{part}.py", folder / part / "__init__.py"))
-        folder /= part
+def _sources(module: tuple[str, ...], names_in: Callable[[str], list[str]]) -> Iterator[str]:
+    """The files that importing `module` runs. `names_in` lists a folder."""
+    package = ""
+    for part in module:
+        if f"{part}.py" in names_in(package):
+            yield storage.join(package, f"{part}.py")
+        if part not in names_in(package):
+            return
+        package = storage.join(package, part)
+        if "__init__.py" in names_in(package):
+            yield storage.join(package, "__init__.py")
 
 
 def _module_beside(model: Path, name: str) -> Path | None:

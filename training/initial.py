@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 
 import keras
 
@@ -12,9 +11,9 @@ from input_pipeline.source import Source
 from models import pretrained, registry
 from models.airbench import WHITENING_KERNEL
 from models.pretrained import Pretrained
-from tpu_utils import checkpoints, storage
+from tpu_utils import checkpoints
 from training import history, known_classes, whitening
-from training.runs import Run
+from training.runs import run_at
 from training.state import TrainState
 
 _log = logging.getLogger(__name__)
@@ -27,16 +26,6 @@ _PREPROCESSING_KEYS = (
     "data.interpolation",
     "data.whole_image",
 )
-
-
-def run_at(location: str) -> tuple[Run, str | None] | None:
-    """The run of ours that `location` names, if it does, and which of its checkpoints.
-    None stands for the run's model."""
-    match = re.fullmatch(r"(.*?)(/archive)?(?:/model\.ckpt-(\d+))?", location)
-    assert match
-    if location.startswith("hf://") or not _is_run(match[1]):
-        return None
-    return Run(match[1]), match[3] or ("best" if match[2] else None)
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
@@ -67,11 +56,6 @@ def inherited_history(location: str | None) -> history.History:
         return history.History()
     run, which = ours
     return history.read(run.folder).before(checkpoints.step_of(run.checkpoint(which))).inherited()
-
-
-def _is_run(folder: str) -> bool:
-    path = storage.join(folder, "config.yaml")  # Upstream's runs have one too, with no version.
-    return storage.exists(path) and b"format_version:" in storage.read_bytes(path)
 
 
 def restore(config: Config, model: keras.Model, weights: Pretrained) -> None:

@@ -15,10 +15,11 @@ from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from input_pipeline import manifest, sources
 from input_pipeline.source import Source
+from models import registry, user_trial
 from models.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import dry_checks, finished, initial, resuming
+from training import device_settings, dry_checks, finished, initial, resuming
 from training.plan import Plan, Work, weights_id
 from training.runs import Run, Saved
 
@@ -51,9 +52,39 @@ def _new(choices: Choices, device: Device, download: bool) -> Plan:
     source = sources.open_source(data_config, download=download)
     weights = _starting_weights(data_config)
     if weights:
-        choices = dataclasses.replace(choices, pretrained=weights.overrides)
+        choices = dataclasses.replace(choices, pretrained=_brought_by(weights, choices.user))
     config = resolve.resolve(choices, _facts(source, device, weights))
+    if architectures.model_file(config.model.model_name):
+        config = _suited_to_users_model(config, choices)
     return Plan(config, source, choices.recipe, weights)
+
+
+def _brought_by(weights: Pretrained, user: Overrides) -> Overrides:
+    """A user's model file takes the place of the one that the weights were trained with, so that
+    it can freeze other layers, say. The weights must still fit."""
+    asked = user.get("model.model_name", "")
+    theirs = weights.overrides["model.model_name"]
+    if architectures.model_file(asked) and architectures.model_file(theirs):
+        return {**weights.overrides, "model.model_name": asked}
+    return weights.overrides
+
+
+def _suited_to_users_model(config: Config, choices: Choices) -> Config:
+    name = config.model.model_name
+    with dry_checks.without_warnings():
+        model = registry.build_model(device_settings.portable(config).model, config.eval.isize)
+    adding = user_trial.layers_that_add_losses(model) if config.train.probe != "only" else []
+    if adding:
+        raise UserError(
+            f"{name} adds a term to the loss in its {adding[0]} layer, and tputrain would train "
+            "without that term. Remove the add_loss call or the weight's regularizer; "
+            "train.weight_decay penalises large weights."
+        )
+    is_settled = "model.normalization" in {**choices.pretrained, **choices.user}
+    if is_settled or not user_trial.takes_grey_levels(model):
+        return config
+    _log.info("%s scales its own input, so it gets 0 to 255: model.normalization=none.", name)
+    return overrides.apply(config, {"model.normalization": "none"})
 
 
 def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
@@ -76,15 +107,19 @@ def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan
 
 
 def _probe_again(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
-    """Settings that the command leaves out keep their stored values, unless it has new weights,
-    whose architecture and preprocessing may be others."""
+    """Settings that the command leaves out keep their stored values, unless it has new weights
+    or a changed model file, whose architecture and preprocessing may be others."""
     saved, config = run.read(), resuming.resumed(run, choices).config
     weights = _weights_to_compare(choices, saved)
     is_same_weights = weights is not None and weights_id(weights) == saved.weights_id
-    if resuming.names_other_weights(choices, saved) and not is_same_weights:
+    has_other_weights = resuming.names_other_weights(choices, saved) and not is_same_weights
+    # The run of --init_from may have been trained again, from other code.
+    brought = weights.overrides if weights else {}
+    if has_other_weights or resuming.names_other_code(run, saved, {**brought, **choices.user}):
         user = {"data.data_dir": saved.config.data.data_dir, **choices.user}
+        user.setdefault("train.ft_init_ckpt", saved.config.train.ft_init_ckpt)
         plan = _new(dataclasses.replace(choices, user=user), device, download)
-        _log.info("Fitting the probe again, with other weights.")
+        _log.info("Fitting the probe again, with other weights or another model file.")
         return dataclasses.replace(plan, work=Work.REPLACE_PROBE)
 
     config = _without_stored_classes(config, choices.user)

@@ -6,11 +6,11 @@ import dataclasses
 import logging
 import os
 
-from hparams import Config, overrides, resolve
+from hparams import Config, architectures, overrides, resolve
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
-from tpu_utils import checkpoints
+from tpu_utils import checkpoints, model_code
 from training.runs import Run, Saved
 
 _log = logging.getLogger(__name__)
@@ -85,13 +85,35 @@ def overridden(run: Run, saved: Saved, user: Overrides, fixed: tuple[str, ...]) 
     for name, value in sorted(user.items(), key=lambda item: item[0] != "model.model_name"):
         is_fixed = name in fixed or name.startswith("model.") and name not in _FREE_MODEL_KEYS
         before = overrides.get(saved.config, name)
-        # A model's file may move, as a job's does into its bucket. The weights must still fit.
-        if name == "model.model_name" and os.path.basename(value) == os.path.basename(before):
+        if name == "model.model_name" and names_other_code(run, saved, user):
+            raise UserError(
+                f"{run.folder} was trained with other code than {value} and the files that it "
+                f"imports. Leave out --model_name to use the run's own copy, {before}. To train "
+                "the new code, choose a new --model_dir (--init_from starts from this run's "
+                "weights)."
+            )
+        if name == "model.model_name" and _is_moved_file(run, saved, value):
             continue
         if (is_fixed or name == "data.class_names") and value != before:
             raise another_run(run, name, before, value)
     classes = {"model.num_classes": saved.config.model.num_classes}
     return overrides.apply(saved.config, user, classes)
+
+
+def names_other_code(run: Run, saved: Saved, user: Overrides) -> bool:
+    """Whether the user's model file differs from the run's copy."""
+    asked = user.get("model.model_name", "")
+    if not (architectures.model_file(asked) and run.has_model_code(saved.config)):
+        return False
+    return model_code.read(asked) != model_code.read(saved.config.model.model_name)
+
+
+def _is_moved_file(run: Run, saved: Saved, model_name: str) -> bool:
+    """A model's file may move, as a job's does into its bucket."""
+    if run.has_model_code(saved.config):
+        return bool(architectures.model_file(model_name))
+    # An older run has no copy to compare it with. The weights must still fit.
+    return os.path.basename(model_name) == os.path.basename(saved.config.model.model_name)
 
 
 def another_run(run: Run, name: str, before: object, after: object) -> UserError:

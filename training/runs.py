@@ -11,14 +11,15 @@ from typing import Any
 
 import yaml
 
-from hparams import Config, overrides
+from hparams import Config, architectures, overrides
 from hparams.errors import UserError
-from tpu_utils import access, checkpoints, storage
+from tpu_utils import access, checkpoints, model_code, storage
 from training import history, result_files
 from training.archive import Archive
 from training.upgrade import FORMAT_VERSION, upgrade
 
 SHARDS = "shards"  # Holds a folder to each conversion of a folder of images.
+MODEL_CODE = "model_code"  # Holds the run's copy of a user's model file.
 
 _log = logging.getLogger(__name__)
 _HERE = "./"  # Begins a stored path that lies in the run's folder, which may move.
@@ -61,6 +62,7 @@ class Run:
         self.archive = Archive(storage.join(self.folder, "archive"))
         self._config_path = storage.join(self.folder, "config.yaml")
         self._metrics_path = storage.join(self.folder, "metrics.json")
+        self._code_folder = storage.join(self.folder, MODEL_CODE)
 
     def exists(self) -> bool:
         return storage.exists(self._config_path)
@@ -94,6 +96,19 @@ class Run:
         content = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, encoding="utf-8")
         if not self.exists() or storage.read_bytes(self._config_path) != content:
             storage.write_bytes(self._config_path, content)
+
+    def keep_model_code(self, config: Config) -> Config:
+        """Copies a user's model file into the run, and returns the config that names the copy."""
+        name = config.model.model_name
+        if not architectures.model_file(name) or self.has_model_code(config):
+            return config
+        return overrides.apply(
+            config, {"model.model_name": model_code.copy(name, self._code_folder)}
+        )
+
+    def has_model_code(self, config: Config) -> bool:
+        """Whether `config` names the run's own copy. Older runs name the user's file."""
+        return config.model.model_name.startswith(f"{self._code_folder}/")
 
     def has_trained(self) -> bool:
         """False for a run that failed before its first checkpoint: it holds nothing to lose."""
@@ -135,6 +150,19 @@ class Run:
             )
         return int(step)
 
+    def unread_checkpoint(self, which: str | int | None) -> str:
+        """Like `checkpoint`, without TensorFlow, and so without a look for damage."""
+        step = self.named_step(which)
+        if step is None:
+            step = max(self._steps(), default=0)
+        copies = self._copies(step)
+        if not copies or (step == 0 and which is None):
+            raise UserError(
+                f"{self.folder} has no trained checkpoint of step {step}. Wait for `tputrain "
+                "train` to write one, or name another as MODEL_DIR/model.ckpt-STEP."
+            )
+        return copies[0]
+
     def publish(self, prefix: str, config: Config) -> None:
         """Makes a checkpoint just written the newest, and drops those no longer wanted."""
         checkpoints.point_at(prefix)
@@ -166,7 +194,8 @@ class Run:
         storage.remove(storage.join(self.folder, "eval"))
         for step in reversed(checkpoints.steps(self.folder)):
             checkpoints.remove(self.folder, step)
-        self.write(other.read())
+        saved = other.read()
+        self.write(dataclasses.replace(saved, config=self.keep_model_code(saved.config)))
         history.write(self.folder, history.read(other.folder))
         for step in checkpoints.steps(other.folder):
             checkpoints.point_at(
@@ -223,3 +252,18 @@ class Run:
         if shards and storage.is_folder(storage.join(self.folder, shards[1])):
             return overrides.apply(config, {"data.data_dir": storage.join(self.folder, shards[1])})
         return config
+
+
+def run_at(location: str) -> tuple[Run, str | None] | None:
+    """The run of ours that `location` names, if it does, and which of its checkpoints.
+    None stands for the run's model."""
+    match = re.fullmatch(r"(.*?)(/archive)?(?:/model\.ckpt-(\d+))?", location)
+    assert match
+    if location.startswith("hf://") or not _is_run(match[1]):
+        return None
+    return Run(match[1]), match[3] or ("best" if match[2] else None)
+
+
+def _is_run(folder: str) -> bool:
+    path = storage.join(folder, "config.yaml")  # Upstream's runs have one too, with no version.
+    return storage.exists(path) and b"format_version:" in storage.read_bytes(path)

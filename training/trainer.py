@@ -90,7 +90,7 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
                 f"Not every worker sees the chief's files in {run.folder}. Give all of them one "
                 "--model_dir, in a bucket or on a shared disk."
             )
-        step = checkpoints.step_of(start)
+        step, plan = checkpoints.step_of(start), _with_stored_model(plan, target)
         if plan.config.train.probe and step < PROBE_STEP:
             hooks = _probe_hooks(
                 advice.Pace(plan, device, probe_command), device, should_stop, alive
@@ -102,6 +102,7 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
                 run.replace_with(target)
                 storage.remove(target.folder)
             engine.barrier()
+            plan = _with_stored_model(plan, run)
         monitor = Monitor(plan, run, claim, step, should_stop, engine.profile)
         stack.callback(monitor.close)
         try:
@@ -109,6 +110,12 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
                 return _run(plan, device, run, engine, monitor, should_stop)
         except Diverged as error:
             raise monitor.divergence(None) from error
+
+
+def _with_stored_model(plan: Plan, run: Run) -> Plan:
+    """The model is built many times, and the user may edit its file in between."""
+    name = {"model.model_name": run.read().config.model.model_name}
+    return dataclasses.replace(plan, config=overrides.apply(plan.config, name))
 
 
 def _probe_hooks(
@@ -165,7 +172,8 @@ def _open(plan: Plan, device: Device, run: Run, target: Run, stack: contextlib.E
 def _record_start(plan: Plan, run: Run) -> None:
     past = initial.inherited_history(plan.config.train.ft_init_ckpt)
     history.write(run.folder, past.then(0, _training_images(plan)))
-    saved = Saved(plan.config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
+    config = run.keep_model_code(plan.config)
+    saved = Saved(config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
     run.write(saved.with_data_set(0, plan.data_set_id))
 
 
@@ -174,13 +182,18 @@ def _record_resume(plan: Plan, run: Run, step: int) -> None:
     if plan.work is Work.NOTHING:
         # Evaluation's settings and the data's place may be new. How far it trained is not.
         limit = {"train.max_steps": saved.config.train.max_steps}
-        run.write(dataclasses.replace(saved, config=overrides.apply(plan.config, limit)))
+        config = overrides.apply(plan.config, limit)
+        # An older run gets no copy here: nothing shows that it trained with today's file.
+        if run.has_model_code(saved.config):
+            config = run.keep_model_code(config)
+        run.write(dataclasses.replace(saved, config=config))
         return
     _log.info("Going on from step %d.", step)
     past = history.read(run.folder).before(step)
     history.write(run.folder, past.then(step, _training_images(plan)))
     run_id = saved.run_id or _new_run_id()
-    saved = dataclasses.replace(saved, config=plan.config, last_step=plan.last_step, run_id=run_id)
+    config = run.keep_model_code(plan.config)
+    saved = dataclasses.replace(saved, config=config, last_step=plan.last_step, run_id=run_id)
     run.write(saved.with_data_set(step, plan.data_set_id))
     split = plan.source.eval
     if not (split and plan.evaluates and archive.chooses_model(split.name)):

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from hparams import architectures, overrides
 from hparams.errors import UserError
-from tpu_utils import buckets, hub, neighbours, progress, storage
+from tpu_utils import buckets, hub, model_code, neighbours, progress, storage
+from training import history, runs
 
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 # Weights are read along with those of these that lie beside them.
-_COMPANIONS = ("config.yaml", "trained_on.npz", hub.CONFIG, hub.PROCESSOR)
+_COMPANIONS = ("config.yaml", history.FILE_NAME, hub.CONFIG, hub.PROCESSOR)
 
 
 class Upload(NamedTuple):
@@ -37,7 +38,12 @@ def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upl
         if storage.is_remote(path) and not (flag == "init_from" and hub.is_hub(path)):
             raise UserError(f"A TPU cannot read --{flag}={value}. Copy it to gs://BUCKET/FOLDER.")
         source = storage.absolute(path)
-        if not (hub.is_hub(source) or os.path.exists(source) or os.path.exists(f"{source}.index")):
+        ours = runs.run_at(source) if flag == "init_from" else None
+        if ours:
+            _check_run(*ours, has_model_name="model_name" in values)
+        elif not (
+            hub.is_hub(source) or os.path.exists(source) or os.path.exists(f"{source}.index")
+        ):
             raise UserError(f"There is no {source} on this machine. Check --{flag}.")
         if flag == "model_name":
             neighbours.refuse_any(Path(source))
@@ -64,7 +70,44 @@ def _path_in(flag: str, value: str) -> tuple[str | None, str]:
     return None, ""
 
 
+def _check_run(run: runs.Run, which: str | None, has_model_name: bool) -> None:
+    run.unread_checkpoint(which)
+    config = run.read().config
+    name = config.model.model_name
+    is_out_of_reach = not (run.has_model_code(config) or name.startswith("gs://"))
+    if architectures.model_file(name) and is_out_of_reach and not has_model_name:
+        raise UserError(
+            f"{run.folder} has no copy of its model's file. Add --model_name={name} to stage it."
+        )
+
+
+def _run_folders(run: runs.Run, which: str | None, url: str) -> Iterator[tuple[str, list[Path]]]:
+    """A run with one checkpoint, which is thus its model, its best and its last."""
+    # The address of an archive or of a checkpoint lies inside that of its run.
+    root = url if which is None else url.rpartition("/")[0]
+    records = [Path(run.folder, name) for name in ("config.yaml", history.FILE_NAME)]
+    prefix = Path(run.unread_checkpoint(which))
+    files = [path for path in prefix.parent.iterdir() if _prefix_of(path) == prefix.name]
+    yield root, files + [path for path in records if path.exists()]
+    yield storage.join(root, "archive"), []  # An earlier submission's best would be the model.
+    config = run.read().config
+    if run.has_model_code(config):
+        code = [Path(runs.MODEL_CODE, name) for name in model_code.files(config.model.model_name)]
+        for folder in sorted({path.parent for path in code}):
+            paths = [Path(run.folder, path) for path in code if path.parent == folder]
+            yield storage.join(root, *folder.parts), paths
+
+
+def _prefix_of(path: Path) -> str:
+    return _CHECKPOINT_FILE.sub("", path.name)
+
+
 def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:
+    is_weights = upload.url.split("/")[-2] == "init_from"
+    ours = runs.run_at(upload.source) if is_weights else None
+    if ours:
+        yield from _run_folders(*ours, upload.url)
+        return
     source = Path(hub.fetch(upload.source))
     if source.is_dir():
         for folder, subfolders, names in os.walk(source, followlinks=True):
@@ -73,12 +116,12 @@ def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:
             yield url, [Path(folder, name) for name in names if not name.startswith(".")]
         return
     paths = [source]
-    prefix = _CHECKPOINT_FILE.sub("", source.name)
+    prefix = _prefix_of(source)
     if source.suffix == ".safetensors" or source.with_name(f"{prefix}.index").exists():
         paths = [
             path
             for path in source.parent.iterdir()
-            if _CHECKPOINT_FILE.sub("", path.name) == prefix or path.name in _COMPANIONS
+            if _prefix_of(path) == prefix or path.name in _COMPANIONS
         ]
     yield upload.url.rpartition("/")[0], paths
 
