@@ -95,7 +95,10 @@ def read_class_names(path: str, encoding: str | None = None) -> list[str]:
             '{"0": "cat", "1": "dog"}.'
         )
     if file.seems_titled:
-        _log.warning("Class 0 is %r, the first line of %s. %s", file.names[0], path, TITLE_ADVICE)
+        raise UserError(
+            f"The first line of {path}, {file.names[0]!r}, may be a title or class 0. "
+            f"{TITLE_ADVICE}"
+        )
     return file.names
 
 

@@ -40,8 +40,9 @@ def test_mistakes(tmp_path, text, message):
         read_class_names(str(tmp_path / "names"))
 
 
-@pytest.mark.parametrize("text, warned", [("Label\ncat", True), ('["label", "cat"]', False)])
-def test_a_first_line_like_a_title_is_warned_of(tmp_path, logged, text, warned):
-    (tmp_path / "names").write_text(text)
-    read_class_names(str(tmp_path / "names"))
-    assert any("delete that line" in message for message in logged) == warned
+def test_a_first_line_like_a_header_is_refused_unless_the_file_is_json(tmp_path):
+    (tmp_path / "names").write_text("Label\ncat")
+    with pytest.raises(UserError, match="delete that line"):
+        read_class_names(str(tmp_path / "names"))
+    (tmp_path / "names").write_text('["label", "cat"]')
+    assert read_class_names(str(tmp_path / "names")) == ["label", "cat"]
