@@ -11,13 +11,17 @@ def describe(found: Audited) -> str:
         f"Audited {sum(found.splits.values()):,} images: {splits}",
         f"Near-duplicates: {twins:,} images in {len(found.near_duplicates):,} set(s)",
     ]
-    if found.num_eval_images:
+    if found.num_leaked is None:
+        lines.append("Leaked: not known, since the data has no training split")
+    elif found.num_eval_images:
         harm = ", so scores will flatter the model" * bool(found.num_leaked)
         lines.append(
             f"Leaked: {found.num_leaked:,} of the {found.num_eval_images:,} evaluation images have "
             f"a near-duplicate in training{harm}"
         )
-    kinds = ["blank", "dark", "blurred"] + ["outliers"] * bool(found.init_from)
+    kinds = ["blank", "dark", "blurred"]
+    if found.outliers is not None:
+        kinds.append("outliers")
     lines += [", ".join(f"{kind}: {len(getattr(found, kind)):,}" for kind in kinds).capitalize()]
     lines += [
         *_labels(found),
@@ -32,12 +36,15 @@ def describe(found: Audited) -> str:
 def _labels(found: Audited) -> list[str]:
     if not found.init_from:
         return ["To check labels and find outliers too, add --init_from=hf://facebook/dinov2-small"]
-    if found.probe_accuracy is None:
+    if found.suspect_labels is None:
         return [
             "Labels: not checked. That takes two classes, and a class with images in two groups."
         ]
     wrong = [each for each in found.suspect_labels if each.believed_wrong]
-    agreement = f"the probe agrees with {found.probe_accuracy:.1%} of all"
+    if found.probe_accuracy is None:
+        agreement = "this run may have learnt others; published weights would find them"
+    else:
+        agreement = f"the probe agrees with {found.probe_accuracy:.1%} of all"
     return [
         f"Labels believed wrong: {len(wrong):,} ({agreement})",
         *(

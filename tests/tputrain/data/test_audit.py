@@ -72,7 +72,7 @@ def test_without_a_model_it_finds_copies_and_spoilt_images(planted):
     assert sorted(sets[:4]) == [(pair, 1) for pair in leaks] and sets[4:] == [(["20", "unseen"], 0)]
     spoilt = [stems(found[kind]) for kind in ("blank", "dark", "blurred")]
     assert spoilt == [["blue", "red"], ["dark"], ["blurred"]]
-    assert (found["suspect_labels"], found["probe_accuracy"]) == ([], None)
+    assert found["suspect_labels"] is found["probe_accuracy"] is found["outliers"] is None
     text = describe(Audited.from_json(found))
     assert "4 of the 12 evaluation images" in text and "--init_from" in text
 
@@ -114,11 +114,22 @@ def test_others_records_are_named_by_place_and_mistakes_are_refused(tmp_path):
     flags = {"data_dir": tmp_path / "data", "output": tmp_path / "audit"}
     found = tputrain("audit", **flags).json
     assert files(found["near_duplicates"][0]["images"]) == ["validation-0:1", "validation-0:3"]
-    assert found["num_leaked"] == 0
+    assert found["num_leaked"] is found["near_duplicates"][0]["num_leaked"] is None
+    assert "Leaked: not known" in describe(Audited.from_json(found))
     assert "--output" in tputrain("audit", **flags | {"output": tmp_path / "data/audit"}).error
     assert "tset" in tputrain("audit", hparam_str="eval.split=tset", **flags).error
     shards.write(tmp_path / "data/train-0", [*rows, {"image": b"no image", "label": 0}])
     assert f"Record 3 of {tmp_path}/data/train-0" in tputrain("audit", **flags).error
+
+
+def test_a_run_that_never_saw_the_images_gives_an_accuracy(trained, tmp_path):
+    for number in range(12):
+        (tmp_path / f"images/{number % 2}").mkdir(parents=True, exist_ok=True)
+        scene(number).save(tmp_path / f"images/{number % 2}/{number}.png")
+    flags = {"data_dir": tmp_path / "images", "output": tmp_path / "audit"}
+    found = tputrain("audit", init_from=trained, **flags).json
+    assert 0 <= found["probe_accuracy"] <= 1
+    assert found["outliers"] is None  # Too few images to tell.
 
 
 def test_a_backbone_finds_the_images_in_the_wrong_folder(
@@ -131,6 +142,8 @@ def test_a_backbone_finds_the_images_in_the_wrong_folder(
         (images / name.split("/")[0] / one / "0003.png").rename(images / name)
     flags = {"data_dir": images, "init_from": trained, "output": tmp_path / "audit"}
     found = tputrain("audit", engine=engine, **flags).json
+    assert found["probe_accuracy"] is None  # The run was trained on these images.
+    assert "Labels believed wrong: 2" in describe(Audited.from_json(found))
     worst = found["suspect_labels"][:2]
     assert set(files(worst)) == moved and len(found["suspect_labels"]) == 100
     assert all(

@@ -51,18 +51,19 @@ class SuspectLabel(_Labelled):
 
 class Twins(Result):
     images: list[AuditedImage]
-    num_leaked: int
+    num_leaked: int | None
 
 
 class Audited(Result):
     splits: dict[str, int]
     init_from: str | None  # Without it, there are no suspect labels and no outliers.
     num_eval_images: int  # In all the splits but that of training.
-    num_leaked: int  # Those of them that have a near-duplicate in training.
+    num_leaked: int | None  # Those with a near-duplicate in training; None without that split.
     near_duplicates: list[Twins]
-    probe_accuracy: float | None  # Out of fold. None where no label was checked.
-    suspect_labels: list[SuspectLabel]
-    outliers: list[AuditedImage]
+    # Out of fold. None where no label was checked, or the backbone may have learnt these images.
+    probe_accuracy: float | None
+    suspect_labels: list[SuspectLabel] | None  # This and the next are None if not checked.
+    outliers: list[AuditedImage] | None
     blank: list[AuditedImage]
     dark: list[AuditedImage]
     blurred: list[AuditedImage]

@@ -21,7 +21,7 @@ class Findings:
     labels: list[list[int]]
     twins: list[list[int]]  # Sets of near-duplicates. Those that leak come first.
     is_leaked: np.ndarray  # Whether an image is outside training, and has a twin inside.
-    flawed: dict[str, dict[int, float]]  # By kind: each image with its measure, worst first.
+    flawed: dict[str, dict[int, float]]  # By kind that was checked: image to measure, worst first.
     verdict: Verdict
 
 
@@ -32,7 +32,6 @@ def find(records: Records, embed: Callable[[], np.ndarray] | None) -> Findings:
     files, classes, stated_groups, digests, thumbnails, qualities = kept
     embeddings = embed() if embed else None
     flawed = flaws.spoilt(np.array(qualities))
-    flawed["outliers"] = {}
     alike = [twins.pairs(neighbours.nearest(np.array(thumbnails)), twins.BY_THUMBNAIL)]
     if embeddings is not None:
         alike.append(twins.pairs(near := neighbours.nearest(embeddings), twins.BY_EMBEDDING))
@@ -41,12 +40,13 @@ def find(records: Records, embed: Callable[[], np.ndarray] | None) -> Findings:
     linked.append(twins.equal_pairs(np.array(digests)))
     twin_group = twins.groups(count, linked)
 
-    verdict = Verdict([], None)
-    if embeddings is not None:
+    if embeddings is not None and count >= flaws.FEWEST_FOR_OUTLIERS:
         spoilt = set().union(*flawed.values())
         flawed["outliers"] = {
             i: x for i, x in flaws.outliers(near, twin_group).items() if i not in spoilt
         }
+    verdict = Verdict([], None)
+    if embeddings is not None:
         hot = np.zeros((count, records.source.num_classes), bool)
         for row, ids in zip(hot, classes, strict=True):
             row[ids] = True

@@ -15,7 +15,7 @@ _DARK_BRIGHTNESS = 64
 _BLURRED_SHARPNESS = 0.6
 _OUTLIER_NEIGHBOURS = 3
 _OUTLIER_FENCE = 2  # Interquartile ranges above the third quartile.
-_FEWEST_FOR_OUTLIERS = 20
+FEWEST_FOR_OUTLIERS = 20
 
 
 class Quality(NamedTuple):
@@ -63,8 +63,6 @@ def outliers(near: Neighbours, twin_group: np.ndarray) -> dict[int, float]:
 
     An image's twins do not count as company.
     """
-    if len(twin_group) < _FEWEST_FOR_OUTLIERS:
-        return {}
     is_other = twin_group[near.indexes] != twin_group[:, None]
     counts = is_other & (is_other.cumsum(1) <= _OUTLIER_NEIGHBOURS)
     distances = (near.distances * counts).sum(1) / np.maximum(counts.sum(1), 1)

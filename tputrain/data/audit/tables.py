@@ -36,13 +36,13 @@ def _corrections(found: Audited) -> Iterator[dict[str, Any]]:
         cells["reason"] += f", {reason}" if cells["reason"] else reason
         return cells
 
-    for suspect in found.suspect_labels:
+    for suspect in found.suspect_labels or []:
         cells = row(suspect, "believed wrong" if suspect.believed_wrong else "doubtful")
         cells |= {"suggested": suspect.suggested, "confidence": suspect.confidence}
         if suspect.believed_wrong:
             cells["label"] = suspect.suggested
     for kind in ("blank", "dark", "blurred", "outliers"):
-        for image in getattr(found, kind):
+        for image in getattr(found, kind) or []:
             row(image, kind.removesuffix("s"))
     return iter(rows.values())
 
