@@ -94,7 +94,7 @@ def _of_export(request: Evaluate) -> dict[str, Any]:
                 found = provenance.in_order(export.run(batch[0]["image"]), order)
                 tally.add(found, batch)
                 if csv:
-                    given = found["classes"], found["probabilities"]
+                    given = found["classes"], found["probabilities"], found.get("labels")
                     rows += answers.of_batch(batch, *given, samples.knows_seen)
             selection = provenance.selection(export, samples.evaluation)
     if csv:

@@ -27,15 +27,27 @@ class Answer(NamedTuple):
     guess: int | None  # As in evaluation, logits that are not finite name no class.
     probability: float
     seen: bool | None  # Whether the checkpoint was trained on the image, where that is known.
+    gives_no_label: bool = False  # A multi-label model has no class above its threshold.
+
+    @property
+    def is_top1(self) -> bool:
+        return self.guess in self.labels
 
     @property
     def is_correct(self) -> bool:
-        return self.guess in self.labels
+        if self.labels:
+            return self.is_top1
+        return self.gives_no_label and self.guess is not None
 
 
 def of_batch(
-    batch: Batch, guesses: np.ndarray, probabilities: np.ndarray, knows_seen: bool
+    batch: Batch,
+    guesses: np.ndarray,
+    probabilities: np.ndarray,
+    claimed: np.ndarray | None,
+    knows_seen: bool,
 ) -> Iterator[Answer]:
+    """`claimed` is the labels that a multi-label model gives each image."""
     features, labels = batch
     seen = features.get("seen", np.zeros(len(labels), bool))
     for i, confidence in enumerate(probabilities.max(-1)):
@@ -45,6 +57,7 @@ def of_batch(
             int(guesses[i]) if np.isfinite(confidence) else None,
             float(confidence),
             bool(seen[i]) if knows_seen else None,
+            claimed is not None and not claimed[i].any(),
         )
 
 
@@ -74,7 +87,11 @@ class Classifier:
                 self._totals.append(metrics.batch_totals(config, count, logits, batch))
                 probabilities = losses.probabilities(config, logits).numpy()
                 probabilities[~np.isfinite(logits).all(-1)] = np.nan
-                found = of_batch(batch, np.argmax(logits, -1), probabilities, self._knows_seen)
+                claimed = None
+                if config.data.multiclass and losses.uses_sigmoid(config):
+                    claimed = np.asarray(logits) > 0
+                guesses = np.argmax(logits, -1)
+                found = of_batch(batch, guesses, probabilities, claimed, self._knows_seen)
                 yield from zip(found, features["image"], strict=True)
                 bar.update(len(labels))
 

@@ -30,7 +30,7 @@ class Confidence:
         self._count = len(answers)
         given = [answer for answer in answers if answer.guess is not None]
         self._probability = np.array([answer.probability for answer in given], np.float32)
-        self._is_correct = np.array([answer.is_correct for answer in given], bool)
+        self._is_correct = np.array([answer.is_top1 for answer in given], bool)
 
     def at(self, threshold: float) -> Coverage:
         kept = self._is_correct[self._probability >= threshold]

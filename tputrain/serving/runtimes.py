@@ -38,13 +38,17 @@ class Runtime:
         """Raises `Unreadable` if any file cannot be decoded."""
         raise NotImplementedError
 
-    def _named_in_full(self, found: Outputs) -> Outputs:
+    def _completed(self, found: Outputs) -> Outputs:
+        """Checks the classes. A multi-label model without thresholds gets evaluation's labels."""
         count = len(self.description["class_names"])
         if "probabilities" in found and found["probabilities"].shape[1] != count:
             raise UserError(
                 f"The model in {self.folder} has {found['probabilities'].shape[1]} classes, and "
                 f"its {versions.DESCRIPTION} names {count}. Export again, with --class_names."
             )
+        is_sigmoid = self.description.get("loss_type") in ("sigmoid", "custom")
+        if "probabilities" in found and self.description.get("multi_label") and is_sigmoid:
+            return {**found, "labels": found.get("labels", found["probabilities"] > 0.5)}
         return found
 
 
@@ -80,7 +84,7 @@ class _SavedModel(Runtime):
         except (tf.errors.InvalidArgumentError, tf.errors.CancelledError) as error:
             reason = errors.from_graph(error.message) or "truncated or damaged"
             raise Unreadable(str(reason)) from error
-        return self._named_in_full({key: x.numpy()[: len(images)] for key, x in found.items()})
+        return self._completed({key: x.numpy()[: len(images)] for key, x in found.items()})
 
 
 class SingleFile(Runtime):
@@ -108,7 +112,7 @@ class SingleFile(Runtime):
             return {EMBED: next(iter(self._model.answer(images).values()))}
         if signature == EMBED:
             return {EMBED: self._model.embed(images)}
-        found = self._named_in_full(self._model.answer(images))
+        found = self._completed(self._model.answer(images))
         classes = found["probabilities"].argmax(-1)
         return {"classes": classes, "class_names": self._names[classes], **found}
 

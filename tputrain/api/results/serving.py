@@ -19,7 +19,7 @@ class Prediction(Result):
     class_name: str | None = None
     probability: float | None = None
     top_k: list[Answer] | None = None
-    labels: list[Answer] | None = None  # Of an export with thresholds: all that reach their own.
+    labels: list[Answer] | None = None  # Multi-label: all above their threshold, or else 0.5.
     unknown: bool | None = None  # Of an export with `unknown_rate`.
     error: str | None = None
 
