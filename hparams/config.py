@@ -142,6 +142,11 @@ class DataConfig:
     image_key: str | None = key(None, "Record feature with the image; unset is detected.")
     label_key: str | None = key(None, "Record feature with the labels; unset is detected.")
     label_offset: int | None = key(None, "The first class's stored label; unset is detected.")
+    guess_labels: bool = key(
+        False,
+        "Guess where labels can be read in two ways: ImageNet's key counts from 1, and numbered "
+        "classes take any names by position.",
+    )
     image_shape: tuple[int, ...] | None = key(None, "Height, width and channels of raw pixels.")
     pixel_range: tuple[float, ...] | None = key(
         None, "`LOW|HIGH`: black and white in images of over 8 bits; unset follows the data."
@@ -200,6 +205,9 @@ class DataConfig:
     mixup_alpha: float = key(0.0, "Mixup's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
     cutmix_alpha: float = key(0.0, "CutMix's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
     ibase: int | None = key(128, "Where progressive sizes start; unset is half.", within=POSITIVE)
+    even_shares: bool = key(
+        True, "Split a file between hosts, where whole files would give one over 10% more images."
+    )
     shuffle_mb: int = key(512, "A host's budget for its shuffle buffer, in MiB.", within=POSITIVE)
     cache: bool = key(True, "Keep training data in memory, and stream what does not fit.")
     cache_images: bool = key(True, "That cache holds decoded images. If false, only records.")

@@ -21,7 +21,7 @@ from input_pipeline.source import RecordFormat, Shard, count
 Dataset: TypeAlias = tf.data.Dataset
 Table = Mapping[str, tf.Tensor]
 
-_OPEN_FILES = 16
+OPEN_FILES = 16
 _CHUNK = 4096  # Until a batch is whole, each of its numbers is a tensor of its own.
 
 
@@ -99,7 +99,7 @@ def _read(
         return Dataset.zip(Dataset.range(row["first"], 2**62), raw)
 
     return Dataset.from_tensor_slices(table).interleave(
-        shard, cycle_length=_OPEN_FILES, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+        shard, cycle_length=OPEN_FILES, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
     )
 
 
@@ -110,7 +110,7 @@ def _read_from(first: tf.Tensor, table: Table, format: RecordFormat, cache: Imag
     spends one round on finding that its shard has ended, and then gets the next.
     """
     sizes = table["size"]
-    width = min(_OPEN_FILES, sizes.shape[0])
+    width = min(OPEN_FILES, sizes.shape[0])
 
     def assign(state: tuple[tf.Tensor, ...], size: tf.Tensor) -> tuple[tf.Tensor, ...]:
         free_at = state[0]

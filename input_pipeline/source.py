@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+
+UNEVEN = 1.1  # The ratio of two hosts' records beyond which a run is skewed.
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,10 @@ class Shard:
         return dataclasses.replace(self, records=records, num_bytes=self.num_bytes // count)
 
     def first(self, count: int) -> Shard:
-        records = self.records[:count]
+        return self.part(0, count)
+
+    def part(self, start: int, stop: int) -> Shard:
+        records = self.records[start:stop]
         return Shard(self.path, records, self.num_bytes * len(records) // len(self.records))
 
 
@@ -50,6 +59,12 @@ class Split:
     seen: bytes | None = dataclasses.field(default=None, kw_only=True)
     # Whether evaluating it also returns each example's pooled features.
     keeps_features: bool = dataclasses.field(default=False, kw_only=True)
+    # Whether hosts get about as many records each, even if that splits a file between them.
+    even_shares: bool = dataclasses.field(default=False, kw_only=True)
+    # By path, where the files have been read: the stored labels, and the record that each is in.
+    labels: Mapping[str, tuple[np.ndarray, np.ndarray]] | None = dataclasses.field(
+        default=None, kw_only=True, compare=False, repr=False
+    )
 
     @property
     def num_examples(self) -> int:
@@ -58,9 +73,16 @@ class Split:
     def host_shards(self, host: int, num_hosts: int) -> tuple[Shard, ...]:
         """One host's share. The shares are disjoint, and together complete."""
         filled = [shard for shard in self.shards if shard.records]
-        if len(filled) >= num_hosts:
-            return tuple(filled[host::num_hosts])
-        return self.dealt(host, num_hosts)
+        if len(filled) < num_hosts:
+            return self.dealt(host, num_hosts)
+        shares = [filled[each::num_hosts] for each in range(num_hosts)]
+        sizes = [count(share) for share in shares]
+        if self.even_shares and self.counted and max(sizes) > UNEVEN * min(sizes):
+            # Dealing by record would make every host read every file. This cuts two at most.
+            in_a_row = [shard for share in shares for shard in share]
+            total = sum(sizes)
+            return _between(in_a_row, total * host // num_hosts, total * (host + 1) // num_hosts)
+        return tuple(shares[host])
 
     def dealt(self, hand: int, num_hands: int) -> tuple[Shard, ...]:
         """One share of the records, dealt out like cards from file to file."""
@@ -88,3 +110,14 @@ class Source:
 
 def count(shards: Sequence[Shard]) -> int:
     return sum(len(shard.records) for shard in shards)
+
+
+def _between(shards: Sequence[Shard], start: int, stop: int) -> tuple[Shard, ...]:
+    """The records from `start` to `stop`, counting through all the shards."""
+    parts, before = [], 0
+    for shard in shards:
+        part = shard.part(max(start - before, 0), max(stop - before, 0))
+        if part.records:
+            parts.append(part)
+        before += len(shard.records)
+    return tuple(parts)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -15,8 +16,8 @@ import numpy as np
 from hparams import Config, overrides
 from hparams.config import PROBE_STEP
 from hparams.errors import UserError
-from input_pipeline import preprocessing
-from input_pipeline.source import Split
+from input_pipeline import preprocessing, sources
+from input_pipeline.source import Shard, Source, Split, count
 from input_pipeline.sources import digests
 from models.parts import CLASSIFIER_BIAS, CLASSIFIER_KERNEL
 from tpu_utils import checkpoints, progress
@@ -34,6 +35,7 @@ _log = logging.getLogger(__name__)
 # many standard errors.
 _CLEAR_GAIN = 0.02
 _CLEAR_ERRORS = 2
+_ENOUGH_EXPECTED = 20  # A class that a sample should have this many images of will not be missed.
 
 
 class Hooks(NamedTuple):
@@ -105,7 +107,7 @@ def is_clearly_better(one: linear.Fit, other: linear.Fit) -> bool:
 
 
 def _sample(plan: Plan, width: int) -> Split:
-    """The training split, or every so-manyth record of it, to stay within `train.probe_mb`."""
+    """The training split, or a sample of it with every class, to stay within `train.probe_mb`."""
     split, classes = plan.source.train, plan.config.model.num_classes
     assert split is not None
     needed = functools.partial(linear.memory, width=width, classes=classes)
@@ -119,14 +121,49 @@ def _sample(plan: Plan, width: int) -> Split:
         )
     if room >= plan.num_images:
         return split
-    # Records may take the classes in turn, and a common factor would then skip some altogether.
-    strides = itertools.count(math.ceil(plan.num_images / room))
-    stride = next(each for each in strides if math.gcd(each, classes) == 1)
+    for stride in itertools.count(math.ceil(plan.num_images / room)):
+        # Records may take the classes in turn, and a common factor would then skip some altogether.
+        if math.gcd(stride, classes) > 1:
+            continue
+        shards = _sampled_shards(plan.source, stride)
+        if count(shards) <= room:
+            break
     _log.warning(
-        "The probe uses one in %d of the training images. All of them need train.probe_mb=%d.",
-        *(stride, math.ceil(needed(plan.num_images) / 2**20)),
+        "The probe uses one in %d of the training images, and more of any rare class. All of them "
+        "need train.probe_mb=%d.",
+        stride,
+        math.ceil(needed(plan.num_images) / 2**20),
     )
-    return dataclasses.replace(split, shards=split.dealt(0, stride))
+    # A plain split, since TFDS's would give the hosts all of its records.
+    return Split(split.name, shards, sources.class_counts(plan.source, split))
+
+
+def _sampled_shards(source: Source, stride: int) -> tuple[Shard, ...]:
+    """Every `stride`-th training record, and single ones that give each class an image a fold."""
+    split = source.train
+    assert split is not None
+    regular = split.dealt(0, stride)
+    totals = np.array(sources.class_counts(source, split))
+    if totals[totals > 0].min(initial=split.num_examples) >= _ENOUGH_EXPECTED * stride:
+        return regular  # Spares reading the labels of a large split.
+    sampled: collections.Counter[int] = collections.Counter()
+    for shard in regular:
+        sampled.update(sources.shard_labels(source, split, shard)[0].tolist())
+    taken = {shard.path: shard.records for shard in regular}
+    singles = []
+    for shard in split.shards:
+        classes, owners = sources.shard_labels(source, split, shard)
+        is_short = np.isin(classes, [x for x in range(len(totals)) if sampled[x] < linear.FOLDS])
+        for record in np.unique(owners[is_short]).tolist():
+            start, stop = np.searchsorted(owners, [record, record + 1])
+            own = classes[start:stop].tolist()
+            is_needed = any(sampled[each] < linear.FOLDS for each in own)
+            if is_needed and record not in taken.get(shard.path, ()):
+                sampled.update(own)
+                place = shard.records.index(record)
+                singles.append(shard.part(place, place + 1))
+    # These come first: a record is numbered by the first shard whose span holds it.
+    return (*singles, *regular)
 
 
 def _fitted(

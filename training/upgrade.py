@@ -60,6 +60,7 @@ def _to_format_5(content: Content) -> None:
     content |= {"run_id": None, "weights_id": None, "data_set_ids": {}}
     # Format 4 always cached images, even in an older run that it resumed and so rewrote.
     _add(content, "data", cache_images=True, antialias=False, crop_mode="center")
+    _add(content, "data", even_shares=False, guess_labels=True)
 
 
 def _add(content: Content, section: str, **values: Any) -> None:

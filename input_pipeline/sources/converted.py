@@ -19,8 +19,11 @@ class _ExtendedSplit(Split):
         """Each part is shared out by itself. A host that had only an extension's small shards
         would repeat their images far more often than the others do theirs."""
         parts = itertools.groupby(self.shards, lambda shard: part_of(shard.path))
-        shares = (Split(self.name, tuple(part)).host_shards(host, num_hosts) for _, part in parts)
-        return tuple(itertools.chain(*shares))
+        shards: list[Shard] = []
+        for _, part in parts:
+            split = Split(self.name, tuple(part), even_shares=self.even_shares)
+            shards += split.host_shards(host, num_hosts)
+        return tuple(shards)
 
 
 class Converted(FileCatalog):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -97,11 +97,16 @@ def _stated_names(catalog: Catalog, stated: tuple[str, ...]) -> tuple[str, ...]:
             f"{catalog.folder} has {len(stated)} classes, not {count}. Set "
             f"data.num_classes={len(stated)}, or use --dataset_cfg=auto."
         )
-    if asked and stated != tuple(map(str, range(len(stated)))):  # Mere numbers may be given names.
-        for index, (name, expected) in enumerate(zip(stated, asked, strict=True)):
-            if name != expected:
-                raise _other_class(catalog, index, name, expected)
-    return asked or stated
+    if not asked:
+        return stated
+    is_numbered = stated == tuple(map(str, range(len(stated))))
+    names = set(asked)
+    for index, (name, expected) in enumerate(zip(stated, asked, strict=True)):
+        # A mere number may be given a name, unless that number is the name of another class.
+        may_rename = is_numbered and (name not in names or catalog.data.guess_labels)
+        if name != expected and not may_rename:
+            raise _other_class(catalog, index, name, expected)
+    return asked
 
 
 def _other_class(catalog: Catalog, index: int, name: str, expected: str) -> UserError:
@@ -135,28 +140,48 @@ def _offset(catalog: Catalog, findings: Sequence[Finding]) -> int:
     labels = _all_labels(findings)
     if 0 not in labels and count not in labels:
         # The answer must not depend on which splits were asked for.
-        labels = np.concatenate([labels, *_labels_elsewhere(catalog, findings)])
+        elsewhere = _labels_elsewhere(catalog, findings, reading.read_sample)
+        labels = np.concatenate([labels, *elsewhere])
+    offset = _offset_of(labels, catalog, has_texts=bool(texts))
+    if offset is None:  # The sample may have missed the first class or the last.
+        labels = np.concatenate([labels, *_labels_elsewhere(catalog, findings, reading.read)])
+        offset = _offset_of(labels, catalog, has_texts=bool(texts))
+    if offset is None:
+        raise UserError(
+            f"The labels in {catalog.folder} run from {labels[labels >= 0].min()} to "
+            f"{labels.max()}. Set data.label_offset=1 if they count from 1, or "
+            "data.label_offset=0 if they count from 0 and class 0 has no image."
+        )
+    return offset
+
+
+def _offset_of(labels: np.ndarray, catalog: Catalog, has_texts: bool) -> int | None:
+    """None if the labels may count from 0 or from 1."""
+    data, count = catalog.data, _asked_count(catalog.data)
     labels = labels[labels >= 0]
     if not labels.size or labels.min() == 0:
         return 0
-    low, high = labels.min(), labels.max()
     # ImageNet's key counts from 1 by custom, but some add a class 0 for the background.
-    by_custom = catalog.format.label_key == LABEL_KEY and (
-        high + 1 != count or data.ds_name == "imagenet"
-    )
-    if by_custom or (count and high >= count) or (texts and not count):
+    has_imagenet_key = catalog.format.label_key == LABEL_KEY
+    if count is None:
+        return 1 if has_imagenet_key or has_texts else None
+    if labels.max() >= count:
         return 1
-    raise UserError(
-        f"The labels in {catalog.folder} run from {low} to {high}. Set data.label_offset=1 if they "
-        "count from 1, or data.label_offset=0 if they count from 0 and class 0 has no image."
-    )
+    may_guess = data.guess_labels and labels.max() + 1 != count
+    if has_imagenet_key and (data.ds_name == "imagenet" or may_guess):
+        return 1
+    return None
 
 
-def _labels_elsewhere(catalog: Catalog, findings: Sequence[Finding]) -> list[np.ndarray]:
+def _labels_elsewhere(
+    catalog: Catalog,
+    findings: Sequence[Finding],
+    read: Callable[[Sequence[Finding], Catalog], list[Finding]],
+) -> list[np.ndarray]:
     seen, labels = {finding.file for finding in findings}, []
     for name in catalog.stored_splits():
         if others := [file for file in catalog.stored_files(name) if file not in seen]:
-            labels.append(_all_labels(reading.read_sample(reading.look_for(others), catalog)))
+            labels.append(_all_labels(read(reading.look_for(others), catalog)))
     return labels
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import logging
 from collections.abc import Sequence
+
+import numpy as np
 
 from hparams.config import Config
 from hparams.errors import UserError
@@ -68,6 +71,8 @@ def open_source(
         role: _split(catalog, chosen[role], found[role], totals[role], format, len(class_names))
         for role in chosen
     }
+    if train:
+        splits["train"] = dataclasses.replace(splits["train"], even_shares=config.data.even_shares)
     if len(splits) == 2 and (shared := overlap(splits["train"], splits["eval"])):
         log_once(
             f"The splits {splits['train'].name} and {splits['eval'].name} share {shared} records, "
@@ -100,6 +105,18 @@ def class_counts(source: Source, split: Split) -> tuple[int, ...]:
             raise UserError(f"{fault} Run `tputrain inspect` on the data.")
         findings.append(finding)
     return labels.count_classes(findings, source.format.label_offset, source.num_classes)
+
+
+def shard_labels(source: Source, split: Split, shard: Shard) -> tuple[np.ndarray, np.ndarray]:
+    """The classes of some of a split's records, and the index in the file of the record that has
+    each. Reads the file, if they are not known."""
+    if split.labels is not None:
+        stored, owners = split.labels[shard.path]
+    else:
+        found = scan(shard.path, source.format)
+        stored, owners = found.labels, found.owners
+    is_inside = np.isin(owners, shard.records)
+    return stored[is_inside] - source.format.label_offset, owners[is_inside]
 
 
 def overlap(one: Split, other: Split) -> int:
@@ -173,10 +190,11 @@ def _split(
             "is not used.",
             logging.WARNING,
         )
-    counts = selection.class_counts
+    counts, stored = selection.class_counts, None
     if all(finding.is_read for finding in findings):
         counts = labels.count_classes(findings, format.label_offset, num_classes)
-    split = Split(selection.name, shards, counts)
+        stored = {finding.file.path: finding.labels() for finding in findings}
+    split = Split(selection.name, shards, counts, labels=stored)
     if any(finding.damage for finding in findings):
         return split
     return catalog.make_split(split, selection)

@@ -126,6 +126,8 @@ def test_unusual_keys_are_found_and_ambiguous_ones_are_asked_for(tmp_path):
         ([1, 2, 3], (), "data.label_offset=0", [1, 2, 3]),
         ([1, 2, 3], (), "", "run from 1 to 3. Set data.label_offset"),
         ([1, 2, 3], IMAGENET_KEYS, "data.num_classes=4", "Set data.label_offset"),
+        ([1, 2, 3], IMAGENET_KEYS, "data.num_classes=5", "Set data.label_offset"),
+        ([1, 2, 3], IMAGENET_KEYS, "data.num_classes=5,data.guess_labels=true", [0, 1, 2]),
         ([0, 1, 3], (), "data.num_classes=3", r"Record 2 of .*a.tfrecord has the label 3"),
         ([0, 1, -1], (), "", r"Record 2 of .*a.tfrecord has the label -1"),
         ([0, 1, 10**9], (), "", r"Record 2 of .*a.tfrecord has the label 1000000000"),
@@ -147,6 +149,23 @@ def test_a_split_without_class_0_is_not_shifted(tmp_path):
     shards.write(tmp_path / "val.tfrecord", rows([1, 2], *IMAGENET_KEYS))
     source = opened(tmp_path, train=False)
     assert first_labels(source, source.eval) == [1, 2]
+
+
+def test_a_class_beyond_the_sample_of_another_split_settles_the_offset(tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "read_sample", lambda unread, catalog: unread)
+    shards.write(tmp_path / "train.tfrecord", rows([0, 1, 2, 3], *IMAGENET_KEYS))
+    shards.write(tmp_path / "val.tfrecord", rows([1, 2], *IMAGENET_KEYS))
+    source = opened(tmp_path, "data.num_classes=4", train=False)
+    assert first_labels(source, source.eval) == [1, 2]
+
+
+def test_a_numbered_class_does_not_take_another_number_as_its_name(tmp_path):
+    shards.converted(tmp_path, ("0", "1", "2"), train=[[0, 1, 2]])
+    assert opened(tmp_path, "data.class_names=a|b|2").class_names == ("a", "b", "2")
+    with pytest.raises(UserError, match="Class 1 is '1' in .*, but '2'"):
+        opened(tmp_path, "data.class_names=a|2|1")
+    source = opened(tmp_path, "data.class_names=a|2|1,data.guess_labels=true")
+    assert source.class_names == ("a", "2", "1")
 
 
 def test_class_names_come_from_a_file_and_must_agree_with_the_records(tmp_path):

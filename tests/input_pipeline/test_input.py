@@ -44,6 +44,31 @@ def test_any_files_are_shared_out_whole_and_once(sizes, hosts):
     assert all(shares) or sum(sizes) < hosts
 
 
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=9), st.integers(1, 12))
+def test_even_shares_are_whole_and_within_a_tenth(sizes, hosts):
+    files = tuple(Shard(str(i), range(3, 3 + n), n) for i, n in enumerate(sizes))
+    split = Split("train", files, even_shares=True)
+    shares = [split.host_shards(host, hosts) for host in range(hosts)]
+    taken = [(s.path, index) for share in shares for s in share for index in s.records]
+    assert sorted(taken) == [(s.path, index) for s in files for index in s.records]
+    counts = [sum(len(s.records) for s in share) for share in shares]
+    assert max(counts) <= max(1.1 * min(counts), min(counts) + 1)
+
+
+def test_five_files_feed_four_hosts_evenly_unless_the_run_is_older(tmp_path):
+    for index in range(5):
+        shards.write(tmp_path / f"train-{index}", shards.rows(range(4 * index, 4 * index + 4)))
+
+    def labels_by_host(settings):
+        source = shards.opened(tmp_path, settings)
+        shares = [source.train.host_shards(host, 4) for host in range(4)]
+        return [[int(r.labels[0]) for r in shards.parsed(source, share)] for share in shares]
+
+    even = labels_by_host("")
+    assert list(map(len, even)) == [5, 5, 5, 5] and sorted(sum(even, [])) == list(range(20))
+    assert list(map(len, labels_by_host("data.even_shares=false"))) == [8, 4, 4, 4]
+
+
 @pytest.mark.parametrize(
     ("files", "hosts"),
     [(5, 3), (2, 4), *(pytest.param(5, hosts, marks=pytest.mark.slow) for hosts in (1, 4))],

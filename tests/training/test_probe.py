@@ -18,6 +18,7 @@ from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
 from input_pipeline import manifest
+from input_pipeline.input_fn import eval_dataset
 from input_pipeline.preprocessing import for_evaluation
 from input_pipeline.source import Shard, Split
 from models import registry
@@ -259,7 +260,7 @@ def test_only_short_tuning_keeps_a_share_of_its_probe():
 
 def plan_of(config, num_images=800, recipe="auto"):
     shard = Shard("train-0", range(num_images), 0)
-    split = Split("train", (shard,))
+    split = Split("train", (shard,), class_counts=(num_images // 2, num_images // 2))
     return Plan(config, types.SimpleNamespace(train=split, eval=None), recipe)
 
 
@@ -325,6 +326,29 @@ def test_scores_of_the_two_views_do_not_compare(shapes):
     config, source = shards.config(shapes / "data"), shards.opened(shapes / "data")
     whole = overrides.apply(config, {"data.whole_image": True})
     assert archive.basis(config, source) != archive.basis(whole, source)
+
+
+@any_stack
+@pytest.mark.parametrize("writer", ["other", "tfds"])
+def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
+    labels = [0, 1] * 30
+    labels[7] = labels[29] = 2
+    if writer == "tfds":
+        shards.prepared(tmp_path, "rare", 3, train=labels)
+    else:
+        shards.write(tmp_path / "train-0", shards.rows(labels[:20]))
+        shards.write(tmp_path / "train-1", shards.rows(labels[20:]))
+    source = shards.opened(tmp_path)
+    config = overrides.apply(config_of("probe", "train.probe_mb=20"), {"model.num_classes": 3})
+    monkeypatch.setattr(linear, "memory", lambda examples, **_: examples << 20)
+    sample = probe._sample(Plan(config, source, "probe"), width=8)
+
+    sampled = dataclasses.replace(source, eval=dataclasses.replace(sample, keeps_features=True))
+    batch, read = next(iter(eval_dataset(config, sampled, batch_size=24)))
+    valid = batch["valid"].numpy()
+    assert sorted(batch["index"].numpy()[valid]) == list(range(sample.num_examples))
+    counts = np.bincount(read.numpy()[valid, 0], minlength=3)
+    assert counts.sum() <= 20 and min(counts[:2]) >= linear.FOLDS and counts[2] == 2
 
 
 @any_stack

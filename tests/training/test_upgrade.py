@@ -79,3 +79,9 @@ def test_an_older_run_that_release_4_went_on_with_keeps_the_image_cache(stored):
     path.write_text(yaml.safe_dump(content))
     data = Run(stored["model_dir"]).read().config.data
     assert (data.cache_images, data.cache_records_mb, data.antialias) == (True, None, False)
+
+
+@pytest.mark.any_stack
+def test_an_older_run_keeps_its_hosts_shares_and_its_reading_of_labels(stored):
+    data = Run(stored["model_dir"]).read().config.data
+    assert (data.even_shares, data.guess_labels) == (False, True)

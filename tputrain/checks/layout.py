@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from hparams.errors import UserError
-from input_pipeline.source import count
+from input_pipeline.source import UNEVEN, count
 from tpu_utils import access
 from tpu_utils.runtime import Device
 from tputrain.api.requests import Preflight
@@ -17,7 +17,6 @@ from training import stages
 from training.plan import Plan
 
 _ROWS, _LANES = 8, 128  # A TPU keeps arrays in tiles of this shape.
-_UNEVEN = 1.1  # The ratio of two hosts' records beyond which the run is skewed.
 _MEASURED_BATCH, _MEASURED_SECONDS = 32, 1.0
 _RATE_OF_A_CORE = 1000  # Images/s, where the user names no rate.
 
@@ -65,7 +64,7 @@ def files(plan: Plan, device: Device) -> Check:
     if len(split.shards) < device.hosts:
         detail += " With fewer files than hosts, each reads every file to keep its share."
         return Check("files", "warning", detail, fix)
-    if records[-1] > _UNEVEN * records[0]:
+    if records[-1] > UNEVEN * records[0]:
         detail += " The hosts with fewer repeat theirs more often."
         return Check("files", "warning", detail, fix)
     return Check("files", "passed", detail)
