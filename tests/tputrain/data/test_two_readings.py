@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from hparams.errors import UserError
 from tests.conftest import tputrain
 from tests.tputrain.data.converting import make, records
 from tests.tputrain.data.following import follow, offered
@@ -48,7 +49,11 @@ def test_names_that_hold_numbers_stay_whole(text):
     for cells in ([0, 1, 2], names):
         tputrain("convert", *table(cells, names="\n".join(names)), "--overwrite")
         assert stored() == names
-    assert read_class_names("names") == names
+    if names[0] == "name tag":  # Without labels at hand, it may be a header.
+        with pytest.raises(UserError, match="may be a title"):
+            read_class_names("names")
+    else:
+        assert read_class_names("names") == names
 
 
 @pytest.mark.parametrize("text", ["0 cat\n1 elk", "cat 0\nelk 1", "0 - cat\n1 - elk"])
