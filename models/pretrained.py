@@ -26,6 +26,7 @@ class Pretrained:
     num_classes: int  # 0 if there is no classifier.
     class_names: tuple[str, ...] | None = None
     multi_label: bool = False  # Each of the classifier's outputs has a sigmoid of its own.
+    normalization_is_guessed: bool = False  # The files do not record it, and it could be another.
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
@@ -36,8 +37,12 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
     class_names, multi_label = None, False
     if storage.exists(storage.join(path, hub.WEIGHTS)):
         weights, (overrides, class_names, multi_label) = _read_torch(path)
+        is_transformers = hub.is_transformers(storage.read_json(storage.join(path, hub.CONFIG)))
+        is_guessed = is_transformers and not storage.exists(storage.join(path, hub.PROCESSOR))
     elif prefix := upstream_weights.find(path):
         overrides, weights = upstream_weights.read(prefix, prefer_ema)
+        # AdvProp and the `ft` preprocessing use `tf`, which is within a grey level of `centered`.
+        is_guessed = overrides["model.normalization"] == "torch"
     else:
         raise hub.no_weights(location)
     num_classes = len(weights.get(CLASSIFIER_BIAS, ()))
@@ -48,7 +53,8 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
             f"{location} names {len(class_names)} classes, but its classifier has {num_classes}. "
             f"Mend label_names or id2label in its {hub.CONFIG}."
         )
-    return Pretrained(overrides, weights, num_classes, class_names, multi_label or num_classes == 1)
+    multi_label = multi_label or num_classes == 1
+    return Pretrained(overrides, weights, num_classes, class_names, multi_label, is_guessed)
 
 
 def _refuse_unknown(folder: str) -> None:

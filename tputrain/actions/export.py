@@ -1,6 +1,8 @@
 import contextlib
+import shlex
 from collections.abc import Iterator
 
+from hparams import overrides
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
@@ -42,8 +44,25 @@ def run(request: Export) -> Exported:
             found = export.from_run(folder, changes, which, destination)
         else:
             warn_unused(request, "checkpoint")
-            found = export.from_weights(changes, destination)
+            try:
+                found = export.from_weights(changes, destination)
+            except export.UnknownNormalization as refusal:
+                commands = _commands_with_normalization(request)
+                raise UserError("\n".join([str(refusal), *commands])) from refusal
     return Exported.from_json(found)
+
+
+def _commands_with_normalization(request: Export) -> list[str]:
+    """The user's own command for each reading. There is none where a file holds the overrides."""
+    given = str(request.hparam_str or "")
+    if overrides.is_yaml_file(given):
+        return []
+    commands = []
+    for mode in ("torch", "tf"):
+        pairs = ",".join(filter(None, [given, f"model.normalization={mode}"]))
+        words = request.narrowed(Export, hparam_str=pairs).command_line()
+        commands.append(shlex.join(["tputrain", *words]))
+    return commands
 
 
 def _check(request: Export) -> None:

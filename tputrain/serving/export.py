@@ -83,10 +83,23 @@ def from_run(
     return _export(config, prefix, origin, destination, Samples(own, run, step))
 
 
+class UnknownNormalization(UserError):
+    """Training would adapt to a wrong guess. An export of the weights as they are would not."""
+
+    def __init__(self, location: str) -> None:
+        super().__init__(
+            f"{location} does not record how its input was normalised. Give model.normalization: "
+            "torch for ImageNet's mean and deviation, or tf for -1 to 1 (Google's ViTs, AdvProp, "
+            "and upstream's ft preprocessing)."
+        )
+
+
 def from_weights(user: Overrides, destination: Destination) -> dict[str, Any]:
     """Serves `train.ft_init_ckpt` as it is, with the preprocessing that it brings."""
     location = user["train.ft_init_ckpt"]
     weights = initial.load(location, user.get("train.ft_init_ema", True))
+    if weights.normalization_is_guessed and "model.normalization" not in user:
+        raise UnknownNormalization(location)
     config = overrides.apply(
         Config(),
         architectures.defaults(weights.overrides["model.model_name"]),
