@@ -78,7 +78,6 @@ def _of_export(request: Evaluate) -> dict[str, Any]:
 
     export = runtimes.open_version(versions.newest(export_dir))
     fixed = scoring.settings(export) | views.settings(export.description)
-    fixed.setdefault("data.pixel_range", None)
     user["data.pixel_range"] = fixed["data.pixel_range"]
     rows: list[answers.Answer] = []
     with _run_or_stand_in(request, fixed) as folder:

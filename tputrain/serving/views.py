@@ -97,10 +97,12 @@ def settings(description: Mapping[str, Any]) -> dict[str, Any]:
             "This export does not record its crop, so its answers here may differ from those of "
             "its run. Export it again."
         )
-    names = ("preprocessing", "whole_image", "crop_pct", "interpolation", "pixel_range")
+    names = ("preprocessing", "crop_pct", "interpolation")
     stated = {f"data.{name}": description[name] for name in names if description.get(name)}
     return {
         "eval.isize": description["image_size"],
+        "data.whole_image": description.get("whole_image", False),
+        "data.pixel_range": description.get("pixel_range"),
         "data.antialias": description.get("antialias", False),
         "data.crop_mode": description.get("crop_mode") or "center",
         **stated,

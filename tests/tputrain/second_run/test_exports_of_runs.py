@@ -61,6 +61,14 @@ def test_a_released_export_is_matched_to_its_run_and_to_no_other_classes(root):
     assert "are not those of" in tputrain("eval", model_dir=root / "a", **flags).error
 
 
+def test_an_export_is_scored_with_its_own_crop_and_not_with_its_runs(root, tmp_path):
+    flags = {"model_dir": root / "a", "hparam_str": "data.whole_image=false"}
+    flags["hparam_str"] += ",data.preprocessing=timm,data.crop_pct=0.5"
+    assert tputrain("export", export_dir=tmp_path, **flags, **KERAS).json
+    scores = tputrain("eval", export_dir=tmp_path, model_dir=root / "a").json
+    assert scores["loss"] == pytest.approx(tputrain("eval", **flags).json["loss"], abs=1e-5)
+
+
 def test_an_export_names_its_run_and_holds_no_path(root):
     text = (root / "export/1" / versions.DESCRIPTION).read_text()
     description, config = json.loads(text), (root / "a/config.yaml").read_text()
