@@ -19,7 +19,7 @@ from models import registry, user_trial
 from models.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import device_settings, dry_checks, finished, initial, resuming
+from training import data_checks, device_settings, dry_checks, finished, initial, resuming
 from training.plan import Plan, Work, weights_id
 from training.runs import Run, Saved
 
@@ -56,7 +56,9 @@ def _new(choices: Choices, device: Device, download: bool) -> Plan:
     config = resolve.resolve(choices, _facts(source, device, weights))
     if architectures.model_file(config.model.model_name):
         config = _suited_to_users_model(config, choices)
-    return Plan(config, source, choices.recipe, weights)
+    plan = Plan(config, source, choices.recipe, weights)
+    data_checks.check(plan, device.hosts)
+    return plan
 
 
 def _brought_by(weights: Pretrained, user: Overrides) -> Overrides:
