@@ -23,13 +23,6 @@ _PLACES = ("data.data_dir", "train.ft_init_ckpt", "model.model_name", "train.max
 class FinishedRun(UserError):
     """The command differs from the one that trained the run, and would train no further."""
 
-    def __init__(self, run: Run, step: int, differences: list[str]) -> None:
-        super().__init__(
-            f"{run.folder} has finished its training, at step {step:,}, and would learn nothing of "
-            f"what has changed: {'; '.join(differences)}. Raise --epochs to train it further, or "
-            "go on from it in a new --model_dir, with --init_from."
-        )
-
 
 def may_train_further(saved: Saved, config: Config, step: int) -> bool:
     """Whether the run's schedule is unfinished, or `config` lengthens it.
@@ -51,6 +44,15 @@ def differences(run: Run, saved: Saved, plan: Plan, step: int) -> list[str]:
     if plan.weights and (began_from_scratch or saved.weights_id not in (None, plan.weights_id)):
         found.append("the weights of --init_from")
     return found
+
+
+def may_have_other_labels(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
+    """For a run from before format 5, whose data may have been converted again in place."""
+    if saved.data_set_id_at(step) or _id_of_stored_data(saved, plan):
+        return False
+    # Nothing relabels synthetic data, a TFDS set, or the run's own shards.
+    data_dir = plan.config.data.data_dir
+    return bool(data_dir) and not str(data_dir).startswith(f"{run.folder}/")
 
 
 def _changed_settings(before: Config, after: Config) -> Iterator[str]:

@@ -6,7 +6,7 @@ import enum
 import functools
 from dataclasses import dataclass
 
-from hparams import Config
+from hparams import Config, overrides
 from input_pipeline.source import Source
 from input_pipeline.sources import identity
 from models.pretrained import Pretrained
@@ -22,10 +22,18 @@ class Work(enum.Enum):
 
 
 def weights_id(weights: Pretrained) -> str:
-    """Equal for the same weights, wherever they were read from."""
+    """Equal for the same weights and preprocessing, wherever they were read from."""
+    # Defaults are left out, so that a new key does not change the ids that runs have stored.
+    settings = {
+        name: value
+        for name, value in overrides.typed(weights.overrides).items()
+        if value != overrides.get(Config(), name) and name != "model.model_name"
+    }
     names = sorted(weights.weights)
     arrays = (weights.weights[name].tobytes() for name in names)
-    return identity.short_hash([repr((names, weights.class_names)).encode(), *arrays])
+    return identity.short_hash(
+        [repr((names, weights.class_names, sorted(settings.items()))).encode(), *arrays]
+    )
 
 
 @dataclass(frozen=True)

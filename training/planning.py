@@ -36,6 +36,11 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
         return _resumed(choices, device, run, download)
     if run and run.exists():
         run.read()  # Refuses another program's config.yaml.
+        if checkpoints.steps(run.archive.folder):  # They would pass for the new run's.
+            raise UserError(
+                f"{run.folder} has lost its checkpoints, but for the best ones in archive/. Choose "
+                f"a new --model_dir; --init_from={run.folder} starts from this run's model."
+            )
     return _new(choices, device, download)
 
 
@@ -104,7 +109,17 @@ def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan
     if step < plan.last_step and not differences:
         differences = ["the number of training images"]
     if differences:
-        raise finished.FinishedRun(run, step, differences)
+        raise finished.FinishedRun(
+            f"{run.folder} is at step {step:,}, where this command's training would end, so it "
+            f"would learn nothing of what has changed: {'; '.join(differences)}. Raise --epochs to "
+            "train it further, or go on from it in a new --model_dir, with --init_from."
+        )
+    if finished.may_have_other_labels(run, saved, plan, step):
+        raise finished.FinishedRun(
+            f"{run.folder} has finished, and an earlier release kept no record of its labels, so "
+            "they may have changed. `tputrain eval` and `tputrain export` take it as it is. To "
+            "train on, raise --epochs, or go on from it in a new --model_dir, with --init_from."
+        )
     return dataclasses.replace(plan, work=Work.NOTHING)
 
 
@@ -113,8 +128,10 @@ def _probe_again(choices: Choices, device: Device, run: Run, download: bool) -> 
     or a changed model file, whose architecture and preprocessing may be others."""
     saved, config = run.read(), resuming.resumed(run, choices).config
     weights = _weights_to_compare(choices, saved)
-    is_same_weights = weights is not None and weights_id(weights) == saved.weights_id
-    has_other_weights = resuming.names_other_weights(choices, saved) and not is_same_weights
+    if weights and saved.weights_id:
+        has_other_weights = weights_id(weights) != saved.weights_id
+    else:
+        has_other_weights = resuming.names_other_weights(choices, saved)
     # The run of --init_from may have been trained again, from other code.
     brought = weights.overrides if weights else {}
     if has_other_weights or resuming.names_other_code(run, saved, {**brought, **choices.user}):

@@ -40,7 +40,7 @@ from training.runs import Run, Saved
 from training.state import check_one_model
 
 _log = logging.getLogger(__name__)
-_DRAFT = "refit"  # In a probe's folder, while it is fitted again.
+_DRAFT = ".tputrain-refit"  # In a probe's folder, while it is fitted again.
 
 
 class Outcome(NamedTuple):
@@ -232,8 +232,11 @@ def _run(
         step = monitor.saved_step
         prefix = checkpoints.prefix(run.folder, step)
         finished, scores = step >= plan.last_step, None
-        # The last step is always scored anew: the data or the settings may have changed.
-        if pauses and (finished or step in pauses and not monitor.scores_at(step)):
+        if finished:  # It is always scored anew: the data or the settings may have changed.
+            is_due = bool(pauses) or engine.any_worker(_is_watched(plan, run))
+        else:
+            is_due = step in pauses and not monitor.scores_at(step)
+        if is_due:
             scores = scorer.score_and_archive(prefix)
             is_probe = bool(config.train.probe) and step == PROBE_STEP
             _log.info("%s%s", "The probe's scores. " * is_probe, summary(scores))
@@ -251,6 +254,11 @@ def _run(
         if monitor.stopped:
             raise _interrupted("Stopped", monitor.saved_step)
         engine.barrier()  # The chief has written the checkpoint that the others will read.
+
+
+def _is_watched(plan: Plan, run: Run) -> bool:
+    """Whether `eval --watch` has chosen among earlier checkpoints, so the last must compete too."""
+    return plan.work is Work.TRAIN and bool(plan.source.eval and run.archive.chosen())
 
 
 def _outcome(run: Run, scorer: evaluator.Evaluator, step: int, scores: Scores | None) -> Outcome:

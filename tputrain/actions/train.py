@@ -24,6 +24,7 @@ def run(request: Train) -> results.TrainedRun:
         outputs.check_run_folder(model_dir)
 
     from tputrain.actions import photos
+    from tputrain.data.convert.photo_folder import NewClass
     from tputrain.serving import export
     from training import finished, planning, probe, trainer
     from training.plan import Work
@@ -35,7 +36,7 @@ def run(request: Train) -> results.TrainedRun:
         with photos.for_training(choices, device, folder) as choices:
             plan = planning.make(choices, device, folder)
             outcome = trainer.train(plan, device, folder, _probe_command(request))
-    except finished.FinishedRun as refusal:
+    except (finished.FinishedRun, NewClass) as refusal:
         raise UserError(f"{refusal}\n{_command_to_go_on(request, folder)}") from refusal
     if destination:
         with export.on_this_machine(device):

@@ -15,6 +15,7 @@ from tests.tputrain.second_run.folders import ENGINE, SGD
 from tputrain.api.results import TrainedRun
 from tputrain.cli.train import describe
 from training import archive, initial, metrics
+from training.monitor import Monitor
 from training.runs import Run
 
 pytestmark = pytest.mark.any_stack
@@ -71,6 +72,20 @@ def test_a_resume_takes_the_last_step_and_without_validation_so_does_the_run(rui
     assert Run(run).checkpoint().endswith("-6") and Run(run).checkpoint(1)
     kernels = [checkpoint(run, step)["classifier/kernel"] for step in (3, 6)]
     np.testing.assert_array_equal(*kernels)
+
+
+def test_the_last_step_competes_with_what_a_watcher_has_chosen(tmp_path, monkeypatch):
+    run, begin = tmp_path / "run", Monitor.begin
+
+    def as_a_watcher_would(monitor, until):
+        scores = {"step": 0, "split": "validation", "acc_top1": 0.0}
+        Run(run).archive.offer(f"{run}/model.ckpt-0", scores, "basis", "acc_top1")
+        begin(monitor, until)
+
+    monkeypatch.setattr(Monitor, "begin", as_a_watcher_would)
+    photos = folders.draw_folder(tmp_path / "photos")
+    result = folders.train(photos, run, "eval.every_steps=0").json
+    assert result["model_step"] == result["eval"]["step"] == 6
 
 
 def test_a_test_split_chooses_nothing(trained, tmp_path):

@@ -79,8 +79,11 @@ def test_a_probe_follows_whatever_it_depends_on(root, trained, change):
         (root / "photos/green").rename(root / "photos/lime")
     elif change == "size":
         flags = {"image_size": 20}
-    else:
-        weights = root / "run"
+    else:  # The same arrays, with other preprocessing.
+        weights = shutil.copytree(trained, root / "edited")
+        stored = yaml.safe_load((weights / "config.yaml").read_text())
+        stored["model"]["normalization"] = "tf"
+        (weights / "config.yaml").write_text(yaml.safe_dump(stored))
     assert not folders.probe(root / "photos", root / "probe", weights, **flags).json["already_done"]
     (own_shards,) = root.glob("probe/shards/*/")
     assert folders.probe(own_shards, root / "new", weights, **flags).json
@@ -101,13 +104,17 @@ def test_a_probe_is_not_passed_off_as_fine_tuning(root, trained):
     assert "--dataset_cfg=probe" in tputrain("train", model_dir=root / "probe", **flags).error
 
 
-@pytest.mark.parametrize("change", ["labels", "older labels", "images", "lr", "size", "weights"])
+@pytest.mark.parametrize(
+    "change", ["labels", "older labels", "class", "images", "lr", "size", "weights"]
+)
 def test_a_finished_run_refuses_changes_and_stays_as_it_is(root, trained, change):
     flags = {"lr": {"lr": 0.5}, "size": {"image_size": 20}, "weights": {"init_from": trained}}
     if change == "older labels":
         as_format_4(root / "run")
     if change.endswith("labels"):
         correct_labels(root)
+    if change == "class":
+        (root / "photos/green").rename(root / "photos/lime")
     if change == "images":  # These make more steps, but at the very end of the schedule.
         folders.draw_folder(root / "photos", seed=500)
     before = contents(root / "run")
@@ -128,6 +135,20 @@ def test_a_finished_run_says_that_it_did_nothing_and_goes_on_with_more_epochs(ro
     longer = folders.train(root / "photos", root / "run", epochs=3, lr=0.05).json
     assert not longer["already_done"] and longer["step"] == 9
     assert list(Run(root / "run").read().data_set_ids) == [0, 6]
+
+
+def test_an_older_finished_run_is_not_taken_for_one_of_todays_labels(tmp_path):
+    release = shutil.copytree(ROOT / "tests/released/format-4", tmp_path / "release")
+    flags = {"data_dir": release / "data", "hparam_str": "train.max_steps=4", **ENGINE}
+    assert "no record of its labels" in tputrain("train", model_dir=release / "run", **flags).error
+
+
+def test_a_new_run_adopts_no_archive_and_removes_no_folder(root):
+    (root / "run/refit").mkdir()
+    assert folders.train(root / "photos", root / "run").json and (root / "run/refit").exists()
+    for path in root.glob("run/model.ckpt-*"):
+        path.unlink()
+    assert "has lost its checkpoints" in folders.train(root / "photos", root / "run").error
 
 
 def test_an_unfinished_run_takes_new_labels_and_settings(root):

@@ -34,6 +34,10 @@ _CHECKPOINT_FILE = re.compile(r"\.data-\d+-of-\d+$")  # Named like a shard.
 _MOST_LINES = 10
 
 
+class NewClass(UserError):
+    """The folder has a class that the run lacks."""
+
+
 def find(data: DataConfig, model_dir: str = "") -> Sequence[files.File]:
     """The files of `data.data_dir`, without the run's, if it is a folder of images. Else none."""
     folder = data.data_dir or ""
@@ -193,7 +197,7 @@ def _matched(listing: Listing, names: Sequence[str], path: str) -> Classes:
         folded = {name.casefold(): name for name in ids}
         nearest = difflib.get_close_matches(strangers[0].casefold(), folded, n=1, cutoff=0)[0]
         others = f" It also lacks {abbreviate(strangers[1:])}." if strangers[1:] else ""
-        raise UserError(
+        raise NewClass(
             f"The run has no class {strangers[0]!r}; its nearest is {folded[nearest]!r}.{others} "
             f"Rename that folder in {printable(path)} or move it away, or train on these classes "
             "in a new --model_dir (--init_from starts from this run's weights)."
