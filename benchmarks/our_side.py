@@ -14,8 +14,8 @@ from benchmarks.workloads import INPUT_BATCH, INPUT_SIZE, jpeg_files
 from hparams import Config, overrides, resolve
 from hparams.facts import Facts
 from input_pipeline import cropping
+from input_pipeline.datasets import Batch, train_dataset
 from input_pipeline.decoders import jpeg
-from input_pipeline.input_fn import Batch, train_dataset
 from input_pipeline.manifest import IMAGE_KEY, LABEL_KEY
 from input_pipeline.source import RecordFormat, Shard, Source, Split
 from tputrain.data import throughput

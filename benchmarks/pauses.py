@@ -73,7 +73,7 @@ def _trained(data_dir: str, scratch: str, steps: int, every: int) -> tuple:
     from hparams.resolve import Choices
     from tpu_utils import devices, runtime
     from training import planning, trainer
-    from training.runs import Run
+    from training.run.folder import Run
 
     device = runtime.connect(devices.stay_off_tpu("auto"))
     own = {"data.data_dir": data_dir, "train.max_steps": steps, "eval.every_steps": every}

@@ -4,7 +4,23 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hparams.keys import CLASSES, FRACTION, NOT_NEGATIVE, POSITIVE, SIZE, key
+from hparams.keys import (
+    ARCHITECTURE,
+    CLASSES,
+    EVALUATION,
+    FRACTION,
+    LEARNING,
+    NOT_NEGATIVE,
+    NOTHING,
+    OPTIMIZER,
+    POSITIVE,
+    PREPROCESSING,
+    PROBE,
+    SIZE,
+    TRAINING,
+    Affects,
+    key,
+)
 from hparams.model_config import ModelConfig
 
 BASE_BATCH_SIZE = 256  # The batch that `train.lr_base` is given for.
@@ -15,99 +31,167 @@ MAX_KEPT_SCORES = 2**25  # Images times classes, for exact average precisions: 1
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: float = key(350.0, "Length of the schedule.", within=POSITIVE)
-    min_steps: int = key(0, "Lengthens the schedule to at least this.", within=NOT_NEGATIVE)
-    max_steps: int | None = key(None, "Stop early; the schedule is unchanged.", within=POSITIVE)
-    batch_size: int = key(4096, "Global batch size, over all cores.", within=POSITIVE)
-    grad_accum_steps: int = key(1, "Micro-batches per update.", within=POSITIVE)
-    isize: float | None = key(
-        None, "Image size; 16 or less is a ratio to `eval.isize`.", within=SIZE
+    epochs: float = key(350.0, "Length of the schedule.", affects=TRAINING, within=POSITIVE)
+    min_steps: int = key(
+        0, "Lengthens the schedule to at least this.", affects=TRAINING, within=NOT_NEGATIVE
     )
-    split: str | None = key(None, "The split to train on; unset means `train`.")
-    seed: int = key(0, "Fixes weights, order, augmentation and dropout.", within="[0, 2147483647]")
+    max_steps: int | None = key(
+        None, "Stop early; the schedule is unchanged.", affects=NOTHING, within=POSITIVE
+    )
+    batch_size: int = key(
+        4096, "Global batch size, over all cores.", affects=OPTIMIZER | PROBE, within=POSITIVE
+    )
+    grad_accum_steps: int = key(1, "Micro-batches per update.", affects=TRAINING, within=POSITIVE)
+    isize: float | None = key(
+        None, "Image size; 16 or less is a ratio to `eval.isize`.", affects=TRAINING, within=SIZE
+    )
+    split: str | None = key(None, "The split to train on; unset means `train`.", affects=LEARNING)
+    seed: int = key(
+        0,
+        "Fixes weights, order, augmentation and dropout.",
+        affects=LEARNING,
+        within="[0, 2147483647]",
+    )
     optimizer: str = key(
         "rmsprop",
         "The update rule.",
+        affects=OPTIMIZER,
         choices=("rmsprop", "momentum", "nesterov", "sgd", "adam", "adamw", "lars", "muon"),
     )
-    lr_base: float = key(0.016, "Peak learning rate for a batch of 256.", within=NOT_NEGATIVE)
-    lr_min: float = key(0.0, "Least learning rate, for a batch of 256.", within=NOT_NEGATIVE)
-    lr_head_scale: float = key(1.0, "Scales the classifier's learning rate.", within=POSITIVE)
+    lr_base: float = key(
+        0.016, "Peak learning rate for a batch of 256.", affects=TRAINING, within=NOT_NEGATIVE
+    )
+    lr_min: float = key(
+        0.0, "Least learning rate, for a batch of 256.", affects=TRAINING, within=NOT_NEGATIVE
+    )
+    lr_head_scale: float = key(
+        1.0, "Scales the classifier's learning rate.", affects=TRAINING, within=POSITIVE
+    )
     layer_decay: float = key(
-        1.0, "Each block's learning rate is this times that of the block above.", within="(0, 1]"
+        1.0,
+        "Each block's learning rate is this times that of the block above.",
+        affects=TRAINING,
+        within="(0, 1]",
     )
     lr_sched: str = key(
         "exponential",
         "`step` divides by 10 at 1/3, 2/3 and 8/9 of the run; `polynomial` is quadratic.",
+        affects=TRAINING,
         choices=("exponential", "cosine", "linear", "constant", "step", "polynomial"),
     )
-    lr_warmup_epoch: float = key(5.0, "Epochs of linear warm-up.", within=NOT_NEGATIVE)
+    lr_warmup_epoch: float = key(
+        5.0, "Epochs of linear warm-up.", affects=TRAINING, within=NOT_NEGATIVE
+    )
     lr_decay_after_warmup: bool = key(
-        False, "Start the decay where warm-up ends. Otherwise it counts from step 0, as upstream's."
+        False,
+        "Start the decay where warm-up ends. Otherwise it counts from step 0, as upstream's.",
+        affects=TRAINING,
     )
-    lr_decay_epoch: float = key(2.4, "Epochs between exponential decays.", within=POSITIVE)
-    lr_decay_factor: float = key(0.97, "Factor of each exponential decay.", within="(0, 1]")
+    lr_decay_epoch: float = key(
+        2.4, "Epochs between exponential decays.", affects=TRAINING, within=POSITIVE
+    )
+    lr_decay_factor: float = key(
+        0.97, "Factor of each exponential decay.", affects=TRAINING, within="(0, 1]"
+    )
     weight_decay: float = key(
-        1e-5, "An L2 loss term; `adamw`, `lars` and `muon` apply it directly.", within=NOT_NEGATIVE
+        1e-5,
+        "An L2 loss term; `adamw`, `lars` and `muon` apply it directly.",
+        affects=TRAINING,
+        within=NOT_NEGATIVE,
     )
-    weight_decay_inc: float = key(0.0, "Decay grows to (1 + this) times.", within="[-1, inf)")
-    weight_decay_exclude: str = key(".*(bias|gamma|beta).*", "Regex of variables without decay.")
-    label_smoothing: float = key(0.1, "Share of the target spread evenly.", within=FRACTION)
+    weight_decay_inc: float = key(
+        0.0, "Decay grows to (1 + this) times.", affects=TRAINING, within="[-1, inf)"
+    )
+    weight_decay_exclude: str = key(
+        ".*(bias|gamma|beta).*", "Regex of variables without decay.", affects=TRAINING
+    )
+    label_smoothing: float = key(
+        0.1, "Share of the target spread evenly.", affects=TRAINING, within=FRACTION
+    )
     loss_type: str | None = key(
         None,
         "Unset means `softmax`. `custom` is a sigmoid loss summed over classes, unsmoothed.",
+        affects=LEARNING | EVALUATION,
         choices=("softmax", "sigmoid", "custom"),
     )
     class_weights: str | None = key(
-        None, "`balanced` weights each class by its inverse frequency.", choices=("balanced",)
+        None,
+        "`balanced` weights each class by its inverse frequency.",
+        affects=LEARNING,
+        choices=("balanced",),
     )
-    gclip: float = key(0.0, "Gradient norm limit; 0 is off.", within=NOT_NEGATIVE)
-    ema_decay: float = key(0.9999, "Decay of the weights' EMA; 0 is off.", within=FRACTION)
-    ema_warmup: bool = key(True, "The decay starts low, so that the EMA soon forgets its start.")
-    varsexp: str | None = key(None, "Regex of the variables to train; unset means all.")
-    stages: int = key(0, "Stages of progressive training; 0 is off.", within="[0, 1000]")
-    sched: bool | None = key(None, "Ramp RandAugment and mixing over the stages.")
-    ft_init_ckpt: str | None = key(None, "Weights to start from; the same as `--init_from`.")
-    ft_init_ema: bool = key(True, "Start from their EMA, where there is one.")
+    gclip: float = key(0.0, "Gradient norm limit; 0 is off.", affects=TRAINING, within=NOT_NEGATIVE)
+    ema_decay: float = key(
+        0.9999, "Decay of the weights' EMA; 0 is off.", affects=TRAINING, within=FRACTION
+    )
+    ema_warmup: bool = key(
+        True, "The decay starts low, so that the EMA soon forgets its start.", affects=TRAINING
+    )
+    varsexp: str | None = key(
+        None, "Regex of the variables to train; unset means all.", affects=OPTIMIZER
+    )
+    stages: int = key(
+        0, "Stages of progressive training; 0 is off.", affects=TRAINING, within="[0, 1000]"
+    )
+    sched: bool | None = key(None, "Ramp RandAugment and mixing over the stages.", affects=TRAINING)
+    ft_init_ckpt: str | None = key(
+        None, "Weights to start from; the same as `--init_from`.", affects=NOTHING
+    )
+    ft_init_ema: bool = key(True, "Start from their EMA, where there is one.", affects=LEARNING)
     probe: str | None = key(
         None,
         "Step 1 fits the classifier to the frozen backbone's features. `first` goes on to tune "
         "the model, and `only` ends there.",
+        affects=OPTIMIZER | PROBE,
         choices=("first", "only"),
     )
     probe_mb: int = key(
         2048,
         "The probe's memory, in MiB. Past it, a sample of the images is used.",
+        affects=PROBE,
         within=POSITIVE,
     )
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    batch_size: int = key(8, "Rounded up to a multiple of the cores.", within=POSITIVE)
-    isize: int = key(224, "Image size for evaluation and serving.", within=SIZE)
-    split: str | None = key(None, "The split to score; unset means validation, else test.")
+    batch_size: int = key(
+        8, "Rounded up to a multiple of the cores.", affects=NOTHING, within=POSITIVE
+    )
+    isize: int = key(
+        224,
+        "Image size for evaluation and serving.",
+        affects=PROBE | EVALUATION | Affects.EXPORT,
+        within=SIZE,
+    )
+    split: str | None = key(
+        None, "The split to score; unset means validation, else test.", affects=NOTHING
+    )
     tta: bool = key(
         False,
         "Test-time augmentation, for `eval` and `export`: average the logits of each image and of "
         "its mirror image.",
+        affects=EVALUATION,
     )
     every_steps: int | None = key(
         None,
         "Steps between evaluations in `train`; 0 is never. Unset means whole epochs, "
         "at most 10 times a run.",
+        affects=NOTHING,
         within=NOT_NEGATIVE,
     )
     cost_share: float = key(
         0.0,
         "With `every_steps` unset, a short run is evaluated more often, up to 10 times, while that "
         "adds under this share to its arithmetic.",
+        affects=NOTHING,
         within="[0, 1]",
     )
     best_metric: str | None = key(
         None,
         "Chooses the best checkpoint. Unset means top-1, or for multi-label data `mean_ap`, or "
         "`global_ap` where that is null.",
+        affects=EVALUATION,
         choices=("acc_top1", "acc_top5", "balanced_accuracy", "loss", "global_ap", "mean_ap"),
     )
 
@@ -115,11 +199,16 @@ class EvalConfig:
 @dataclass(frozen=True)
 class SplitConfig:
     num_images: int | None = key(
-        None, "A training split's size, trusted in place of a scan.", within=POSITIVE
+        None,
+        "A training split's size, trusted in place of a scan.",
+        affects=NOTHING,
+        within=POSITIVE,
     )
-    files: str | None = key(None, "Pattern of the split's files, under the data folder.")
-    slice: str | None = key(None, "Which of those files, sorted, as `START:STOP`.")
-    tfds_split: str | None = key(None, "A TFDS split, such as `train[:70%]`.")
+    files: str | None = key(
+        None, "Pattern of the split's files, under the data folder.", affects=NOTHING
+    )
+    slice: str | None = key(None, "Which of those files, sorted, as `START:STOP`.", affects=NOTHING)
+    tfds_split: str | None = key(None, "A TFDS split, such as `train[:70%]`.", affects=NOTHING)
 
 
 @dataclass(frozen=True)
@@ -133,91 +222,149 @@ class Splits:
 @dataclass(frozen=True)
 class DataConfig:
     ds_name: str = key(
-        "auto", "A data set's name, `tfds:NAME`, `null` (synthetic), or `auto` (the folder's)."
+        "auto",
+        "A data set's name, `tfds:NAME`, `null` (synthetic), or `auto` (the folder's).",
+        affects=NOTHING,
     )
-    data_dir: str | None = key(None, "Where the data is; the same as `--data_dir`.")
-    num_classes: int | None = key(None, "Unset means what the data says.", within=CLASSES)
-    class_names: tuple[str, ...] | None = key(None, "Unset means what the data says.")
-    multiclass: bool | None = key(None, "Multi-label data; unset follows the data.")
-    image_key: str | None = key(None, "Record feature with the image; unset is detected.")
-    label_key: str | None = key(None, "Record feature with the labels; unset is detected.")
-    label_offset: int | None = key(None, "The first class's stored label; unset is detected.")
+    data_dir: str | None = key(
+        None, "Where the data is; the same as `--data_dir`.", affects=NOTHING
+    )
+    num_classes: int | None = key(
+        None, "Unset means what the data says.", affects=LEARNING, within=CLASSES
+    )
+    class_names: tuple[str, ...] | None = key(
+        None, "Unset means what the data says.", affects=ARCHITECTURE
+    )
+    multiclass: bool | None = key(
+        None, "Multi-label data; unset follows the data.", affects=LEARNING
+    )
+    image_key: str | None = key(
+        None, "Record feature with the image; unset is detected.", affects=NOTHING
+    )
+    label_key: str | None = key(
+        None, "Record feature with the labels; unset is detected.", affects=NOTHING
+    )
+    label_offset: int | None = key(
+        None, "The first class's stored label; unset is detected.", affects=NOTHING
+    )
     guess_labels: bool = key(
         False,
         "Guess where labels can be read in two ways: ImageNet's key counts from 1, and numbered "
         "classes take any names by position.",
+        affects=NOTHING,
     )
-    image_shape: tuple[int, ...] | None = key(None, "Height, width and channels of raw pixels.")
+    image_shape: tuple[int, ...] | None = key(
+        None, "Height, width and channels of raw pixels.", affects=NOTHING
+    )
     pixel_range: tuple[float, ...] | None = key(
-        None, "`LOW|HIGH`: black and white in images of over 8 bits; unset follows the data."
+        None,
+        "`LOW|HIGH`: black and white in images of over 8 bits; unset follows the data.",
+        affects=LEARNING | EVALUATION,
     )
-    encoding: str | None = key(None, "Of class names in others' records; `--encoding` sets it.")
-    skip_damaged: bool = key(False, "Use what is readable of damaged shards, and say the cost.")
-    tfds_name: str | None = key(None, "The TFDS data set to read.")
-    tfds_split: str | None = key(None, "Accepted for upstream's sake; see `data.splits`.")
-    try_gcs: bool = key(False, "Read a TFDS set from TFDS's public bucket.")
+    encoding: str | None = key(
+        None, "Of class names in others' records; `--encoding` sets it.", affects=NOTHING
+    )
+    skip_damaged: bool = key(
+        False, "Use what is readable of damaged shards, and say the cost.", affects=NOTHING
+    )
+    tfds_name: str | None = key(None, "The TFDS data set to read.", affects=NOTHING)
+    try_gcs: bool = key(False, "Read a TFDS set from TFDS's public bucket.", affects=NOTHING)
     augname: str | None = key(
         "randaug",
         "`randaug`, `autoaug`, `ra_aa` or unset. The prefixes `effnetv1_` and `ft` choose "
         "upstream's other preprocessing families; `ft` and `ft_..._cutout` add cutout.",
+        affects=LEARNING,
     )
     preprocessing: str | None = key(
         None,
         "The preprocessing family; unset follows `data.augname`. `small` shifts and flips.",
+        affects=PREPROCESSING,
         choices=("default", "legacy", "finetune", "timm", "transformers", "small"),
     )
     crop_pct: float = key(
-        0.875, "`timm` and `transformers` families: share of the short side kept.", within="(0, 1]"
+        0.875,
+        "`timm` and `transformers` families: share of the short side kept.",
+        affects=PREPROCESSING,
+        within="(0, 1]",
     )
     crop_mode: str = key(
         "center",
         "`timm` and `transformers` families: `squash` resizes to a square before the crop, and so "
         "keeps `data.crop_pct` of each side.",
+        affects=PREPROCESSING,
         choices=("center", "squash"),
     )
     interpolation: str = key(
         "bicubic",
         "`timm` and `transformers` families: the antialiased filter of evaluation.",
+        affects=PREPROCESSING,
         choices=("bicubic", "bilinear"),
     )
     antialias: bool = key(
-        False, "Antialias every resize, whatever the family. `auto` and `probe` turn it on."
+        False,
+        "Antialias every resize, whatever the family. `auto` and `probe` turn it on.",
+        affects=PREPROCESSING,
     )
     min_crop_area: float | None = key(
         None,
         "Smallest random crop, as a share of the area; unset is the family's.",
+        affects=TRAINING,
         within="(0, 1]",
     )
     whole_image: bool | None = key(
         None,
         "Resize the whole image and never crop it, in training, evaluation and the export. Unset "
         "means no, unless a probe scores clearly better so.",
+        affects=PREPROCESSING,
     )
-    flip: bool = key(True, "Mirror half of the training images. Turn off for text and digits.")
+    flip: bool = key(
+        True, "Mirror half of the training images. Turn off for text and digits.", affects=TRAINING
+    )
     flip_order: str = key(
         "random",
         "`alternating` mirrors each image in every other epoch.",
+        affects=TRAINING,
         choices=("random", "alternating"),
     )
-    ra_num_layers: int = key(2, "RandAugment operations per image.", within="[0, 100]")
-    ram: float = key(15.0, "RandAugment magnitude.", within=NOT_NEGATIVE)
-    erase_prob: float = key(0.0, "Chance of random erasing in a training image.", within="[0, 1]")
-    mixup_alpha: float = key(0.0, "Mixup's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
-    cutmix_alpha: float = key(0.0, "CutMix's Beta parameter; 0 is off.", within=NOT_NEGATIVE)
-    ibase: int | None = key(128, "Where progressive sizes start; unset is half.", within=POSITIVE)
-    even_shares: bool = key(
-        True, "Split a file between hosts, where whole files would give one over 10% more images."
+    ra_num_layers: int = key(
+        2, "RandAugment operations per image.", affects=TRAINING, within="[0, 100]"
     )
-    shuffle_mb: int = key(512, "A host's budget for its shuffle buffer, in MiB.", within=POSITIVE)
-    cache: bool = key(True, "Keep training data in memory, and stream what does not fit.")
-    cache_images: bool = key(True, "That cache holds decoded images. If false, only records.")
-    cache_mb: int = key(1024, "A host's budget for that cache, in MiB.", within=NOT_NEGATIVE)
+    ram: float = key(15.0, "RandAugment magnitude.", affects=TRAINING, within=NOT_NEGATIVE)
+    erase_prob: float = key(
+        0.0, "Chance of random erasing in a training image.", affects=TRAINING, within="[0, 1]"
+    )
+    mixup_alpha: float = key(
+        0.0, "Mixup's Beta parameter; 0 is off.", affects=TRAINING, within=NOT_NEGATIVE
+    )
+    cutmix_alpha: float = key(
+        0.0, "CutMix's Beta parameter; 0 is off.", affects=TRAINING, within=NOT_NEGATIVE
+    )
+    ibase: int | None = key(
+        128, "Where progressive sizes start; unset is half.", affects=TRAINING, within=POSITIVE
+    )
+    even_shares: bool = key(
+        True,
+        "Split a file between hosts, where whole files would give one over 10% more images.",
+        affects=TRAINING,
+    )
+    shuffle_mb: int = key(
+        512, "A host's budget for its shuffle buffer, in MiB.", affects=TRAINING, within=POSITIVE
+    )
+    cache: bool = key(
+        True, "Keep training data in memory, and stream what does not fit.", affects=TRAINING
+    )
+    cache_images: bool = key(
+        True, "That cache holds decoded images. If false, only records.", affects=TRAINING
+    )
+    cache_mb: int = key(
+        1024, "A host's budget for that cache, in MiB.", affects=TRAINING, within=NOT_NEGATIVE
+    )
     cache_records_mb: int | None = key(
         None,
         "Records that fit half of this, and of `data.cache_mb`, are held too, and shuffled whole.",
+        affects=TRAINING,
         within=NOT_NEGATIVE,
     )
-    resize: str | None = key(None, "Accepted for upstream's sake; never read there either.")
     splits: Splits = Splits()
 
     @property
@@ -236,27 +383,46 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    iterations_per_loop: int = key(1000, "Steps per device call.", within=POSITIVE)
+    iterations_per_loop: int = key(1000, "Steps per device call.", affects=NOTHING, within=POSITIVE)
     save_checkpoints_steps: int | None = key(
-        None, "Unset means each device call, at least 100 steps apart.", within=POSITIVE
+        None,
+        "Unset means each device call, at least 100 steps apart.",
+        affects=NOTHING,
+        within=POSITIVE,
     )
-    keep_checkpoint_max: int = key(5, "Recent checkpoints to keep; 0 is all.", within=NOT_NEGATIVE)
+    keep_checkpoint_max: int = key(
+        5, "Recent checkpoints to keep; 0 is all.", affects=NOTHING, within=NOT_NEGATIVE
+    )
     keep_checkpoint_every_n_hours: float = key(
-        5.0, "Keep older checkpoints this far apart.", within=POSITIVE
+        5.0, "Keep older checkpoints this far apart.", affects=NOTHING, within=POSITIVE
     )
-    log_step_count_steps: int = key(64, "Steps between recorded summaries.", within=POSITIVE)
-    skip_host_call: bool = key(False, "Write no training summaries for TensorBoard.")
-    transpose_input: bool = key(True, "The double transpose. It changes no result.")
-    mixed_precision: bool | None = key(None, "bfloat16 activations; unset means on TPUs only.")
+    log_step_count_steps: int = key(
+        64, "Steps between recorded summaries.", affects=NOTHING, within=POSITIVE
+    )
+    skip_host_call: bool = key(
+        False, "Write no training summaries for TensorBoard.", affects=NOTHING
+    )
+    transpose_input: bool = key(
+        True, "The double transpose. It changes no result.", affects=NOTHING
+    )
+    mixed_precision: bool | None = key(
+        None, "bfloat16 activations; unset means on TPUs only.", affects=LEARNING
+    )
     stall_minutes: float = key(
-        60.0, "End a run that makes no progress for this long; 0 is never.", within=NOT_NEGATIVE
+        60.0,
+        "End a run that makes no progress for this long; 0 is never.",
+        affects=NOTHING,
+        within=NOT_NEGATIVE,
     )
     histogram_steps: int = key(
-        0, "Steps between histograms of weights and outputs; 0 is never.", within=NOT_NEGATIVE
+        0,
+        "Steps between histograms of weights and outputs; 0 is never.",
+        affects=NOTHING,
+        within=NOT_NEGATIVE,
     )
-    profile_steps: tuple[int, ...] | None = key(None, "Profile from step A to step B: `A|B`.")
-    use_async_checkpointing: bool = key(False, "Accepted for upstream's sake; never read there.")
-    strategy: str | None = key(None, "Accepted for upstream's sake; see `--use_tpu`.")
+    profile_steps: tuple[int, ...] | None = key(
+        None, "Profile from step A to step B: `A|B`.", affects=NOTHING
+    )
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,37 @@
-"""The ways in which a command ends early on purpose."""
+"""Errors and warnings.
+
+Each has a `code`, which names its cause in snake_case. Scripts and tests rely on it, so a code
+never changes, while a message may be reworded. This module is in the lowest package, since every
+other one uses it.
+"""
 
 import codecs
+import copyreg
 import difflib
+import logging
 import re
 from collections.abc import Iterable
+from typing import Any
+
+from hparams import urls
+
+WARNINGS = logging.getLogger("hparams.warnings")
 
 
-class UserError(Exception):
-    """A mistake that the user can mend. The message gives the cause and the fix; exit code 2."""
+class Error(Exception):
+    """Ends a command on purpose, with one message and no traceback."""
+
+    def __init__(self, message: str, *, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles without calling `__init__`, whose arguments differ from subclass to subclass."""
+        return vars(copyreg)["__newobj__"], (type(self), *self.args), vars(self)
+
+
+class UserError(Error):
+    """A mistake that the user can fix. The message gives the cause and the fix; exit code 2."""
 
 
 class OtherClasses(UserError):
@@ -16,28 +40,36 @@ class OtherClasses(UserError):
     def __init__(self, difference: str) -> None:
         super().__init__(
             f"{difference} in data.class_names. Use data with the same classes in the same order "
-            "(`tputrain convert --class_names` sets the order), or leave out --class_names."
+            "(`tputrain convert --class_names` sets the order), or leave out --class_names.",
+            code="other_classes",
         )
         self._difference = difference
 
     def of_run(self) -> UserError:
+        """The same error, worded for class names that come from a run."""
         return UserError(
             f"{self._difference} in the data that the run was trained on. Give a --data_dir with "
             "the run's classes in the same order, or train on these classes in a new --model_dir "
-            "(--init_from starts from this run's weights)."
+            "(--init_from starts from this run's weights).",
+            code=self.code,
         )
 
 
-class GateFailed(Exception):
+class GateFailed(Error):
     """A gate that the user asked for was not passed. The message gives the figures; exit code 3."""
 
 
-class Interrupted(Exception):
+class Interrupted(Error):
     """The work stopped with its progress saved, and goes on when run again; exit code 75."""
 
 
-class Failure(Exception):
+class Failure(Error):
     """A fault that is understood but is not the user's. No traceback; exit code 1."""
+
+
+def warn(message: str, *, code: str) -> None:
+    """Prints a warning, and adds it to the command's result."""
+    WARNINGS.warning("%s", urls.redact_text(message), extra={"code": code})
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
@@ -45,23 +77,30 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     names = list(known)
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6)
     advice = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
-    return UserError(f"Unknown {kind} {name!r}. {advice}")
+    return UserError(f"Unknown {kind} {name!r}. {advice}", code="unknown_name")
 
 
 def not_utf8(what: str, path: str) -> UserError:
     return UserError(
         f"{what}{printable(path)} is not UTF-8, and TensorFlow takes no other paths or names. "
-        "Rename it, or reach it through a link whose name is UTF-8."
+        "Rename it, or reach it through a link whose name is UTF-8.",
+        code="not_utf8",
     )
 
 
+def graph_tags(code: str) -> tuple[str, str]:
+    """What a TensorFlow assertion puts before and after its message, for `from_graph` to find."""
+    return f"<tputrain:{code}>", "</tputrain>"
+
+
 def from_graph(message: str) -> UserError | None:
-    """The error that one of our checks raised inside TensorFlow, which escapes its text."""
-    marked = re.search(r"<tputrain>(.*?)</tputrain>", message, re.DOTALL)
-    if marked is None:
+    """The error that one of our assertions raised inside a TensorFlow graph, if it is one."""
+    tagged = re.search(r"<tputrain:(\w+)>(.*?)</tputrain>", message, re.DOTALL)
+    if tagged is None:
         return None
-    raw = codecs.decode(marked[1].encode(), "unicode_escape").encode("latin-1", "replace")
-    return UserError(raw.decode(errors="replace"))
+    # TensorFlow writes the message's bytes with C escapes.
+    raw = codecs.decode(tagged[2].encode(), "unicode_escape").encode("latin-1", "replace")
+    return UserError(raw.decode(errors="replace"), code=tagged[1])
 
 
 def abbreviate(names: list[str], most: int = 5) -> str:

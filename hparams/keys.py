@@ -1,6 +1,7 @@
-"""How a setting is declared, and the ranges that several share."""
+"""How a config key is declared: its default, its valid values, and what it affects."""
 
 import dataclasses
+import enum
 from typing import Any
 
 MAX_IMAGE_SIZE = 8192
@@ -11,7 +12,39 @@ SIZE = f"(0, {MAX_IMAGE_SIZE}]"
 CLASSES = "(0, 10000000]"
 
 
-def key(default: Any, doc: str, *, choices: tuple[str, ...] = (), within: str = "") -> Any:
-    """Declares a setting. `within` is an interval in the usual notation, such as "[0, 1)"."""
-    metadata = {"doc": doc, "choices": choices, "within": within}
+class Affects(enum.Flag):
+    """What changes when a key does. Code that must know asks `overrides.keys_affecting`."""
+
+    # Only speed, logs or schedules of checkpoints; or where something is, whose content has an id.
+    NOTHING = 0
+    # Which variables the model has, and what they mean. A run can never change such a key.
+    VARIABLES = enum.auto()
+    # What a checkpoint's optimizer state and step mean. A resume cannot change such a key.
+    OPTIMIZER_STATE = enum.auto()
+    # The result of gradient steps. A finished run refuses a change.
+    TRAINING = enum.auto()
+    # The result of a probe, which is fitted again after a change.
+    PROBE = enum.auto()
+    # A checkpoint's scores, or how they rank. Scores compare only if all such keys are equal.
+    EVALUATION = enum.auto()
+    # How an export turns an image into the model's input. --init_from a run inherits such keys.
+    EXPORT = enum.auto()
+
+
+NOTHING = Affects.NOTHING
+TRAINING = Affects.TRAINING
+PROBE = Affects.PROBE
+EVALUATION = Affects.EVALUATION
+# The usual combinations.
+LEARNING = TRAINING | PROBE
+ARCHITECTURE = LEARNING | Affects.VARIABLES
+OPTIMIZER = TRAINING | Affects.OPTIMIZER_STATE
+PREPROCESSING = LEARNING | EVALUATION | Affects.EXPORT
+
+
+def key(
+    default: Any, doc: str, *, affects: Affects, choices: tuple[str, ...] = (), within: str = ""
+) -> Any:
+    """Declares a config key. `within` is an interval in the usual notation, such as "[0, 1)"."""
+    metadata = {"doc": doc, "affects": affects, "choices": choices, "within": within}
     return dataclasses.field(default=default, metadata=metadata)

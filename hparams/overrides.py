@@ -19,6 +19,7 @@ import yaml
 
 from hparams.config import Config
 from hparams.errors import UserError, unknown
+from hparams.keys import Affects
 
 Overrides = Mapping[str, Any]
 
@@ -56,6 +57,11 @@ def _walk(section: type, prefix: str) -> Iterator[tuple[str, Key]]:
 
 
 KEYS: Mapping[str, Key] = dict(_walk(Config, ""))
+
+
+def keys_affecting(what: Affects) -> list[str]:
+    """The names of the keys that are declared to affect any of `what`."""
+    return [name for name, key in KEYS.items() if key.field.metadata["affects"] & what]
 
 
 def get(config: Config, name: str) -> Any:
@@ -152,11 +158,15 @@ def _unquote(text: str) -> str:
 
 
 def is_yaml_file(text: str) -> bool:
-    """Whether `hparam_str` or `sweeps` names a file, and is not pairs."""
+    """Whether a value of --hparam_str names a file, and is not pairs."""
     return "=" not in text and text.lower().endswith((".yaml", ".yml"))
 
 
 def parse_pairs(text: str) -> dict[str, Any]:
+    return typed(split_pairs(text))
+
+
+def split_pairs(text: str) -> dict[str, str]:
     """Reads `a.b=1,c.d=2`. Only a comma before `KEY=` separates, so values may hold commas."""
     pairs = {}
     for piece in re.split(r",(?=[\s,]*(?:[\w.-]+\s*=|$))", text):
@@ -173,7 +183,7 @@ def parse_pairs(text: str) -> dict[str, Any]:
         if stray:
             raise UserError(f"The override {stray[1]!r} has no value. Write {stray[1]}=VALUE.")
         pairs[name.strip()] = _unquote(value)
-    return typed(pairs)
+    return pairs
 
 
 class _PastLimit(Exception):
@@ -216,6 +226,11 @@ def _entries(mapping: yaml.Node) -> list[yaml.Node]:
 
 
 def parse_yaml(text: str, origin: str) -> dict[str, Any]:
+    return typed(load_yaml(text, origin))
+
+
+def load_yaml(text: str, origin: str) -> Mapping[str, Any]:
+    """The file's sections, with every value as text. `origin` names the file in errors."""
     # YAML refuses most tabs, and takes the no-break spaces of a pasted text for letters.
     text = re.sub(r"(?m)(^|[:,-])\s+", lambda gap: gap[0].replace("\xa0", " "), text)
     try:
@@ -239,4 +254,4 @@ def parse_yaml(text: str, origin: str) -> dict[str, Any]:
         raise UserError(f"{origin} holds several documents. Remove the `---` lines between them.")
     if not isinstance(values, Mapping):
         raise UserError(f"{origin} must hold sections of `key: value` lines, such as `train:`.")
-    return typed(values)
+    return values

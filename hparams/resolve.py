@@ -20,7 +20,7 @@ class Choices:
     """What the user chose, from which a whole config follows."""
 
     recipe: str = "auto"
-    user: Overrides = field(default_factory=dict)  # From flags, `hparam_str` and `sweeps`.
+    user: Overrides = field(default_factory=dict)  # From flags, --hparam_str among them.
     pretrained: Overrides = field(default_factory=dict)  # What `--init_from`'s weights bring.
     peak_rate: float | None = None  # Becomes `train.lr_base` once the batch size is known.
 

@@ -10,19 +10,12 @@ from hparams import architectures, overrides
 from hparams.config import MAX_BATCH_PIXELS, MAX_KEPT_SCORES, Config
 from hparams.errors import UserError
 from hparams.facts import Facts
-from hparams.keys import MAX_IMAGE_SIZE
+from hparams.keys import MAX_IMAGE_SIZE, Affects
 from hparams.overrides import Overrides
 
 _log = logging.getLogger(__name__)
 _AUGNAME = re.compile(
     r"(effnetv1_)?(randaug|autoaug|ra_aa)|effnetv1_|ft(_(randaug|autoaug|cutout))*"
-)
-_TUNING_KEYS = (
-    "train.epochs train.min_steps train.max_steps train.optimizer train.lr_base train.lr_sched "
-    "train.lr_head_scale train.lr_warmup_epoch train.layer_decay train.weight_decay train.gclip "
-    "train.label_smoothing train.ema_decay train.ema_warmup train.varsexp train.stages "
-    "train.grad_accum_steps data.flip data.min_crop_area data.ram data.mixup_alpha "
-    "data.cutmix_alpha"
 )
 
 
@@ -166,10 +159,9 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
     model, train, data = config.model, config.train, config.data
     unused = " ".join(architectures.unused_keys(model.model_name))
     augname = data.augname or ""
+    tuning_keys = {"train.max_steps", *overrides.keys_affecting(Affects.TRAINING)}
+    tuning_keys -= set(overrides.keys_affecting(Affects.PROBE))
     rules = [
-        (True, "data.resize data.tfds_split runtime.use_async_checkpointing", "nothing reads it"),
-        (True, "model.local_pooling", "both poolings compute the same mean"),
-        (True, "runtime.strategy", "the device follows --use_tpu, the GPUs and TF_CONFIG"),
         (True, unused, f"{model.model_name} does not use it"),
         (model.bn_type != "gn", "model.gn_groups", "model.bn_type is not gn"),
         (model.bn_type == "gn", "model.bn_momentum", "group norm keeps no statistics"),
@@ -186,7 +178,7 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
             f"the stages start at data.ibase={data.ibase}, which is not below the training size",
         ),
         (not train.probe, "train.probe_mb", "train.probe is unset"),
-        (train.probe == "only", _TUNING_KEYS, "a probe takes no gradient steps"),
+        (train.probe == "only", " ".join(sorted(tuning_keys)), "a probe takes no gradient steps"),
         (not train.ema_decay, "train.ema_warmup", "train.ema_decay is 0"),
         (not train.ft_init_ckpt, "train.ft_init_ema", "there is no --init_from"),
         (train.loss_type == "custom", "train.label_smoothing", "the custom loss is unsmoothed"),

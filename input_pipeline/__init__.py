@@ -1,12 +1,26 @@
-"""From files to batches: sources, conversion, decoding, augmentation and the hosts' input."""
+"""From records to batches: sources, sharding, decoding, augmentation and the serving receiver.
 
-from typing import TYPE_CHECKING
+The functions here import TensorFlow only when they are called, so that the package's other modules
+can be used without it.
+"""
 
-from tpu_utils.lazy import import_on_first_use
+from collections.abc import Callable, Mapping
+from typing import Any
 
-if TYPE_CHECKING:
-    from input_pipeline.input_fn import input_fn
-    from input_pipeline.receiver import serving_input_receiver_fn
+from hparams import Config
 
 __all__ = ["input_fn", "serving_input_receiver_fn"]
-import_on_first_use(__name__, input_fn="input_fn", serving_input_receiver_fn="receiver")
+
+
+def input_fn(mode: str, params: Mapping[str, Any]) -> Any:
+    """The per-host `input_fn` for your own `TPUEstimator`. `params["config"]` is the config."""
+    from input_pipeline import datasets
+
+    return datasets.input_fn(mode, params)
+
+
+def serving_input_receiver_fn(config: Config) -> Callable[[], Any]:
+    """The function that `TPUEstimator.export_saved_model` takes, for a model of this config."""
+    from input_pipeline import receiver
+
+    return receiver.serving_input_receiver_fn(config)

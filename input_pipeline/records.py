@@ -197,7 +197,7 @@ def _checked(condition: tf.Tensor, value: tf.Tensor, fault: Callable[[], list[An
     """`value`, or an error whose text is put together only when it is raised."""
 
     def fail() -> tf.Tensor:
-        message = tf.strings.join(["<tputrain>", *fault(), _ADVICE, "</tputrain>"])
+        message = tf.strings.join(["<tputrain:bad_record>", *fault(), _ADVICE, "</tputrain>"])
         with tf.control_dependencies([tf.Assert(False, [message])]):
             return tf.identity(value)
 

@@ -1,11 +1,27 @@
 """Keras functional models, in the subset that Keras 2.15 and Keras 3 share."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING
 
-from tpu_utils.lazy import import_on_first_use
+from hparams import architectures
+from hparams.model_config import ModelConfig
 
 if TYPE_CHECKING:
-    from models.registry import build_model, model_names
+    import keras
 
 __all__ = ["build_model", "model_names"]
-import_on_first_use(__name__, build_model="registry", model_names="registry")
+
+
+def build_model(
+    config: ModelConfig, image_size: int, *, seed: int = 0, bfloat16: bool = False
+) -> keras.Model:
+    """The model that `config` describes, from normalised images to logits."""
+    # Imported here, so that the package's other modules can be used without TensorFlow.
+    from models import registry
+
+    return registry.build_model(config, image_size, seed=seed, bfloat16=bfloat16)
+
+
+def model_names() -> list[str]:
+    return list(architectures.ARCHITECTURES)

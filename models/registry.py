@@ -43,10 +43,6 @@ _FAMILIES: dict[str, Callable[[Parts, Tensor], Tensor]] = {
 }
 
 
-def model_names() -> list[str]:
-    return list(architectures.ARCHITECTURES)
-
-
 def build_model(
     config: ModelConfig, image_size: int, *, seed: int = 0, bfloat16: bool = False
 ) -> keras.Model:

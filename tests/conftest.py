@@ -3,6 +3,7 @@ import gc
 import importlib.util
 import io
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -13,6 +14,8 @@ from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
+
+from hparams import errors
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -61,9 +64,33 @@ def engine(request):
 @pytest.fixture
 def logged(monkeypatch):
     """The messages logged so far, wherever an earlier command has pointed the loggers."""
-    messages = []
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, r: messages.append(r.getMessage()))
+    messages, call_handlers = [], logging.Logger.callHandlers
+
+    def record(logger, entry):
+        messages.append(entry.getMessage())
+        call_handlers(logger, entry)
+
+    monkeypatch.setattr(logging.Logger, "callHandlers", record)
     return messages
+
+
+@pytest.fixture
+def warned():
+    """The codes of the warnings so far."""
+    codes = []
+    handler = logging.Handler()
+    handler.emit = lambda record: codes.append(record.code)
+    errors.WARNINGS.addHandler(handler)
+    yield codes
+    errors.WARNINGS.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def raises(code):
+    """The block must raise one of our errors, with this code."""
+    with pytest.raises(errors.Error) as raised:
+        yield raised
+    assert raised.value.code == code, raised.value
 
 
 @pytest.fixture(scope="session")
@@ -128,6 +155,22 @@ class Outcome(NamedTuple):
         assert "Traceback" not in self.err
         return self.err[self.err.index("Error: ") :]
 
+    @property
+    def refusal(self):
+        """The code of a user's mistake."""
+        assert self.code == 2, self.err
+        return self.error_code
+
+    @property
+    def error_code(self):
+        """That of any error, whatever the exit code."""
+        return json.loads(self.out)["error"]["code"]
+
+    @property
+    def warnings(self):
+        """Their codes, in order."""
+        return [warning["code"] for warning in json.loads(self.out)["warnings"]]
+
 
 def command_line(*words, **flags):
     return [*map(str, words), *(f"--{name}={value}" for name, value in flags.items())]
@@ -135,11 +178,12 @@ def command_line(*words, **flags):
 
 def tputrain(*words, **flags):
     """Runs a command in this process, with --json."""
-    import main
+
+    from tputrain import cli
 
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = main.main(command_line(*words, "--json", **flags))
+        code = cli.main(command_line(*words, "--json", **flags))
     return Outcome(code, out.getvalue(), err.getvalue())
 
 

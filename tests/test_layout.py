@@ -10,16 +10,33 @@ import pytest
 import tputrain
 from tests.conftest import ROOT
 from tpu_utils import installation
-from tputrain.cli import parsing
+from tputrain import cli
 
 pytestmark = pytest.mark.any_stack
 
 # Each part may import only those of a lower level.
-LEVELS = {"main": 12, "tputrain.cli": 11, "tputrain.worker": 11, "tputrain.actions": 10}
-LEVELS |= {"tputrain.checks": 9, "tputrain.serving": 8, "tputrain.reports": 8, "tputrain.jobs": 8}
-LEVELS |= {"tputrain.data": 7, "tputrain.console": 7, "tputrain.streams": 6, "tputrain.api": 5}
-LEVELS |= {"tputrain.crashes": 6}
-LEVELS |= {"training": 4, "input_pipeline": 3, "models": 3, "tpu_utils": 2, "hparams": 1}
+LEVELS = {
+    "main": 13,
+    "tputrain.cli": 12,
+    "tputrain.worker": 12,
+    "tputrain.cli_help": 11,
+    "tputrain.upstream": 11,
+    "tputrain.commands": 10,
+    "tputrain.checks": 9,
+    "tputrain.serving": 8,
+    "tputrain.reports": 8,
+    "tputrain.jobs": 8,
+    "tputrain.data": 7,
+    "tputrain.console": 7,
+    "tputrain.streams": 6,
+    "tputrain.crashes": 6,
+    "tputrain.api": 5,
+    "training": 4,
+    "input_pipeline": 3,
+    "models": 3,
+    "tpu_utils": 2,
+    "hparams": 1,
+}
 
 
 def part_of(module):
@@ -61,7 +78,7 @@ def test_every_module_has_a_level_and_none_is_in_a_circle():
 
 
 def test_no_use_case_prints():
-    for file in (ROOT / "tputrain/actions").glob("*.py"):
+    for file in (ROOT / "tputrain/commands").rglob("*.py"):
         assert not re.search(r"\b(print|sys\.stdout|sys\.stderr)\b", file.read_text()), file
 
 
@@ -80,9 +97,9 @@ def test_hparams_has_no_tensorflow_and_no_files():
 
 def test_help_and_a_mistyped_flag_answer_without_tensorflow():
     script = (
-        "import sys, main\n"
-        f"assert not any(main.main([name, '--help']) for name in {list(parsing.COMMANDS)})\n"
-        "assert main.main(['train', '--model_dri=x']) == 2\n"
+        "import sys\nfrom tputrain import cli\n"
+        f"assert not any(cli.main([name, '--help']) for name in {list(cli.COMMANDS)})\n"
+        "assert cli.main(['train', '--model_dri=x']) == 2\n"
         "assert 'tensorflow' not in sys.modules\n"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
@@ -96,7 +113,7 @@ def test_the_docs_link_to_files_that_exist_and_use_real_flags():
         for target in re.findall(r"[\w`]\]\((?!http|#)([^)#]+)", text):
             assert (page.parent / target).exists(), (page.name, target)
         for name, rest in re.findall(r"^\s*tputrain (\w+)([^#\n]*)", text, re.MULTILINE):
-            if name in parsing.COMMANDS:
-                known = set(parsing.parse([name]).flags)
+            if name in cli.COMMANDS:
+                known = {"json", *cli.COMMANDS[name].fields()}
                 used = set(re.findall(r" --(\w+)", rest))
                 assert used <= known | {f"no{flag}" for flag in known}, (page.name, rest)

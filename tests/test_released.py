@@ -14,7 +14,7 @@ from tests.tputrain.jobs.jobs import (
     job,  # noqa: F401
 )
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
-from tputrain.cli import parsing
+from tputrain import cli
 
 RELEASED = ROOT / "tests/released"
 RECORDED = sorted(path.parent for path in RELEASED.glob("*/answers.json"))
@@ -80,7 +80,7 @@ def assert_same_answer(release, name, **more):
 def test_every_flag_is_still_taken(recorded):
     for command, words in json.loads((recorded / "flags.json").read_text()).items():
         for word in words:
-            parsed = parsing.parse([command, word]).flags
+            parsed = cli.parse([command, word]).flags
             assert sum(parsed[name].present for name in parsed) == 1, (command, word)
 
 

@@ -10,7 +10,6 @@ import uuid
 from hparams import urls
 from hparams.errors import Failure, UserError
 from tpu_utils import storage
-from tpu_utils.lazy import tf
 
 SIGN_IN = (
     "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a "
@@ -81,6 +80,8 @@ def missing_bucket(url: str) -> UserError:
 
 def _probe_bucket(path: str, write: bool) -> None:
     """TensorFlow has a client of its own, which finds credentials in its own way."""
+    import tensorflow as tf
+
     split_url(path)
     name = storage.join(path, probe_name())
     try:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hparams.errors import UserError
 from tpu_utils import storage
-from tpu_utils.lazy import tf
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 STEP = "global_step"
 AVERAGE = "/ExponentialMovingAverage"
@@ -44,6 +47,8 @@ def _files(folder: str) -> list[tuple[int, str]]:
 
 
 def save(prefix: str, variables: Mapping[str, tf.Variable | np.ndarray]) -> None:
+    import tensorflow as tf
+
     # The raw op, because v1's Saver rejects distributed variables and Keras 3 renames weights.
     with tf.device("CPU:0"):
         tf.raw_ops.SaveV2(
@@ -55,17 +60,23 @@ def save(prefix: str, variables: Mapping[str, tf.Variable | np.ndarray]) -> None
 
 
 def read(prefix: str) -> dict[str, np.ndarray]:
+    import tensorflow as tf
+
     reader = tf.train.load_checkpoint(prefix)
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
 def restore(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
+    import tensorflow as tf
+
     reader = tf.train.load_checkpoint(prefix)
     for name, variable in variables.items():
         variable.assign(reader.get_tensor(name))
 
 
 def check_fit(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
+    import tensorflow as tf
+
     shapes = tf.train.load_checkpoint(prefix).get_variable_to_shape_map()
     for name, variable in variables.items():
         if shapes.get(name) != list(variable.shape):
@@ -78,6 +89,8 @@ def check_fit(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
 
 def damage(prefix: str) -> str | None:
     """What is wrong with a checkpoint, if anything. Reading a tensor verifies its checksum."""
+    import tensorflow as tf
+
     errors = tf.errors
     try:
         reader = tf.train.load_checkpoint(prefix)
@@ -99,6 +112,8 @@ def point_at(prefix: str) -> None:
 
 
 def copy(source: str, folder: str) -> str:
+    import tensorflow as tf
+
     target = prefix(folder, step_of(source))
     for suffix in (".data-00000-of-00001", ".index"):
         # Through TensorFlow, so that a checkpoint that has gone raises what reading it would.

@@ -14,12 +14,13 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hparams.errors import not_utf8
-from tpu_utils.lazy import tf
 
 PARTIAL = ".partial-"  # Prefix of files that are still being written.
 
 
 def gfile() -> Any:
+    import tensorflow as tf
+
     return tf.io.gfile
 
 

@@ -2,47 +2,85 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
+import gc
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
 from tqdm import tqdm
 
+from hparams import errors
 from tpu_utils import installation
 from tputrain import crashes, streams
+from tputrain.api.base import Notice
 
-owns_process = False  # False where `main` is called from a program, whose streams we leave alone.
+owns_process = False  # False where another program calls `cli.main`: its streams are left alone.
 
 
-class _Handler(logging.Handler):
+class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         tqdm.write(prefix + self.format(record), file=sys.stderr)  # Keeps progress bars whole.
 
 
-def set_up(verbose: bool, native_log: int | None = None) -> None:
-    """`native_log` is a descriptor that this process's parent reads after a crash."""
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.notices: list[Notice] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        notice = Notice(code=vars(record)["code"], message=record.getMessage())
+        if notice not in self.notices:
+            self.notices.append(notice)
+
+
+def set_up_logging(verbose: bool = False) -> None:
     for name in installation.PACKAGES:
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [_Handler()], False
+        logger.handlers, logger.propagate = [_Printer()], False
         logger.setLevel(logging.DEBUG if verbose else logging.INFO)
+
+
+def set_up(verbose: bool, native_log: int | None = None) -> None:
+    """Prepares the process for a command, before TensorFlow is imported.
+
+    `native_log` is a file descriptor that this process's parent reads after a crash.
+    """
+    set_up_logging(verbose)
     # TensorFlow leaves oneDNN off on some processors where it is a third faster.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-    if verbose or not owns_process:
+    if not owns_process:
+        return
+    # Importing TensorFlow and tracing make objects by the million. At the default threshold,
+    # searching them for garbage takes a quarter of the import's time.
+    gc.set_threshold(100_000)
+    if verbose:
         return
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")  # Errors, which may explain a crash.
     warnings.simplefilter("ignore")
     for name in ("tensorflow", "absl"):
-        logging.getLogger(name).addFilter(_is_last_word)
-    # A job's log is all that a crash leaves behind.
-    if not os.environ.get("TPUTRAIN_NATIVE_LOGS"):
+        logging.getLogger(name).addFilter(_explains_an_exit)
+    if not os.environ.get("TPUTRAIN_NATIVE_LOGS"):  # A job sets it: its log must keep them all.
         streams.divert_native_logs(native_log or crashes.start_reporter())
     faulthandler.enable(sys.stderr)
 
 
-def _is_last_word(record: logging.LogRecord) -> bool:
+@contextlib.contextmanager
+def collected_warnings() -> Iterator[list[Notice]]:
+    """Yields a list, which gains each warning of the block. They are printed too."""
+    collector = _Collector()
+    errors.WARNINGS.addHandler(collector)
+    try:
+        yield collector.notices
+    finally:
+        errors.WARNINGS.removeHandler(collector)
+
+
+def _explains_an_exit(record: logging.LogRecord) -> bool:
     """TPUEstimator's polling thread logs a preemption, and then ends the process itself."""
     return record.levelno >= logging.CRITICAL or "TPUPollingThread found" in str(record.msg)

@@ -1,7 +1,8 @@
-"""The inside of the API's child process: requests and replies each have a pipe,
-and all that is printed goes to the caller's standard error."""
+"""The child process of the Python API. It reads requests from one pipe and writes replies to
+another. All that it prints goes to the caller's standard error."""
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import queue
@@ -15,21 +16,21 @@ from typing import Any
 
 from hparams import errors, urls
 from tpu_utils import guards, progress
-from tputrain import actions, console, streams
+from tputrain import commands, console, streams
 from tputrain.api import errors as api_errors
-from tputrain.api.requests import Load, Predict, Request
+from tputrain.api.base import Request
+from tputrain.api.requests import Load, Predict
 
-_TWINS = {
+_API_ERRORS = {
     errors.UserError: api_errors.UserError,
     errors.GateFailed: api_errors.GateFailed,
     errors.Failure: api_errors.Failure,
     errors.Interrupted: api_errors.Interrupted,
-    KeyboardInterrupt: api_errors.Interrupted,
 }
 
 
 def serve() -> None:
-    """`tputrain.api.child` gives the arguments."""
+    """Its arguments come from `tputrain.api.child`."""
     requests, replies, native_log, is_watched = map(int, sys.argv[1:5])
     for descriptor in (requests, replies, native_log):
         os.set_inheritable(descriptor, False)
@@ -53,7 +54,7 @@ def _receive(requests: Connection, inbox: queue.SimpleQueue) -> None:
 
 
 def _answer(inbox: queue.SimpleQueue, replies: Connection, native_log: int) -> None:
-    """The first request is the only one, unless it loads a model for the others to ask."""
+    """A process answers one request, or else a `Load` and then any number of `Predict`s."""
     model, verbose = None, False
     for message in iter(inbox.get, None):
         try:
@@ -77,19 +78,23 @@ def _unpacked(message: bytes) -> tuple[str, Request]:
     except (AttributeError, ImportError) as error:
         raise errors.UserError(
             f"An argument is of a class that only your process knows ({error}). Give plain "
-            "values: text, paths, numbers, bytes, Pillow images or NumPy arrays."
+            "values: text, paths, numbers, bytes, Pillow images or NumPy arrays.",
+            code="unsupported_argument",
         ) from error
 
 
 def _reply(request: Request, model: Any) -> tuple[Any, Any]:
+    """The reply, and the model that stays loaded, if there is one."""
     if isinstance(request, Load):
-        model = actions.run(request)
+        model = commands.run(request)
         return (model.folder, model.description), model
-    result = actions.run(request, model) if model else actions.run(request)
+    with console.collected_warnings() as warnings:
+        result = commands.run(request, model) if model else commands.run(request)
     if isinstance(request, Predict) and all(row.error for row in result.predictions):
         faults = [f"{row.file}: {row.error}" for row in result.predictions]
-        raise errors.UserError(f"No image could be read. {errors.abbreviate(faults)}.")
-    return result, model
+        message = f"No image could be read. {errors.abbreviate(faults)}."
+        raise errors.UserError(message, code="no_readable_image")
+    return dataclasses.replace(result, warnings=warnings), model
 
 
 @contextlib.contextmanager
@@ -103,11 +108,14 @@ def _interruptible() -> Iterator[None]:
 
 
 def _for_caller(error: BaseException, verbose: bool) -> BaseException:
-    """The API's twin of an error. The caller's process cannot load the core's, or TensorFlow's."""
-    twin = next((twin for kind, twin in _TWINS.items() if isinstance(error, kind)), None)
-    if verbose or not twin:
+    """The error as one of the API's. The caller cannot load the core's types, or TensorFlow's."""
+    is_expected = isinstance(error, errors.Error | KeyboardInterrupt)
+    if verbose or not is_expected:
         traceback.print_exc()
+    if isinstance(error, KeyboardInterrupt):
+        return api_errors.Interrupted("Interrupted. Call it again to go on.", "interrupted")
     message = urls.redact_text(str(error))
-    if not twin:
-        return api_errors.Failure(f"{type(error).__name__}: {message}")
-    return twin(message or "Interrupted. Call it again to go on.")
+    for core_type, api_type in _API_ERRORS.items():
+        if isinstance(error, core_type):
+            return api_type(message, error.code)
+    return api_errors.Failure(f"{type(error).__name__}: {message}", "internal_error")

@@ -1,11 +1,13 @@
 """One training step and one evaluation step, and the engines that drive them."""
 
-from typing import TYPE_CHECKING
-
-from tpu_utils.lazy import import_on_first_use
-
-if TYPE_CHECKING:
-    from training.model_fn import model_fn
+from typing import Any
 
 __all__ = ["model_fn"]
-import_on_first_use(__name__, model_fn="model_fn")
+
+
+def model_fn(features: dict, labels: Any, mode: str, params: dict[str, Any]) -> Any:
+    """The `model_fn` for a `TPUEstimator` of your own. `params["config"]` is the config."""
+    # Imported here, so that the package's other modules can be used without TensorFlow.
+    from training.engines import model_fn as implementation
+
+    return implementation.model_fn(features, labels, mode, params)

@@ -7,13 +7,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from hparams.errors import UserError
 from input_pipeline import cache, sources
 from input_pipeline.order import OPEN_FILES
 from input_pipeline.source import Shard, Source, Split
 from input_pipeline.sources.scan import stored_records
-from tpu_utils.lazy import tf
 from training.plan import Plan
 
 # The share of a shuffle buffer's labels that may be other than after a full shuffle.

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from hparams import Config, architectures, resolve, validate
 from hparams.resolve import Choices
 from tpu_utils import access
-from training import resuming
-from training.runs import Run
+from training.run import resuming
+from training.run.folder import Run
 
 
 def training_config(choices: Choices, run: Run | None) -> Config:

@@ -7,25 +7,19 @@ import logging
 import keras
 
 from hparams import Config, architectures, overrides
+from hparams.keys import Affects
 from input_pipeline.source import Source
-from models import pretrained, registry
+from models import registry
 from models.airbench import WHITENING_KERNEL
-from models.pretrained import Pretrained
+from models.weights import pretrained
+from models.weights.pretrained import Pretrained
 from tpu_utils import checkpoints
-from training import history, known_classes, whitening
-from training.runs import run_at
+from training import known_classes, whitening
+from training.run import history
+from training.run.folder import run_at
 from training.state import TrainState
 
 _log = logging.getLogger(__name__)
-_PREPROCESSING_KEYS = (
-    "train.isize",
-    "eval.isize",
-    "data.antialias",
-    "data.crop_mode",
-    "data.crop_pct",
-    "data.interpolation",
-    "data.whole_image",
-)
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
@@ -35,7 +29,8 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
     run, which = ours
     config, values = run.read().config, checkpoints.read(run.checkpoint(which))
     suffix = checkpoints.AVERAGE if prefer_ema else ""
-    kept = [key for key in overrides.KEYS if key.startswith("model.")] + [*_PREPROCESSING_KEYS]
+    kept = [key for key in overrides.KEYS if key.startswith("model.")]
+    kept += [*overrides.keys_affecting(Affects.EXPORT), "train.isize"]
     return Pretrained(
         overrides={key: overrides.get(config, key) for key in kept}
         | {"data.preprocessing": config.preprocessing},

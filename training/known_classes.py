@@ -11,7 +11,7 @@ import numpy as np
 
 from hparams import Config
 from models.parts import CLASSIFIER_BIAS
-from models.pretrained import Pretrained
+from models.weights.pretrained import Pretrained
 
 
 def rows(config: Config, weights: Pretrained) -> dict[int, int]:

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from hparams import Config, overrides
-from input_pipeline.input_fn import train_dataset
+from input_pipeline.datasets import train_dataset
 from input_pipeline.normalization import normalize
 from input_pipeline.source import Source
 from models import context, naming, registry

@@ -12,11 +12,11 @@ from tpu_utils import checkpoints
 from tpu_utils.claim import Claim
 from training import schedules, summaries
 from training.display import Display
-from training.engine import LiveState
+from training.engines.base import LiveState
+from training.evaluation.metrics import Scores
 from training.layer_outputs import LayerOutputs
-from training.metrics import Scores
 from training.plan import Plan
-from training.runs import Run
+from training.run.folder import Run
 from training.state import READINGS
 
 _MOST_ROWS = 2000  # Of the training curve. TensorBoard has the rest.

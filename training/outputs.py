@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from hparams import Config
-from training import losses, metrics
+from training import losses
+from training.evaluation import metrics
 
 CLASSIFY = "serving_default"
 EMBED = "embeddings"

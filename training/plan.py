@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from hparams import Config, overrides
 from input_pipeline.source import Source
 from input_pipeline.sources import identity
-from models.pretrained import Pretrained
+from models.weights.pretrained import Pretrained
 from training import stages
 
 

@@ -16,12 +16,13 @@ from hparams.resolve import Choices
 from input_pipeline import manifest, sources
 from input_pipeline.source import Source
 from models import registry, user_trial
-from models.pretrained import Pretrained
+from models.weights.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import data_checks, device_settings, dry_checks, finished, initial, resuming
+from training import data_checks, device_settings, dry_checks, initial
 from training.plan import Plan, Work, weights_id
-from training.runs import Run, Saved
+from training.run import finished, resuming
+from training.run.folder import Run, Saved
 
 _log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hparams import Config
 from input_pipeline import mixing
-from input_pipeline.input_fn import Batch, images_of
+from input_pipeline.datasets import Batch, images_of
 from input_pipeline.normalization import normalize
 from models import context
 from training import losses, schedules

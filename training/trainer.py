@@ -18,25 +18,18 @@ from input_pipeline.sources import digests
 from tpu_utils import access, checkpoints, guards, storage
 from tpu_utils.claim import Claim, claimed
 from tpu_utils.runtime import Device
-from training import (
-    advice,
-    archive,
-    engines,
-    evaluator,
-    history,
-    initial,
-    lone_images,
-    probe,
-    stages,
-    summaries,
-)
-from training.description import describe, summary
+from training import advice, engines, initial, lone_images, stages, summaries
+from training.description import describe
 from training.device_settings import on_device
-from training.engine import Diverged, Engine
-from training.metrics import Scores
+from training.engines.base import Diverged, Engine
+from training.evaluation import evaluator
+from training.evaluation.metrics import Scores
+from training.evaluation.summary import summary
 from training.monitor import Monitor
 from training.plan import Plan, Work
-from training.runs import Run, Saved
+from training.probe import fitting
+from training.run import archive, finished, history
+from training.run.folder import Run, Saved
 from training.state import check_one_model
 
 _log = logging.getLogger(__name__)
@@ -96,7 +89,10 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
                 advice.Pace(plan, device, probe_command), device, should_stop, alive
             )
             with _noticing_preemption(device, lambda: 0):
-                plan, step = probe.take_step(plan, device, target, engine, claim, hooks), PROBE_STEP
+                plan, step = (
+                    fitting.take_step(plan, device, target, engine, claim, hooks),
+                    PROBE_STEP,
+                )
         if target is not run:
             if claim:
                 run.replace_with(target)
@@ -120,7 +116,7 @@ def _with_stored_model(plan: Plan, run: Run) -> Plan:
 
 def _probe_hooks(
     pace: advice.Pace, device: Device, should_stop: Callable[[], bool], alive: Callable[[], None]
-) -> probe.Hooks:
+) -> fitting.Hooks:
     def stop_if_asked() -> None:
         if should_stop():
             raise _interrupted("Stopped", 0)
@@ -130,7 +126,7 @@ def _probe_hooks(
         stop_if_asked()
 
     # The chief fits alone, so it cannot ask other workers whether to stop.
-    return probe.Hooks(pace.pause, after_loop, stop_if_asked if device.hosts == 1 else alive)
+    return fitting.Hooks(pace.pause, after_loop, stop_if_asked if device.hosts == 1 else alive)
 
 
 @contextlib.contextmanager
@@ -180,9 +176,7 @@ def _record_start(plan: Plan, run: Run) -> None:
 def _record_resume(plan: Plan, run: Run, step: int) -> None:
     saved = run.read()
     if plan.work is Work.NOTHING:
-        # Evaluation's settings and the data's place may be new. How far it trained is not.
-        limit = {"train.max_steps": saved.config.train.max_steps}
-        config = overrides.apply(plan.config, limit)
+        config = finished.with_harmless_changes(saved.config, plan.config)
         # An older run gets no copy here: nothing shows that it trained with today's file.
         if run.has_model_code(saved.config):
             config = run.keep_model_code(config)
@@ -231,8 +225,8 @@ def _run(
     while True:
         step = monitor.saved_step
         prefix = checkpoints.prefix(run.folder, step)
-        finished, scores = step >= plan.last_step, None
-        if finished:  # It is always scored anew: the data or the settings may have changed.
+        is_finished, scores = step >= plan.last_step, None
+        if is_finished:  # It is always scored anew: the data or the settings may have changed.
             is_due = bool(pauses) or engine.any_worker(_is_watched(plan, run))
         else:
             is_due = step in pauses and not monitor.scores_at(step)
@@ -243,7 +237,7 @@ def _run(
             if device.is_chief:
                 summaries.write_scores(storage.join(run.folder, "eval"), scores)
             monitor.record_scores(scores | {"basis": scorer.basis})
-        if finished:
+        if is_finished:
             engine.barrier()  # The chief has stored the run's choice.
             return _outcome(run, scorer, step, scores)
         stop_if_asked()

@@ -61,7 +61,7 @@ def require(
     content: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.Tensor
 ) -> tf.Tensor:
     """`content`, once `condition` holds. `values` fill the message's braces."""
-    first, *pieces = f"<tputrain>{message}</tputrain>".split("{}")
+    first, *pieces = f"<tputrain:unreadable_image>{message}</tputrain>".split("{}")
     parts = [first]
     for value, piece in zip(values, pieces, strict=True):
         parts += [value if value.dtype == tf.string else tf.strings.as_string(value), piece]

@@ -14,7 +14,6 @@ from input_pipeline.source import RecordFormat, Shard
 from input_pipeline.sources.catalog import Catalog, RecordFile, shard_of
 from input_pipeline.sources.scan import Scan, Visitor, scan
 from tpu_utils import progress, storage
-from tpu_utils.lazy import tf
 
 T = TypeVar("T")
 
@@ -92,8 +91,10 @@ class Finding:
 
 def look_for(files: Sequence[RecordFile]) -> list[Finding]:
     """Which files exist, and their sizes. Reads none."""
+    import tensorflow as tf
 
     def look(file: RecordFile) -> Finding:
+
         try:
             return Finding(file, storage.size(file.path))
         except (FileNotFoundError, tf.errors.NotFoundError):

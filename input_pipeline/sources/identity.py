@@ -12,7 +12,6 @@ from input_pipeline.source import RecordFormat, Shard, Source, Split
 from input_pipeline.sources import digests
 from input_pipeline.sources.scan import stored_records
 from tpu_utils import storage
-from tpu_utils.lazy import tf
 
 _ID_LENGTH = 16
 _BATCH_SIZE = 256
@@ -24,6 +23,8 @@ def data_set_id(source: Source, split: Split) -> str:
     A split that is too large to read here goes by its files. Then the same images in other shards
     get another id, so a result may be computed again, and is never reused wrongly.
     """
+    import tensorflow as tf
+
     if digests.is_quick_to_read(split):
         try:
             examples = [each for shard in split.shards for each in _examples(shard, source.format)]
@@ -42,6 +43,8 @@ def short_hash(parts: Iterable[bytes]) -> str:
 
 def _examples(shard: Shard, format: RecordFormat) -> Iterator[bytes]:
     """A digest of each record."""
+    import tensorflow as tf
+
     features = {
         format.image_key: tf.io.FixedLenFeature([], tf.string, b""),
         format.label_key: tf.io.RaggedFeature(tf.int64),

@@ -21,7 +21,6 @@ from input_pipeline import manifest
 from input_pipeline.source import RecordFormat
 from input_pipeline.sources.catalog import log_once
 from input_pipeline.sources.scan import stored_records
-from tpu_utils.lazy import tf
 
 SYNSET_KEY = "image/class/synset"
 _IMAGE_KEYS = (manifest.IMAGE_KEY, "image", "image_raw", "img", "img_raw", "image_bytes")
@@ -37,6 +36,8 @@ Features = Mapping[str, Any]
 
 def sample(paths: Sequence[str]) -> tuple[list[Features], str]:
     """The first records of the first file that has any, and its compression."""
+    import tensorflow as tf
+
     for path, compression in itertools.product(paths, ("", "GZIP", "ZLIB")):
         examples = []
         # Damage is reported later, with its place.

@@ -16,7 +16,6 @@ import numpy as np
 
 from input_pipeline.source import RecordFormat
 from tpu_utils import storage
-from tpu_utils.lazy import tf
 
 _CACHE_VERSION = 2
 _FRAME_BYTES = 16  # A record's length and two checksums.
@@ -39,6 +38,8 @@ class Scan:
 
 def stored_records(path: str, compression: str) -> Iterator[bytes]:
     """Raises DataLossError at damage. Unlike a Dataset, this needs no set-up for each file."""
+    import tensorflow as tf
+
     return tf.compat.v1.io.tf_record_iterator(path, tf.io.TFRecordOptions(compression))
 
 
@@ -68,6 +69,8 @@ def scan(
 
 class _Scanner:
     def __init__(self, format: RecordFormat, text_key: str | None, visit: Visitor | None) -> None:
+        import tensorflow as tf
+
         self.format, self.text_key, self.visit = format, text_key, visit
         self.features = {
             format.image_key: tf.io.FixedLenFeature([], tf.string, b""),
@@ -80,6 +83,8 @@ class _Scanner:
         self.named: set[tuple[bytes, int]] = set()
 
     def read(self, path: str, size: int, budget: float) -> Scan:
+        import tensorflow as tf
+
         batch: list[bytes] = []
         seen, damage, whole = 0, None, True
         try:
@@ -102,6 +107,8 @@ class _Scanner:
 
     def _add(self, batch: list[bytes]) -> str | None:
         """Takes in the records up to the first unusable one, and says what is wrong with that."""
+        import tensorflow as tf
+
         if not batch:
             return None
         try:
@@ -143,6 +150,8 @@ def _load(cache: str) -> Scan | None:
 
 
 def _save(cache: str, result: Scan) -> None:
+    import tensorflow as tf
+
     summary = vars(result) | {"texts": [(text.hex(), label) for text, label in result.texts]}
     labels, owners = summary.pop("labels"), summary.pop("owners")
     content = io.BytesIO()

@@ -12,7 +12,6 @@ from input_pipeline import manifest
 from input_pipeline.sources.catalog import Catalog, log_once
 from input_pipeline.sources.converted import Converted
 from tpu_utils import buckets, storage
-from tpu_utils.lazy import tf
 
 _COUNTS = {"train": 1024, "validation": 256}
 _SIDE = 256
@@ -39,6 +38,8 @@ def _is_whole(folder: str, written: manifest.Manifest) -> bool:
 
 
 def _write(folder: str, classes: int) -> manifest.Manifest:
+    import tensorflow as tf
+
     random = np.random.default_rng(0)
     splits = {}
     for split, count in _COUNTS.items():
@@ -64,6 +65,8 @@ def _noise(random: np.random.Generator) -> bytes:
 
 
 def _example(image: bytes, label: int) -> bytes:
+    import tensorflow as tf
+
     example = tf.train.Example()
     example.features.feature[manifest.IMAGE_KEY].bytes_list.value.append(image)
     stored = int(label) + manifest.Manifest.label_offset

@@ -9,8 +9,8 @@ from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
 from tests.conftest import ROOT
-from tputrain.actions import settings
-from tputrain.cli import parsing
+from tputrain import cli
+from tputrain.commands.common import settings
 from training import schedules, stages
 
 pytestmark = pytest.mark.any_stack
@@ -25,7 +25,7 @@ def resolved(text="", facts=PHOTOS):
 
 def test_upstreams_command_line_gives_upstreams_values():
     line = "--mode=train --model_name=efficientnetv2-s --dataset_cfg=Imagenet --model_dir=gs://b/m"
-    flags = parsing.parse(line.split()).request
+    flags = cli.parse(line.split()).request
     config = resolve(settings.choices(flags), IMAGENET)
     expected = overrides.parse_pairs(
         "train.epochs=350,train.batch_size=4096,train.optimizer=rmsprop,train.lr_base=0.016,"
@@ -38,14 +38,14 @@ def test_upstreams_command_line_gives_upstreams_values():
     )
     assert {key: overrides.get(config, key) for key in expected} == expected
     assert flags.use_tpu and config.total_steps(IMAGENET.num_images) == 107_336
-    assert parsing.parse(["--mode", "eval"]).request.watch
-    assert parsing.parse(["--model_dir=x"]).request.dataset_cfg == "imagenet"
+    assert cli.parse(["--mode", "eval"]).request.watch
+    assert cli.parse(["--model_dir=x"]).request.dataset_cfg == "imagenet"
 
 
 def test_later_layers_win():
     words = ["train", "--dataset_cfg=cifar10ft", "--model_name=efficientnetv2-m"]
     words += ["--hparam_str=train.epochs=2,train.lr_base=0.5", "--sweeps=train.epochs=3"]
-    config = resolve(settings.choices(parsing.parse(words).request), PHOTOS)
+    config = resolve(settings.choices(cli.parse(words).request), PHOTOS)
     assert (config.eval.isize, config.data.augname) == (480, "ft")  # The model's, the recipe's.
     assert (config.train.lr_base, config.train.epochs) == (0.5, 3)
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from hparams import Config, overrides
 from hparams.errors import UserError
-from tputrain.actions import settings
-from tputrain.cli import parsing
+from tputrain import cli
+from tputrain.commands.common import settings
 
 pytestmark = pytest.mark.any_stack
 
@@ -76,7 +76,7 @@ CLEAN = "train:\n  lr_base: 0.001\n  epochs: 6\ndata:\n  flip: false\n  class_na
 )
 def test_ordinary_spellings_of_yaml(content, tmp_path):
     (tmp_path / "My.YML").write_bytes(content)
-    flags = parsing.parse(["train", f"--hparam_str={tmp_path}/My.YML"]).request
+    flags = cli.parse(["train", f"--hparam_str={tmp_path}/My.YML"]).request
     assert settings.user_overrides(flags) == {
         "train.lr_base": 0.001,
         "train.epochs": 6,

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from input_pipeline import cache
-from input_pipeline.input_fn import train_dataset
+from input_pipeline.datasets import train_dataset
 from input_pipeline.source import RecordFormat, Shard, Source, Split
 from tests import shards
 from tests.input_pipeline.test_input import config_of, labels_of
-from training.loops import KeptIterator
+from training.engines.loops import KeptIterator
 
 pytestmark = pytest.mark.any_stack
 PLAIN = "data.preprocessing=default,data.augname=None,runtime.transpose_input=false"

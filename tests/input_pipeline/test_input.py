@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from hparams import make_config
 from hparams.errors import UserError
-from input_pipeline.input_fn import eval_dataset, eval_steps, images_of, train_dataset
+from input_pipeline.datasets import eval_dataset, eval_steps, images_of, train_dataset
 from input_pipeline.source import Shard, Split
 from tests import shards
 from tests.runs import wait_for

@@ -9,8 +9,8 @@ from PIL import Image
 
 from hparams import Config, overrides
 from input_pipeline import cropping, preprocessing
+from input_pipeline.datasets import eval_dataset, train_dataset
 from input_pipeline.decoders import jpeg
-from input_pipeline.input_fn import eval_dataset, train_dataset
 from input_pipeline.normalization import normalize
 from tests import shards
 from tests.input_pipeline.test_decode import DRAWN, saved, turned

@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import Image
 
 from input_pipeline import preprocessing
-from input_pipeline.input_fn import train_dataset
+from input_pipeline.datasets import train_dataset
 from tests.conftest import ROOT
 from tests.input_pipeline.test_cache import pixels_of, written
 from tests.input_pipeline.test_decode import saved

@@ -8,8 +8,8 @@ from hparams.errors import UserError
 from input_pipeline.text import read_text
 from tests.conftest import tputrain
 from tests.tputrain.data.converting import make, picture
-from tputrain.actions import settings
-from tputrain.cli import parsing
+from tputrain import cli
+from tputrain.commands.common import settings
 
 pytestmark = pytest.mark.any_stack
 
@@ -90,5 +90,5 @@ def test_convert_shows_a_guess_and_takes_an_encoding(tmp_path, encoding, place):
 )
 def test_other_commands_take_an_encoding(tmp_path, command, flag, text):
     (tmp_path / "a.yaml").write_bytes(text.encode("shift_jis"))
-    flags = parsing.parse([command, f"--{flag}={tmp_path}/a.yaml", "--encoding=Shift-JIS"]).request
+    flags = cli.parse([command, f"--{flag}={tmp_path}/a.yaml", "--encoding=Shift-JIS"]).request
     assert list(settings.user_overrides(flags)["data.class_names"]) == ["犬", "猫"]

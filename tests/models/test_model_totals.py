@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from hparams import architectures, catalog
-from models import model_names, registry, timm_weights
+from models import model_names, registry
 from models.parts import Parts
 from models.transformer_layers import SelfAttention
+from models.weights import timm_weights
 from tests.conftest import tputrain
 from tests.models.test_models import model_config
 from tputrain.api.results import Catalog
-from tputrain.cli.models import describe
+from tputrain.commands.models import describe
 
 # With the moving statistics, at 1,000 classes, as upstream's tests, Keras and timm count them.
 TOTALS = {

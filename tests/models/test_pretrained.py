@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from hparams import Config, architectures, overrides
 from hparams.errors import UserError
-from models import build_model, efficientnet_blocks, pretrained, registry
+from models import build_model, efficientnet_blocks, registry
+from models.weights import pretrained
 from tests.conftest import tputrain
 from tests.models.test_models import model_config
 from tpu_utils import hub

@@ -14,7 +14,8 @@ from PIL import Image
 from hparams import Config, architectures, overrides
 from hparams.errors import UserError
 from input_pipeline import preprocessing
-from models import build_model, pretrained, registry
+from models import build_model, registry
+from models.weights import pretrained
 from tests.conftest import tputrain
 from tests.models import torch_reference as reference
 from tpu_utils import hub

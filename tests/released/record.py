@@ -16,7 +16,7 @@ from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, tputrain
 from tests.tputrain.jobs.jobs import flags, job  # noqa: F401
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
-from tputrain.cli import parsing
+from tputrain import cli
 from tputrain.data.shapes import draw_folder
 
 # A run that stops inside its warm-up, so that the resume follows the stored schedule.
@@ -53,12 +53,12 @@ def answer(line):
 
 def flag_words(command):
     """Each flag, with each of its choices or else with some value."""
-    offered, words = parsing.parse([command]).flags, []
+    offered, words = cli.parse([command]).flags, []
     for name in offered:
         if offered[name].boolean:
             words += [f"--{name}", f"--no{name}"]
         else:
-            rules = parsing.COMMANDS[command].fields()[name].metadata
+            rules = cli.COMMANDS[command].fields()[name].metadata
             words += [f"--{name}={value}" for value in rules.get("choices", [1])]
     return words
 
@@ -91,7 +91,7 @@ def test_record(tmp_path, monkeypatch, gcs, flags):
     objects = {name: data.decode() for name, data in gcs.objects.items() if ".whl" not in name}
     write_json(kept / "job.json", {"bucket": gcs.bucket, "objects": objects, "answers": jobs})
 
-    write_json(kept / "flags.json", {command: flag_words(command) for command in parsing.COMMANDS})
+    write_json(kept / "flags.json", {command: flag_words(command) for command in cli.COMMANDS})
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
     (kept / "program.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     shutil.copytree(kept, release, ignore=shutil.ignore_patterns("events.out.*", "graph.pbtxt"))

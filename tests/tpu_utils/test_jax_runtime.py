@@ -23,7 +23,7 @@ def run(request):
     meet = lambda: jax_runtime.multihost_utils.sync_global_devices("test")
     exec(os.environ["WORK"])
 """
-REPLACE = "import os, tputrain.actions as a; a.__path__.insert(0, os.environ['STAND_INS']); "
+REPLACE = "import os, tputrain.commands as a; a.__path__.insert(0, os.environ['STAND_INS']); "
 COMMAND = REPLACE + "import main, sys; sys.argv[1:] = ['train']; main.run()"
 API = f"""
 import sys, tputrain

@@ -4,8 +4,8 @@ import sys
 
 import tensorflow as tf
 
-import main
 from tpu_utils import runtime
+from tputrain import cli
 
 if __name__ == "__main__":  # Devices can be split only before TensorFlow first runs an op.
     count = int(sys.argv[1])
@@ -14,4 +14,4 @@ if __name__ == "__main__":  # Devices can be split only before TensorFlow first 
     tf.config.set_logical_device_configuration(cpu, parts)
     strategy = tf.distribute.MirroredStrategy([f"CPU:{index}" for index in range(count)])
     runtime.connect = lambda _: runtime.Device("strategy", replicas=count, strategy=strategy)
-    sys.exit(main.main(sys.argv[2:]))
+    sys.exit(cli.main(sys.argv[2:]))

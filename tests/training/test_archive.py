@@ -10,7 +10,7 @@ from tests import shards
 from tests.conftest import tputrain
 from tpu_utils import checkpoints
 from tputrain.data.shapes import CLASSES
-from training.archive import Archive
+from training.run.archive import Archive
 
 pytestmark = pytest.mark.any_stack
 

@@ -19,8 +19,10 @@ from input_pipeline.preprocessing import for_evaluation
 from tests import shards
 from tests.conftest import HAS_ESTIMATOR, finish, start, tputrain
 from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
-from training import average_precision, initial, loops
-from training.runs import Run
+from training import initial
+from training.engines import loops
+from training.evaluation import average_precision
+from training.run.folder import Run
 
 
 @pytest.mark.any_stack
@@ -86,7 +88,7 @@ def test_pauses_keep_the_input_and_change_no_update(shapes, tmp_path, name, monk
 
     monkeypatch.setattr(feed, "train_dataset", train_dataset)
     if name == "jax":
-        monkeypatch.setattr("training.jax_engine.train_dataset", train_dataset)
+        monkeypatch.setattr("training.engines.jax_engine.train_dataset", train_dataset)
     hparams = f"{BUSY},data.cache=false,runtime.iterations_per_loop=2,train.max_steps=13"
     assert train(shapes, tmp_path / "paused", f"{hparams},eval.every_steps=3", engine=name).json
     assert set(starts) == {0}

@@ -179,7 +179,7 @@ def test_an_error_on_one_host_ends_the_other(shapes, tmp_path):
 
 @slow
 def test_devices_that_wait_for_input_are_told_from_busy_ones(shapes, tmp_path, monkeypatch):
-    from training.jax_feed import Feed
+    from training.engines.jax_feed import Feed
 
     for is_ready in (True, False):
         monkeypatch.setattr(Feed, "is_ready", lambda _, answer=is_ready: answer)

@@ -3,7 +3,7 @@ import pytest
 
 from hparams import make_config
 from models import registry
-from models.pretrained import Pretrained
+from models.weights.pretrained import Pretrained
 from training import initial, known_classes
 from training.state import model_for
 

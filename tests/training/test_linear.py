@@ -3,8 +3,8 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
-from training import linear
-from training.probe import is_clearly_better
+from training.probe import linear
+from training.probe.fitting import is_clearly_better
 
 pytestmark = pytest.mark.any_stack
 

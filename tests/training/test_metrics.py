@@ -6,7 +6,8 @@ import tensorflow as tf
 from sklearn.metrics import average_precision_score
 
 from hparams import make_config
-from training import average_precision, losses, metrics
+from training import losses
+from training.evaluation import average_precision, metrics
 
 MULTI_LABEL = "data.multiclass=true,train.loss_type=custom"
 

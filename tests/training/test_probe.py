@@ -18,7 +18,7 @@ from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
 from input_pipeline import manifest
-from input_pipeline.input_fn import eval_dataset
+from input_pipeline.datasets import eval_dataset
 from input_pipeline.preprocessing import for_evaluation
 from input_pipeline.source import Shard, Split
 from models import registry
@@ -26,12 +26,15 @@ from tests import shards
 from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint, train
 from tests.tputrain.second_run.folders import SGD
-from tputrain.actions.train import _probe_command
 from tputrain.api.requests import Train
+from tputrain.commands.train import _probe_command
 from tputrain.data.shapes import draw_folder
-from training import advice, archive, features, linear, metrics, probe, resuming, stages
+from training import advice, stages
+from training.evaluation import metrics
 from training.plan import Plan
-from training.runs import Run, Saved
+from training.probe import features, fitting, linear
+from training.run import archive, resuming
+from training.run.folder import Run, Saved
 from training.state import restored_model
 
 any_stack = pytest.mark.any_stack
@@ -218,7 +221,7 @@ def test_tuning_is_held_against_the_probe_on_the_same_images(
             run.archive.offer(f"model.ckpt-{step}", scores, str(basis), "acc_top1")
             rows.setdefault(step, scores | {"basis": str(basis)})
     run.write_metrics({"evaluations": list(rows.values())})
-    assert (probe.scores(run) or {}).get("acc_top1") == baseline
+    assert (fitting.scores(run) or {}).get("acc_top1") == baseline
 
 
 @any_stack
@@ -341,7 +344,7 @@ def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
     source = shards.opened(tmp_path)
     config = overrides.apply(config_of("probe", "train.probe_mb=20"), {"model.num_classes": 3})
     monkeypatch.setattr(linear, "memory", lambda examples, **_: examples << 20)
-    sample = probe._sample(Plan(config, source, "probe"), width=8)
+    sample = fitting._sample(Plan(config, source, "probe"), width=8)
 
     sampled = dataclasses.replace(source, eval=dataclasses.replace(sample, keeps_features=True))
     batch, read = next(iter(eval_dataset(config, sampled, batch_size=24)))
@@ -354,13 +357,13 @@ def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
 @any_stack
 def test_past_its_memory_a_probe_takes_a_sample_of_every_class(logged):
     config = config_of("probe", "train.probe_mb=4")
-    sample = probe._sample(plan_of(config, 1000), width=512)
+    sample = fitting._sample(plan_of(config, 1000), width=512)
     assert 2**21 < linear.memory(sample.num_examples, 512, 2) <= 2**22
     assert {index % 2 for index in sample.shards[0].records} == {0, 1}
     assert "All of them need train.probe_mb=11" in logged[0]
-    assert probe._sample(plan_of(config, 100), width=512).num_examples == 100
+    assert fitting._sample(plan_of(config, 100), width=512).num_examples == 100
     with pytest.raises(UserError, match="needs at least 12 MiB. Raise train.probe_mb"):
-        probe._sample(plan_of(config), width=16384)
+        fitting._sample(plan_of(config), width=16384)
 
 
 @any_stack

@@ -11,8 +11,8 @@ from input_pipeline.sources.digests import Digests
 from tests import shards
 from tests.conftest import tputrain
 from tests.runs import train
-from training import history
-from training.history import History
+from training.run import history
+from training.run.history import History
 
 STRATEGY = {"engine": "strategy"}
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from hparams import overrides
 from hparams.resolve import Choices
-from input_pipeline.input_fn import input_fn
+from input_pipeline.datasets import input_fn
 from tests import shards
 from tpu_utils import topologies
 from tpu_utils.runtime import Device

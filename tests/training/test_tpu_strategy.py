@@ -8,11 +8,12 @@ import tensorflow as tf
 
 from hparams import overrides
 from hparams.resolve import Choices
-from input_pipeline.input_fn import distributed
+from input_pipeline.datasets import distributed
 from tests import shards
 from tpu_utils.runtime import Device
-from training import device_settings, metrics, planning
-from training.strategy_engine import StrategyEngine
+from training import device_settings, planning
+from training.engines.strategy_engine import StrategyEngine
+from training.evaluation import metrics
 
 CORES, CLASSES = 4, 3
 SETTINGS = (

@@ -10,8 +10,9 @@ from hparams import overrides
 from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint
 from tputrain.serving import versions
-from training import initial, upgrade
-from training.runs import Run
+from training import initial
+from training.run import upgrade
+from training.run.folder import Run
 
 RELEASED = ROOT / "tests/released"
 CROPS = RELEASED / "format-3-crops"

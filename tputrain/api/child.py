@@ -1,4 +1,4 @@
-"""The process that does the API's work, as its caller sees it. `tputrain.worker` is its inside.
+"""The process that does the API's work, as its caller sees it. It runs `tputrain.worker`.
 
 A TPU belongs to one process at a time, TensorFlow fixes its devices on import, and callers have
 `models` or `training` packages of their own. So none of the core is loaded here.
@@ -21,8 +21,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from tputrain.api import native_log
+from tputrain.api.base import Request
 from tputrain.api.errors import Failure, Interrupted, UserError
-from tputrain.api.requests import Request
 
 _START = "import sys; sys.path[:] = sys.argv[5:]; import tputrain.worker; tputrain.worker.serve()"
 _SECONDS_TO_END = 30
@@ -92,7 +92,7 @@ class Child:
             self.close()
             raise
         if was_interrupted and not isinstance(reply, Interrupted):
-            raise Interrupted("Interrupted. Call it again to go on.")
+            raise Interrupted("Interrupted. Call it again to go on.", "interrupted")
         if isinstance(reply, BaseException):
             raise reply
         return reply
@@ -134,13 +134,15 @@ class Child:
         last_words = native_log.last_words(self._native_log.read())
         self.close()
         if code == -signal.SIGKILL:
-            end = "was killed, likely for want of memory."
+            end = "was killed, likely for lack of memory."
         elif code < 0:
             end = f"was ended by a signal ({signal.strsignal(-code)})."
         else:
             end = f"ended with code {code}."
-        kind = Interrupted if code == 75 else Failure
-        return kind(f"tputrain's process {end}{last_words or ' See its log above.'}")
+        message = f"tputrain's process {end}{last_words or ' See its log above.'}"
+        if code == 75:
+            return Interrupted(message, "interrupted")
+        return Failure(message, "process_crashed")
 
 
 def _packed(request: Request) -> bytes:
@@ -150,7 +152,8 @@ def _packed(request: Request) -> bytes:
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise UserError(
             f"An argument cannot be sent to tputrain's process ({error}). Give plain values: "
-            "text, paths, numbers, bytes, Pillow images or NumPy arrays."
+            "text, paths, numbers, bytes, Pillow images or NumPy arrays.",
+            "unsupported_argument",
         ) from error
 
 

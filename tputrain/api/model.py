@@ -4,9 +4,9 @@ import os
 import threading
 from typing import Any
 
+from tputrain.api.base import StrPath
 from tputrain.api.child import Child
 from tputrain.api.errors import Failure
-from tputrain.api.fields import StrPath
 from tputrain.api.requests import Load, Predict
 from tputrain.api.results import Predictions
 
@@ -61,7 +61,7 @@ class Model:
 
     def _own_child(self) -> Child:
         if self._is_closed:
-            raise Failure("The model has been closed. Load it again.")
+            raise Failure("The model has been closed. Load it again.", "model_closed")
         if self._child and self._child.can_answer:
             return self._child
         child, _, description = _load(self.export_path, self._verbose)
@@ -69,7 +69,8 @@ class Model:
             child.close()
             raise Failure(
                 f"{self.export_path} has been replaced by another model since it was loaded. "
-                "Load it again."
+                "Load it again.",
+                "export_replaced",
             )
         self._child = child
         return child

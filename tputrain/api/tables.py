@@ -18,7 +18,9 @@ def as_html(value: Any) -> str:
         return ", ".join(map(as_html, value[:_MOST_ROWS])) + _rest(value)
     if isinstance(value, str) and "\n" in value:
         return f"<pre>{_text(value)}</pre>"
-    return "–" if value is None else f"{value:.4g}" if isinstance(value, float) else _text(value)
+    if value is None:
+        return "–"
+    return f"{value:.4g}" if isinstance(value, float) else _text(value)
 
 
 def framed(page: str) -> str:

@@ -16,9 +16,10 @@ from tpu_utils.topologies import Topology
 from tputrain.checks import chips
 from tputrain.checks.arithmetic import Work
 from tputrain.checks.lowering import EVALUATION, PROBE, TRAINING
-from training import probe, stages
+from training import stages
 from training.monitor import checkpoint_interval
 from training.plan import Plan
+from training.probe import fitting
 
 _OVER_ROOFLINE = np.array([2, 6])  # Published runs took 3 to 5 times the roofline's time.
 _OVER_HOST_COST = np.array([0.7, 2])  # Another processor, and threads that share its cores.
@@ -114,7 +115,7 @@ def workload(
     pauses = sum(each > start or each == last for each in due)  # The last is always scored anew.
     parts, step, later = [], start, 0
     if config.train.probe and start < PROBE_STEP:
-        parts.append(Part(works[PROBE], (1 + probe.tries_both_views(config)) * plan.num_images))
+        parts.append(Part(works[PROBE], (1 + fitting.tries_both_views(config)) * plan.num_images))
         step = PROBE_STEP
     for stage in stages.stages(config, plan.num_images):
         if (end := min(stage.end, last)) > step:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from hparams import overrides
-from input_pipeline.input_fn import train_dataset
+from input_pipeline.datasets import train_dataset
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from tputrain.checks.checks import Check
@@ -19,7 +19,7 @@ from training import initial
 from training.device_settings import on_device
 from training.plan import Plan
 from training.replicas import Replica
-from training.runs import Run
+from training.run.folder import Run
 from training.state import READINGS, check_one_model
 from training.step import train_step
 

@@ -7,13 +7,13 @@ import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 from hparams import Config, overrides
-from input_pipeline.input_fn import eval_dataset, eval_steps, train_dataset
+from input_pipeline.datasets import eval_dataset, eval_steps, train_dataset
 from input_pipeline.source import Source
 from tpu_utils.runtime import Device
 from tputrain.checks import arithmetic
 from tputrain.checks.compiler.client import MOST_REPLICAS, Compiled, Loop, compile_hlo
-from training import tracing
 from training.device_settings import on_device
+from training.engines import tracing
 from training.plan import Plan
 from training.state import TrainState, model_for
 
@@ -37,7 +37,7 @@ class Step(NamedTuple):
         """The JAX engine's program, lowered for TPUs that are not there. This needs JAX."""
         import jax
 
-        from training import jax_programs
+        from training.engines import jax_programs
 
         assert self.loop
         jax.config.update("jax_platforms", "cpu")  # Or JAX may claim this machine's TPU or GPU.

@@ -21,7 +21,7 @@ from tputrain.checks.lowering import Steps
 from tputrain.checks.setting import Setting
 from tputrain.data.inspection import inspect
 from training import planning
-from training.runs import Run
+from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 _MEND_MODEL = "Mend the model."

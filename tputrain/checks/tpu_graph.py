@@ -10,10 +10,10 @@ from typing import Any
 import tensorflow as tf
 
 from hparams import Config
-from input_pipeline.input_fn import input_fn
+from input_pipeline.datasets import input_fn
 from input_pipeline.source import Source
 from tpu_utils.runtime import Device
-from training.estimator_engine import estimator, eval_params
+from training.engines.estimator_engine import estimator, eval_params
 
 
 def build(

@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from hparams import Config
 from hparams.resolve import Choices
 from input_pipeline import mixing
-from input_pipeline.input_fn import images_of, train_dataset
+from input_pipeline.datasets import images_of, train_dataset
 from input_pipeline.source import Source
 from models.context import Context
 from tpu_utils import progress, storage

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from hparams import Config
 from input_pipeline import cache
-from input_pipeline.input_fn import train_dataset
+from input_pipeline.datasets import train_dataset
 from input_pipeline.source import Shard, Source, count
 
 # The sample whose first epoch is timed: its images for each second of the measurement, the most

@@ -31,7 +31,7 @@ from hparams.errors import UserError
 from tpu_utils import buckets, storage
 from tputrain.jobs import spec
 from tputrain.jobs.spec import JobSpec
-from training import archive
+from training.run import archive
 
 
 class LedgerState(NamedTuple):

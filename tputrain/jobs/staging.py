@@ -12,7 +12,8 @@ from typing import NamedTuple
 from hparams import architectures, overrides
 from hparams.errors import UserError
 from tpu_utils import buckets, hub, model_code, neighbours, progress, storage
-from training import history, runs
+from training.run import history
+from training.run.folder import MODEL_CODE, Run, run_at
 
 _CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 # Weights are read along with those of these that lie beside them.
@@ -38,7 +39,7 @@ def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upl
         if storage.is_remote(path) and not (flag == "init_from" and hub.is_hub(path)):
             raise UserError(f"A TPU cannot read --{flag}={value}. Copy it to gs://BUCKET/FOLDER.")
         source = storage.absolute(path)
-        ours = runs.run_at(source) if flag == "init_from" else None
+        ours = run_at(source) if flag == "init_from" else None
         if ours:
             _check_run(*ours, has_model_name="model_name" in values)
         elif not (
@@ -63,14 +64,14 @@ def _path_in(flag: str, value: str) -> tuple[str | None, str]:
     """The path in a flag's value, if it has one, and what follows it."""
     if flag == "model_name" and (file := architectures.model_file(value)):
         return file[0], value.removeprefix(file[0])
-    if flag in ("hparam_str", "sweeps") and overrides.is_yaml_file(value):
+    if flag == "hparam_str" and overrides.is_yaml_file(value):
         return value, ""
     if flag in ("init_from", "class_names") or (flag == "data_dir" and value != "null"):
         return value, ""
     return None, ""
 
 
-def _check_run(run: runs.Run, which: str | None, has_model_name: bool) -> None:
+def _check_run(run: Run, which: str | None, has_model_name: bool) -> None:
     run.unread_checkpoint(which)
     config = run.read().config
     name = config.model.model_name
@@ -81,7 +82,7 @@ def _check_run(run: runs.Run, which: str | None, has_model_name: bool) -> None:
         )
 
 
-def _run_folders(run: runs.Run, which: str | None, url: str) -> Iterator[tuple[str, list[Path]]]:
+def _run_folders(run: Run, which: str | None, url: str) -> Iterator[tuple[str, list[Path]]]:
     """A run with one checkpoint, which is thus its model, its best and its last."""
     # The address of an archive or of a checkpoint lies inside that of its run.
     root = url if which is None else url.rpartition("/")[0]
@@ -92,7 +93,7 @@ def _run_folders(run: runs.Run, which: str | None, url: str) -> Iterator[tuple[s
     yield storage.join(root, "archive"), []  # An earlier submission's best would be the model.
     config = run.read().config
     if run.has_model_code(config):
-        code = [Path(runs.MODEL_CODE, name) for name in model_code.files(config.model.model_name)]
+        code = [Path(MODEL_CODE, name) for name in model_code.files(config.model.model_name)]
         for folder in sorted({path.parent for path in code}):
             paths = [Path(run.folder, path) for path in code if path.parent == folder]
             yield storage.join(root, *folder.parts), paths
@@ -104,7 +105,7 @@ def _prefix_of(path: Path) -> str:
 
 def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:
     is_weights = upload.url.split("/")[-2] == "init_from"
-    ours = runs.run_at(upload.source) if is_weights else None
+    ours = run_at(upload.source) if is_weights else None
     if ours:
         yield from _run_folders(*ours, upload.url)
         return

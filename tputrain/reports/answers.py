@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hparams import Config
-from input_pipeline.input_fn import Batch
+from input_pipeline.datasets import Batch
 from input_pipeline.source import Source
 from tpu_utils import checkpoints, progress
-from training import examples, losses, metrics
-from training.leakage import Leakage
-from training.runs import Run
+from training import losses
+from training.evaluation import examples, metrics
+from training.evaluation.leakage import Leakage
+from training.run.folder import Run
 
 _MOST_MISTAKES = 24
 

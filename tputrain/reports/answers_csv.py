@@ -8,7 +8,7 @@ from typing import Any
 
 from tputrain.data import outputs, spreadsheet
 from tputrain.reports.answers import Answer, Classifier
-from training.evaluator import Evaluator
+from training.evaluation.evaluator import Evaluator
 
 
 def write(path: str, evaluator: Evaluator, prefix: str) -> None:

@@ -12,7 +12,7 @@ from hparams import overrides
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from tputrain.reports import figures, standings, templates
-from training.runs import Run, Saved
+from training.run.folder import Run, Saved
 
 _log = logging.getLogger(__name__)
 _CURVES = (
@@ -44,7 +44,7 @@ def render(
     saved = [run.read() for run in runs]
     results = [standing(name, run) for name, run in named.items()]
     if (user or which is not None) and all(each.error for each in results):
-        raise UserError(results[0].error)
+        raise UserError(str(results[0].error))
     warnings = list(standings.objections(results))
     for warning in warnings:
         _log.warning("%s", warning)

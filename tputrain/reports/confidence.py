@@ -10,7 +10,7 @@ import numpy as np
 
 from tputrain.reports import figures
 from tputrain.reports.answers import Answer
-from training import metrics
+from training.evaluation import metrics
 
 _THRESHOLDS = (0.0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _CURVE_POINTS = 200

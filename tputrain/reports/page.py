@@ -14,9 +14,11 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from tpu_utils import checkpoints
 from tputrain.reports import answers, confidence, figures, grad_cam, templates
-from training import device_settings, diagnosis, inference
-from training.metrics import Scores
-from training.runs import Run
+from training import device_settings
+from training.evaluation import diagnosis
+from training.evaluation.metrics import Scores
+from training.run import inference
+from training.run.folder import Run
 from training.state import restored_model
 
 _log = logging.getLogger(__name__)

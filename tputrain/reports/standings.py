@@ -11,9 +11,10 @@ from hparams.overrides import Overrides
 from input_pipeline.sources import digests
 from tpu_utils import checkpoints
 from tputrain.reports import answers, intervals
-from training import archive, diagnosis, inference, metrics
-from training.metrics import Scores
-from training.runs import Run
+from training.evaluation import diagnosis, metrics
+from training.evaluation.metrics import Scores
+from training.run import archive, inference
+from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 

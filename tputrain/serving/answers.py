@@ -15,7 +15,8 @@ from hparams import Config
 from input_pipeline.receiver import IMAGES
 from models import naming, registry
 from models.parts import CLASSIFIER
-from training import losses, metrics
+from training import losses
+from training.evaluation import metrics
 from training.outputs import EMBED
 
 Outputs = dict[str, np.ndarray]

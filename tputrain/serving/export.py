@@ -17,25 +17,20 @@ import tensorflow as tf
 from hparams import Config, architectures, overrides, validate
 from hparams.errors import UserError, abbreviate
 from hparams.overrides import Overrides
-from models import pretrained
 from models.parts import CLASSIFIER
+from models.weights import pretrained
 from tpu_utils import checkpoints, hub, storage
 from tpu_utils.runtime import Device
-from tputrain.serving import (
-    answers,
-    quantizing,
-    runtimes,
-    saved_model,
-    single_file,
-    versions,
-    views,
-)
+from tputrain.serving import answers, quantizing, runtimes, versions, views
 from tputrain.serving.answers import ServingModel
+from tputrain.serving.formats import saved_model, single_file
 from tputrain.serving.refining import Network, Refinements
 from tputrain.serving.samples import Samples
 from tputrain.serving.self_check import SelfCheck
-from training import device_settings, inference, initial, leakage, lone_images
-from training.runs import Run
+from training import device_settings, initial, lone_images
+from training.evaluation import leakage
+from training.run import inference
+from training.run.folder import Run
 from training.state import model_for, restored_model, scored_variables
 
 _log = logging.getLogger(__name__)

@@ -16,7 +16,8 @@ import tensorflow as tf
 
 from hparams import Config
 from tputrain.serving.answers import Centroids, damped
-from training import losses, metrics
+from training import losses
+from training.evaluation import metrics
 
 _log = logging.getLogger(__name__)
 _FOLDS = 5

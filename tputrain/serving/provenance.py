@@ -14,8 +14,9 @@ from input_pipeline.sources import digests
 from tputrain.serving import scoring, self_check, views
 from tputrain.serving.answers import Outputs
 from tputrain.serving.runtimes import Runtime
-from training import examples, leakage, losses
-from training.runs import Run
+from training import losses
+from training.evaluation import examples, leakage
+from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 # Of a logit, over the largest. Rounding to 8 bits moves them as far as other weights may.

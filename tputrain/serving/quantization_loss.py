@@ -14,7 +14,7 @@ from hparams import Config
 from hparams.config import MAX_KEPT_SCORES
 from hparams.errors import GateFailed
 from tputrain.serving.answers import Outputs
-from training import average_precision
+from training.evaluation import average_precision
 from training.outputs import EMBED
 
 _log = logging.getLogger(__name__)

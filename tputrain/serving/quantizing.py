@@ -16,7 +16,7 @@ from tputrain.serving import answers, scoring, versions
 from tputrain.serving.quantization_loss import PairedAnswers
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.samples import Samples
-from training.examples import BATCH_SIZE
+from training.evaluation.examples import BATCH_SIZE
 
 _log = logging.getLogger(__name__)
 _TIMED_CALLS = 9

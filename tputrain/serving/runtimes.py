@@ -15,8 +15,9 @@ from hparams.errors import UserError
 from input_pipeline import receiver
 from tpu_utils import storage
 from tputrain.data.images import Unreadable
-from tputrain.serving import saved_model, single_file, versions
+from tputrain.serving import versions
 from tputrain.serving.answers import Outputs
+from tputrain.serving.formats import saved_model, single_file
 from tputrain.serving.views import View
 from training import lone_images
 from training.outputs import CLASSIFY, EMBED

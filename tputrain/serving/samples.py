@@ -13,12 +13,13 @@ import numpy as np
 
 from hparams import Config, overrides
 from hparams.errors import UserError
-from input_pipeline.input_fn import Batch
+from input_pipeline.datasets import Batch
 from input_pipeline.source import Shard, Source, Split, count
 from tpu_utils import progress
-from training import examples, inference
-from training.leakage import Leakage
-from training.runs import Run
+from training.evaluation import examples
+from training.evaluation.leakage import Leakage
+from training.run import inference
+from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 _CALIBRATION_IMAGES, _CALIBRATION_SHARDS = 128, 16

@@ -9,11 +9,12 @@ import scipy.special
 
 from hparams import Config, overrides
 from hparams.errors import UserError
-from input_pipeline.input_fn import Batch
+from input_pipeline.datasets import Batch
 from tputrain.serving.answers import Outputs
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.samples import Samples
-from training import losses, metrics
+from training import losses
+from training.evaluation import metrics
 
 
 class Tally:

@@ -11,7 +11,7 @@ def export_that(statements):
     return (
         "import ctypes, os, resource, signal\n"
         "from hparams import errors\n"
-        "from tputrain.actions import export\n"
+        "from tputrain.commands import export\n"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
         f"def run(request):\n{body}\n"
         "export.run = run\n"

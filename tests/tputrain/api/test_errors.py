@@ -17,7 +17,7 @@ def test_an_error_keeps_its_kind_and_its_message(name, code, monkeypatch, capsys
     def run(request):
         raise getattr(errors, name)("The cause.")
 
-    monkeypatch.setattr("tputrain.actions.export.run", run)
+    monkeypatch.setattr("tputrain.commands.export.run", run)
     outcome = command("export")
     assert (outcome.code, outcome.out) == (code, "")
     assert outcome.err.removeprefix("Error: ") == "The cause.\n"

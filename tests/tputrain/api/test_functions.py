@@ -17,8 +17,8 @@ from tests.conftest import ROOT
 from tests.conftest import tputrain as command
 from tests.runs import checkpoint, wait_for
 from tpu_utils import checkpoints
+from tputrain import cli
 from tputrain.api import requests, results
-from tputrain.cli import parsing
 
 pytestmark = pytest.mark.any_stack
 
@@ -57,7 +57,7 @@ def test_each_commands_flags_are_a_functions_documented_keywords(name):
     function = getattr(tputrain, name.replace("eval", "evaluate"))
     parameters = inspect.signature(function).parameters.values()
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    assert keywords == set(parsing.parse([name]).flags) - {"json"}
+    assert keywords == set(cli.parse([name]).flags) - {"json"}
     assert all(f"    {keyword}: " in function.__doc__ for keyword in keywords)
 
 

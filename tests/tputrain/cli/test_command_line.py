@@ -10,9 +10,8 @@ from unittest import mock
 
 import pytest
 
-import main
 from tests.conftest import ROOT, tputrain
-from tputrain.cli import parsing
+from tputrain import cli
 
 pytestmark = pytest.mark.any_stack
 
@@ -34,14 +33,14 @@ ODD = os.fsdecode(b"caf\xe9")
     ],
 )
 def test_a_repeated_flag_names_the_value_that_is_dropped(line, warnings, monkeypatch):
-    monkeypatch.setattr("tputrain.actions.run", mock.Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr("tputrain.commands.run", mock.Mock(side_effect=KeyboardInterrupt))
     *lines, _ = tputrain(*line.split()).err.splitlines()
     for printed, expected in zip(lines, warnings, strict=True):
         assert printed.startswith(f"Warning: Ignoring {expected}")
 
 
 def test_traineval_trains_and_evaluates_under_a_strategy(shapes, tmp_path):
-    flags = parsing.parse(["--mode=traineval"]).flags
+    flags = cli.parse(["--mode=traineval"]).flags
     assert flags.use_tpu and flags.dataset_cfg == "imagenet"
     given = {"data_dir": shapes / "data", "model_dir": tmp_path, "model_name": "toy"}
     given |= {"dataset_cfg": "auto", "use_tpu": False, "hparam_str": "train.max_steps=2"}
@@ -61,7 +60,7 @@ def test_version(capsys, monkeypatch):
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
     version = setup["metadata"]["version"]
-    assert main.main(["--version"]) == 0
+    assert cli.main(["--version"]) == 0
     assert capsys.readouterr().out == f"tputrain {version}\n"
     not_installed = mock.Mock(side_effect=importlib.metadata.PackageNotFoundError)
     monkeypatch.setattr(importlib.metadata, "version", not_installed)
@@ -70,7 +69,7 @@ def test_version(capsys, monkeypatch):
 
 CHATTY = """
 import logging, pathlib, sys, main
-from tputrain.actions import predict
+from tputrain.commands import predict
 from tputrain.api.results import Prediction, Predictions
 def run(request):
     logging.getLogger("training").info("A log line.")
@@ -106,9 +105,9 @@ def test_a_closed_pipe_neither_stops_the_work_nor_changes_the_exit_code(
     assert (tmp_path / "FILE").exists() == ("FILE" in words)
 
 
-@pytest.mark.parametrize("command", [name for name in parsing.COMMANDS if name != "models"])
+@pytest.mark.parametrize("command", [name for name in cli.COMMANDS if name != "models"])
 def test_a_flag_that_is_not_utf8_is_refused_before_any_work(command):
-    flags = parsing.parse([command]).flags
+    flags = cli.parse([command]).flags
     staged = {"data_dir", "init_from", "model_name"} if command == "job" else set()
     names = {name for name in flags if flags[name].flag_type() == "string"}
     names -= {"input", "exclude", *staged}

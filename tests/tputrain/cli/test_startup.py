@@ -14,11 +14,11 @@ pytestmark = pytest.mark.any_stack
 
 SCRIPT = """
 import contextlib, io, json, sys
-import main
+from tputrain import cli
 
 for line in json.load(sys.stdin):
     with contextlib.redirect_stderr(io.StringIO()) as err:
-        code = main.main(line.split())
+        code = cli.main(line.split())
     print(json.dumps([code, err.getvalue(), "tensorflow" in sys.modules]))
 """
 MISTAKES = {

@@ -15,7 +15,7 @@ from tests import shards
 from tests.conftest import tputrain
 from tests.tputrain.data.test_audit_checks import scene
 from tputrain.api.results import Audited
-from tputrain.cli.audit import describe
+from tputrain.commands.audit import describe
 
 CLASSES = ["=1+1", '<img src=x onerror="alert(1)">']
 COPIES = {
@@ -153,7 +153,7 @@ def test_a_backbone_finds_the_images_in_the_wrong_folder(
     assert {row["file"]: row["label"] for row in rows if row["label"] != row["was"]} == (
         dict.fromkeys(moved, one)
     )
-    monkeypatch.setattr("training.linear.memory", lambda *_: 3 << 20)
+    monkeypatch.setattr("training.probe.linear.memory", lambda *_: 3 << 20)
     assert "train.probe_mb=3" in tputrain("audit", hparam_str="train.probe_mb=2", **flags).error
 
 

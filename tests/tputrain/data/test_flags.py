@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 
-import main
 from tests.conftest import tputrain
 from tests.tputrain.data.converting import class_folders, make, records
 from tests.tputrain.data.following import follow, offered
+from tputrain import cli
 
 pytestmark = pytest.mark.any_stack
 
@@ -120,7 +120,7 @@ def test_a_dry_run_shows_what_is_taken_and_writes_nothing(capsys):
     make("in", *(f"{i}.jpg" for i in range(11)))
     rows = [f"{i}.jpg,{'xy'[i % 2]},p{i // 2},-" for i in range(10)]
     Path("t.csv").write_text("\n".join(["file,label,group,note", *rows]))
-    assert main.main(["convert", "--input=in", "--labels=t.csv", "--data_dir=d", "--dry_run"]) == 0
+    assert cli.main(["convert", "--input=in", "--labels=t.csv", "--data_dir=d", "--dry_run"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "Would convert 10 images of 2 classes" and not Path("d").exists()
     assert {
@@ -144,7 +144,7 @@ def test_only_a_drawn_split_points_to_audit(capsys):
     class_folders("drawn", a=5, b=5)
     make("own", "train/a/1.jpg", "train/b/1.jpg", "test/a/2.jpg")
     for name, count in (("drawn", 1), ("own", 0)):
-        assert main.main(["convert", f"--input={name}", f"--data_dir={name}-data"]) == 0
+        assert cli.main(["convert", f"--input={name}", f"--data_dir={name}-data"]) == 0
         assert capsys.readouterr().out.count(f"`tputrain audit --data_dir={Path.cwd()}") == count
 
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import main
 from hparams.resolve import Choices
 from input_pipeline.sources import findings
 from tests import shards
 from tests.conftest import tputrain
 from tests.input_pipeline.test_decode import bmp
 from tpu_utils.runtime import Device
+from tputrain import cli
 from tputrain.data import preview
 from tputrain.data.inspection import inspect
 from training import planning
@@ -38,7 +38,7 @@ def test_counts_and_sizes_by_split_and_class(tmp_path, capsys):
     train = report["details"]["train"]
     assert train["class_counts"] == [1, 1, 3]
     assert (train["widths"], train["heights"]) == ([12] * 3, [8] * 3)
-    assert main.main(["inspect", f"--data_dir={tmp_path}"]) == 0
+    assert cli.main(["inspect", f"--data_dir={tmp_path}"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["train", "5", "2", "12", "8"] in lines and ["c", "3", "1", "1"] in lines
     assert "does not exist" in tputrain("inspect", data_dir=tmp_path / "gone").error

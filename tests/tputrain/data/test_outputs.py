@@ -101,7 +101,7 @@ def test_so_is_a_folder_with_such_a_file(line, theirs):
 
 @pytest.mark.parametrize("theirs", ["images/circle/0000.png", "export/1/saved_model.pb"])
 def test_the_demo_stays_out_of_the_users_folders(theirs, monkeypatch):
-    monkeypatch.setattr("tputrain.actions.convert.run", lambda _: pytest.fail("It has begun."))
+    monkeypatch.setattr("tputrain.commands.convert.run", lambda _: pytest.fail("It has begun."))
     write(f"out/{theirs}", picture(theirs, (32, 32), "PNG"))
     assert_refused("demo --work_dir=out", "did not make")
 

@@ -19,11 +19,11 @@ from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import finish, start, tputrain
 from tests.runs import snapshot
 from tpu_utils.runtime import Device
-from tputrain.actions import photos
+from tputrain.commands.common import image_folders
 from tputrain.data import shapes as drawing
 from tputrain.data.convert import photo_folder, survey
 from tputrain.data.convert import shards as writing
-from training.runs import Run, Saved
+from training.run.folder import Run, Saved
 
 TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, "engine": "strategy"}
 
@@ -40,7 +40,7 @@ def contents(folder):
 
 def converted(folder, run, **user):
     choices = Choices(user={"data.data_dir": str(folder), **user})
-    with photos.for_training(choices, Device("estimator"), Run(run)) as choices:
+    with image_folders.for_training(choices, Device("estimator"), Run(run)) as choices:
         return choices.user["data.data_dir"]
 
 
@@ -56,7 +56,7 @@ def run_with(tmp_path, **data):
 
 
 def scored(folder, run, **user):
-    with photos.for_scoring({"data.data_dir": str(folder), **user}, run) as user:
+    with image_folders.for_scoring({"data.data_dir": str(folder), **user}, run) as user:
         return manifest.read(user["data.data_dir"])
 
 

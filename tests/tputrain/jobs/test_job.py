@@ -34,7 +34,7 @@ from tests.tputrain.jobs.tpu_api import (
     cloud,  # noqa: F401
     wait_until,  # noqa: F401
 )
-from tputrain.cli import parsing
+from tputrain import cli
 from tputrain.jobs import ledger, payload, supervisor
 
 pytestmark = pytest.mark.any_stack
@@ -61,7 +61,7 @@ def test_a_preempted_tpu_is_replaced_and_the_last_one_deleted(cloud, gcs, flags,
     assert cloud.is_empty and len(cloud.created) == len(cloud.deleted) == 2
     assert "Run 1 is training." in outcome.err
     first, second = cloud.calls("tputrain")
-    received = parsing.parse(second).flags
+    received = cli.parse(second).request
     assert first == second
     assert {name: received[name].value for name in given} == given
     assert (received.tpu, received.engine) == ("local", "estimator")
@@ -263,7 +263,7 @@ def test_a_trainer_that_fails_because_its_pod_is_preempted_is_restarted(cloud, f
     wait_until(lambda: cloud.is_empty)
     result = job("status", watch=True).json
     assert (result["state"], result["restarts"]) == ("finished", 1)
-    received = parsing.parse(cloud.calls("tputrain")[1]).flags
+    received = cli.parse(cloud.calls("tputrain")[1]).request
     assert received.tpu.startswith("grpc://127.0.0.1:") and received.engine == "strategy"
 
 
@@ -332,8 +332,8 @@ def test_status_and_logs_load_no_tensorflow(cloud, flags):
     cloud.has_capacity = False
     leave(flags)
     script = (
-        "import sys, main\n"
-        "assert not any(main.main(['job', verb, '--name=cats']) for verb in ('status', 'logs'))\n"
+        "import sys\nfrom tputrain import cli\n"
+        "assert not any(cli.main(['job', verb, '--name=cats']) for verb in ('status', 'logs'))\n"
         "assert 'tensorflow' not in sys.modules\n"
     )
     assert b"Job cats: queued" in subprocess.check_output([sys.executable, "-c", script], cwd=ROOT)

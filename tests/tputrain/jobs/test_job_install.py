@@ -112,7 +112,7 @@ def test_the_install_imports_and_trains(index, tmp_path, name):
     options = {"cwd": tmp_path, "env": os.environ | {"TPU_SKIP_MDS_QUERY": "1"}}
     script = "import tensorflow, tensorflow_datasets as tfds; tfds.builder_from_directory"
     script += "; import tensorflow_metadata.proto.v0.schema_pb2"  # TFDS hides this one's failure.
-    script += "; import main, tputrain.actions.train, training.trainer, tputrain.serving.export"
+    script += "; import main, tputrain.commands.train, training.trainer, tputrain.serving.export"
     subprocess.run([*SANDBOX, "venv/bin/python", "-c", script], check=True, **options)
     if engine := TRAINED.get(name):
         data = ROOT / "tests/released/format-1/data"

@@ -16,7 +16,7 @@ from tests.tputrain.jobs.jobs import (
     wait_for_run,
 )
 from tests.tputrain.jobs.tpu_api import cloud, wait_until  # noqa: F401
-from tputrain.cli import parsing
+from tputrain import cli
 from tputrain.jobs import payload
 
 pytestmark = pytest.mark.any_stack
@@ -137,6 +137,6 @@ def test_tensorflow_is_given_the_hosts_of_the_metadata_once_they_listen(
         assert not cloud.calls("tputrain")
         server.listen()
         wait_until(lambda: cloud.is_empty)
-    resolver = TPUClusterResolver(parsing.parse(cloud.calls("tputrain")[0]).flags.tpu)
+    resolver = TPUClusterResolver(cli.parse(cloud.calls("tputrain")[0]).request.tpu)
     assert resolver.cluster_spec().as_dict() == {"worker": [f"{host}:{port}" for host in hosts]}
     assert not resolver._cloud_tpu_client.api_available()

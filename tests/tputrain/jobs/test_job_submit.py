@@ -22,9 +22,9 @@ from tests.tputrain.jobs.jobs import (
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
 from tpu_utils import hub
 from tpu_utils.installation import PACKAGES
-from tputrain.cli import parsing
+from tputrain import cli
 from tputrain.jobs import payload, staging
-from training import history
+from training.run import history
 
 pytestmark = pytest.mark.any_stack
 POD_IMAGE = "tpu-vm-tf-2.16.1-pod-pjrt"
@@ -50,21 +50,20 @@ POD_IMAGE = "tpu-vm-tf-2.16.1-pod-pjrt"
 def test_the_type_chooses_runtime_and_engine(flags, given, runtime, engine, tpu):
     commands = job("submit", **flags | given, dry_run=True).json["commands"]
     assert f"--runtime-version={runtime}" in commands["start"]
-    received = parsing.parse(commands["train"][1:]).flags
+    received = cli.parse(commands["train"][1:]).request
     assert (received.engine, (received.tpu or "").partition(":")[0]) == (engine, tpu)
 
 
 def test_a_dry_run_prints_commands_for_a_shell_and_does_nothing(cloud, gcs, flags, capsys):
-    import main
 
     given = {"eval_name": "a 'b' $c", "init_from": "hf://timm/resnet18.a1_in1k"}
     words = command_line("job", "submit", "--dry_run", "--noarchive_ckpt", **flags, **given)
-    assert main.main(words) == 0
+    assert cli.main(words) == 0
     lines = capsys.readouterr().out.splitlines()
     start, train, delete = (shlex.split(line) for line in lines if not line.startswith("#"))
     assert start[:5] == ["gcloud", "compute", "tpus", "queued-resources", "create"]
     assert delete[3:6] == ["queued-resources", "delete", start[5]]
-    received = parsing.parse(train[1:]).flags
+    received = cli.parse(train[1:]).request
     assert (received.eval_name, received.archive_ckpt) == (given["eval_name"], False)
     assert received.init_from.startswith(gcs.url())
     assert not gcs.objects and not cloud.created
@@ -149,7 +148,7 @@ def test_local_files_and_hub_weights_reach_the_trainer(cloud, gcs, flags, tmp_pa
     leave(flags, **given, class_names="classes.txt", init_from="hf://timm/resnet18.a1_in1k")
     wait_for_run(cloud)
 
-    received = parsing.parse(cloud.calls("tputrain")[0]).flags
+    received = cli.parse(cloud.calls("tputrain")[0]).request
     assert staged(gcs, f"{received.data_dir}/train-0") == b"# my data/train-0"
     assert staged(gcs, f"{received.data_dir}/deep/val-0") == b"# my data/deep/val-0"
     assert received.model_name.endswith(".py:build")

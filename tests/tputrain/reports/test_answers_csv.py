@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from input_pipeline.input_fn import eval_dataset
+from input_pipeline.datasets import eval_dataset
 from tests import shards
 from tests.conftest import tputrain
 from tests.runs import checkpoint
@@ -16,8 +16,9 @@ from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from tputrain.data.shapes import CLASSES
 from tputrain.reports import answers_csv
-from training import evaluator, history, inference
-from training.runs import Run
+from training.evaluation import evaluator
+from training.run import history, inference
+from training.run.folder import Run
 
 
 @pytest.fixture

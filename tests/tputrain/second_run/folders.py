@@ -10,8 +10,8 @@ from PIL import Image
 
 from input_pipeline.preprocessing import for_evaluation
 from tests.conftest import tputrain
-from training import metrics
-from training.runs import Run
+from training.evaluation import metrics
+from training.run.folder import Run
 from training.state import restored_model
 
 COLOURS = ("blue", "green", "red")

@@ -13,10 +13,12 @@ from tests.runs import checkpoint
 from tests.tputrain.second_run import folders
 from tests.tputrain.second_run.folders import ENGINE, SGD
 from tputrain.api.results import TrainedRun
-from tputrain.cli.train import describe
-from training import archive, initial, metrics
+from tputrain.commands.train import describe
+from training import initial
+from training.evaluation import metrics
 from training.monitor import Monitor
-from training.runs import Run
+from training.run import archive
+from training.run.folder import Run
 
 pytestmark = pytest.mark.any_stack
 RUIN = {"epochs": 1, "lr": 1}

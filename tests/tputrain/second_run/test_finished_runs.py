@@ -11,8 +11,9 @@ from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint
 from tests.tputrain.second_run import folders
 from tests.tputrain.second_run.folders import ENGINE, contents
-from training import advice, features
-from training.runs import Run
+from training import advice
+from training.probe import features
+from training.run.folder import Run
 
 pytestmark = pytest.mark.any_stack
 

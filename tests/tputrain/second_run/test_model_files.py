@@ -25,7 +25,7 @@ from tests.tputrain.second_run.folders import (
 from tpu_utils import model_code
 from tputrain.jobs import staging
 from training import initial
-from training.runs import Run
+from training.run.folder import Run
 
 NET = """
 import keras

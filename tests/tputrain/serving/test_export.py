@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from tests.conftest import tputrain
 from tests.runs import train
-from tputrain.serving import keras_file
+from tputrain.serving.formats import keras_file
 
 # Nothing of this project, and no Keras object, is within this script's reach.
 SERVE = """

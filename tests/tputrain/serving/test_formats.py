@@ -18,7 +18,8 @@ from hparams import make_config, overrides
 from hparams.errors import UserError
 from tests.conftest import ROOT, tputrain
 from tests.tputrain.serving import clients
-from tputrain.serving import onnx_file, runtimes, versions
+from tputrain.serving import runtimes, versions
+from tputrain.serving.formats import onnx_file
 from tputrain.serving.refining import Refinements
 from tputrain.serving.samples import Samples
 

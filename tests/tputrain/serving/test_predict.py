@@ -12,10 +12,10 @@ from hparams.errors import UserError
 from input_pipeline.decode import decode
 from tests.conftest import ROOT, tputrain
 from tests.tputrain.serving.photos import damaged_jpeg, encoded, picture
-from tputrain.actions import predict as predict_action
 from tputrain.api.requests import Predict
 from tputrain.api.results import Predictions
-from tputrain.cli.predict import describe
+from tputrain.commands import predict as predict_action
+from tputrain.commands.predict import describe
 from tputrain.data import images, turning
 from tputrain.serving import intake, predict
 

@@ -29,7 +29,7 @@ from jax.extend.mlir import ir
 Answer = dict[str, Any]
 Hlo = collections.namedtuple("Hlo", "program batch captured results")  # As in `tracing`.
 
-_PROGRAMS = Path(__file__).parents[3] / "training/jax_programs.py"
+_PROGRAMS = Path(__file__).parents[3] / "training/engines/jax_programs.py"
 _OUT_OF_MEMORY = (
     r"\(([\d.]+)([KMGT])\) exceeds available HBM",
     r"Used ([\d.]+)([KMGT]) of \S+ hbm",

@@ -15,7 +15,8 @@ from models.parts import CLASSIFIER_KERNEL
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from tputrain.data.audit.records import Records
-from training import device_settings, engines, features, initial, linear, planning
+from training import device_settings, engines, initial, planning
+from training.probe import features, linear
 
 _log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from training import linear
+from training.probe import linear
 
 _RANKED = 100  # At least. All that are believed wrong are ranked too.
 _SET_ASIDE_FROM = 3  # The odds of a suggestion over the label, from which no second fit learns it.

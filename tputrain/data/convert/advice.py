@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from hparams import urls
 from hparams.errors import UserError
 from tpu_utils import access, storage
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 
 T = TypeVar("T")

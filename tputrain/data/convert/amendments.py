@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from hparams.errors import UserError, abbreviate, printable, unknown
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data import spreadsheet
 from tputrain.data.class_names import tidy

@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Collection, Iterable, Sequence
 
 from hparams.errors import UserError, abbreviate, printable
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data.convert import (
     advice,

@@ -11,7 +11,7 @@ from typing import Any
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.split_names import split_named
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data.convert import (
     advice,

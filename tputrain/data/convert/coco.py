@@ -8,7 +8,7 @@ import posixpath
 from typing import Any
 
 from hparams.errors import UserError
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.data.convert import rows, table
 from tputrain.data.convert.listing import Listing
 from tputrain.data.convert.source import Source

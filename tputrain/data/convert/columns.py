@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hparams.errors import UserError, abbreviate, unknown
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data.convert import advice, split_cells
 from tputrain.data.convert.classes import as_number

@@ -19,7 +19,7 @@ from hparams import urls
 from hparams.errors import UserError, printable
 from input_pipeline.split_names import split_named
 from tpu_utils import storage
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data import files, images
 from tputrain.data.convert import archives, downloads, formats

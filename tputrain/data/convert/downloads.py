@@ -16,13 +16,9 @@ from urllib.parse import unquote, urlsplit
 from hparams import urls
 from hparams.errors import Failure, Interrupted, UserError
 from tpu_utils import claim, progress, storage
-from tpu_utils.lazy import LazyModule
 
 if TYPE_CHECKING:
     import requests
-    import urllib3
-else:
-    requests, urllib3 = LazyModule("requests"), LazyModule("urllib3")
 
 MAX_BYTES = 256 * 2**30
 
@@ -67,6 +63,8 @@ def is_url(path: str) -> bool:
 @contextlib.contextmanager
 def fetched(url: str, checksum: str | None = None) -> Iterator[str]:
     """The path of a whole, current copy. It has the name that the address ends in."""
+    import requests
+
     expected = _parse(checksum) if checksum else None
     if urls.is_redacted(url):
         raise UserError(
@@ -102,6 +100,8 @@ def _without_signature(url: str) -> str:
 
 def _reason(error: BaseException) -> str:
     """The libraries' messages quote the address, and those that it redirects to."""
+    import requests
+
     if isinstance(error, _TryAgain):
         return str(error)
     if isinstance(error, requests.TooManyRedirects):
@@ -136,6 +136,9 @@ class _Download:
         self._version = folder / ".version"  # The server's mark of the one of those that exists.
 
     def complete(self) -> None:
+        import requests
+        import urllib3
+
         expected = self._expected
         if expected and self.whole.exists():
             if expected.of(self.whole) == expected.digits:
@@ -166,6 +169,8 @@ class _Download:
         return self._partial.stat().st_size if self._partial.exists() else 0
 
     def _try(self) -> None:
+        import requests
+
         headers = {"Accept-Encoding": "identity"}
         version = storage.read_json(str(self._version)) if self._version.exists() else None
         if version and self.whole.exists():

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hparams.errors import UserError
 from input_pipeline.text import decode_text
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data import class_names
 from tputrain.data.convert import advice, classes, json_labels

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from hparams.errors import UserError, abbreviate
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.data.convert import advice, rows, table
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source

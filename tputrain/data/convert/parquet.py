@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING, Any
 from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import split_named
 from tpu_utils import progress
-from tpu_utils.lazy import LazyModule
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.data.convert import advice, archives, embedded, json_text, precedence, rows, table
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source
@@ -25,10 +24,7 @@ from tputrain.data.spool import Spool
 
 if TYPE_CHECKING:
     import pyarrow as pa
-    import pyarrow.compute as pc
     import pyarrow.parquet as pq
-else:
-    pa, pc, pq = map(LazyModule, ("pyarrow", "pyarrow.compute", "pyarrow.parquet"))
 
 SUFFIX = ".parquet"
 _VALUE_BYTES = 256  # What each value is taken to need in memory, beside its content.
@@ -118,6 +114,9 @@ def _check_one_set(found: list[File], source: Source) -> None:
 
 @contextlib.contextmanager
 def _opened(file: File) -> Iterator[pq.ParquetFile]:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     try:
         with file.open() as stream:
             if stream.read(32).startswith(b"version https://git-lfs"):
@@ -155,6 +154,9 @@ def _check_limits(stored: pq.ParquetFile, file: File) -> None:
 
 def _repeated_bytes(content: pa.NativeFile, metadata: pq.FileMetaData) -> int:
     """What the values that are stored once, in a dictionary, add up to. It expands none."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
     leaves = [metadata.schema.column(at) for at in range(metadata.num_columns)]
     texts = [at for at, leaf in enumerate(leaves) if leaf.physical_type == "BYTE_ARRAY"]
     reader, total = pq.ParquetFile(content, metadata=metadata, read_dictionary=texts).reader, 0
@@ -171,6 +173,9 @@ def _repeated_bytes(content: pa.NativeFile, metadata: pq.FileMetaData) -> int:
 
 
 def _expanded_bytes(values: pa.Array) -> int:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
     if pa.types.is_dictionary(values.type):
         return pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0
     if pa.types.is_struct(values.type):
@@ -190,6 +195,8 @@ def _sizes(stored: pq.ParquetFile) -> list[list[int]]:
 def _records(
     stored: pq.ParquetFile, file: File, image_column: str | None = None
 ) -> Iterator[Record]:
+    import pyarrow as pa
+
     columns = [
         f.name for f in stored.schema_arrow if f.name == image_column or not _holds_image(f.type)
     ]
@@ -209,6 +216,8 @@ def _records(
 
 
 def _holds_image(kind: pa.DataType) -> bool:
+    import pyarrow as pa
+
     if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
         kind = kind.field("bytes").type
     return (

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 
 from hparams.errors import UserError, abbreviate, printable
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.api.requests import Convert
 from tputrain.data.convert import advice, columns, delimited, hints, json_labels, rows, split_cells
 from tputrain.data.convert.contents import Contents, with_split

@@ -9,7 +9,7 @@ from hparams import urls
 from hparams.errors import UserError
 from input_pipeline import pixel_range, text
 from tpu_utils import storage
-from tputrain.api.fields import StrPaths, each
+from tputrain.api.base import StrPaths, each
 from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
 from tputrain.data.convert import advice, conversion, dry_run, extension, inputs, splits

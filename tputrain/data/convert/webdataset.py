@@ -11,7 +11,7 @@ from typing import Any
 from hparams.errors import abbreviate, printable
 from input_pipeline.text import decode_text
 from tpu_utils import progress
-from tputrain.api.fields import each
+from tputrain.api.base import each
 from tputrain.data import images
 from tputrain.data.convert import advice, archives, embedded, json_text
 from tputrain.data.convert.embedded import Sample, Samples

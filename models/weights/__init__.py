@@ -1,0 +1,1 @@
+"""Published weights: a reader for each publisher, and loading them into our models."""

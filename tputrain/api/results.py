@@ -1,0 +1,409 @@
+"""What each command gives. The attributes are the keys of `--json`, but `class` is `class_id`."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from tputrain.api import tables
+from tputrain.api.base import Notice as Notice
+from tputrain.api.base import Result as Result
+
+# The results of convert.
+
+
+class Conversion(Result):
+    data_dir: str
+    classes: list[str]
+    splits: dict[str, int]  # Images in each.
+    shards: dict[str, int]
+    skipped: list[dict[str, str]]  # Each has `path` and `reason`.
+    duplicates: list[dict[str, list[str]]]  # Identical files: their `paths`, and `across` what.
+    already_done: bool
+    pixel_range: list[float] | None  # Black and white, if any image was scaled.
+    added: dict[str, int] | None = None  # With --extend: the new images in each split.
+    added_classes: list[str] | None = None
+    split_drawn: bool | None = None
+    dry_run: bool | None = None  # If so, `splits` that are to be drawn are estimates.
+    taken: list[str] | None = None  # In a dry run: whence the labels, splits and groups come.
+    samples: list[dict[str, Any]] | None = None  # `file`, `labels`, `split`, `group` and `weight`.
+
+
+# The results of predict and serve.
+
+
+class Answer(Result):
+    class_id: int
+    class_name: str
+    probability: float
+
+
+class Prediction(Result):
+    """An image's answer, or its `error`."""
+
+    file: str
+    class_id: int | None = None
+    class_name: str | None = None
+    probability: float | None = None
+    top_k: list[Answer] | None = None
+    labels: list[Answer] | None = None  # Multi-label: all above their threshold, or else 0.5.
+    unknown: bool | None = None  # Of an export with `unknown_rate`.
+    error: str | None = None
+
+
+class Predictions(Result):
+    """It can be indexed and iterated, as its list can."""
+
+    predictions: list[Prediction]
+
+    def __getitem__(self, index: int) -> Prediction:
+        return self.predictions[index]
+
+    def __iter__(self) -> Iterator[Prediction]:
+        return iter(self.predictions)
+
+    def __len__(self) -> int:
+        return len(self.predictions)
+
+
+class Served(Result):
+    requests: int  # Answered before the server was stopped.
+
+
+# The results of train, eval, report and demo.
+
+
+class ClassScores(Result):
+    class_name: str
+    num_examples: int
+    precision: float | None
+    recall: float | None
+
+
+class Metrics(Result):
+    num_examples: int
+    acc_top1: float
+    acc_top5: float
+    loss: float | None  # None if it is not finite.
+    balanced_accuracy: float | None  # None if no image has a label.
+    ece: float | None  # The expected calibration error.
+    mean_ap: float | None  # This and the rest are for multi-label data.
+    global_ap: float | None = None
+    precision_at_1: float | None = None
+    recall_at_1: float | None = None
+    precision_at_5: float | None = None
+    recall_at_5: float | None = None
+
+
+class FittedOn(Result):
+    """The images on which an export's temperature or thresholds were fitted."""
+
+    split: str
+    num_examples: int
+
+
+class Scores(Metrics):
+    step: int
+    split: str
+    weights: str  # `ema` or `raw`.
+    num_seen: int | None  # Images that the model was trained on; None if that is not known.
+    without_seen: Metrics | None
+    per_class: list[ClassScores]
+    chose_model: bool | None = None  # True if these images chose it, so that they flatter it.
+    diagnosis: str | None = None
+    engine: str | None = None
+    device: str | None = None
+    export_path: str | None = None  # This and the rest are for an export's scores.
+    export_format: str | None = None
+    fitted_on: FittedOn | None = None
+    num_unknown: int | None = None
+    tta: bool | None = None  # True with test-time augmentation, for a checkpoint or an export.
+
+
+class TrainedRun(Result):
+    step: int  # The last.
+    model_step: int  # That of the run's model: the best on validation, or else the last.
+    already_done: bool  # True if the run had finished, so that this command trained nothing.
+    engine: str
+    device: str
+    eval: Scores | None  # Of the run's model.
+    model_dir: str
+    export_path: str | None = None
+    export_step: int | None = None
+    last: Metrics | None = None  # The last step's scores, where that is not the run's model.
+    probe: Metrics | None = None  # The scores of the probe that the run began with.
+
+
+class DemoRun(TrainedRun):
+    predictions: list[Prediction]
+    test: Scores
+    work_dir: str
+
+
+class ComparedRun(Result):
+    """A run's scores in a comparison, or the `error` that kept it from being scored."""
+
+    name: str
+    model_dir: str
+    scores: Scores | None
+    intervals: dict[str, list[float]]  # 95%, low and high, of the scores that have a sound one.
+    intervals_without_seen: dict[str, list[float]]
+    error: str | None = None
+
+
+class Page(Result):
+    path: str
+    num_seen: int | None
+    without_seen: Metrics | None
+    html: str = dataclasses.field(repr=False)  # Not in the JSON.
+    runs: list[ComparedRun] | None = None  # Of a comparison.
+
+    def _repr_html_(self) -> str:
+        return tables.framed(self.html)
+
+
+# The results of export.
+
+
+class Fitted(FittedOn):
+    """What was fitted. Each figure is of images that took no part in its fit."""
+
+    temperature: float | None = None
+    ece_before: float | None = None
+    ece_cross_validated: float | None = None
+    thresholds: list[float] | None = None
+    macro_f1_before: float | None = None
+    macro_f1_cross_validated: float | None = None
+    unknown_rate: float | None = None
+    max_distance: float | None = None
+    unknown_rate_cross_validated: float | None = None
+
+
+class Variant(Result):
+    """A model's file before quantising, or after."""
+
+    num_bytes: int
+    latency_ms: float  # For one image that is already decoded and resized.
+    acc_top1: float | None = None
+    global_ap: float | None = None
+    mean_ap: float | None = None
+
+
+class Quantization(Result):
+    type: str
+    float32: Variant
+    quantized: Variant
+    split: str | None = None
+    num_examples: int | None = None
+    agreement: float | None = None  # The share of images that get the same class from both.
+    cosine_similarity: float | None = None  # Of a backbone's embeddings, on average.
+
+
+class Exported(Result):
+    export_path: str
+    export_format: str
+    step: int | None = None
+    weights: str | None = None
+    init_from: str | None = None
+    embedding_size: int | None = None  # Of a backbone, whose export gives no classes.
+    fitted: Fitted | None = None
+    quantization: Quantization | None = None
+    tta: bool | None = None  # True with test-time augmentation.
+
+
+# The results of inspect, audit and benchmark.
+
+
+class Problem(Result):
+    severity: str  # An `error` would end a run; a `warning` would skew it.
+    kind: str
+    message: str
+    fix: str
+
+
+class SplitDetails(Result):
+    count: int | None  # Readable records. None where a sample cannot tell.
+    shards: int
+    class_counts: list[int] | None
+    images_decoded: int
+    widths: list[int] | None  # The least, the median and the greatest.
+    heights: list[int] | None
+
+
+class Inspection(Result):
+    ok: bool
+    classes: list[str]
+    splits: dict[str, int | None]
+    details: dict[str, SplitDetails]
+    problems: list[Problem]
+    preview: str | None = None
+    preview_dir: str | None = None
+
+
+class _Labelled(Result):
+    file: str  # As in the record's image/filename, else SHARD:INDEX.
+    split: str
+    label: str  # A class's name. Several are joined by |.
+
+
+class AuditedImage(_Labelled):
+    measure: float | None = None  # Of its flaw: contrast, brightness, sharpness or distance.
+
+
+class SuspectLabel(_Labelled):
+    suggested: str
+    confidence: float  # The probe's probability that the label is wrong.
+    believed_wrong: bool
+
+
+class Twins(Result):
+    images: list[AuditedImage]
+    num_leaked: int | None
+
+
+class Audited(Result):
+    splits: dict[str, int]
+    init_from: str | None  # Without it, there are no suspect labels and no outliers.
+    num_eval_images: int  # In all the splits but that of training.
+    num_leaked: int | None  # Those with a near-duplicate in training; None without that split.
+    near_duplicates: list[Twins]
+    # Out of fold. None where no label was checked, or the backbone may have learnt these images.
+    probe_accuracy: float | None
+    suspect_labels: list[SuspectLabel] | None  # This and the next are None if not checked.
+    outliers: list[AuditedImage] | None
+    blank: list[AuditedImage]
+    dark: list[AuditedImage]
+    blurred: list[AuditedImage]
+    path: str  # The page's. The next two are the CSV files'.
+    corrections: str
+    groups: str
+    html: str = dataclasses.field(repr=False)  # Not in the JSON.
+
+    @property
+    def convert_flags(self) -> str:
+        """What takes the files back, as a shell reads it."""
+        flags = [f"--corrections={shlex.quote(self.corrections)}"]
+        flags += [f"--groups={shlex.quote(self.groups)}"] * bool(self.near_duplicates)
+        return " ".join(flags + ["--resplit"] * bool(self.num_leaked))
+
+    def _repr_html_(self) -> str:
+        return tables.framed(self.html)
+
+
+class InputCost(Result):
+    images_per_second: float
+    cpu_ms_per_image: float  # After the first epoch.
+    bytes_per_image: float
+    image_size: int
+    target_rate: int
+    host_cores_needed: int
+    mode: str | None = None  # What was measured: cached, streamed or mixed.
+    cached_share: float | None = None
+    first_epoch_cpu_ms_per_image: float | None = None
+
+
+# The results of preflight.
+
+
+class CheckOutcome(Result):
+    name: str
+    status: str  # passed, warning, failed or skipped.
+    detail: str
+    fix: str
+
+
+class Estimate(Result):
+    """Of a run's time and cost, start-up included. Each list is the least and the most."""
+
+    hours: list[float]
+    dollars: list[float]
+    limited_by: str  # chips or host.
+    total_flops: float  # Of all the steps that remain, evaluations included.
+    cpu_ms_per_image: float
+    chip_price: list[float]  # Dollars a chip-hour.
+    price_date: str | None  # Of the list price; None if the user gave one.
+    advice: str | None  # `cpu`, or a smaller TPU's type.
+
+
+class Checks(Result):
+    ok: bool
+    checks: list[CheckOutcome]
+    hbm_limit_bytes: int
+    hbm_bytes: int | None
+    eval_hbm_bytes: int | None
+    flops: float | None
+    suggested_grad_accum_steps: int | None
+    largest_batch_size: int | None
+    estimated_hbm_bytes: int | None  # Only where the compiler gave no figure.
+    estimated_eval_hbm_bytes: int | None
+    estimate: Estimate | None
+
+
+class Compiler(Result):
+    compiler_python: str
+
+
+# The results of models.
+
+
+class Architecture(Result):
+    """`gmacs` is billions of multiply-adds, in one image's forward pass at `image_size`."""
+
+    model_name: str
+    family: str
+    million_parameters: float
+    image_size: int
+    gmacs: float
+
+
+class KnownWeights(Result):
+    """`verified` says that the published file has been compared with its own library."""
+
+    init_from: str
+    model_name: str
+    million_parameters: float
+    image_size: int
+    gmacs: float
+    num_classes: int
+    trained_on: str
+    licence: str
+    verified: bool
+
+
+class Catalog(Result):
+    architectures: list[Architecture]
+    weights: list[KnownWeights]
+
+
+# The results of job.
+
+
+class JobStatus(Result):
+    name: str
+    model_dir: str
+    tpu_type: str
+    zone: str
+    project: str
+    state: str
+    reason: str | None
+    restarts: int
+    tpus: list[str]
+    step: int | None
+    eval: Scores | None
+    exit_code: int | None  # The job's own, once it has ended.
+    checks: list[CheckOutcome] | None = None  # Preflight's, from `submit`; skipped ones too.
+    estimate: Estimate | None = None
+
+
+class JobLog(Result):
+    name: str
+    log: str
+
+
+class JobPlan(Result):
+    name: str
+    folder: str  # Where tputrain itself is staged.
+    uploads: list[dict[str, str]]  # Each has `source` and `url`.
+    commands: dict[str, list[str] | None]  # `start`, `train` and `delete`.
+    startup_script: str
+    shutdown_script: str

@@ -1,0 +1,80 @@
+"""From a request to the config keys that it sets, and to the device that it asks for."""
+
+from typing import TYPE_CHECKING, Any
+
+from hparams import architectures, overrides
+from hparams.errors import warn
+from hparams.resolve import Choices
+from tpu_utils import devices, storage
+from tputrain.api.base import Request, each
+from tputrain.api.requests import Evaluate, OnDevice, Recipe
+
+if TYPE_CHECKING:
+    from tpu_utils.runtime import Device
+
+
+def place(request: OnDevice) -> devices.Placement:
+    """Call this first: it sets the environment that TensorFlow reads as it loads."""
+    placement = devices.find(
+        request.engine,
+        request.use_tpu,
+        request.tpu,
+        request.tpu_zone,
+        request.gcp_project,
+        request.tpu_job_name,
+    )
+    devices.prepare(placement)
+    return placement
+
+
+def connect(placement: devices.Placement) -> "Device":
+    from tpu_utils import runtime
+
+    return runtime.connect(placement)
+
+
+def user_overrides(request: Request) -> dict[str, Any]:
+    """The config keys that the request's flags set. --hparam_str comes last, and so wins."""
+    given = {name: value for name, value in request.given().items() if value != ""}
+    metadata = {name: request.fields()[name].metadata for name in given}
+    keys = {name: about["key"] for name, about in metadata.items() if about.get("key")}
+    user = {key: given[name] for name, key in keys.items()}
+    # Text stays as it is, or a folder called `none` would be read as no folder.
+    numbers = {key: value for key, value in user.items() if not isinstance(value, str)}
+    user |= overrides.typed(numbers)
+    sets_training_size = isinstance(request, Recipe) and not isinstance(request, Evaluate)
+    if "image_size" in given and sets_training_size:
+        user["train.isize"] = None
+    if user.get("data.data_dir") == "null":
+        user["data.ds_name"] = user.pop("data.data_dir")
+    if "class_names" in given:
+        from tputrain.data.class_names import read_class_names
+
+        names = read_class_names(given["class_names"], given.get("encoding"))
+        user["data.class_names"] = tuple(names)
+    for text in each(given.get("hparam_str")):
+        user |= _read_overrides(text, given.get("encoding"))
+    for name, key in keys.items():
+        if user.get(key, given[name]) != given[name]:
+            message = f"Ignoring --{name}={given[name]}: the override {key}={user[key]} counts."
+            warn(message, code="overridden_flag")
+    return _with_absolute_paths(user)
+
+
+def _with_absolute_paths(user: dict[str, Any]) -> dict[str, Any]:
+    keys = ["data.data_dir", "train.ft_init_ckpt"]
+    if architectures.model_file(user.get("model.model_name", "")):
+        keys.append("model.model_name")
+    return user | {key: storage.absolute(user[key]) for key in keys if user.get(key)}
+
+
+def _read_overrides(value: str, encoding: str | None) -> dict[str, Any]:
+    if not overrides.is_yaml_file(value):
+        return overrides.parse_pairs(value)
+    from input_pipeline.text import read_text
+
+    return overrides.parse_yaml(read_text(value, encoding), value)
+
+
+def choices(request: Recipe) -> Choices:
+    return Choices(request.dataset_cfg.lower(), user_overrides(request), peak_rate=request.lr)

@@ -1,0 +1,30 @@
+"""`tputrain.load`: keeps an export in memory, for `predict` and `serve`."""
+
+import os
+from typing import TYPE_CHECKING
+
+from tpu_utils import devices, storage
+from tputrain.api.requests import Load, Serve
+from tputrain.commands.common import early_checks
+from tputrain.commands.common.flag_checks import required
+
+if TYPE_CHECKING:
+    from tputrain.serving.predict import Predictor
+
+
+def run(request: Load) -> "Predictor":
+    export_dir = prepare(request)
+
+    from tputrain.serving.predict import Predictor
+
+    return Predictor(export_dir)
+
+
+def prepare(request: Load | Serve) -> str:
+    """Sets this process up to run an export, and returns the export's folder."""
+    export_dir = storage.absolute(required(request, "export_dir"))
+    devices.stay_off_tpu()
+    # Or TensorFlow would take all of a GPU's memory, and keep it from the next run.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    early_checks.check_export(export_dir)
+    return export_dir

@@ -1,0 +1,54 @@
+"""`tputrain serve`."""
+
+import importlib.util
+import os
+import socket
+
+from hparams.errors import UserError
+from tpu_utils import guards
+from tputrain.api.requests import Serve
+from tputrain.api.results import Served
+from tputrain.commands import load
+
+
+def run(request: Serve) -> Served:
+    if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
+        raise UserError(
+            "This needs the extra `serve`: pip install '.[serve]' in tputrain's folder."
+        )
+    with _listener(request.host, request.port) as listener, guards.stop_requests() as stop:
+        export_dir = load.prepare(request)
+
+        from input_pipeline.limits import MAX_PIXELS
+        from tputrain.serving.server import lifecycle
+        from tputrain.serving.server.admission import Limits
+        from tputrain.serving.server.repository import Repository
+
+        limits = Limits(
+            body_bytes=request.max_body_mb * 2**20,
+            spool_bytes=max(request.max_spool_mb, request.max_body_mb) * 2**20,
+            buffer_bytes=request.max_buffer_mb * 2**20,
+            pixels=min(request.max_megapixels * 10**6, MAX_PIXELS),
+            queue=request.max_queue,
+            # A batch that runs, the next one, and an image for each core to decode.
+            decoded=2 * request.max_batch_size + (os.cpu_count() or 1),
+            batch_size=request.max_batch_size,
+        )
+        return Served(requests=lifecycle.serve(Repository(export_dir), listener, limits, stop))
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    """Made before the model is loaded, so that a taken port is reported at once."""
+    if not host:  # As from an unset variable. To a socket it would mean every address.
+        raise UserError("--host is empty. Give 127.0.0.1, or 0.0.0.0 to serve other machines.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError, TypeError) as error:
+        raise UserError(
+            f"Cannot listen on port {port} of {host}: {error}. Give another --port or --host."
+        ) from error
+
+
+def describe(served: Served) -> str:
+    return f"Stopped. Requests answered: {served.requests:,}."

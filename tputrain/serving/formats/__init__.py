@@ -1,0 +1,1 @@
+"""The export formats, one module to each."""

@@ -1,0 +1,165 @@
+"""The `estimator` engine: the real TPUEstimator, on TensorFlow 2.15."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import posixpath
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.context import eager_mode
+
+from hparams import Config
+from input_pipeline.datasets import eval_steps, input_fn
+from input_pipeline.source import Source, Split
+from tpu_utils import checkpoints
+from tpu_utils.runtime import Device
+from training.engines.base import AfterLoop, Diverged, Engine, LiveState
+from training.engines.model_fn import model_fn
+from training.evaluation.metrics import Totals
+from training.state import TrainState
+
+v1 = tf.compat.v1
+
+
+def estimator(config: Config, device: Device, model_dir: str, **params: Any) -> Any:
+    """A TPUEstimator that leaves checkpoints and progress to its caller."""
+    tpu = v1.estimator.tpu
+    run_config = tpu.RunConfig(
+        cluster=device.resolver,
+        model_dir=model_dir,
+        save_checkpoints_steps=None,
+        save_checkpoints_secs=None,
+        save_summary_steps=0,
+        log_step_count_steps=None,
+        session_config=v1.ConfigProto(allow_soft_placement=True, isolate_session_state=True),
+        tpu_config=tpu.TPUConfig(
+            iterations_per_loop=config.runtime.iterations_per_loop,
+            tpu_job_name=device.job_name,
+            per_host_input_for_training=tpu.InputPipelineConfig.PER_HOST_V2,
+        ),
+    )
+    return tpu.TPUEstimator(
+        model_fn=_model_fn_that_keeps_signals,
+        config=run_config,
+        params={"config": config, **params},
+        use_tpu=device.kind == "tpu",
+        train_batch_size=config.train.batch_size,
+        eval_batch_size=config.eval.batch_size,
+        export_to_tpu=False,
+    )
+
+
+def eval_params(config: Config, device: Device, source: Source) -> dict[str, Any]:
+    assert source.eval is not None
+    batches = eval_steps(config, source.eval, device.hosts) * device.replicas
+    return {"source": source, "eval_batches": batches}
+
+
+class EstimatorEngine(Engine):
+    def __init__(self, device: Device, source: Source) -> None:
+        self._device, self._source = device, source
+
+    def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
+        folder = posixpath.dirname(checkpoint)
+        checkpoints.point_at(checkpoint)  # Estimator's shutdown hook may have saved a later one.
+        hook = _LoopHook(checkpoints.step_of(checkpoint), after_loop)
+        params = {
+            "source": self._source,
+            "start_step": hook.start,
+            "summary_dir": folder,
+            "on_cpu": self._device.kind == "cpu",
+            "on_state": lambda state: hook.attach(state),  # Params are deep-copied; lambdas aren't.
+        }
+        try:
+            estimator(config, self._device, folder, **params).train(input_fn, [hook], None, until)
+        except _SessionRestarted:
+            pass
+        except tf.errors.InvalidArgumentError as error:
+            # On a TPU, Estimator checks the weights itself, before the hook can name the step.
+            if " is NaN" not in error.message:
+                raise
+            raise Diverged from error
+
+    def evaluate(
+        self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
+    ) -> Totals:
+        steps = eval_steps(config, split, self._device.hosts)
+        hook = _ProgressHook(lambda: progress(steps if self._device.kind == "tpu" else 1))
+        params = eval_params(config, self._device, dataclasses.replace(self._source, eval=split))
+        with _scratch_model_dir() as scratch:
+            scorer = estimator(config, self._device, scratch, **params)
+            totals = scorer.evaluate(input_fn, steps, [hook], checkpoint)
+        return {name[4:]: value for name, value in totals.items() if name.startswith("sum_")}
+
+    def any_worker(self, flag: bool) -> bool:
+        return flag  # One process drives even a pod.
+
+
+@contextlib.contextmanager
+def _scratch_model_dir() -> Iterator[str]:
+    """Estimator logs an evaluation's bare sums, and keeps the writer and its thread for ever."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            yield folder
+        finally:
+            v1.summary.FileWriterCache.clear()
+
+
+class _SessionRestarted(Exception):
+    pass
+
+
+class _LoopHook(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, start: int, after_loop: AfterLoop) -> None:
+        self.start, self._after_loop = start, after_loop
+
+    def attach(self, state: TrainState) -> None:
+        self._state = state
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        # After a lost connection Estimator quietly restores the newest checkpoint, but would feed
+        # it the input from where this call began.
+        if session.run(self._state.step) != self.start:
+            coord.request_stop()
+            raise _SessionRestarted
+
+    def after_run(self, context: Any, values: Any) -> None:
+        session = context.session
+        (saver,) = session.graph.get_collection(v1.GraphKeys.SAVERS)
+
+        def save(prefix: str) -> None:
+            with session.graph.as_default():
+                saver.save(session, prefix, write_meta_graph=False, write_state=False)
+
+        with eager_mode():  # Hooks run with Estimator's finished graph as the default.
+            if self._after_loop(LiveState(self._state, session.run, save)):
+                context.request_stop()
+
+
+class _ProgressHook(tf.compat.v1.train.SessionRunHook):
+    def __init__(self, report: Callable[[], None]) -> None:
+        self._report = report
+
+    def after_run(self, context: Any, values: Any) -> None:
+        self._report()
+
+
+class _KeepSignalHook(tf.compat.v1.train.SessionRunHook):
+    """On a TPU, Estimator makes Ctrl-C fatal before every loop. This hook runs after that one."""
+
+    def __init__(self) -> None:
+        self._handler = signal.getsignal(signal.SIGINT)
+
+    def before_run(self, context: Any) -> None:
+        if signal.getsignal(signal.SIGINT) is not self._handler:
+            signal.signal(signal.SIGINT, self._handler)
+
+
+def _model_fn_that_keeps_signals(features: Any, labels: Any, mode: str, params: Any) -> Any:
+    spec = model_fn(features, labels, mode, params)
+    return spec._replace(training_hooks=(_KeepSignalHook(),))

@@ -1,0 +1,1 @@
+"""Scoring checkpoints: the evaluator, the metrics, leakage and diagnosis."""
