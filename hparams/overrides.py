@@ -94,14 +94,20 @@ def typed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         elif not any(known.startswith(name + ".") for known in KEYS):
             raise _unknown_key(name)
         elif value not in (None, *_NOTHING):
-            raise UserError(f"{name} is a section. Set one of its keys, as in {name}.KEY=VALUE.")
+            raise UserError(
+                f"{name} is a section. Set one of its keys, as in {name}.KEY=VALUE.",
+                code="key_is_section",
+            )
     return result
 
 
 def _unknown_key(name: str) -> UserError:
     elsewhere = [known for known in KEYS if known.endswith("." + name.rpartition(".")[2].lower())]
     if elsewhere:
-        return UserError(f"Unknown config key {name!r}. Did you mean {' or '.join(elsewhere)}?")
+        return UserError(
+            f"Unknown config key {name!r}. Did you mean {' or '.join(elsewhere)}?",
+            code="unknown_name",
+        )
     return unknown("config key", name, KEYS)
 
 
@@ -116,7 +122,9 @@ def _convert(name: str, value: Any) -> Any:
         items = text[1:-1].split(",") if text[:1] + text[-1:] in ("[]", "()") else text.split("|")
         value = [_unquote(item) for item in items]
     if not isinstance(value, list | tuple):
-        raise UserError(f"{name} takes a list, such as a|b|c, not {value!r:.200}.")
+        raise UserError(
+            f"{name} takes a list, such as a|b|c, not {value!r:.200}.", code="bad_config_value"
+        )
     return tuple(_scalar(name, key, item) for item in value)
 
 
@@ -124,12 +132,14 @@ def _scalar(name: str, key: Key, value: Any) -> Any:
     try:
         result = _as_type(key.kind, value)
     except (KeyError, ValueError):
-        raise UserError(f"{name} takes {_TYPE_NAMES[key.kind]}, not {value!r:.200}.") from None
+        raise UserError(
+            f"{name} takes {_TYPE_NAMES[key.kind]}, not {value!r:.200}.", code="bad_config_value"
+        ) from None
     choices, interval = key.field.metadata["choices"], key.field.metadata["within"]
     if choices and (result := result.lower()) not in choices:
         raise unknown(name, result, choices)
     if interval and not _within(result, interval):
-        raise UserError(f"{name} is {value}, but must lie in {interval}.")
+        raise UserError(f"{name} is {value}, but must lie in {interval}.", code="bad_config_value")
     return result
 
 
@@ -177,11 +187,15 @@ def split_pairs(text: str) -> dict[str, str]:
         if not equals:
             raise UserError(
                 f"Cannot read the override {piece!r}. Write KEY=VALUE pairs separated by commas, "
-                "or the path of a .yaml file."
+                "or the path of a .yaml file.",
+                code="bad_override",
             )
         stray = re.search(r",\s*((?:model|train|eval|data|runtime)\.\w+)\s*$", value)
         if stray:
-            raise UserError(f"The override {stray[1]!r} has no value. Write {stray[1]}=VALUE.")
+            raise UserError(
+                f"The override {stray[1]!r} has no value. Write {stray[1]}=VALUE.",
+                code="bad_override",
+            )
         pairs[name.strip()] = _unquote(value)
     return pairs
 
@@ -241,17 +255,26 @@ def load_yaml(text: str, origin: str) -> Mapping[str, Any]:
     except _PastLimit:
         raise UserError(
             f"With each alias written out, {origin} is over the limit of {MAX_YAML_VALUES:,} keys "
-            f"and values, or {MAX_YAML_CHARACTERS:,} characters. Shorten it, or use fewer aliases."
+            f"and values, or {MAX_YAML_CHARACTERS:,} characters. Shorten it, or use fewer aliases.",
+            code="yaml_too_large",
         ) from None
     except RecursionError:  # Ours, or that of PyYAML's parser.
         raise UserError(
             f"{origin} is nested over the limit of {MAX_YAML_DEPTH} levels, or has an alias inside "
-            "its own anchor. Write it as plain sections of `key: value` lines."
+            "its own anchor. Write it as plain sections of `key: value` lines.",
+            code="yaml_too_deep",
         ) from None
     except yaml.YAMLError as error:
-        raise UserError(f"{origin} is not valid YAML: {' '.join(str(error).split())}") from None
+        raise UserError(
+            f"{origin} is not valid YAML: {' '.join(str(error).split())}", code="bad_yaml"
+        ) from None
     if more:
-        raise UserError(f"{origin} holds several documents. Remove the `---` lines between them.")
+        raise UserError(
+            f"{origin} holds several documents. Remove the `---` lines between them.",
+            code="bad_yaml",
+        )
     if not isinstance(values, Mapping):
-        raise UserError(f"{origin} must hold sections of `key: value` lines, such as `train:`.")
+        raise UserError(
+            f"{origin} must hold sections of `key: value` lines, such as `train:`.", code="bad_yaml"
+        )
     return values

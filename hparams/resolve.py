@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from dataclasses import dataclass, field
 
 from hparams import architectures, auto, overrides, recipes, validate
 from hparams.config import BASE_BATCH_SIZE, Config
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from hparams.facts import Facts
 from hparams.overrides import Overrides
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,8 @@ def data_config(choices: Choices) -> Config:
     if choices.recipe == "probe" and not auto.is_pretrained(asked):
         raise UserError(
             "--dataset_cfg=probe fits a classifier to a trained backbone. Name its weights, as "
-            f"--init_from={auto.SUGGESTED_WEIGHTS}; `tputrain models` lists others."
+            f"--init_from={auto.SUGGESTED_WEIGHTS}; `tputrain models` lists others.",
+            code="probe_needs_weights",
         )
     return overrides.apply(Config(), recipes.data_set(asked.data.ds_name), recipe, choices.user)
 
@@ -52,7 +50,8 @@ def resolve(choices: Choices, facts: Facts) -> Config:
     if choices.pretrained.get("model.model_name", name) != name:
         raise UserError(
             f"The weights of --init_from are {choices.pretrained['model.model_name']}'s, not "
-            f"{name}'s. Leave out --model_name: the weights bring their own architecture."
+            f"{name}'s. Leave out --model_name: the weights bring their own architecture.",
+            code="conflicting_flags",
         )
     asked = data_config(choices)
     data, classes = asked.data, of_data(facts, asked)
@@ -86,11 +85,16 @@ def with_peak_rate(config: Config, choices: Choices) -> Config:
     if choices.peak_rate is None:
         return config
     if "train.lr_base" in choices.user:
-        raise UserError("--lr and train.lr_base both set the learning rate. Leave out one of them.")
+        raise UserError(
+            "--lr and train.lr_base both set the learning rate. Leave out one of them.",
+            code="conflicting_flags",
+        )
     if config.train.probe == "only":
-        _log.warning("--lr has no effect: a probe takes no gradient steps.")
+        warn("--lr has no effect: a probe takes no gradient steps.", code="unused_flag")
     if not 0 <= choices.peak_rate < math.inf:
-        raise UserError(f"--lr={choices.peak_rate} must be a finite number, 0 or more.")
+        raise UserError(
+            f"--lr={choices.peak_rate} must be a finite number, 0 or more.", code="bad_flag_value"
+        )
     return overrides.apply(
         config, {"train.lr_base": choices.peak_rate * BASE_BATCH_SIZE / config.train.batch_size}
     )

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator
 
 from hparams import architectures, overrides
 from hparams.config import MAX_BATCH_PIXELS, MAX_KEPT_SCORES, Config
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from hparams.facts import Facts
 from hparams.keys import MAX_IMAGE_SIZE, Affects
 from hparams.overrides import Overrides
 
-_log = logging.getLogger(__name__)
 _AUGNAME = re.compile(
     r"(effnetv1_)?(randaug|autoaug|ra_aa)|effnetv1_|ft(_(randaug|autoaug|cutout))*"
 )
@@ -25,24 +23,25 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
     if config.eval.tta:
         raise UserError(
             "A run keeps its scores without eval.tta. Leave it out, and afterwards give --tta to "
-            "`tputrain eval` or `tputrain export`."
+            "`tputrain eval` or `tputrain export`.",
+            code="tta_in_training",
         )
     for mistake in _misfits(config, facts):
-        raise UserError(mistake)
+        raise UserError(mistake, code="bad_config_value")
     check_batch(config, "train", facts.replicas)
     check_settings(config, user)
     config = overrides.apply(
         config, {"data.pixel_range": config.data.pixel_range or facts.pixel_range}
     )
     if user.get("model.num_classes", config.model.num_classes) != config.model.num_classes:
-        _log.warning("model.num_classes has no effect: it follows the data's classes.")
+        warn("model.num_classes has no effect: it follows the data's classes.", code="unused_key")
     return with_whole_eval_batch(config, facts.replicas)
 
 
 def check_training(config: Config, replicas: int = 1) -> None:
     """The checks of training that need no data."""
     for mistake in _mistakes(config, replicas):
-        raise UserError(mistake)
+        raise UserError(mistake, code="bad_config_value")
 
 
 def check_batch(config: Config, section: str, replicas: int) -> None:
@@ -51,7 +50,8 @@ def check_batch(config: Config, section: str, replicas: int) -> None:
     if images * size**2 > MAX_BATCH_PIXELS:
         raise UserError(
             f"A core's batch of {images:,} images of {size:,} px is over the limit of "
-            f"{MAX_BATCH_PIXELS:,} pixels. Lower {section}.isize or {section}.batch_size."
+            f"{MAX_BATCH_PIXELS:,} pixels. Lower {section}.isize or {section}.batch_size.",
+            code="batch_too_large",
         )
 
 
@@ -60,21 +60,26 @@ def check_settings(config: Config, user: Overrides) -> None:
     if config.data.augname and not _AUGNAME.fullmatch(config.data.augname):
         raise UserError(
             f"Unknown data.augname {config.data.augname!r}. Use randaug, autoaug, ra_aa or None; "
-            "effnetv1_ alone or before one of them; or ft, with _randaug, _autoaug or _cutout."
+            "effnetv1_ alone or before one of them; or ft, with _randaug, _autoaug or _cutout.",
+            code="unknown_name",
         )
     span = config.data.pixel_range
     if span and not (len(span) == 2 and span[0] < span[1]):
-        raise UserError("data.pixel_range takes black's value and then white's, such as 0|4095.")
+        raise UserError(
+            "data.pixel_range takes black's value and then white's, such as 0|4095.",
+            code="bad_config_value",
+        )
     size, patch = config.eval.isize, config.model.patch_size
     if patch and size > patch and size % patch:
-        _log.warning(
-            "At %d px, %s does not read an image's last %d rows and columns. Make the image size "
-            "a multiple of %d, such as %d.",
-            *(size, config.model.model_name, size % patch, patch, round(size / patch) * patch),
+        warn(
+            f"At {size} px, {config.model.model_name} does not read an image's last {size % patch} "
+            f"rows and columns. Make the image size a multiple of {patch}, such as "
+            f"{round(size / patch) * patch}.",
+            code="size_not_multiple_of_patch",
         )
     for names, reason in _idle_keys(config):
         for name in filter(user.__contains__, names):
-            _log.warning("%s has no effect: %s.", name, reason)
+            warn(f"{name} has no effect: {reason}.", code="unused_key")
 
 
 def with_whole_eval_batch(config: Config, replicas: int) -> Config:

@@ -26,7 +26,8 @@ def probe(path: str, write: bool) -> None:
     elif not path.startswith(("ram://", "hf://")):
         raise UserError(
             f"TensorFlow cannot open {urls.redact(path)}. Use a local folder or "
-            "gs://BUCKET/FOLDER; `gcloud storage cp --recursive` copies from s3:// to either."
+            "gs://BUCKET/FOLDER; `gcloud storage cp --recursive` copies from s3:// to either.",
+            code="unsupported_url",
         )
 
 
@@ -42,7 +43,8 @@ def split_url(url: str) -> tuple[str, str]:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", bucket):
         raise UserError(
             f"{url} names no bucket. Write {scheme}://BUCKET/FOLDER; a bucket's name has only "
-            "lower-case letters, digits, dots, dashes and underscores."
+            "lower-case letters, digits, dots, dashes and underscores.",
+            code="bad_bucket_url",
         )
     return bucket, folder.strip("/")
 
@@ -52,7 +54,10 @@ def refusal(url: str, write: bool, reply: str) -> UserError:
     bucket, _ = split_url(url)
     action = f"{'write to' if write else 'read'} {url}"
     if "Anonymous caller" in reply or "Invalid Credentials" in reply:
-        return UserError(f"There are no valid Google Cloud credentials to {action}. {SIGN_IN}")
+        return UserError(
+            f"There are no valid Google Cloud credentials to {action}. {SIGN_IN}",
+            code="no_credentials",
+        )
     named = re.search(r"([\w.+-]+@[\w.-]+) does not have", reply)
     account = named[1] if named else "ACCOUNT"
     kind = "serviceAccount" if account.endswith(".gserviceaccount.com") else "user"
@@ -63,10 +68,11 @@ def refusal(url: str, write: bool, reply: str) -> UserError:
         f"--member={kind}:{account} --role=roles/storage.{role}"
     )
     if named:
-        return UserError(f"{account} may not {action}. {grant}")
+        return UserError(f"{account} may not {action}. {grant}", code="permission_denied")
     return UserError(
         f"Cloud Storage refused to {action}: {' '.join(reply.split())}\n{grant}\n"
-        "`gcloud auth list` shows the account. A VM also needs the cloud-platform access scope."
+        "`gcloud auth list` shows the account. A VM also needs the cloud-platform access scope.",
+        code="permission_denied",
     )
 
 
@@ -74,7 +80,8 @@ def missing_bucket(url: str) -> UserError:
     bucket, _ = split_url(url)
     create = "aws s3 mb s3" if url.startswith("s3://") else "gcloud storage buckets create gs"
     return UserError(
-        f"There is no bucket {bucket}. Check {url}, or create it with: {create}://{bucket}"
+        f"There is no bucket {bucket}. Check {url}, or create it with: {create}://{bucket}",
+        code="no_such_bucket",
     )
 
 
@@ -95,7 +102,10 @@ def _probe_bucket(path: str, write: bool) -> None:
     except tf.errors.NotFoundError as error:
         raise missing_bucket(path) from error
     except tf.errors.OpError as error:
-        raise Failure(f"Cloud Storage cannot be reached for {path}: {error.message}") from error
+        raise Failure(
+            f"Cloud Storage cannot be reached for {path}: {error.message}",
+            code="storage_request_failed",
+        ) from error
 
 
 def _probe_local(path: str, write: bool) -> None:
@@ -105,13 +115,20 @@ def _probe_local(path: str, write: bool) -> None:
     if not write:
         needed = os.X_OK if os.path.isdir(nearest) else 0
         if os.path.exists(nearest) and not os.access(nearest, needed | os.R_OK * (nearest == path)):
-            raise UserError(f"This user may not read {nearest}. Check its permissions.")
+            raise UserError(
+                f"This user may not read {nearest}. Check its permissions.",
+                code="permission_denied",
+            )
         return
     if not os.path.isdir(nearest):
-        raise UserError(f"{path} cannot be written to: {nearest} is not a folder. Choose another.")
+        raise UserError(
+            f"{path} cannot be written to: {nearest} is not a folder. Choose another.",
+            code="not_a_folder",
+        )
     try:
         tempfile.TemporaryFile(dir=nearest, prefix=storage.PARTIAL).close()
     except OSError as error:
         raise UserError(
-            f"{path} cannot be written to: {error.strerror} in {nearest}. Choose another folder."
+            f"{path} cannot be written to: {error.strerror} in {nearest}. Choose another folder.",
+            code="not_writable",
         ) from error

@@ -18,7 +18,10 @@ def open_folder(url: str) -> Folder:
         return GcsFolder(url)
     if url.startswith("s3://"):
         return S3Folder(url)
-    raise UserError(f"{url} is not in a bucket. Write gs://BUCKET/FOLDER or s3://BUCKET/FOLDER.")
+    raise UserError(
+        f"{url} is not in a bucket. Write gs://BUCKET/FOLDER or s3://BUCKET/FOLDER.",
+        code="bad_bucket_url",
+    )
 
 
 def crc32c(path: str) -> str:
@@ -150,7 +153,8 @@ class GcsFolder(Folder):
             yield
         except (auth.DefaultCredentialsError, auth.RefreshError) as error:
             raise UserError(
-                f"There are no valid Google Cloud credentials for {self.url}. {access.SIGN_IN}"
+                f"There are no valid Google Cloud credentials for {self.url}. {access.SIGN_IN}",
+                code="no_credentials",
             ) from error
         except (api.Forbidden, api.Unauthorized) as error:
             raise access.refusal(self.url, write, str(error)) from error
@@ -166,7 +170,7 @@ class S3Folder(Folder):
             import boto3
             from botocore.config import Config
         except ImportError:
-            raise UserError(f"{url} needs boto3: pip install boto3") from None
+            raise UserError(f"{url} needs boto3: pip install boto3", code="missing_extra") from None
         super().__init__(url)
         with self._explained():
             config = Config(retries={"mode": "standard", "max_attempts": 8})
@@ -220,18 +224,23 @@ class S3Folder(Folder):
         try:
             yield
         except (aws.NoCredentialsError, aws.PartialCredentialsError, aws.ProfileNotFound) as error:
-            raise UserError(f"No AWS credentials for {self.url} ({error}). {sign_in}") from error
+            raise UserError(
+                f"No AWS credentials for {self.url} ({error}). {sign_in}", code="no_credentials"
+            ) from error
         except aws.ClientError as error:
             code = error.response["Error"].get("Code")
             if code == "NoSuchBucket":
                 raise access.missing_bucket(self.url) from error
             if code in ("InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken"):
-                raise UserError(f"S3 rejects these credentials ({code}). {sign_in}") from error
+                raise UserError(
+                    f"S3 rejects these credentials ({code}). {sign_in}", code="no_credentials"
+                ) from error
             if error.response["ResponseMetadata"].get("HTTPStatusCode") == 403:
                 raise UserError(
                     f"S3 refused access to {self.url}: {error}\nThe account that `aws sts "
                     "get-caller-identity` shows needs s3:ListBucket, s3:GetObject, s3:PutObject "
-                    f"and s3:DeleteObject on bucket {self._bucket_name}."
+                    f"and s3:DeleteObject on bucket {self._bucket_name}.",
+                    code="permission_denied",
                 ) from error
             raise _failed(self.url, error) from error
         except aws.BotoCoreError as error:
@@ -239,4 +248,7 @@ class S3Folder(Folder):
 
 
 def _failed(url: str, error: Exception) -> Failure:
-    return Failure(f"A request to {url} failed: {error}\nRun the same command again to go on.")
+    return Failure(
+        f"A request to {url} failed: {error}\nRun the same command again to go on.",
+        code="storage_request_failed",
+    )

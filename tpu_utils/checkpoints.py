@@ -32,7 +32,8 @@ def check_folder_name(flag: str, folder: str) -> None:
     if re.search(r"[*?\[\\]", folder):
         raise UserError(
             f"--{flag} {folder} holds one of * ? [ \\, which TensorFlow takes for a pattern when "
-            "it reads checkpoints. Choose a path without them."
+            "it reads checkpoints. Choose a path without them.",
+            code="glob_in_path",
         )
 
 
@@ -83,7 +84,8 @@ def check_fit(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
             raise UserError(
                 f"{prefix} holds another model: this one needs {name} of shape "
                 f"{list(variable.shape)}, and it has {shapes.get(name, 'none')}. Put the model "
-                "back as it was, or choose a new --model_dir."
+                "back as it was, or choose a new --model_dir.",
+                code="checkpoint_mismatch",
             )
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import filelock
 
-from hparams.errors import Failure, UserError
+from hparams.errors import Failure, UserError, warn
 from tpu_utils import buckets, storage
 
 _log = logging.getLogger(__name__)
@@ -61,7 +61,10 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
     except OSError as error:
         if error.filename:  # From opening the file, not from locking it.
             raise
-        _log.warning("%s has no file locks (%s). Run one writer at a time.", path.parent, error)
+        warn(
+            f"{path.parent} has no file locks ({error}). Run one writer at a time.",
+            code="no_file_locks",
+        )
     try:
         for descriptor in held:
             os.ftruncate(descriptor, 0)
@@ -88,7 +91,9 @@ def _local_folder(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
-        raise UserError(f"{folder} is not a folder, and cannot be one. Choose another.") from None
+        raise UserError(
+            f"{folder} is not a folder, and cannot be one. Choose another.", code="not_a_folder"
+        ) from None
     try:
         yield
     except UserError:  # A mistake leaves nothing behind. rmdir spares a folder with content.
@@ -135,7 +140,8 @@ class _Lease(Claim):
             holder = _describe(self._folder.read(NAME))
             raise Failure(
                 f"{self._folder.url} was taken over by {holder} while this process was stalled or "
-                "cut off. Stopping, so that the two do not mix their files."
+                "cut off. Stopping, so that the two do not mix their files.",
+                code="folder_taken_over",
             )
 
     def _acquire(self) -> None:
@@ -178,7 +184,10 @@ class _Lease(Claim):
                 if not self._renew():
                     return
             except (Failure, UserError) as error:
-                _log.warning("The claim on %s was not renewed: %s", self._folder.url, error)
+                warn(
+                    f"The claim on {self._folder.url} was not renewed: {error}",
+                    code="lease_not_renewed",
+                )
 
 
 def _introduction() -> bytes:
@@ -230,5 +239,6 @@ def _describe(content: bytes | None) -> str:
 def _in_use(folder: str, content: bytes | None) -> UserError:
     return UserError(
         f"{folder} is in use by {_describe(content)}. Wait for that to end or stop it, "
-        "or choose another folder."
+        "or choose another folder.",
+        code="folder_in_use",
     )

@@ -58,11 +58,15 @@ class Placement:
     def __post_init__(self) -> None:
         if self.asked_engine == "estimator" and (obstacle := self._estimator_obstacle()):
             other = dataclasses.replace(self, asked_engine="auto").engine
-            raise UserError(f"--engine=estimator cannot run here: {obstacle} Use --engine={other}.")
+            raise UserError(
+                f"--engine=estimator cannot run here: {obstacle} Use --engine={other}.",
+                code="engine_unavailable",
+            )
         if self.asked_engine == "jax" and self.tpu not in (None, LOCAL):
             raise UserError(
                 f"--engine=jax runs on a TPU's own hosts, so it cannot drive {self.tpu} from here. "
-                "Run the command on every host without --tpu, as `tputrain job submit` does."
+                "Run the command on every host without --tpu, as `tputrain job submit` does.",
+                code="jax_needs_local_tpu",
             )
 
     @property
@@ -124,7 +128,8 @@ def find(
     if name and len(addresses) > 1:
         raise UserError(
             "TF_CONFIG lists several workers, but a TPU's hosts find each other without it. "
-            "Unset TF_CONFIG, or pass --use_tpu=false."
+            "Unset TF_CONFIG, or pass --use_tpu=false.",
+            code="tf_config_with_tpu",
         )
     placement = Placement(
         asked_engine=engine,
@@ -143,7 +148,9 @@ def find(
     if name == LOCAL:
         _check_attached_tpu(placement)
     elif engine == "jax" and not has_jax():
-        raise UserError(f"--engine=jax needs JAX 0.10 or later: {_INSTALL.format('')}")
+        raise UserError(
+            f"--engine=jax needs JAX 0.10 or later: {_INSTALL.format('')}", code="missing_extra"
+        )
     return placement
 
 
@@ -172,7 +179,10 @@ def stay_off_tpu(engine: str = "auto") -> Placement:
 def _tpu_name(use_tpu: bool | None, flag: str | None, attached: str | None) -> str | None:
     if use_tpu is False:
         if flag:
-            raise UserError(f"--tpu={flag} contradicts --use_tpu=false. Drop one of them.")
+            raise UserError(
+                f"--tpu={flag} contradicts --use_tpu=false. Drop one of them.",
+                code="conflicting_flags",
+            )
         return None
     name = flag or os.environ.get("KUBE_GOOGLE_CLOUD_TPU_ENDPOINTS") or os.environ.get("TPU_NAME")
     if name and name != LOCAL:
@@ -184,7 +194,8 @@ def _tpu_name(use_tpu: bool | None, flag: str | None, attached: str | None) -> s
         raise UserError(
             f"{asker} asks for a TPU, but none is attached to this machine. Run on a TPU VM "
             "(`tputrain job submit` rents one), name a TPU with --tpu=NAME, or pass "
-            "--use_tpu=false to run here without one."
+            "--use_tpu=false to run here without one.",
+            code="no_tpu",
         )
     return None
 
@@ -212,15 +223,20 @@ def _check_attached_tpu(placement: Placement) -> None:
         if not _jax_drives_tpus():
             raise UserError(
                 f"A TPU {placement.generation} is attached, but JAX for TPUs is not installed: "
-                f"{INSTALL_JAX} To run without the TPU, pass --use_tpu=false."
+                f"{INSTALL_JAX} To run without the TPU, pass --use_tpu=false.",
+                code="missing_extra",
             )
     elif placement.generation == "tpu7x":
-        raise UserError("TensorFlow does not run on TPU7x. Use --engine=jax, or --use_tpu=false.")
+        raise UserError(
+            "TensorFlow does not run on TPU7x. Use --engine=jax, or --use_tpu=false.",
+            code="engine_unavailable",
+        )
     elif placement.is_pod:
         raise UserError(
             "This machine is one host of a TPU pod, whose chips work only together. Pass the "
             "pod's name as --tpu=NAME, or run the command on every host with --engine=jax. "
-            "Every path must be on gs://."
+            "Every path must be on gs://.",
+            code="pod_needs_name",
         )
 
 
@@ -278,7 +294,8 @@ def _cluster() -> tuple[list[str], int]:
     if not valid:
         raise UserError(
             f"TF_CONFIG is not a cluster of `worker` tasks, with at most one `chief`, that "
-            f"includes this task: {text}\nUnset it, or write it like {_TF_CONFIG_EXAMPLE}"
+            f"includes this task: {text}\nUnset it, or write it like {_TF_CONFIG_EXAMPLE}",
+            code="bad_tf_config",
         )
     chief = jobs.get("chief", [])
     return chief + jobs.get("worker", []), index + len(chief) * (job == "worker")

@@ -31,7 +31,8 @@ def no_weights(location: str) -> UserError:
     return UserError(
         f"Found no weights at {location}. Give --init_from a run's model_dir, an EfficientNet "
         f"checkpoint, a folder with the {' and '.join(FILES)} of timm or transformers, "
-        "or hf://OWNER/MODEL. `tputrain models` lists some."
+        "or hf://OWNER/MODEL. `tputrain models` lists some.",
+        code="no_weights",
     )
 
 
@@ -48,7 +49,8 @@ def fetch(location: str, check: Callable[[str], None] = lambda folder: None) -> 
     if not match:
         raise UserError(
             f"{location} does not name a model. Write hf://OWNER/MODEL, as in "
-            "hf://timm/resnet18.a1_in1k."
+            "hf://timm/resnet18.a1_in1k.",
+            code="bad_hub_name",
         )
     repo, revision = match.groups()
     folder = cached(repo, revision) or _download_file(repo, CONFIG, revision)
@@ -98,5 +100,6 @@ def _download_file(repo: str, name: str, revision: str | None) -> str:
         reason = " ".join(str(error).split())[:300]
         raise UserError(
             f"Could not download {name} of {PREFIX}{repo}: {reason}\nCheck the name and the "
-            f"connection, or give a folder that holds {' and '.join(FILES)}."
+            f"connection, or give a folder that holds {' and '.join(FILES)}.",
+            code="download_failed",
         ) from error

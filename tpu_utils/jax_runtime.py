@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from tpu_utils import guards
 from tpu_utils.devices import INSTALL_JAX, Placement
 
@@ -31,12 +31,14 @@ def mesh(placement: Placement) -> Mesh:
         raise UserError(
             f"A TPU {placement.generation} is attached, but JAX cannot use it: {error}\nEnd any "
             "other process that holds it, such as a notebook that has run JAX. If there is none, "
-            f"JAX and libtpu may not match: {INSTALL_JAX}"
+            f"JAX and libtpu may not match: {INSTALL_JAX}",
+            code="tpu_unusable",
         ) from error
     if placement.gpus and devices[0].platform == "cpu":
-        _log.warning(
+        warn(
             "This machine has a GPU that JAX cannot use, so the CPU does the work. "
-            "pip install 'jax[cuda12]' adds the libraries."
+            "pip install 'jax[cuda12]' adds the libraries.",
+            code="gpu_unusable",
         )
     if jax.process_count() > 1:
         # The first collective connects the hosts, and on CPUs it waits for only 30 s. Later the

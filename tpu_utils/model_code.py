@@ -26,7 +26,9 @@ def find(model_name: str) -> tuple[str, str]:
     path, name = architectures.model_file(model_name) or (model_name, None)
     path, name = storage.absolute(path), name or _DEFAULT_FUNCTION
     if not storage.exists(path) or storage.is_folder(path):
-        raise UserError(f"The model's file {path} does not exist. Check --model_name.")
+        raise UserError(
+            f"The model's file {path} does not exist. Check --model_name.", code="no_model_file"
+        )
     return path, name
 
 

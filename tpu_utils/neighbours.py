@@ -45,7 +45,8 @@ def refuse_clashes(model: Path) -> None:
                 raise UserError(
                     f"{folder / file} imports {top}, which is both {clash} and a part of tputrain, "
                     f"and would get tputrain's. Rename yours, say to my_{clash.name}, and its "
-                    "imports."
+                    "imports.",
+                    code="module_name_clash",
                 )
 
 
@@ -54,13 +55,16 @@ def refuse_any(model: Path) -> None:
     try:
         tree = ast.parse(model.read_bytes(), model)
     except (SyntaxError, ValueError) as error:
-        raise UserError(f"{model} is not valid Python: {error}. Mend the file.") from None
+        raise UserError(
+            f"{model} is not valid Python: {error}. Mend the file.", code="bad_model_file"
+        ) from None
     for name, *_ in _imports(tree, Path(model.name)):
         is_beside = model.with_name(f"{name}.py").exists() or model.with_name(name).is_dir()
         if is_beside and not importlib.util.find_spec(name):
             raise UserError(
                 f"{model} imports its neighbour {name}, and a job takes one file along. "
-                f"Move what it needs into {model.name}."
+                f"Move what it needs into {model.name}.",
+                code="model_imports_sibling",
             )
 
 

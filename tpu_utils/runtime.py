@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from hparams.errors import Failure, UserError
+from hparams.errors import Failure, UserError, warn
 from tpu_utils import memory, storage, topologies
 from tpu_utils.devices import INSTALL_JAX, LOCAL, Placement
 
@@ -68,7 +68,8 @@ class Device:
                 raise UserError(
                     f"{path} is on this machine, but the hosts of {self.description} open files "
                     f"themselves. Use a bucket: --{flag}=gs://BUCKET/FOLDER (`gcloud storage cp "
-                    f"--recursive` copies a folder there).{_MADE_DATA * (flag == 'data_dir')}"
+                    f"--recursive` copies a folder there).{_MADE_DATA * (flag == 'data_dir')}",
+                    code="path_not_shared",
                 )
 
     def was_preempted(self) -> bool:
@@ -89,9 +90,10 @@ def connect(placement: Placement) -> Device:
         return _connect_tpu(placement)
     gpus = len(tf.config.list_physical_devices("GPU"))
     if placement.gpus and not gpus:
-        _log.warning(
+        warn(
             "This machine has a GPU that TensorFlow cannot use, so the CPU does the work. "
-            "pip install 'tensorflow[and-cuda]' adds the libraries."
+            "pip install 'tensorflow[and-cuda]' adds the libraries.",
+            code="gpu_unusable",
         )
     kind = "gpu" if gpus else "cpu"
     description = f"{gpus} GPUs" if gpus > 1 else kind.upper()
@@ -198,7 +200,8 @@ def _resolve(placement: Placement) -> Any:
     except OSError as error:  # It asks the metadata server for whichever was not given.
         raise UserError(
             f"The zone and project of TPU {placement.tpu} are unknown, since this machine is not "
-            "on Google Cloud. Pass --tpu_zone and --gcp_project."
+            "on Google Cloud. Pass --tpu_zone and --gcp_project.",
+            code="missing_flag",
         ) from error
 
 
@@ -220,11 +223,15 @@ def _wait_until_healthy(api: Any) -> None:
         if state in _NOT_COMING_BACK:
             raise UserError(
                 f"TPU {api.name()} is {state}. Start it or create it again, then run the same "
-                "command; `tputrain job submit` does that by itself."
+                "command; `tputrain job submit` does that by itself.",
+                code="tpu_not_running",
             )
         status = f"TPU {api.name()} is {state}, with health {health or 'unknown'}"
         if time.monotonic() > deadline:
-            raise Failure(f"{status}, after {_WAIT_SECONDS // 60} minutes. Create it again.")
+            raise Failure(
+                f"{status}, after {_WAIT_SECONDS // 60} minutes. Create it again.",
+                code="tpu_not_ready",
+            )
         _log.info("%s. Waiting.", status)
         time.sleep(_POLL_SECONDS)
 
@@ -235,13 +242,15 @@ def _status(api: Any) -> tuple[str | None, str | None]:
     except RuntimeError as error:  # The client raises this one for missing packages.
         raise UserError(
             "Finding a TPU by name takes Google's API client: "
-            "pip install google-api-python-client oauth2client"
+            "pip install google-api-python-client oauth2client",
+            code="missing_extra",
         ) from error
     except Exception as error:  # Its HTTP and credential libraries share no base class.
         raise UserError(
             f"TPU {api.name()} could not be looked up: {error}\nCheck --tpu, --tpu_zone and "
             "--gcp_project against `gcloud compute tpus tpu-vm list --zone=ZONE`, and that this "
-            "account has roles/tpu.viewer (`gcloud auth application-default login` signs in)."
+            "account has roles/tpu.viewer (`gcloud auth application-default login` signs in).",
+            code="tpu_lookup_failed",
         ) from error
 
 
@@ -251,11 +260,13 @@ def _require_cores(placement: Placement, cores: int) -> None:
     if placement.tpu != LOCAL:
         raise UserError(
             f"{placement.tpu} answers, but has no TPU cores. Create it with a TensorFlow runtime "
-            "for pods, such as tpu-vm-tf-2.15.1-pod-se."
+            "for pods, such as tpu-vm-tf-2.15.1-pod-se.",
+            code="tpu_has_no_cores",
         )
     raise UserError(
         f"A TPU {placement.generation} is attached, but TensorFlow cannot use it. Either another "
         "process holds it, or this is the stock `tensorflow` package. For --engine=jax, which "
         f"drives every TPU: {INSTALL_JAX} For TensorFlow's engines, replace that package with "
-        "tensorflow-tpu. To run without the TPU, pass --use_tpu=false."
+        "tensorflow-tpu. To run without the TPU, pass --use_tpu=false.",
+        code="tpu_unusable",
     )

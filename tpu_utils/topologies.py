@@ -54,13 +54,16 @@ def parse(tpu_type: str) -> Topology:
     if not match or match[1] not in _GENERATIONS:
         raise UserError(
             f"Unknown TPU type {tpu_type!r}. Write a generation "
-            f"({', '.join(_GENERATIONS)}) and a size, such as v4-8 or v5e-16."
+            f"({', '.join(_GENERATIONS)}) and a size, such as v4-8 or v5e-16.",
+            code="unknown_tpu_type",
         )
     name, size = match[1], int(match[2])
     generation = _GENERATIONS[name]
     if not (size in generation.sizes if generation.sizes else size > 0 and size % 8 == 0):
         sizes = ", ".join(map(str, generation.sizes or (8, 32, 128)))
-        raise UserError(f"There is no TPU {tpu_type}. Sizes of {name} include {sizes}.")
+        raise UserError(
+            f"There is no TPU {tpu_type}. Sizes of {name} include {sizes}.", code="unknown_tpu_type"
+        )
     chips = size // generation.units_per_chip
     return Topology(
         generation=name,
