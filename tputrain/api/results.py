@@ -310,6 +310,7 @@ class CheckOutcome(Result):
     status: str  # passed, warning, failed or skipped.
     detail: str
     fix: str
+    code: str | None = None  # The cause, if the check failed or warns.
 
 
 class Estimate(Result):

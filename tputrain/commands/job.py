@@ -46,7 +46,10 @@ _PATH_KEYS = {"data.data_dir": "data_dir", "train.ft_init_ckpt": "init_from"}
 
 def run(request: requests.Job) -> JobStatus | JobLog | JobPlan:
     if not (action := request.action):
-        raise UserError(f"Give one action: tputrain job {'|'.join(_ACTIONS)} --name=NAME ...")
+        raise UserError(
+            f"Give one action: tputrain job {'|'.join(_ACTIONS)} --name=NAME ...",
+            code="bad_command_line",
+        )
     if action not in _ACTIONS:
         raise unknown("action", action, _ACTIONS)
     name = spec.checked_name(required(request, "name"))
@@ -54,7 +57,9 @@ def run(request: requests.Job) -> JobStatus | JobLog | JobPlan:
         return _submit(request, name)
     allowed = (*_FINDING_FLAGS, "watch") if action == "status" else _FINDING_FLAGS
     if extra := [flag for flag in request.given() if flag not in allowed]:
-        raise UserError(f"`job {action}` does not take --{extra[0]}. Leave it out.")
+        raise UserError(
+            f"`job {action}` does not take --{extra[0]}. Leave it out.", code="unused_flag"
+        )
     supervisor = Supervisor(ledger.load(name, str(request.model_dir)))
     if action == "logs":
         record = supervisor.ledger
@@ -103,7 +108,10 @@ def _plan(request: requests.Job, name: str) -> tuple[JobSpec, list[staging.Uploa
         tpu_type, runtime = cloud_tpu.describe(request.tpu, project, zone)
         topology = topologies.parse(tpu_type)
         if request.tpu_type and topologies.parse(request.tpu_type) != topology:
-            raise UserError(f"The TPU {request.tpu} is a {tpu_type}. Leave out --tpu_type.")
+            raise UserError(
+                f"The TPU {request.tpu} is a {tpu_type}. Leave out --tpu_type.",
+                code="conflicting_flags",
+            )
         on_compute_engine = False
     else:
         topology = topologies.parse(required(request, "tpu_type"))
@@ -149,38 +157,52 @@ def _check(request: requests.Job) -> None:
     if request.export_format == "onnx":
         raise UserError(
             "A job's VM has no ONNX converter. Leave out --export_format, and afterwards run "
-            "`tputrain export --export_format=onnx` with the job's --model_dir."
+            "`tputrain export --export_format=onnx` with the job's --model_dir.",
+            code="unsupported_export_format",
         )
     if request.use_tpu is False:
-        raise UserError("A job runs on a TPU. To train without one, use `tputrain train`.")
+        raise UserError(
+            "A job runs on a TPU. To train without one, use `tputrain train`.",
+            code="conflicting_flags",
+        )
     for flag, most in (("max_hours", 24 * 365), ("poll_seconds", 300)):
         if not 0 < getattr(request, flag) <= most:
-            raise UserError(f"--{flag} must be above 0 and at most {most}.")
+            raise UserError(f"--{flag} must be above 0 and at most {most}.", code="bad_flag_value")
     if request.tpu and (renting := [flag for flag in _RENTING_FLAGS if flag in request.given()]):
         raise UserError(
             f"--{renting[0]} is for a TPU that the job rents, and --tpu names one of yours. "
-            "Leave out one of them."
+            "Leave out one of them.",
+            code="conflicting_flags",
         )
 
 
 def _check_compute_engine(request: requests.Job, topology: topologies.Topology) -> None:
     compute_engine.machine_type(topology)
     if request.max_hours > (most := compute_engine.MAX_HOURS):
-        raise UserError(f"On Compute Engine, --max_hours must be at most {most}.")
+        raise UserError(
+            f"On Compute Engine, --max_hours must be at most {most}.", code="bad_flag_value"
+        )
     if re.match(r"tpu-vm-|tpu-ubuntu|v2-alpha", request.runtime_version or ""):
         raise UserError(
             f"{request.runtime_version} is a runtime of the Cloud TPU API. On Compute Engine, "
-            "--runtime_version is an image family, or an image's projects/... path."
+            "--runtime_version is an image family, or an image's projects/... path.",
+            code="bad_flag_value",
         )
 
 
 def _check_reservation(job: JobSpec, reservation: str) -> None:
     if job.spot:
-        raise UserError("A spot TPU cannot use a reservation. Leave out --spot or --reservation.")
+        raise UserError(
+            "A spot TPU cannot use a reservation. Leave out --spot or --reservation.",
+            code="conflicting_flags",
+        )
     if job.compute_engine:
         return
     if job.reservation_owner and not job.queued:
-        raise UserError("Another project's reservation takes the queue. Leave out --noqueued.")
+        raise UserError(
+            "Another project's reservation takes the queue. Leave out --noqueued.",
+            code="conflicting_flags",
+        )
     _log.info(
         "The Cloud TPU API may draw on any reservation of the project %s in %s, not only on %s.",
         *(job.reservation_owner or job.project, job.zone, reservation),
@@ -197,7 +219,10 @@ def _check_overrides(request: requests.Job) -> None:
     for key, flag in paths.items():
         path = user.get(key) or "gs://"
         if not path.startswith("gs://") and path != storage.absolute(getattr(request, flag) or "-"):
-            raise UserError(f"The TPU cannot read {key}={path}. Give it as --{flag} to stage it.")
+            raise UserError(
+                f"The TPU cannot read {key}={path}. Give it as --{flag} to stage it.",
+                code="unreachable_path",
+            )
 
 
 def _place(request: requests.Job) -> tuple[str, str]:
@@ -206,9 +231,13 @@ def _place(request: requests.Job) -> tuple[str, str]:
         usual_project, usual_zone = gcloud.configured()
         project, zone = project or usual_project, zone or usual_zone
     if not project:
-        raise UserError("Give --gcp_project, or run `gcloud config set project PROJECT`.")
+        raise UserError(
+            "Give --gcp_project, or run `gcloud config set project PROJECT`.", code="missing_flag"
+        )
     if not zone:
-        raise UserError("Give --tpu_zone, or run `gcloud config set compute/zone ZONE`.")
+        raise UserError(
+            "Give --tpu_zone, or run `gcloud config set compute/zone ZONE`.", code="missing_flag"
+        )
     return project, zone
 
 
@@ -224,7 +253,8 @@ def _running_job(job: JobSpec) -> JobSpec | None:
         return earlier
     raise UserError(
         f"The job {job.name} is {status.state}, and its name is still in use. Choose another "
-        f"--name, or first run `tputrain job stop --name={job.name} --model_dir={job.model_dir}`."
+        f"--name, or first run `tputrain job stop --name={job.name} --model_dir={job.model_dir}`.",
+        code="job_name_in_use",
     )
 
 
@@ -236,7 +266,8 @@ def _preflight(request: requests.Job, job: JobSpec) -> Checks:
     if not found.ok:
         raise UserError(
             f"Preflight failed, so nothing was uploaded or rented.\n\n{table(found.checks)}\n"
-            "Mend what failed, or pass --nopreflight to submit the job as it is."
+            "Mend what failed, or pass --nopreflight to submit the job as it is.",
+            code="preflight_failed",
         )
     _log.info("%s", table(found.checks))
     return found
@@ -257,7 +288,8 @@ def _watch(supervisor: Supervisor) -> JobStatus:
         name = supervisor.job.name
         raise Interrupted(
             f"The job {name} goes on, but a preempted TPU is not replaced until you run `tputrain "
-            f"job status --name={name} --watch`. `tputrain job stop --name={name}` ends it."
+            f"job status --name={name} --watch`. `tputrain job stop --name={name}` ends it.",
+            code="interrupted",
         ) from None
     return _result(supervisor, status)
 

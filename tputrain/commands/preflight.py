@@ -40,10 +40,14 @@ def check(request: Preflight, stages_data: bool = False, max_hours: float | None
     limit."""
     topology = topologies.parse(required(request, "tpu_type"))
     if not environment.find() and request.find_batch_size:
-        raise UserError(f"--find_batch_size needs the TPU compiler. Run `{environment.INSTALL}`.")
+        raise UserError(
+            f"--find_batch_size needs the TPU compiler. Run `{environment.INSTALL}`.",
+            code="no_compiler",
+        )
     if not 0 <= (request.chip_price or 0) < math.inf:
         raise UserError(
-            f"--chip_price={request.chip_price} must be dollars a chip-hour, such as 0.5."
+            f"--chip_price={request.chip_price} must be dollars a chip-hour, such as 0.5.",
+            code="bad_flag_value",
         )
     runtime = request.runtime_version or runtimes.default(topology, request.engine)
     engine = runtimes.engine(topology, runtime, request.engine)

@@ -109,10 +109,14 @@ def describe(name: str, project: str, zone: str) -> tuple[str, str]:
     if node is None:
         raise UserError(
             f"There is no TPU {name} in {zone} of {project}, in the Cloud TPU API. Leave out --tpu "
-            "to rent one."
+            "to rent one.",
+            code="no_such_tpu",
         )
     if node["state"] != "READY":
-        raise UserError(f"The TPU {name} is {node['state']}. Start it, or leave out --tpu.")
+        raise UserError(
+            f"The TPU {name} is {node['state']}. Start it, or leave out --tpu.",
+            code="tpu_not_ready",
+        )
     return node["acceleratorType"], node["runtimeVersion"]
 
 

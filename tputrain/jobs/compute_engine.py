@@ -40,13 +40,15 @@ def machine_type(topology: Topology) -> str:
     if topology.generation not in _MACHINES:
         raise UserError(
             f"Compute Engine has TPU {', '.join(_MACHINES)}, and not {topology.api_name}. Leave "
-            "out --compute_engine."
+            "out --compute_engine.",
+            code="not_on_compute_engine",
         )
     if topology.hosts > 1:
         remedy = "Use tpu7x-8" if topology.generation == "tpu7x" else "Leave out --compute_engine"
         raise UserError(
             f"{topology.api_name} has {topology.hosts} hosts, and a job rents only single hosts "
-            f"from Compute Engine. {remedy}."
+            f"from Compute Engine. {remedy}.",
+            code="pod_on_compute_engine",
         )
     return f"{_MACHINES[topology.generation]}-{topology.chips}t"
 
@@ -101,7 +103,9 @@ class ComputeEngine(gcloud.Api):
             message = f"{self.job.zone} has no {self.job.tpu_type} free."
             if self.job.queued:
                 raise gcloud.NoCapacity(message) from None
-            raise UserError(f"{message} Try another zone, or leave out --noqueued.") from None
+            raise UserError(
+                f"{message} Try another zone, or leave out --noqueued.", code="no_capacity"
+            ) from None
 
     def _deletion(self, name: str) -> list[str]:
         return self._command("delete", name)

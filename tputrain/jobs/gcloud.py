@@ -150,13 +150,16 @@ def run(
         except FileNotFoundError:
             raise UserError(
                 "`job` needs gcloud on the PATH. Install the Google Cloud CLI "
-                "(https://cloud.google.com/sdk/docs/install), then run `gcloud auth login`."
+                "(https://cloud.google.com/sdk/docs/install), then run `gcloud auth login`.",
+                code="no_gcloud",
             ) from None
         except subprocess.TimeoutExpired:
-            raise Failure(f"`{shlex.join(command)}` did not answer.") from None
+            raise Failure(
+                f"`{shlex.join(command)}` did not answer.", code="gcloud_timeout"
+            ) from None
     if done.returncode == 0 or (harmless and re.search(harmless, done.stderr)):
         return done.stdout
     message = " ".join(done.stderr.split("ERROR: ", 1)[-1].split())
     if (refusal := advised(message, advice)) != message:
-        raise UserError(refusal)
-    raise Failure(message)
+        raise UserError(refusal, code="gcloud_refused")
+    raise Failure(message, code="gcloud_failed")

@@ -111,12 +111,14 @@ def load(name: str, model_dir: str | None) -> JobSpec:
     if not model_dir:
         raise UserError(
             f"No job {name} was submitted from this machine. Check --name, or add the job's "
-            "--model_dir=gs://... to find it in its bucket."
+            "--model_dir=gs://... to find it in its bucket.",
+            code="no_job",
         )
     job = find(name, model_dir)
     if job is None:
         raise UserError(
-            f"There is no job at {spec.home(name, model_dir)}. Check --name and --model_dir."
+            f"There is no job at {spec.home(name, model_dir)}. Check --name and --model_dir.",
+            code="no_job",
         )
     return job
 

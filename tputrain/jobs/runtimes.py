@@ -37,20 +37,31 @@ def engine(topology: Topology, runtime: str, asked: str) -> str:
     chosen = own if asked == "auto" else asked
     suited = default(topology, asked)
     if chosen != "jax" and not topology.runs_tensorflow:
-        raise UserError(f"TensorFlow does not run on TPU7x. Use --engine=jax, on {suited}.")
+        raise UserError(
+            f"TensorFlow does not run on TPU7x. Use --engine=jax, on {suited}.",
+            code="engine_tpu_mismatch",
+        )
     if runtime.endswith("-se") and not topology.runs_estimator:
-        raise UserError(f"The runtime {runtime} cannot drive {topology.api_name}. Use {suited}.")
+        raise UserError(
+            f"The runtime {runtime} cannot drive {topology.api_name}. Use {suited}.",
+            code="runtime_tpu_mismatch",
+        )
     if chosen == "jax" and own != "jax":
-        raise UserError(f"--engine=jax needs a base image, and {runtime} is not. Use {suited}.")
+        raise UserError(
+            f"--engine=jax needs a base image, and {runtime} is not. Use {suited}.",
+            code="engine_runtime_mismatch",
+        )
     if chosen == "estimator" and own != "estimator":
         raise UserError(
             f"TPUEstimator needs TPU v2 to v4 and a tpu-vm-tf-2.15 runtime that ends in -se, not "
-            f"{topology.api_name} with {runtime}. Use --engine=jax or --engine=strategy."
+            f"{topology.api_name} with {runtime}. Use --engine=jax or --engine=strategy.",
+            code="engine_runtime_mismatch",
         )
     if chosen != "jax" and topology.hosts > 1 and not serves_tensorflow(runtime):
         raise UserError(
             f"{topology.api_name} has {topology.hosts} hosts, and the runtime {runtime} starts no "
-            f"TensorFlow server on them. Use {suited}."
+            f"TensorFlow server on them. Use {suited}.",
+            code="not_a_pod_runtime",
         )
     return chosen
 
@@ -62,7 +73,10 @@ def stack(runtime: str, engine: str) -> str:
     name = re.sub(r"^(tpu-vm-tf-\d+\.\d+).*", r"\1", runtime)
     if name not in pins.STACKS:
         known = ", ".join(each for each in pins.STACKS if _has_tf(each))
-        raise UserError(f"tputrain has no packages for the runtime {runtime}. It knows {known}.")
+        raise UserError(
+            f"tputrain has no packages for the runtime {runtime}. It knows {known}.",
+            code="unsupported_runtime",
+        )
     return name
 
 

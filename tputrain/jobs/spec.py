@@ -86,7 +86,8 @@ def bucket_of(path: str, flag: str) -> str:
     if not bucket:
         raise UserError(
             f"--{flag}={path} is not in Cloud Storage, and the TPU's own disk is deleted with it. "
-            "Write gs://BUCKET/FOLDER."
+            "Write gs://BUCKET/FOLDER.",
+            code="not_in_bucket",
         )
     return bucket[0]
 
@@ -95,6 +96,7 @@ def checked_name(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9-]{0,29}", name):
         raise UserError(
             f"--name={name} cannot be part of a TPU's name. Start with a letter, and use up to 30 "
-            "lower-case letters, digits and hyphens."
+            "lower-case letters, digits and hyphens.",
+            code="bad_job_name",
         )
     return name

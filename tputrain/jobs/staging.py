@@ -37,7 +37,10 @@ def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upl
         if not path or path.startswith("gs://"):
             continue
         if storage.is_remote(path) and not (flag == "init_from" and hub.is_hub(path)):
-            raise UserError(f"A TPU cannot read --{flag}={value}. Copy it to gs://BUCKET/FOLDER.")
+            raise UserError(
+                f"A TPU cannot read --{flag}={value}. Copy it to gs://BUCKET/FOLDER.",
+                code="unreachable_path",
+            )
         source = storage.absolute(path)
         ours = run_at(source) if flag == "init_from" else None
         if ours:
@@ -45,7 +48,9 @@ def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upl
         elif not (
             hub.is_hub(source) or os.path.exists(source) or os.path.exists(f"{source}.index")
         ):
-            raise UserError(f"There is no {source} on this machine. Check --{flag}.")
+            raise UserError(
+                f"There is no {source} on this machine. Check --{flag}.", code="no_such_file"
+            )
         if flag == "model_name":
             neighbours.refuse_any(Path(source))
         url = storage.join(home, "inputs", flag, os.path.basename(source))
@@ -78,7 +83,8 @@ def _check_run(run: Run, which: str | None, has_model_name: bool) -> None:
     is_out_of_reach = not (run.has_model_code(config) or name.startswith("gs://"))
     if architectures.model_file(name) and is_out_of_reach and not has_model_name:
         raise UserError(
-            f"{run.folder} has no copy of its model's file. Add --model_name={name} to stage it."
+            f"{run.folder} has no copy of its model's file. Add --model_name={name} to stage it.",
+            code="no_model_file",
         )
 
 

@@ -10,7 +10,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from hparams.errors import Failure, UserError
+from hparams.errors import Failure, UserError, warn
 from tputrain.jobs import agent, gcloud, payload
 from tputrain.jobs.cloud_tpu import CloudTpu
 from tputrain.jobs.compute_engine import ComputeEngine
@@ -81,9 +81,10 @@ class Supervisor:
                 failures += 1
                 if failures == MAX_FAILURES:
                     raise Failure(
-                        f"{error}\n`tputrain job status --name={self.job.name} --watch` goes on."
+                        f"{error}\n`tputrain job status --name={self.job.name} --watch` goes on.",
+                        code=error.code,
                     ) from error
-                _log.warning("%s Trying again.", error)
+                warn(f"{error} Trying again.", code="retrying")
             else:
                 sys.stderr.write(log[shown:])
                 if status.settled:
@@ -117,7 +118,7 @@ class Supervisor:
             if tpu and tpu.phase != "starting" and not self.job.borrowed_tpu:
                 self.ledger.mark(record.attempt, "requested")
         elif self._was_preempted(name, tpu):
-            _log.warning("The TPU %s was preempted.", name)
+            warn(f"The TPU {name} was preempted.", code="tpu_preempted")
             self.ledger.mark(record.attempt, "preempted")
         elif tpu is None or tpu.phase == "gone":
             self.ledger.end(
@@ -142,7 +143,7 @@ class Supervisor:
         elif time.time() - heard["time"] < SILENCE_SECONDS:
             return
         elif record.report:
-            _log.warning("The TPU %s has gone silent, and counts as preempted.", name)
+            warn(f"The TPU {name} has gone silent, and counts as preempted.", code="tpu_silent")
             self.ledger.mark(record.attempt, "preempted")
         else:
             self.ledger.end(

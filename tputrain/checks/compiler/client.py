@@ -77,7 +77,9 @@ def compile_hlo(
     """
     python = environment.find()
     if python is None:
-        raise UserError(f"The TPU compiler is not installed. Run `{environment.INSTALL}`.")
+        raise UserError(
+            f"The TPU compiler is not installed. Run `{environment.INSTALL}`.", code="no_compiler"
+        )
     request = {
         "slice": _SLICES[generation],
         "replicas": replicas,
@@ -113,13 +115,15 @@ def _run(python: str, folder: Path, title: str) -> None:
             process.kill()  # After Ctrl-C. The compiler's threads would not notice for minutes.
     if process.returncode == -signal.SIGKILL:
         raise Failure(
-            "The compiler was killed, likely for want of memory. Free some and try again."
+            "The compiler was killed, likely for want of memory. Free some and try again.",
+            code="compiler_killed",
         )
     if process.returncode:
         words = " ".join(log.read_text(errors="replace").splitlines()[-3:])
         raise Failure(
             f"The compiler in {python} ended with code {process.returncode}: {words}\n"
-            f"Unset {environment.VARIABLE} if it is set, and run `{environment.INSTALL}`."
+            f"Unset {environment.VARIABLE} if it is set, and run `{environment.INSTALL}`.",
+            code="compiler_crashed",
         )
 
 

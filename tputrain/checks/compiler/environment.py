@@ -30,7 +30,8 @@ def find() -> str | None:
             return os.path.abspath(found)
         raise UserError(
             f"{VARIABLE}={named} is not a program. Name an environment's bin/python, or unset it "
-            f"and run `{INSTALL}`."
+            f"and run `{INSTALL}`.",
+            code="bad_compiler_python",
         )
     return str(_folder() / "bin/python") if (_folder() / _READY).exists() else None
 
@@ -44,7 +45,8 @@ def install() -> str:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise UserError(
             "The TPU compiler is published for x86-64 Linux only. Run preflight on such a machine, "
-            "in a container or under WSL; its other checks work here."
+            "in a container or under WSL; its other checks work here.",
+            code="unsupported_platform",
         )
     _log.info("Installing the TPU compiler (1.2 GB) in %s.", folder)
     for command in (
@@ -55,7 +57,8 @@ def install() -> str:
         if done.returncode:
             shutil.rmtree(folder, ignore_errors=True)
             raise Failure(
-                f"The TPU compiler could not be installed:\n{done.stdout[-2000:].strip()}"
+                f"The TPU compiler could not be installed:\n{done.stdout[-2000:].strip()}",
+                code="compiler_install_failed",
             )
     (folder / _READY).touch()
     return python
@@ -74,5 +77,6 @@ def _base_python() -> str:
             return found
     raise UserError(
         f"The TPU compiler needs Python 3.{_MINORS[0]} to 3.{_MINORS[-1]}, and none is on the "
-        "PATH. Install one beside this Python, and run the command again."
+        "PATH. Install one beside this Python, and run the command again.",
+        code="unsupported_python",
     )
