@@ -22,11 +22,19 @@ _MOST_CLASSES = 20
 
 def run(request: Evaluate) -> Scores:
     if request.watch and request.export_dir:
-        raise UserError("--watch follows a run. Leave out --export_dir, or --watch.")
+        raise UserError(
+            "--watch follows a run. Leave out --export_dir, or --watch.", code="conflicting_flags"
+        )
     if request.watch and request.checkpoint not in (None, "last"):
-        raise UserError("--watch scores each new checkpoint. Leave out --checkpoint, or --watch.")
+        raise UserError(
+            "--watch scores each new checkpoint. Leave out --checkpoint, or --watch.",
+            code="conflicting_flags",
+        )
     if request.watch and request.csv:
-        raise UserError("--csv holds one checkpoint's answers. Leave out --csv, or --watch.")
+        raise UserError(
+            "--csv holds one checkpoint's answers. Leave out --csv, or --watch.",
+            code="conflicting_flags",
+        )
     warn_unused(request, "lr")
     if not request.watch:
         warn_unused(request, "eval_name", "archive_ckpt")
@@ -67,7 +75,10 @@ def _of_export(request: Evaluate) -> dict[str, Any]:
     warn_unused(request, *unused)
     user = settings.user_overrides(request.copy_as(Evaluate, **dict.fromkeys(unused)))
     if not (request.model_dir or user.keys() & {"data.data_dir", "data.ds_name"}):
-        raise UserError("Name the images to score: give --data_dir, or the run's --model_dir.")
+        raise UserError(
+            "Name the images to score: give --data_dir, or the run's --model_dir.",
+            code="missing_flag",
+        )
     devices.stay_off_tpu()
     early_checks.check_export(export_dir := storage.absolute(request.export_dir))
     early_checks.check_data(Choices(user=user))

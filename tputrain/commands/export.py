@@ -51,7 +51,9 @@ def run(request: Export) -> Exported:
                 found = export.from_weights(changes, destination)
             except export.UnknownNormalization as refusal:
                 commands = _commands_with_normalization(request)
-                raise UserError("\n".join([str(refusal), *commands])) from refusal
+                raise UserError(
+                    "\n".join([str(refusal), *commands]), code=refusal.code
+                ) from refusal
     return Exported.from_json(found)
 
 
@@ -70,18 +72,28 @@ def _commands_with_normalization(request: Export) -> list[str]:
 
 def _check(request: Export) -> None:
     if bool(request.model_dir) == bool(request.init_from):
-        raise UserError("Give either --model_dir, to export a run, or --init_from, for weights.")
+        raise UserError(
+            "Give either --model_dir, to export a run, or --init_from, for weights.",
+            code="conflicting_flags",
+        )
     if request.quantize and request.export_format not in QUANTIZABLE:
         formats = " or ".join(f"--export_format={name}" for name in QUANTIZABLE)
-        raise UserError(f"The {request.export_format} format is not quantised. Add {formats}.")
+        raise UserError(
+            f"The {request.export_format} format is not quantised. Add {formats}.",
+            code="conflicting_flags",
+        )
     if not 0 <= request.max_loss <= 100:
-        raise UserError(f"--max_loss={request.max_loss:g} must be from 0 to 100 points, such as 2.")
+        raise UserError(
+            f"--max_loss={request.max_loss:g} must be from 0 to 100 points, such as 2.",
+            code="bad_flag_value",
+        )
     if not request.quantize:
         warn_unused(request, "max_loss")
     if request.unknown_rate is not None and not 0 < request.unknown_rate < 1:
         raise UserError(
             f"--unknown_rate={request.unknown_rate:g} must be between 0 and 1: it is the share of "
-            "familiar images that are turned away, such as 0.05."
+            "familiar images that are turned away, such as 0.05.",
+            code="bad_flag_value",
         )
 
 

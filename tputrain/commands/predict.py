@@ -17,11 +17,17 @@ if TYPE_CHECKING:
 def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
     required(request, "export_dir")
     if not request.images:
-        raise UserError("Name the images to classify: tputrain predict --export_dir=DIR FILE...")
+        raise UserError(
+            "Name the images to classify: tputrain predict --export_dir=DIR FILE...",
+            code="missing_flag",
+        )
     model = loaded or load.run(request.copy_as(Load))
     csv, embeddings = output_file(request, "csv"), output_file(request, "embeddings")
     if csv and csv == embeddings:
-        raise UserError(f"--csv and --embeddings both name {csv}. Give each a file of its own.")
+        raise UserError(
+            f"--csv and --embeddings both name {csv}. Give each a file of its own.",
+            code="conflicting_flags",
+        )
     _check_decoders(request)
     rows = model.predict(request.images, request.top_k, embed=bool(embeddings))
 

@@ -14,7 +14,8 @@ from tputrain.commands import load
 def run(request: Serve) -> Served:
     if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
         raise UserError(
-            "This needs the extra `serve`: pip install '.[serve]' in tputrain's folder."
+            "This needs the extra `serve`: pip install '.[serve]' in tputrain's folder.",
+            code="missing_extra",
         )
     with _listener(request.host, request.port) as listener, guards.stop_requests() as stop:
         export_dir = load.prepare(request)
@@ -40,13 +41,17 @@ def run(request: Serve) -> Served:
 def _listener(host: str, port: int) -> socket.socket:
     """Made before the model is loaded, so that a taken port is reported at once."""
     if not host:  # As from an unset variable. To a socket it would mean every address.
-        raise UserError("--host is empty. Give 127.0.0.1, or 0.0.0.0 to serve other machines.")
+        raise UserError(
+            "--host is empty. Give 127.0.0.1, or 0.0.0.0 to serve other machines.",
+            code="bad_flag_value",
+        )
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family)
     except (OSError, OverflowError, TypeError) as error:
         raise UserError(
-            f"Cannot listen on port {port} of {host}: {error}. Give another --port or --host."
+            f"Cannot listen on port {port} of {host}: {error}. Give another --port or --host.",
+            code="cannot_listen",
         ) from error
 
 

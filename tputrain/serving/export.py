@@ -85,7 +85,8 @@ class UnknownNormalization(UserError):
         super().__init__(
             f"{location} does not record how its input was normalised. Give model.normalization: "
             "torch for ImageNet's mean and deviation, or tf for -1 to 1 (Google's ViTs, AdvProp, "
-            "and upstream's ft preprocessing)."
+            "and upstream's ft preprocessing).",
+            code="unknown_normalization",
         )
 
 
@@ -110,7 +111,8 @@ def from_weights(user: Overrides, destination: Destination) -> dict[str, Any]:
     elif names:
         raise UserError(
             f"{location} has no classifier, so its export gives embeddings. Leave out "
-            "--class_names, or train a classifier first, with `tputrain train --init_from`."
+            "--class_names, or train a classifier first, with `tputrain train --init_from`.",
+            code="no_classifier",
         )
     model = model_for(config, config.eval.isize)
     pretrained.restore(model, weights, keep_classifier=bool(weights.num_classes))
@@ -136,14 +138,16 @@ def _named(config: Config, own: Sequence[str] | None, given: Sequence[str] | Non
     if len(names) != count:
         raise UserError(
             f"--class_names gives {len(names)} names, but the model has {count} classes. Give one "
-            "name for each, in order."
+            "name for each, in order.",
+            code="wrong_class_count",
         )
     for index, name in enumerate(names):
         if name != own[index] and name in own and not name.isdecimal():
             raise UserError(
                 f"--class_names has {name!r} as class {index}, where the model has {own[index]!r}, "
                 "so the export would give wrong answers. List the names in the model's order: "
-                f"{abbreviate(list(own))}."
+                f"{abbreviate(list(own))}.",
+                code="wrong_class_order",
             )
     return overrides.apply(config, {"data.class_names": names})
 

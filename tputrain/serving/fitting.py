@@ -14,7 +14,7 @@ import scipy.linalg
 import scipy.optimize
 import tensorflow as tf
 
-from hparams import Config
+from hparams import Config, errors
 from tputrain.serving.answers import Centroids, damped
 from training import losses
 from training.evaluation import metrics
@@ -34,10 +34,11 @@ def calibrate(config: Config, logits: np.ndarray, labels: np.ndarray) -> tuple[f
     unchanged = {"temperature": 1.0, "ece_before": ece_before, "ece_cross_validated": ece_before}
     temperature = _temperature(config, logits, hot)
     if temperature is None:
-        _log.warning(
-            "The model makes no mistake on these %s images, so they cannot say how sure it should "
-            "be, and the temperature stays 1. Calibrate on more images, or harder ones.",
-            f"{len(logits):,}",
+        errors.warn(
+            f"The model makes no mistake on these {len(logits):,} images, so they cannot say how "
+            "sure it should be, and the temperature stays 1. Calibrate on more images, or harder "
+            "ones.",
+            code="no_mistakes_to_calibrate",
         )
         return 1.0, unchanged
     held_out = _cross_validated(
@@ -76,9 +77,10 @@ def _ece(config: Config, logits: np.ndarray, labels: np.ndarray) -> float | None
 def choose_thresholds(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, Figures]:
     hot = losses.multi_hot(labels, probabilities.shape[1]).numpy() > 0
     if absent := int((~hot.any(0)).sum()):
-        _log.warning(
-            "%d of the classes have no evaluation image, and keep the threshold of %g.",
-            *(absent, _USUAL_THRESHOLD),
+        errors.warn(
+            f"{absent} of the classes have no evaluation image, and keep the threshold of "
+            f"{_USUAL_THRESHOLD:g}.",
+            code="classes_without_threshold",
         )
     held_out = _cross_validated(
         len(hot), lambda fit, rest: probabilities[rest] >= _thresholds(probabilities[fit], hot[fit])

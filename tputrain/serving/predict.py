@@ -51,11 +51,14 @@ class Predictor:
 
     def _signatures(self, embed: bool) -> list[str]:
         if embed and EMBED not in self._runtime.signatures:
-            raise UserError(f"{self.folder} gives no embeddings. Export its run again.")
+            raise UserError(
+                f"{self.folder} gives no embeddings. Export its run again.", code="no_embeddings"
+            )
         if not (embed or self.class_names):
             raise UserError(
                 f"{self.folder} is a backbone, which gives embeddings and no classes. Name a file "
-                "for them with --embeddings=FILE.npz."
+                "for them with --embeddings=FILE.npz.",
+                code="no_classifier",
             )
         return [CLASSIFY] * bool(self.class_names) + [EMBED] * embed
 
@@ -86,7 +89,9 @@ def _named(inputs: Sequence[Any]) -> Iterator[tuple[str, Any]]:
         elif below := images.find_images(item):
             yield from zip(below, below, strict=True)
         else:
-            raise UserError(f"{item} holds no images. Give image files, or folders of them.")
+            raise UserError(
+                f"{item} holds no images. Give image files, or folders of them.", code="no_images"
+            )
 
 
 def _admitted(row: Prediction, item: Any, inlet: Intake) -> Admitted | None:

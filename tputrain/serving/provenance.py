@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
 
-from hparams import overrides
+from hparams import errors, overrides
 from hparams.errors import UserError, abbreviate
 from input_pipeline.source import Source
 from input_pipeline.sources import digests
@@ -18,7 +17,6 @@ from training import losses
 from training.evaluation import examples, leakage
 from training.run.folder import Run
 
-_log = logging.getLogger(__name__)
 # Of a logit, over the largest. Rounding to 8 bits moves them as far as other weights may.
 _TOLERANCES = {None: 1e-3, "float16": 1e-2}
 
@@ -29,11 +27,10 @@ def is_export_of(export: Runtime, run: Run) -> bool:
     if description.get("run_id") is None:
         if _has_its_weights(export, run):
             return True
-        _log.warning(
-            "%s names no run, and its weights are not found in %s. Their classes are matched by "
-            "name, and which images it was trained on is not known.",
-            export.folder,
-            run.folder,
+        errors.warn(
+            f"{export.folder} names no run, and its weights are not found in {run.folder}. Their "
+            "classes are matched by name, and which images it was trained on is not known.",
+            code="export_origin_unknown",
         )
         return False
     # A copy of a run has its id, and may have gone on with other data.
@@ -42,7 +39,8 @@ def is_export_of(export: Runtime, run: Run) -> bool:
         return True
     raise UserError(
         f"{export.folder} was not exported from the run that {run.folder} holds now. Give the "
-        "--model_dir that was exported, or --data_dir in its place."
+        "--model_dir that was exported, or --data_dir in its place.",
+        code="export_of_other_run",
     )
 
 
@@ -55,7 +53,8 @@ def class_order(export_names: Sequence[str], run: Run) -> list[int] | None:
         raise UserError(
             f"The export's classes ({abbreviate(list(export_names))}) are not those of "
             f"{run.folder} ({abbreviate(list(names))}). Give the --model_dir that was exported, or "
-            "--data_dir in its place."
+            "--data_dir in its place.",
+            code="other_classes",
         )
     indexes = {name: index for index, name in enumerate(export_names)}
     return [indexes[name] for name in names]

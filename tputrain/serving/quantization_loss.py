@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable
 
@@ -10,14 +9,13 @@ import numpy as np
 import scipy.stats
 import tensorflow as tf
 
-from hparams import Config
+from hparams import Config, errors
 from hparams.config import MAX_KEPT_SCORES
 from hparams.errors import GateFailed
 from tputrain.serving.answers import Outputs
 from training.evaluation import average_precision
 from training.outputs import EMBED
 
-_log = logging.getLogger(__name__)
 _CONFIDENCE = 0.95
 _JACKKNIFE_GROUPS = 30
 
@@ -71,13 +69,13 @@ class PairedAnswers:
                 raise GateFailed(
                     f"{found}, which is clearly over --max_loss={max_loss:g}, so nothing was "
                     "published. Use --quantize=float16 or leave --quantize out, or accept the loss "
-                    f"with --max_loss={math.ceil(points)}."
+                    f"with --max_loss={math.ceil(points)}.",
+                    code="quantization_loss",
                 )
-            _log.warning(
-                "%s, but they are too few to tell that from --max_loss=%g. Check it on more "
-                "images, with --data_dir.",
-                found,
-                max_loss,
+            errors.warn(
+                f"{found}, but they are too few to tell that from --max_loss={max_loss:g}. Check "
+                "it on more images, with --data_dir.",
+                code="quantization_loss_uncertain",
             )
 
     def _losses(self) -> dict[str, tuple[Loss, int]]:

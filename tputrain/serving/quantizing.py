@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hparams import Config
+from hparams import Config, errors
 from hparams.errors import UserError
 from tputrain.serving import answers, scoring, versions
 from tputrain.serving.quantization_loss import PairedAnswers
@@ -60,7 +60,10 @@ def _has_evaluation_split(samples: Samples) -> bool:
     try:
         return samples.split is not None
     except UserError as error:
-        _log.warning("The quantised model is not scored against labels. %s", error)
+        errors.warn(
+            f"The quantised model is not scored against labels. {error}",
+            code="quantization_not_scored",
+        )
         return False
 
 

@@ -41,43 +41,50 @@ class Refinements:
         if self.quantize == "int8" and not samples:
             raise UserError(
                 "--quantize=int8 measures the model's activations on images. Give a --data_dir of "
-                "images like those that it will see."
+                "images like those that it will see.",
+                code="int8_needs_images",
             )
         if not self.to_fit:
             return
         if answers.is_backbone(config) or not samples or not samples.is_labelled:
             raise UserError(
                 f"For {self.to_fit}, export a classifier with a --data_dir that has its classes, "
-                "or train these weights on your images first, and export that run."
+                "or train these weights on your images first, and export that run.",
+                code="fitting_needs_labels",
             )
         if self.thresholds and not config.data.multiclass:
             raise UserError(
                 "--thresholds is for data with several labels to an image, and this model gives "
-                "one. Leave it out; --unknown_rate turns images away."
+                "one. Leave it out; --unknown_rate turns images away.",
+                code="thresholds_need_multi_label",
             )
         if samples.split.name == "test" and not self.names_split:
             raise UserError(
                 f"The data has no validation split, and fitting {self.to_fit} on its test split "
                 "would flatter the test scores. Give a --data_dir of other images, or add "
-                "--split=test to use it all the same."
+                "--split=test to use it all the same.",
+                code="fitting_on_test_split",
             )
         if samples.num_unseen < _FEWEST_IMAGES:
             raise UserError(
                 f"For {self.to_fit}, at least {_FEWEST_IMAGES} images must be new to the model, "
                 f"and the {samples.split.name} split has {samples.num_unseen}. Give a "
-                "--data_dir or --split with more."
+                "--data_dir or --split with more.",
+                code="too_few_images_to_fit",
             )
         if self.unknown_rate and (samples.num_unseen + 1) * self.unknown_rate < 1:
             needed = math.ceil(1 / self.unknown_rate) - 1
             raise UserError(
                 f"--unknown_rate={self.unknown_rate:g} needs {needed:,} images that are new to the "
                 f"model, and the {samples.split.name} split has {samples.num_unseen}. Give a "
-                "--data_dir with more, or a higher rate."
+                "--data_dir with more, or a higher rate.",
+                code="too_few_images_for_rate",
             )
         if self.unknown_rate and samples.is_one_split:
             raise UserError(
                 f"--unknown_rate takes its centroids from the {samples.split.name} split, and must "
-                "measure distances on other images. Give another --split."
+                "measure distances on other images. Give another --split.",
+                code="centroids_need_other_split",
             )
 
     def fit(self, config: Config, network: Network, samples: Samples) -> tuple[Head, dict]:
@@ -110,5 +117,8 @@ def _held_out(network: Network, samples: Samples) -> list[np.ndarray]:
         rows.append([np.asarray(each)[is_new] for each in (*network(features["image"]), labels)])
     columns = [np.concatenate(column) for column in zip(*rows, strict=True)]
     if not np.isfinite(columns[0]).all():
-        raise Failure("The model's outputs are not finite. Export an earlier --checkpoint.")
+        raise Failure(
+            "The model's outputs are not finite. Export an earlier --checkpoint.",
+            code="outputs_not_finite",
+        )
     return columns

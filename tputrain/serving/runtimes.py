@@ -45,7 +45,8 @@ class Runtime:
         if "probabilities" in found and found["probabilities"].shape[1] != count:
             raise UserError(
                 f"The model in {self.folder} has {found['probabilities'].shape[1]} classes, and "
-                f"its {versions.DESCRIPTION} names {count}. Export again, with --class_names."
+                f"its {versions.DESCRIPTION} names {count}. Export again, with --class_names.",
+                code="wrong_class_count",
             )
         is_sigmoid = self.description.get("loss_type") in ("sigmoid", "custom")
         if "probabilities" in found and self.description.get("multi_label") and is_sigmoid:
@@ -56,7 +57,7 @@ class Runtime:
 def open_version(folder: str) -> Runtime:
     file_format = versions.format_of(folder)
     if file_format is None:
-        raise UserError(f"{folder} holds no model. Run `tputrain export` again.")
+        raise UserError(f"{folder} holds no model. Run `tputrain export` again.", code="no_export")
     return (_SavedModel if file_format == "saved_model" else SingleFile)(folder, file_format)
 
 
@@ -122,5 +123,6 @@ def _unopened(folder: str, error: Exception) -> UserError:
     cause = textwrap.shorten(str(error).strip().partition("\n")[0], 200)  # Keras's holds the model.
     return UserError(
         f"The model in {folder} does not open ({cause}). It is damaged, or another version of its "
-        "library wrote it. Copy it again, or export again."
+        "library wrote it. Copy it again, or export again.",
+        code="damaged_export",
     )

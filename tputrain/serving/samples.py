@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from hparams import Config, overrides
+from hparams import Config, errors, overrides
 from hparams.errors import UserError
 from input_pipeline.datasets import Batch
 from input_pipeline.source import Shard, Source, Split, count
@@ -21,7 +20,6 @@ from training.evaluation.leakage import Leakage
 from training.run import inference
 from training.run.folder import Run
 
-_log = logging.getLogger(__name__)
 _CALIBRATION_IMAGES, _CALIBRATION_SHARDS = 128, 16
 _CENTROID_IMAGES, _IMAGES_TO_A_CENTROID = 5000, 50
 
@@ -76,10 +74,10 @@ class Samples:
     def for_calibration(self) -> np.ndarray:
         """Training images, as evaluation sees them, from all over the split."""
         if self.is_one_split:
-            _log.warning(
-                "int8 is calibrated on the %s split, which also scores it, so its figures are "
-                "fitted ones. Give another --split.",
-                self.split.name,
+            errors.warn(
+                f"int8 is calibrated on the {self.split.name} split, which also scores it, so its "
+                "figures are fitted ones. Give another --split.",
+                code="calibrated_on_scored_split",
             )
         shards = self._training_split.shards
         shards = shards[:: math.ceil(len(shards) / _CALIBRATION_SHARDS)]
@@ -139,4 +137,6 @@ def _opened(config: Config) -> Source:
     except UserError as error:
         if type(error) is not UserError:
             raise
-        raise UserError(f"{error} (--data_dir and --split say where the images are.)") from error
+        raise UserError(
+            f"{error} (--data_dir and --split say where the images are.)", code=error.code
+        ) from error

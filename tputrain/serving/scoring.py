@@ -51,7 +51,10 @@ def settings(runtime: Runtime) -> dict[str, Any]:
     """The config keys that scoring an export reads, but for those of its view."""
     description, size = runtime.description, runtime.description["image_size"]
     if not (names := tuple(description["class_names"])):
-        raise UserError(f"{runtime.folder} gives embeddings and no classes, so it has no scores.")
+        raise UserError(
+            f"{runtime.folder} gives embeddings and no classes, so it has no scores.",
+            code="no_classifier",
+        )
     if not (loss_type := description.get("loss_type")):  # Earlier releases did not state it.
         total = runtime.run(np.zeros((1, size, size, 3), np.uint8))["probabilities"].sum()
         loss_type = "softmax" if abs(total - 1) < 1e-4 else "custom"

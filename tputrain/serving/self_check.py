@@ -41,14 +41,16 @@ class SelfCheck:
             if not difference < tolerance * max(1, np.abs(expected).max()):
                 raise Failure(
                     f"The export's {name} differ from evaluation's by {difference:.3g}, so it was "
-                    "not published. If they are not finite, export an earlier --checkpoint."
+                    "not published. If they are not finite, export an earlier --checkpoint.",
+                    code="self_check_failed",
                 )
         # By the export's own numbers, since rounding may take one across its threshold.
         for name, expected in self._head.verdicts(found).items():
             if not np.array_equal(found.get(name, ()), expected):
                 raise Failure(
                     f"The export's `{name}` does not follow its threshold, so it was not "
-                    "published. Try another --export_format."
+                    "published. Try another --export_format.",
+                    code="self_check_failed",
                 )
 
 

@@ -50,7 +50,8 @@ def check_writable(export_dir: str, file_format: str) -> None:
         if (other := format_of(storage.join(export_dir, str(number)))) not in (None, file_format):
             raise UserError(
                 f"{export_dir} holds exports in the {other} format. Give the {file_format} "
-                "ones an --export_dir of their own."
+                "ones an --export_dir of their own.",
+                code="other_export_format",
             )
 
 
@@ -113,7 +114,8 @@ def newest(export_dir: str) -> str:
     if found := _whole(export_dir):
         return found[max(found)]
     raise UserError(
-        f"{export_dir} holds no export. Give the --export_dir that `tputrain export` wrote to."
+        f"{export_dir} holds no export. Give the --export_dir that `tputrain export` wrote to.",
+        code="no_export",
     )
 
 
@@ -122,14 +124,17 @@ def description(version: str) -> dict[str, Any]:
     if not storage.exists(path):
         raise UserError(
             f"{version} has no {DESCRIPTION}, so tputrain did not write it, or it was copied in "
-            "part. Run `tputrain export` again."
+            "part. Run `tputrain export` again.",
+            code="no_export_description",
         )
     try:
         found = storage.read_json(path)
         if found["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer tputrain. Upgrade to read it.")
+            raise UserError(
+                f"{path} was written by a newer tputrain. Upgrade to read it.", code="newer_format"
+            )
         if found.keys() >= _ALWAYS_DESCRIBED:
             return found
     except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
         pass
-    raise UserError(f"{path} is damaged. Copy it again, or export again.")
+    raise UserError(f"{path} is damaged. Copy it again, or export again.", code="damaged_export")

@@ -3,7 +3,6 @@ description for the formats that take pixels."""
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -12,11 +11,10 @@ import numpy as np
 import tensorflow as tf
 from PIL import Image
 
-from hparams import Config, overrides
+from hparams import Config, errors, overrides
 from input_pipeline import cropping, preprocessing, resizing
 from tputrain.data import images
 
-_log = logging.getLogger(__name__)
 _PYTORCH_ROUNDING = {"timm": "half_even", "transformers": "down"}
 _ROUND = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
 
@@ -93,9 +91,10 @@ class View:
 def settings(description: Mapping[str, Any]) -> dict[str, Any]:
     """The config keys that give the described view. Earlier releases described less."""
     if description["preprocessing"] in _PYTORCH_ROUNDING and "crop_pct" not in description:
-        _log.warning(
+        errors.warn(
             "This export does not record its crop, so its answers here may differ from those of "
-            "its run. Export it again."
+            "its run. Export it again.",
+            code="crop_not_recorded",
         )
     names = ("preprocessing", "crop_pct", "interpolation")
     stated = {f"data.{name}": description[name] for name in names if description.get(name)}

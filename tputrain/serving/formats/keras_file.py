@@ -67,7 +67,8 @@ def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
         except (TypeError, ValueError) as error:
             raise UserError(
                 "Keras cannot load this model without its Python code, which a Lambda or a layer "
-                "of your own needs. Use Keras's own layers, or --export_format=saved_model."
+                "of your own needs. Use Keras's own layers, or --export_format=saved_model.",
+                code="custom_layer",
             ) from error
         return path.read_bytes()
 

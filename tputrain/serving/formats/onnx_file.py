@@ -69,7 +69,8 @@ def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
     if foreign := {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}:
         raise UserError(
             f"ONNX has no op for {', '.join(sorted(foreign))}. Take that out of the model, or use "
-            "--export_format=saved_model."
+            "--export_format=saved_model.",
+            code="unsupported_op",
         )
     onnx_rewrites.speed_up(model.graph, served.config.eval.isize)
     for value in (*model.graph.input, *model.graph.output):

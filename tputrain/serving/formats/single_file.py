@@ -40,4 +40,7 @@ def check_writable(file_format: str) -> None:
 
 def _require(*packages: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise UserError(f"ONNX needs {missing[0]}: pip install '.[onnx]' in tputrain's folder.")
+        raise UserError(
+            f"ONNX needs {missing[0]}: pip install '.[onnx]' in tputrain's folder.",
+            code="missing_extra",
+        )

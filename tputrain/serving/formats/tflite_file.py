@@ -114,7 +114,8 @@ def _converter(served: ServingModel) -> Iterator[tf.lite.TFLiteConverter]:
             raise
         raise UserError(
             f"TensorFlow Lite has no built-in op for {ops[1]}. Take that out of the model, or use "
-            "--export_format=saved_model."
+            "--export_format=saved_model.",
+            code="unsupported_op",
         ) from error
 
 

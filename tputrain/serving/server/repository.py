@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
+from hparams import errors
 from tpu_utils import storage
 from tputrain.serving import runtimes, versions
 
@@ -76,7 +77,10 @@ class Repository:
                 if newest:
                     self._others[newest.number] = State("END", str(error))
                 if complaint != (complaint := str(error)):
-                    _log.warning("Still serving version %d. %s", self.current.version.number, error)
+                    errors.warn(
+                        f"Still serving version {self.current.version.number}. {error}",
+                        code="reload_failed",
+                    )
 
     def _newest(self) -> Version:
         folder = versions.newest(self._export_dir)
