@@ -16,7 +16,10 @@ _PATCH = 2
 
 def airbench(parts: Parts, x: Tensor) -> Tensor:
     if not parts.config.widths:
-        raise UserError("airbench needs a number for each stage in model.widths, as 32|128|128.")
+        raise UserError(
+            "airbench needs a number for each stage in model.widths, as 32|128|128.",
+            code="bad_config_value",
+        )
     filters = 2 * _PATCH**2 * parts.width(x)
     x = _conv(parts, x, "whitening", filters, _PATCH, Whitening(), trainable=False)
     x = parts.act(x)

@@ -15,7 +15,8 @@ def convnext(parts: Parts, x: Tensor) -> Tensor:
     if not widths or not depths or len(widths) != len(depths):
         raise UserError(
             f"{parts.config.model_name} needs a number for each stage in both model.widths and "
-            "model.depths, as in 96|192|384|768 and 3|3|9|3. Mend those overrides."
+            "model.depths, as in 96|192|384|768 and 3|3|9|3. Mend those overrides.",
+            code="bad_config_value",
         )
     parts = dataclasses.replace(parts, conv_init=NORMAL)
     x = parts.layer_norm(parts.patches(x, "stem_0", widths[0], 4), "stem_1")

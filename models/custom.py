@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import logging
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import layers
 
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from models import naming, user_file
 from models.cloning import is_graph, replace_layers
 from models.layers import Dropout, tf_variable
 from models.parts import CLASSIFIER, Parts, Tensor
 
-_log = logging.getLogger(__name__)
 _SPATIAL_DROPOUT = {"channels_last": (None, 1, 1, None), "channels_first": (None, None, 1, 1)}
 # The loss takes logits, so these are left off the end of a model.
 _SQUASHING = ("softmax", "log_softmax", "sigmoid", "linear")
@@ -31,7 +29,8 @@ def custom(parts: Parts, x: Tensor) -> Tensor:
     if shape != (config.num_classes,):
         raise UserError(
             f"{config.model_name} gives an output of shape {shape} for each image, but the data "
-            f"has {config.num_classes} classes. Pool the features, and end in Dense(num_classes)."
+            f"has {config.num_classes} classes. Pool the features, and end in Dense(num_classes).",
+            code="model_output_shape",
         )
     dropout_numbers = itertools.count()
     replaced: list[tuple[layers.Layer, layers.Layer]] = []
@@ -79,13 +78,15 @@ def _check(model: Any, image_shape: tuple[int, ...], origin: str) -> None:
     if not is_graph(model) or len(model.inputs) != 1 or len(model.outputs) != 1:
         raise UserError(
             f"{origin} returned {type(model).__name__}, not a model with one input and one output. "
-            "Return keras.Model(images, logits), or a Sequential that starts with keras.Input."
+            "Return keras.Model(images, logits), or a Sequential that starts with keras.Input.",
+            code="not_a_functional_model",
         )
     shape = tuple(model.inputs[0].shape[1:])
     if not tf.TensorShape(shape).is_compatible_with(image_shape):
         raise UserError(
             f"{origin} takes images of shape {shape}, not {image_shape}. Make its keras.Input "
-            "from the image_size argument."
+            "from the image_size argument.",
+            code="model_input_shape",
         )
     for layer in naming.all_layers(model):
         inner = [] if is_graph(layer) else naming.children(layer)
@@ -93,15 +94,22 @@ def _check(model: Any, image_shape: tuple[int, ...], origin: str) -> None:
             raise UserError(
                 f"{origin} has batch norm ({hidden[0].name}) inside a {type(layer).__name__}, "
                 "where it cannot be made to share statistics between cores. Write that block as "
-                "a function of tensors, or as a nested functional model."
+                "a function of tensors, or as a nested functional model.",
+                code="hidden_batch_norm",
             )
         kind = type(layer).__name__
         if kind.startswith(("Random", "Gaussian", "AlphaDropout")) or any(
             isinstance(each, layers.Dropout) and each.rate for each in inner
         ):
-            _log.warning("%s draws its own random numbers, so runs will not repeat.", kind)
+            warn(
+                f"{kind} draws its own random numbers, so runs will not repeat.",
+                code="unseeded_layer",
+            )
         if has_regularizer(layer):
-            _log.warning("The regularizers of %s have no effect; see train.weight_decay.", kind)
+            warn(
+                f"The regularizers of {kind} have no effect; see train.weight_decay.",
+                code="regularizer_ignored",
+            )
 
 
 def _tail(model: keras.Model, origin: str) -> list[layers.Layer]:
@@ -117,7 +125,8 @@ def _tail(model: keras.Model, origin: str) -> list[layers.Layer]:
             break
     raise UserError(
         f"{origin} does not end in its classifier. End it in Dense(num_classes), with at most a "
-        "softmax after that. Give a Keras application include_top=False and pooling='avg'."
+        "softmax after that. Give a Keras application include_top=False and pooling='avg'.",
+        code="no_classifier_layer",
     )
 
 

@@ -29,7 +29,10 @@ class Block(NamedTuple):
 
 def expand(config: ModelConfig) -> list[Block]:
     if not config.blocks_args:
-        raise UserError(f"{config.model_name} needs model.blocks_args. Remove that override.")
+        raise UserError(
+            f"{config.model_name} needs model.blocks_args. Remove that override.",
+            code="bad_config_value",
+        )
     blocks = []
     for stage in config.blocks_args:
         repeats, first = _parse(stage, config)
@@ -52,7 +55,8 @@ def _parse(stage: str, config: ModelConfig) -> tuple[int, Block]:
     if not match:
         raise UserError(
             f"{stage!r} in model.blocks_args is not a stage. Give repeats, kernel, stride (1 or "
-            "2), expansion and widths, as in r2_k3_s2_e4_i16_o32, then _c1 or _se0.25 if wanted."
+            "2), expansion and widths, as in r2_k3_s2_e4_i16_o32, then _c1 or _se0.25 if wanted.",
+            code="bad_config_value",
         )
     repeats, kernel, stride, expansion, *widths = map(int, match.groups()[:6])
     input_width, width = (scaled_width(width, config) for width in widths)

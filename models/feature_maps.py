@@ -62,7 +62,10 @@ def _reader(model: keras.Model) -> tuple[keras.layers.Layer, Callable[[tf.Tensor
     in_graphs = {id(layer) for graph in graphs for layer in graph.layers if not is_graph(layer)}
     readers = [layer for layer in every if id(layer) in in_graphs and _reads_a_map(layer)]
     if not readers:
-        raise UserError("No layer of this model reads a feature map. Give it a convolution.")
+        raise UserError(
+            "No layer of this model reads a feature map. Give it a convolution.",
+            code="no_feature_map",
+        )
     if isinstance(readers[-1], SelfAttention):
         grid = next(layer for layer in readers if isinstance(layer, Tokens)).item_shape
         return readers[-1], lambda x: tf.reshape(x[:, -grid[0] * grid[1] :], [-1, *grid])

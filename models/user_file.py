@@ -41,7 +41,8 @@ def call(model_name: str, num_classes: int, image_size: int) -> Any:
         except TypeError:
             raise UserError(
                 f"{path} has no function {name}(num_classes, image_size). Define it to return a "
-                "Keras model, or name another with --model_name=FILE.py:FUNCTION."
+                "Keras model, or name another with --model_name=FILE.py:FUNCTION.",
+                code="no_model_function",
             ) from None
         return function(num_classes, image_size)
 
@@ -109,4 +110,6 @@ def _reporting_failure(path: str, origin: str) -> Iterator[None]:
             fix = "Install what it imports"
         else:
             fix = "Mend the file"
-        raise UserError(f"{place}: {type(error).__name__}: {error}\n{fix}.") from error
+        raise UserError(
+            f"{place}: {type(error).__name__}: {error}\n{fix}.", code="model_file_failed"
+        ) from error

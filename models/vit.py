@@ -25,7 +25,8 @@ def vit(parts: Parts, x: Tensor) -> Tensor:
     ):
         raise UserError(
             f"{config.model_name} needs a model.patch_size, one number in each of model.widths "
-            "and model.depths, and a width that model.num_heads divides. Mend those overrides."
+            "and model.depths, and a width that model.num_heads divides. Mend those overrides.",
+            code="bad_config_value",
         )
     parts = dataclasses.replace(parts, conv_init=NORMAL)
     x = parts.patches(x, "patch_embed_proj", widths[0], config.patch_size)

@@ -52,7 +52,8 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
     if class_names and len(class_names) != num_classes:
         raise UserError(
             f"{location} names {len(class_names)} classes, but its classifier has {num_classes}. "
-            f"Mend label_names or id2label in its {hub.CONFIG}."
+            f"Mend label_names or id2label in its {hub.CONFIG}.",
+            code="class_names_mismatch",
         )
     multi_label = multi_label or num_classes == 1
     return Pretrained(overrides, weights, num_classes, class_names, multi_label, is_guessed)
@@ -76,7 +77,10 @@ def _config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
     """The reader for the library that saved the model, and its config, whose faults it explains."""
     path = storage.join(folder, hub.CONFIG)
     if not storage.exists(path):
-        raise UserError(f"{path} is missing. Copy it there from where {hub.WEIGHTS} came from.")
+        raise UserError(
+            f"{path} is missing. Copy it there from where {hub.WEIGHTS} came from.",
+            code="no_weights_config",
+        )
     try:
         config = storage.read_json(path)
         yield transformers_weights if hub.is_transformers(config) else timm_weights, config
@@ -84,7 +88,8 @@ def _config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
         raise UserError(
             f"{path} is not the config of a timm model or of a transformers model, or the "
             f"preprocessor's beside it is damaged ({type(error).__name__}: {error}). Use a model "
-            "that one of them saved, such as hf://facebook/dinov2-small."
+            "that one of them saved, such as hf://facebook/dinov2-small.",
+            code="bad_weights_config",
         ) from error
 
 
@@ -108,7 +113,8 @@ def restore(
             f"The weights of --init_from do not fit the model: {len(misfits)} variable(s) differ. "
             f"{first} is {theirs.get(first, 'absent')} in the weights and "
             f"{ours.get(first, 'absent')} in the model. Remove the model.* overrides that change "
-            "the architecture, or give other weights."
+            "the architecture, or give other weights.",
+            code="weights_do_not_fit",
         )
     for name in ours:
         variables[name].assign(pretrained.weights[name])

@@ -73,7 +73,8 @@ def architecture(config: dict[str, Any]) -> Overrides:
     if theirs not in known:
         raise UserError(
             f"These weights are for timm's {theirs}, which is not built here. "
-            f"Use weights of one of: {', '.join(known)}."
+            f"Use weights of one of: {', '.join(known)}.",
+            code="unsupported_architecture",
         )
     name, family = known[theirs], architectures.family(known[theirs])
     arguments = {key: config[key] for key in ("global_pool",) if key in config}
@@ -128,7 +129,8 @@ def _preprocessing(settings: dict[str, Any]) -> Overrides:
 def _not_built(name: str, value: object, built: str) -> UserError:
     return UserError(
         f"These weights ask for the {name} {value}, which is not built here. Use other weights, "
-        f"or a copy of these with {built} as the {name} in its {hub.CONFIG}."
+        f"or a copy of these with {built} as the {name} in its {hub.CONFIG}.",
+        code="unsupported_preprocessing",
     )
 
 

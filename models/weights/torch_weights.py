@@ -47,7 +47,8 @@ def normalization(mean: Sequence[float], deviation: Sequence[float]) -> str:
     if moments not in _NORMALIZATIONS:
         raise UserError(
             f"These weights expect a mean of {mean} and a deviation of {deviation}. "
-            "Use weights that expect ImageNet's, or 0.5 and 0.5."
+            "Use weights that expect ImageNet's, or 0.5 and 0.5.",
+            code="unsupported_preprocessing",
         )
     return _NORMALIZATIONS[moments]
 
@@ -63,7 +64,8 @@ def refuse_changes(architecture: str, changes: Mapping[str, Any]) -> None:
     if changes:
         raise UserError(
             f"These weights are for an altered {architecture} ({changes}). "
-            "Use weights of the plain architecture."
+            "Use weights of the plain architecture.",
+            code="modified_architecture",
         )
 
 
@@ -76,7 +78,8 @@ def read_state(path: str) -> State:
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise UserError(
             f"Cannot read {path} ({error}). It is damaged, or holds none of float32, float16 and "
-            "bfloat16. Download or save it again."
+            "bfloat16. Download or save it again.",
+            code="damaged_weights",
         ) from error
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from typing import Any
 
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from models.weights import torch_weights
 from tpu_utils import hub, storage
 
-_log = logging.getLogger(__name__)
 _FILTERS = {2: "bilinear", 3: "bicubic"}  # By Pillow's numbers.
 _HALF = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
@@ -39,8 +37,9 @@ def read(folder: str, config: dict[str, Any]) -> Overrides:
     if storage.exists(path):
         given = storage.read_json(path)
     else:
-        _log.warning(
-            "There is no %s, so taking what is usual for a %s.", path, config["model_type"]
+        warn(
+            f"There is no {path}, so taking what is usual for a {config['model_type']}.",
+            code="no_preprocessor_config",
         )
         given = {"size": config.get("image_size"), **published}
     named = given.get("image_processor_type") or given.get("feature_extractor_type") or kind
@@ -98,5 +97,6 @@ def _side(size: int | dict[str, int], path: str) -> int:
 def _not_built(path: str, what: str) -> UserError:
     return UserError(
         f"{path} {what}, and that preprocessing is not built here. Use other weights, or a copy of "
-        "these without that file, which gets the preprocessing that is usual for the model."
+        "these without that file, which gets the preprocessing that is usual for the model.",
+        code="unsupported_preprocessing",
     )

@@ -63,7 +63,8 @@ def architecture(config: dict[str, Any]) -> Overrides:
     if kind not in _KINDS:
         raise UserError(
             f"These weights are for transformers' {kind}, which is not built here. Use weights "
-            f"whose model_type is one of: {', '.join(_KINDS)}."
+            f"whose model_type is one of: {', '.join(_KINDS)}.",
+            code="unsupported_architecture",
         )
     keys, plain = _KINDS[kind](config)
     plain |= {"num_channels": 3}

@@ -45,7 +45,9 @@ def read(prefix: str, prefer_ema: bool) -> tuple[Overrides, dict[str, np.ndarray
             for name, ours in _our_names(list(stored)).items()
         }
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-        raise UserError(f"Cannot read the checkpoint {prefix} ({error}). Copy it again.") from error
+        raise UserError(
+            f"Cannot read the checkpoint {prefix} ({error}). Copy it again.", code="damaged_weights"
+        ) from error
     return _architecture(weights, prefix), weights
 
 
@@ -104,5 +106,6 @@ def _architecture(weights: dict[str, np.ndarray], prefix: str) -> Overrides:
     raise UserError(
         f"The checkpoint {prefix} is not of a known EfficientNet ({len(widths)} blocks found). "
         "Use one that upstream's TPUEstimator trainer wrote, with variables such as "
-        "efficientnetv2-s/stem/conv2d/kernel."
+        "efficientnetv2-s/stem/conv2d/kernel.",
+        code="unsupported_architecture",
     )

@@ -17,7 +17,9 @@ def run(request: Report) -> Page:
     named = request.runs or [required(request, "model_dir")]
     given = [storage.check_utf8(folder, "--model_dir=") for folder in named]
     if request.output and not storage.absolute(request.output).lower().endswith((".html", ".htm")):
-        raise UserError(f"--output={request.output} must name a file that ends in .html.")
+        raise UserError(
+            f"--output={request.output} must name a file that ends in .html.", code="bad_flag_value"
+        )
     devices.stay_off_tpu()
     user = settings.user_overrides(request)
     folders = dict.fromkeys(storage.absolute(each) for text in given for each in _folders(text))

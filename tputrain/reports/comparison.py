@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from hparams import overrides
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from tputrain.reports import figures, standings, templates
 from training.run.folder import Run, Saved
 
-_log = logging.getLogger(__name__)
 _CURVES = (
     ("Evaluation top-1", "evaluations", "acc_top1", ".0%"),
     ("Evaluation loss", "evaluations", "loss", "g"),
@@ -33,21 +31,25 @@ def render(
 ) -> tuple[str, dict[str, Any]]:
     """The page, and what it says of the scores. `with_shards` readies the data for one run."""
 
+    errors: list[UserError] = []
+
     def standing(name: str, run: Run) -> standings.Standing:
         try:
             with with_shards(user, run) as own:
                 return standings.score(name, run, own, which, max_images)
         except UserError as error:
+            errors.append(error)
             return standings.Standing(name, run.folder, error=str(error))
 
     named = dict(zip(standings.names([run.folder for run in runs]), runs, strict=True))
     saved = [run.read() for run in runs]
     results = [standing(name, run) for name, run in named.items()]
     if (user or which is not None) and all(each.error for each in results):
-        raise UserError(str(results[0].error))
-    warnings = list(standings.objections(results))
-    for warning in warnings:
-        _log.warning("%s", warning)
+        raise errors[0]
+    warnings = []
+    for code, message in standings.objections(results):
+        warn(message, code=code)
+        warnings.append(message)
     curves = {name: _by_epoch(run.read_metrics()) for name, run in named.items()}
     # The basis of a run's own evaluations. Before format 5, only the archive had it.
     bases = [

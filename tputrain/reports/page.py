@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hparams import Config, overrides
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from tpu_utils import checkpoints
 from tputrain.reports import answers, confidence, figures, grad_cam, templates
@@ -21,7 +20,6 @@ from training.run import inference
 from training.run.folder import Run
 from training.state import restored_model
 
-_log = logging.getLogger(__name__)
 _MOST_CLASSES_IN_TABLE = 20
 _MOST_PAIRS = 15
 
@@ -56,7 +54,7 @@ def _results(
     except UserError as error:
         if must_score:
             raise
-        _log.warning("The report has only the curves and the config. %s", error)
+        warn(f"The report has only the curves and the config. {error}", code=error.code)
         return {"found": None, "obstacle": str(error)}
     found = answers.collect(run, config, source, prefix, max_images)
     diagnosis.warn(run, config, source, prefix, found.scores)
@@ -85,7 +83,7 @@ def _looks(
     try:
         heat = grad_cam.heat_maps(config, model, images, guesses)
     except UserError as error:
-        _log.warning("The report does not show where the model looked. %s", error)
+        warn(f"The report does not show where the model looked. {error}", code=error.code)
         return []
     return list(map(figures.with_heat, images, heat))
 

@@ -77,29 +77,38 @@ def score(
     )
 
 
-def objections(standings: Sequence[Standing]) -> Iterator[str]:
+def objections(standings: Sequence[Standing]) -> Iterator[tuple[str, str]]:
     """Each reason why the runs cannot be ranked by their scores."""
     scored = [each for each in standings if each.scores]
     for each in standings:
         if each.error:
-            yield f"{each.name} was not scored. {each.error}"
+            yield "run_not_scored", f"{each.name} was not scored. {each.error}"
     if groups := _unequal((each.name, each.fingerprint) for each in scored):
         yield (
-            f"These scores do not compare: the runs were scored on different images, labels or "
-            f"shards ({groups}). Give --data_dir and --split to score them all on the same."
+            "different_eval_data",
+            (
+                f"These scores do not compare: the runs were scored on different images, labels or "
+                f"shards ({groups}). Give --data_dir and --split to score them all on the same."
+            ),
         )
     for fingerprint in dict.fromkeys(each.fingerprint for each in scored):
         if groups := _unequal((e.name, e.basis) for e in scored if e.fingerprint == fingerprint):
             yield (
-                f"The same images were scored in different ways ({groups}): the image size, "
-                "preprocessing, EMA, kind of loss or best metric differs. A gap between the scores "
-                "may come from that, and not from training."
+                "different_eval_setup",
+                (
+                    f"The same images were scored in different ways ({groups}): the image size, "
+                    "preprocessing, EMA, kind of loss or best metric differs. A gap between the "
+                    "scores may come from that, and not from training."
+                ),
             )
     for each in scored:
         if each.scores and (count := each.scores["num_seen"]):
             yield (
-                f"{each.name} was trained on {count:,} of the images that it was scored on, so "
-                "its scores flatter it."
+                "scored_on_training_images",
+                (
+                    f"{each.name} was trained on {count:,} of the images that it was scored on, so "
+                    "its scores flatter it."
+                ),
             )
 
 
