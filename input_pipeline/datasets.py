@@ -81,7 +81,8 @@ def train_dataset(
     shards = split.host_shards(host, num_hosts)
     if not shards:
         raise UserError(
-            f"{split.num_examples} training images cannot feed {num_hosts} hosts. Use fewer hosts."
+            f"{split.num_examples} training images cannot feed {num_hosts} hosts. Use fewer hosts.",
+            code="too_many_hosts",
         )
     position = start_step * config.train.batch_size // num_hosts
     stream = config.train.seed * _MAX_HOSTS + host

@@ -51,5 +51,6 @@ def _refuse(content: tf.Tensor) -> tf.Tensor:
         "An image is {}. Only JPEG, PNG, GIF and BMP are decoded here. Save it as one of those, "
         "or use `tputrain convert` or `tputrain predict`, which take the other formats too.",
         what,
+        code="unsupported_image_format",
     )
     return tf.io.decode_png(content, 3)  # Never reached; it gives the branch its type.

@@ -160,7 +160,9 @@ def parse(content: bytes, path: str) -> Manifest:
     try:
         values = dict(json.loads(content))
         if values.pop("format_version") > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer tputrain. Upgrade to read it.")
+            raise UserError(
+                f"{path} was written by a newer tputrain. Upgrade to read it.", code="newer_format"
+            )
         splits = {
             name: SplitEntry([ShardEntry(**s) for s in split["shards"]], split["class_counts"])
             for name, split in values.pop("splits").items()
@@ -175,7 +177,8 @@ def parse(content: bytes, path: str) -> Manifest:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(
             f"{path} is damaged or not tputrain's ({cause}). Run `tputrain convert` again. If "
-            "another program wrote the records, move that file away to have them scanned."
+            "another program wrote the records, move that file away to have them scanned.",
+            code="damaged_manifest",
         ) from None
 
 

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from hparams.errors import UserError, printable
+from hparams.errors import UserError, printable, warn
 
 PixelRange = tuple[float, float]
 
-_log = logging.getLogger(__name__)
 _WHITES = [2.0**bits - 1 for bits in (1, 8, 10, 12, 14, *range(16, 33))]
 _OVERSHOOT = 0.1  # Of the range. Rounding and resampling take floats a little past its ends.
 _NEARLY = 1 / 15  # Of the range: a little more than 12 bits take up of 16.
@@ -41,7 +39,8 @@ def parse(text: str) -> PixelRange:
     if not is_valid([low, high]):
         raise UserError(
             f"--pixel_range={text} must be the values of black and white, the lower first: 0,4095 "
-            "or -1,1, say."
+            "or -1,1, say.",
+            code="bad_flag_value",
         )
     return low, high
 
@@ -95,9 +94,10 @@ def blank(images: Mapping[str, Levels], pixel_range: PixelRange) -> Iterator[tup
 
 def warn_of_blank(images: Mapping[str, Levels], pixel_range: PixelRange, fix: str) -> None:
     for cause, levels in blank(images, pixel_range):
-        _log.warning(
-            "%s If they should not, %s, or whichever values are black and white.",
-            *(cause, fix.format(levels.dark, levels.bright)),
+        advice = fix.format(levels.dark, levels.bright)
+        warn(
+            f"{cause} If they should not, {advice}, or whichever values are black and white.",
+            code="blank_images",
         )
 
 

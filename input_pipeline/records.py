@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import tensorflow as tf
 
+from hparams.errors import graph_tags
 from input_pipeline.manifest import GROUP_KEY
 from input_pipeline.source import RecordFormat, Shard, Source, Split
 
@@ -81,8 +82,10 @@ def _if_present(path: tf.Tensor) -> Dataset:
     failure = Dataset.from_tensors((tf.constant(-1, tf.int64), b""))
 
     def check(attempt: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
-        fault = [path, " is missing, or this machine may not read it. "]
-        return _checked(attempt >= 0, path, lambda: fault)
+        def message() -> tf.Tensor:
+            return _message("missing_shard", path, " is missing, or this machine may not read it. ")
+
+        return _checked(attempt >= 0, path, message)
 
     return _despite_errors(or_nothing, 1).concatenate(failure).take(1).map(check)
 
@@ -93,9 +96,11 @@ def _naming_damage(in_file: Dataset, path: tf.Tensor) -> Dataset:
 
     def check(position: tf.Tensor, read: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
         attempt, record = read
-        return _checked(
-            tf.equal(attempt, position), record, lambda: [*_where(path, position), " is damaged. "]
-        )
+
+        def message() -> tf.Tensor:
+            return _message("damaged_shard", _where(path, position), " is damaged. ")
+
+        return _checked(tf.equal(attempt, position), record, message)
 
     checked = _despite_errors(marked, _MOST_RECORDS).enumerate().map(check)
     return checked.filter(_is_record)
@@ -124,16 +129,23 @@ def parse(path: tf.Tensor, index: tf.Tensor, record: tf.Tensor, source: Source) 
         padding = tf.constant(-1, tf.int64, [format.max_labels])
         labels = tf.concat([labels, padding], 0)[: format.max_labels]
 
-    def fault() -> list[Any]:
+    def fault() -> tf.Tensor:
         listed = tf.strings.reduce_join(tf.strings.as_string(stored), separator=", ")
         of_labels = [" has the label ", listed, f", but labels must be {first} to {last}"]
         if format.max_labels > 1:
             of_labels.append(f", and at most {format.max_labels} to a record")
-        of_image = tf.where(size > 0, " has pixels of another shape", " is damaged or missing")
-        is_bare = tf.equal(listed, str(_NO_LABEL))
-        cause = tf.where(is_bare, " has no label", tf.strings.join(of_labels))
-        cause = tf.where(has_image, cause, of_image)
-        return [*_where(path, index), cause, ". "]
+        where = _where(path, index)
+        image_message = tf.where(
+            size > 0,
+            _message("image_shape_mismatch", where, " has pixels of another shape. "),
+            _message("damaged_shard", where, " is damaged or missing. "),
+        )
+        label_message = tf.where(
+            tf.equal(listed, str(_NO_LABEL)),
+            _message("bad_label", where, " has no label. "),
+            _message("bad_label", where, *of_labels, ". "),
+        )
+        return tf.where(has_image, label_message, image_message)
 
     # The image passes through the check, so that nothing can decode it first.
     image = _checked(sound, image, fault)
@@ -189,16 +201,21 @@ def _raw_pixels(content: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     return tf.tile(pixels, [1, 1, 3]) if shape[2] == 1 else pixels
 
 
-def _where(path: tf.Tensor, index: tf.Tensor) -> list[Any]:
-    return ["Record ", tf.strings.as_string(index), " of ", path]
+def _where(path: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+    return tf.strings.join(["Record ", tf.strings.as_string(index), " of ", path])
 
 
-def _checked(condition: tf.Tensor, value: tf.Tensor, fault: Callable[[], list[Any]]) -> tf.Tensor:
+def _message(code: str, *parts: tf.Tensor | str) -> tf.Tensor:
+    """The text of an assertion, tagged so that `errors.from_graph` makes a UserError of it."""
+    opening_tag, closing_tag = graph_tags(code)
+    return tf.strings.join([opening_tag, *parts, _ADVICE, closing_tag])
+
+
+def _checked(condition: tf.Tensor, value: tf.Tensor, message: Callable[[], tf.Tensor]) -> tf.Tensor:
     """`value`, or an error whose text is put together only when it is raised."""
 
     def fail() -> tf.Tensor:
-        message = tf.strings.join(["<tputrain:bad_record>", *fault(), _ADVICE, "</tputrain>"])
-        with tf.control_dependencies([tf.Assert(False, [message])]):
+        with tf.control_dependencies([tf.Assert(False, [message()])]):
             return tf.identity(value)
 
     return tf.cond(condition, lambda: value, fail)

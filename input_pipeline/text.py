@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import codecs
-import logging
 import re
 from collections.abc import Iterable
 
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from tpu_utils import storage
 
-_log = logging.getLogger(__name__)
 _ADVICE = "Name its encoding with --encoding, such as shift_jis or windows-1251"
 
 
 def read_text(path: str, encoding: str | None = None) -> str:
     full = storage.absolute(path)
     if not storage.exists(full) or storage.is_folder(full):
-        raise UserError(f"There is no file {path}. Check the path.")
+        raise UserError(f"There is no file {path}. Check the path.", code="no_such_file")
     return decode_text(storage.read_bytes(full), path, encoding)
 
 
@@ -25,7 +23,10 @@ def decode_text(content: bytes, path: str, encoding: str | None = None) -> str:
     """A text file as editors and spreadsheets save them, with every line ending in `\\n`."""
     text = _decode(content, path, encoding)
     if "\0" in text:
-        raise UserError(f"{path} is not plain text. {_ADVICE}, or save it as UTF-8 text or CSV.")
+        raise UserError(
+            f"{path} is not plain text. {_ADVICE}, or save it as UTF-8 text or CSV.",
+            code="not_plain_text",
+        )
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -37,7 +38,9 @@ def decode_names(
     ended = b"".join(name + b"\0" for name in distinct)
     texts = _decode(ended, origin, encoding, usual).split("\0")[:-1]
     if len(texts) != len(distinct):
-        raise UserError(f"The names in {origin} are not plain text. Store them as UTF-8.")
+        raise UserError(
+            f"The names in {origin} are not plain text. Store them as UTF-8.", code="not_plain_text"
+        )
     return dict(zip(distinct, texts, strict=True))
 
 
@@ -47,7 +50,8 @@ def codec(encoding: str) -> str:
     except (LookupError, ValueError):
         raise UserError(
             f"--encoding={encoding} is not known. Give one of Python's names, such as utf-8, "
-            "shift_jis, gbk or windows-1251."
+            "shift_jis, gbk or windows-1251.",
+            code="unknown_encoding",
         ) from None
     return codecs.lookup(encoding).name
 
@@ -66,13 +70,17 @@ def _decode(content: bytes, origin: str, encoding: str | None, usual: str = "win
     # Past these, the library guesses, and then replaces what it cannot read.
     is_guess = used not in (*expected, found.detector.sniffed_encoding)
     if is_guess or (text and found.contains_replacement_characters):
-        raise UserError(f"{origin} is not {' or '.join(expected)} text. {_ADVICE}.")
+        raise UserError(
+            f"{origin} is not {' or '.join(expected)} text. {_ADVICE}.", code="wrong_encoding"
+        )
     if not encoding and used == usual:
         names = dict.fromkeys(
             x.strip() for x in re.split('[\0\r\n\t,;|"]', text) if not x.isascii()
         )
-        _log.warning(
-            "%s is not Unicode. Read as %s, it has %s. Is that garbled? %s.",
-            *(origin, usual, ", ".join(repr(name[:40]) for name in list(names)[:3]), _ADVICE),
+        examples = ", ".join(repr(name[:40]) for name in list(names)[:3])
+        warn(
+            f"{origin} is not Unicode. Read as {usual}, it has {examples}. Is that garbled? "
+            f"{_ADVICE}.",
+            code="assumed_encoding",
         )
     return text

@@ -21,6 +21,7 @@ def decode(content: tf.Tensor) -> tf.Tensor:
         & tf.reduce_any(tf.equal(depth, [1, 4, 8, 16, 24, 32]))
         & tf.reduce_any(tf.equal(compression, [_PLAIN, _BIT_FIELDS])),
         "A BMP file is compressed, in the OS/2 layout, or damaged. Save it as PNG.",
+        code="unsupported_image_format",
     )
     is_bottom_up = height < 2**31  # That is, not negative.
     height = tf.where(is_bottom_up, height, 2**32 - height)
@@ -32,6 +33,7 @@ def decode(content: tf.Tensor) -> tf.Tensor:
         stored,
         header.length(stored) >= (height - 1) * stride + used,  # The last padding may be left out.
         "A BMP file ends before its last row. It is damaged; replace it.",
+        code="damaged_image",
     )
     rows = tf.reshape(header.octets(stored, tf.cast(height * stride, tf.int32)), [height, stride])
     rows = tf.raw_ops.Reverse(tensor=rows[:, :used], dims=[is_bottom_up, False])

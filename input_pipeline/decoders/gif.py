@@ -28,6 +28,7 @@ def decode(content: tf.Tensor) -> tf.Tensor:
         content,
         tf.equal(kind, _FRAME),
         "A GIF file has no first frame. It is damaged; replace it.",
+        code="damaged_image",
     )
     right = tf.maximum(canvas_width - left - width, 0)
     bottom = tf.maximum(canvas_height - top - height, 0)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
+from hparams.errors import graph_tags
 from input_pipeline.limits import MAX_FILE_BYTES, MAX_PIXELS
 
 
@@ -58,10 +59,11 @@ def when(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
 
 
 def require(
-    content: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.Tensor
+    content: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.Tensor, code: str
 ) -> tf.Tensor:
     """`content`, once `condition` holds. `values` fill the message's braces."""
-    first, *pieces = f"<tputrain:unreadable_image>{message}</tputrain>".split("{}")
+    opening_tag, closing_tag = graph_tags(code)
+    first, *pieces = f"{opening_tag}{message}{closing_tag}".split("{}")
     parts = [first]
     for value, piece in zip(values, pieces, strict=True):
         parts += [value if value.dtype == tf.string else tf.strings.as_string(value), piece]
@@ -80,5 +82,8 @@ def within_limits(content: tf.Tensor, height: tf.Tensor, width: tf.Tensor) -> tf
         "An image has {} x {} pixels in {} bytes, but must have from 1 pixel to "
         f"{MAX_PIXELS // 10**6} megapixels, in at most {MAX_FILE_BYTES >> 20} MiB. "
         "Shrink it, or replace it if it is damaged.",
-        *(width, height, size),
+        width,
+        height,
+        size,
+        code="image_size_out_of_range",
     )

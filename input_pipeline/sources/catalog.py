@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from hparams.config import DataConfig, SplitConfig, Splits
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from input_pipeline.source import RecordFormat, Shard, Split
 
 CONFIGURABLE = tuple(field.name for field in fields(Splits))
@@ -150,12 +150,15 @@ def matching(names: Sequence[str], pattern: str) -> list[str]:
 def _sliced(names: list[str], text: str, key: str) -> list[str]:
     match = re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*", text)
     if not match:
-        raise UserError(f"{key} must be START:STOP, such as 20: or :20, not {text!r}.")
+        raise UserError(
+            f"{key} must be START:STOP, such as 20: or :20, not {text!r}.", code="bad_config_value"
+        )
     chosen = names[slice(*(int(bound) if bound else None for bound in match.groups()))]
     if not chosen:
         raise UserError(
             f"{key}={text} leaves none of the {len(names)} files ({names[0]} and so on). "
-            f"Set {key}=None to use them all."
+            f"Set {key}=None to use them all.",
+            code="empty_split",
         )
     return chosen
 
@@ -168,6 +171,12 @@ def shard_of(file: RecordFile, count: int, num_bytes: int) -> Shard:
 
 
 @functools.cache
-def log_once(message: str, level: int = logging.INFO) -> None:
+def log_once(message: str) -> None:
     """Logs a message once, though a run opens its data several times."""
-    logging.getLogger(__name__).log(level, message)
+    logging.getLogger(__name__).info(message)
+
+
+@functools.cache
+def warn_once(message: str, *, code: str) -> None:
+    """Gives a warning once, though a run opens its data several times."""
+    warn(message, code=code)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import logging
 
 from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate
 from input_pipeline.manifest import FILE_NAME, Manifest, part_of
 from input_pipeline.source import Shard, Split
-from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection, log_once
+from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection, warn_once
 from tpu_utils import storage
 
 
@@ -44,11 +43,13 @@ class Converted(FileCatalog):
             for s in split.shards
         }
         if not self.files:
-            raise UserError(f"{FILE_NAME} in {folder} lists no shards. Run `tputrain convert`.")
+            raise UserError(
+                f"{FILE_NAME} in {folder} lists no shards. Run `tputrain convert`.", code="no_data"
+            )
         stated = {**dataclasses.asdict(self.format), "image_shape": self.format.raw_shape}
         for key in ("image_key", "label_key", "label_offset", "image_shape"):
             if getattr(data, key) not in (None, stated[key]):
-                log_once(f"data.{key} has no effect: {folder} has a manifest.", logging.WARNING)
+                warn_once(f"data.{key} has no effect: {folder} has a manifest.", code="unused_key")
 
     def select(self, name: str) -> Selection | None:
         selection = super().select(name)

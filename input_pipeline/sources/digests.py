@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import logging
 from typing import NamedTuple
 
 import numpy as np
 
 from input_pipeline import manifest
 from input_pipeline.source import RecordFormat, Source, Split
-from input_pipeline.sources.catalog import log_once
+from input_pipeline.sources.catalog import warn_once
 from input_pipeline.sources.scan import scan
 from tpu_utils import buckets, storage
 
@@ -89,7 +88,9 @@ def _stored(folder: str) -> tuple[str, dict[str, np.ndarray]] | None:
         and storage.size(path) == total * DTYPE.itemsize
         and buckets.crc32c(path) == written.digests.crc32c
     ):
-        log_once(f"{path} is missing or damaged. The same `convert` mends it.", logging.WARNING)
+        warn_once(
+            f"{path} is missing or damaged. The same `convert` mends it.", code="damaged_digests"
+        )
         return None
     values = np.frombuffer(storage.read_bytes(path), DTYPE)
     return written.digests.kind, dict(zip(shards, np.split(values, ends), strict=True))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,14 @@ from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate
 from input_pipeline.source import RecordFormat
 from input_pipeline.sources import layout
-from input_pipeline.sources.catalog import CONFIGURABLE, FileCatalog, RecordFile, log_once, matching
+from input_pipeline.sources.catalog import (
+    CONFIGURABLE,
+    FileCatalog,
+    RecordFile,
+    log_once,
+    matching,
+    warn_once,
+)
 from input_pipeline.split_names import SPLITS, splits_mentioned
 from tpu_utils import storage
 
@@ -44,7 +50,8 @@ class Foreign(FileCatalog):
             raise UserError(
                 f"Record 0 of {storage.join(folder, names[0])} is damaged or missing, or that is "
                 "no TFRecord file of tf.train.Example, and no other file there is readable. "
-                "Restore the files, or check --data_dir."
+                "Restore the files, or check --data_dir.",
+                code="no_readable_records",
             )
         self.format = layout.detect(examples, compression, data)
         self.text_key = layout.text_key(examples, self.format.label_key)
@@ -54,10 +61,10 @@ class Foreign(FileCatalog):
             del self.members["test"]
             self.leave_out_test()
         if strays and not _patterns(data):
-            log_once(
+            warn_once(
                 f"{len(strays)} of the files, such as {strays[0]}, name no split and are not used. "
                 "Set data.splits.train.files to include them.",
-                logging.WARNING,
+                code="files_without_split",
             )
 
     def announce(self, format: RecordFormat, class_names: Sequence[str]) -> None:
@@ -94,7 +101,8 @@ def record_files_further_down(folder: str, data: DataConfig) -> list[str]:
     if len(sets) > 1 and not all(map(splits_mentioned, sets)):
         raise UserError(
             f"{folder} holds records in several folders: {abbreviate(sets)}. Give one as "
-            f"--data_dir, such as {storage.join(folder, sets[0])}."
+            f"--data_dir, such as {storage.join(folder, sets[0])}.",
+            code="several_data_sets",
         )
     return [storage.join(top, name) for top in sets for name in found[top]]
 

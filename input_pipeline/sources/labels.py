@@ -83,7 +83,8 @@ def _asked_count(data: DataConfig) -> int | None:
     if data.class_names and data.num_classes not in (None, len(data.class_names)):
         raise UserError(
             f"There are {len(data.class_names)} class names, but data.num_classes is "
-            f"{data.num_classes}. Set data.num_classes={len(data.class_names)}, or leave it out."
+            f"{data.num_classes}. Set data.num_classes={len(data.class_names)}, or leave it out.",
+            code="num_classes_mismatch",
         )
     return len(data.class_names) if data.class_names else data.num_classes
 
@@ -95,7 +96,8 @@ def _stated_names(catalog: Catalog, stated: tuple[str, ...]) -> tuple[str, ...]:
             raise OtherClasses(f"There are {len(stated)} classes in {catalog.folder}, but {count}")
         raise UserError(
             f"{catalog.folder} has {len(stated)} classes, not {count}. Set "
-            f"data.num_classes={len(stated)}, or use --dataset_cfg=auto."
+            f"data.num_classes={len(stated)}, or use --dataset_cfg=auto.",
+            code="num_classes_mismatch",
         )
     if not asked:
         return stated
@@ -124,7 +126,8 @@ def _texts(catalog: Catalog, findings: Sequence[Finding]) -> dict[int, str]:
         if known != decoded[name]:
             raise UserError(
                 f"The label {label} means {known!r} in {first_path}, but {decoded[name]!r} in "
-                f"{path}. Write all the records with one list of classes."
+                f"{path}. Write all the records with one list of classes.",
+                code="conflicting_class_names",
             )
     return {label: text for label, (text, _) in texts.items()}
 
@@ -150,7 +153,8 @@ def _offset(catalog: Catalog, findings: Sequence[Finding]) -> int:
         raise UserError(
             f"The labels in {catalog.folder} run from {labels[labels >= 0].min()} to "
             f"{labels.max()}. Set data.label_offset=1 if they count from 1, or "
-            "data.label_offset=0 if they count from 0 and class 0 has no image."
+            "data.label_offset=0 if they count from 0 and class 0 has no image.",
+            code="ambiguous_label_offset",
         )
     return offset
 

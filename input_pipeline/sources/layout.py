@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import logging
 import math
 import statistics
 import warnings
@@ -19,7 +18,7 @@ from hparams.config import DataConfig
 from hparams.errors import UserError
 from input_pipeline import manifest
 from input_pipeline.source import RecordFormat
-from input_pipeline.sources.catalog import log_once
+from input_pipeline.sources.catalog import warn_once
 from input_pipeline.sources.scan import stored_records
 
 SYNSET_KEY = "image/class/synset"
@@ -58,10 +57,10 @@ def detect(examples: list[Features], compression: str, data: DataConfig) -> Reco
     weights = [_weight(example) for example in examples]
     has_weights = any(weight is not None for weight in weights)
     if set(weights) == {0}:
-        log_once(
+        warn_once(
             f"The first records in {data.data_dir} all have the weight 0, and such records train "
             f"nothing. Check their {manifest.WEIGHT_KEY}.",
-            logging.WARNING,
+            code="zero_weights",
         )
     return RecordFormat(
         image_key,
@@ -140,7 +139,8 @@ def _choose(
     )
     raise UserError(
         f"The records in {data.data_dir} {cause}. Set data.{setting} to one of the "
-        f"{kinds[kind]} features among: {features}."
+        f"{kinds[kind]} features among: {features}.",
+        code="unknown_record_key",
     )
 
 
@@ -148,7 +148,10 @@ def _raw_shape(examples: list[Features], key: str, data: DataConfig) -> tuple[in
     contents = _contents(examples, key)
     if any(open_image(content) for content in contents):
         if data.image_shape:
-            raise UserError(f"data.image_shape is for raw pixels, but {key} is encoded. Remove it.")
+            raise UserError(
+                f"data.image_shape is for raw pixels, but {key} is encoded. Remove it.",
+                code="image_shape_mismatch",
+            )
         return None
     size = statistics.mode(map(len, contents))
     if data.image_shape:
@@ -163,7 +166,8 @@ def _raw_shape(examples: list[Features], key: str, data: DataConfig) -> tuple[in
     raise UserError(
         f"{key} in {data.data_dir} holds {size} bytes, and no JPEG, PNG, GIF or BMP file. If those "
         "are raw uint8 pixels of one size, set data.image_shape=HEIGHT|WIDTH|CHANNELS to multiply "
-        "to that, with 1 or 3 channels."
+        "to that, with 1 or 3 channels.",
+        code="image_shape_mismatch",
     )
 
 

@@ -24,7 +24,8 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
     if folder and storage.exists(storage.join(folder, manifest.CLAIM_NAME)):
         raise UserError(
             f"The conversion into {folder} is unfinished: it has no {manifest.FILE_NAME}. "
-            "Run the same `tputrain convert` again."
+            "Run the same `tputrain convert` again.",
+            code="unfinished_conversion",
         )
     names = foreign.record_files(folder, data) if folder else []
     if prepared := tfds_folders.find(data, beside_records=bool(names)):
@@ -37,9 +38,12 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
         # Without its manifest, a conversion would lose its class names; and a run's are no data.
         homes = {posixpath.dirname(storage.join(folder, name)) for name in names}
         if ours := sorted(x for x in homes if storage.exists(storage.join(x, manifest.CLAIM_NAME))):
-            raise UserError(f"{folder} holds a converted folder. Give --data_dir={ours[0]}.")
+            raise UserError(
+                f"{folder} holds a converted folder. Give --data_dir={ours[0]}.",
+                code="data_in_subfolder",
+            )
         return foreign.Foreign(folder, names, data)
-    raise UserError(_nothing_there(folder))
+    raise UserError(_nothing_there(folder), code="no_data")
 
 
 def check_folder(data: DataConfig) -> None:
@@ -49,7 +53,7 @@ def check_folder(data: DataConfig) -> None:
     if folder := data.data_dir:
         access.probe(folder, write=False)
     if not (folder and storage.is_folder(folder)):
-        raise UserError(_nothing_there(folder))
+        raise UserError(_nothing_there(folder), code="no_data")
 
 
 def record_files(data: DataConfig) -> list[str] | None:

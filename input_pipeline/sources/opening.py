@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from hparams.errors import UserError
 from input_pipeline.source import RecordFormat, Shard, Source, Split, count
 from input_pipeline.sources import findings as reading
 from input_pipeline.sources import labels
-from input_pipeline.sources.catalog import Catalog, RecordFile, Selection, log_once
+from input_pipeline.sources.catalog import Catalog, RecordFile, Selection, warn_once
 from input_pipeline.sources.findings import Finding
 from input_pipeline.sources.locate import find_catalog
 from input_pipeline.sources.scan import scan
@@ -36,9 +35,10 @@ def open_source(
             raise UserError(
                 f"{catalog.outgrown} Train on it in a new --model_dir (--init_from starts from "
                 "this run's weights). To go on with the images from before instead, add "
-                "--hparam_str='data.splits.train.files=train*'."
+                "--hparam_str='data.splits.train.files=train*'.",
+                code="data_extended",
             )
-        log_once(f"{catalog.outgrown} Only the images from before are used.", logging.WARNING)
+        warn_once(f"{catalog.outgrown} Only the images from before are used.", code="data_extended")
     if train:
         chosen["train"] = _required(catalog, names["train"])
     if eval and (config.eval.split or not train):
@@ -46,25 +46,25 @@ def open_source(
     elif eval and (selection := catalog.select("eval")):
         chosen["eval"] = selection
     elif eval and config.data.splits.eval.files:
-        log_once(catalog.no_such_split("eval"), logging.WARNING)
+        warn_once(catalog.no_such_split("eval"), code="no_eval_split")
 
     for name, key in itertools.product([names[role] for role in chosen], catalog.idle_split_keys):
         if getattr(catalog.split_config(name), key):
-            log_once(
-                f"data.splits.{name}.{key} has no effect on this kind of data.", logging.WARNING
+            warn_once(
+                f"data.splits.{name}.{key} has no effect on this kind of data.", code="unused_key"
             )
 
     totals = {"train": catalog.split_config(names["train"]).num_images, "eval": None}
     if config.data.splits.eval.num_images:
-        log_once(
-            "data.splits.eval.num_images has no effect: the split is counted.", logging.WARNING
+        warn_once(
+            "data.splits.eval.num_images has no effect: the split is counted.", code="unused_key"
         )
     found = {role: _examine(catalog, chosen[role], totals[role]) for role in chosen}
     findings = list(itertools.chain(*found.values()))
     format, class_names = labels.settle(catalog, findings)
     for finding in findings:
         if fault := labels.fault(finding, format, len(class_names)):
-            raise UserError(f"{fault} {labels.fix(catalog)}")
+            raise UserError(f"{fault} {labels.fix(catalog)}", code="bad_label")
     catalog.announce(format, class_names)
 
     splits = {
@@ -74,10 +74,10 @@ def open_source(
     if train:
         splits["train"] = dataclasses.replace(splits["train"], even_shares=config.data.even_shares)
     if len(splits) == 2 and (shared := overlap(splits["train"], splits["eval"])):
-        log_once(
+        warn_once(
             f"The splits {splits['train'].name} and {splits['eval'].name} share {shared} records, "
             "so the scores will flatter the model.",
-            logging.WARNING,
+            code="overlapping_splits",
         )
     return Source(
         format,
@@ -101,8 +101,11 @@ def class_counts(source: Source, split: Split) -> tuple[int, ...]:
         # Damage beyond the shard's records has been skipped already, or is another split's.
         damaged = not split.counted or len(finding.scanned) < len(shard.records)
         fault = labels.fault(finding, source.format, source.num_classes)
-        if fault := (damaged and finding.damage) or fault:
-            raise UserError(f"{fault} Run `tputrain inspect` on the data.")
+        advice = "Run `tputrain inspect` on the data."
+        if damaged and finding.damage:
+            raise UserError(f"{finding.damage} {advice}", code="damaged_shard")
+        if fault:
+            raise UserError(f"{fault} {advice}", code="bad_label")
         findings.append(finding)
     return labels.count_classes(findings, source.format.label_offset, source.num_classes)
 
@@ -134,7 +137,7 @@ def overlap(one: Split, other: Split) -> int:
 def _required(catalog: Catalog, name: str) -> Selection:
     if selection := catalog.select(name):
         return selection
-    raise UserError(catalog.no_such_split(name))
+    raise UserError(catalog.no_such_split(name), code="no_such_split")
 
 
 def _examine(catalog: Catalog, selection: Selection, total: int | None) -> list[Finding]:
@@ -158,16 +161,22 @@ def _refuse_damage(findings: Sequence[Finding]) -> None:
     for finding in findings:
         if finding.damage:
             raise UserError(
-                f"{finding.damage} {reading.RESTORE} `tputrain inspect` lists all damaged shards."
+                f"{finding.damage} {reading.RESTORE} `tputrain inspect` lists all damaged shards.",
+                code="damaged_shard",
             )
 
 
 def _report_cost(catalog: Catalog, selection: Selection, findings: Sequence[Finding]) -> None:
     for finding in findings:
         if finding.damage:
-            log_once(f"{finding.damage} {finding.cost(catalog.format)}", logging.WARNING)
+            warn_once(
+                f"{finding.damage} {finding.cost(catalog.format)}", code="skipped_damaged_records"
+            )
     if not any(finding.shard.records for finding in findings):
-        raise UserError(f"No record of the {selection.name} split is readable. Restore its files.")
+        raise UserError(
+            f"No record of the {selection.name} split is readable. Restore its files.",
+            code="no_readable_records",
+        )
 
 
 def _split(
@@ -183,12 +192,14 @@ def _split(
         return Split(selection.name, _estimated(findings, total), counted=False)
     shards = tuple(finding.shard for finding in findings if finding.shard.records)
     if not shards:
-        raise UserError(f"The {selection.name} split of {catalog.folder} has no records.")
+        raise UserError(
+            f"The {selection.name} split of {catalog.folder} has no records.", code="empty_split"
+        )
     if total and total != count(shards):
-        log_once(
+        warn_once(
             f"The {selection.name} split has {count(shards)} records, so its num_images={total} "
             "is not used.",
-            logging.WARNING,
+            code="unused_key",
         )
     counts, stored = selection.class_counts, None
     if all(finding.is_read for finding in findings):
@@ -204,7 +215,10 @@ def _estimated(findings: Sequence[Finding], total: int) -> tuple[Shard, ...]:
     """Shares `total` records out by the files' sizes, at least one to each."""
     spare = total - len(findings)
     if spare < 0:
-        raise UserError(f"num_images={total} is fewer than the split's {len(findings)} files.")
+        raise UserError(
+            f"num_images={total} is fewer than the split's {len(findings)} files.",
+            code="bad_config_value",
+        )
     sizes = [finding.size or 0 for finding in findings]
     ends = [spare * size // sum(sizes) for size in itertools.accumulate(sizes, initial=0)]
     return tuple(

@@ -39,7 +39,8 @@ def find(data: DataConfig, beside_records: bool) -> str | None:
     if len(sets) > 1:
         raise UserError(
             f"There are several TFDS sets to choose from: {', '.join(sets)}. "
-            "Point --data_dir at one, or set data.ds_name=tfds:NAME/CONFIG."
+            "Point --data_dir at one, or set data.ds_name=tfds:NAME/CONFIG.",
+            code="several_data_sets",
         )
     return max(candidates, key=_version_numbers, default=None)
 
@@ -49,7 +50,8 @@ def prepare(data: DataConfig, download: bool) -> str:
     if not download:
         raise UserError(
             f"The TFDS set {name} is not prepared in {root}. Run `tfds build {name} "
-            f"--data_dir={root}`, or `tputrain train`, which downloads it."
+            f"--data_dir={root}`, or `tputrain train`, which downloads it.",
+            code="tfds_not_prepared",
         )
     import tensorflow_datasets as tfds
 
@@ -58,7 +60,7 @@ def prepare(data: DataConfig, download: bool) -> str:
     except (tfds.core.DatasetNotFoundError, ValueError, AssertionError) as error:
         nearest = re.search(r"Did you mean.*", str(error))
         advice = nearest[0] if nearest else str(error).splitlines()[0]
-        raise UserError(f"TFDS has no set {name!r}. {advice}") from None
+        raise UserError(f"TFDS has no set {name!r}. {advice}", code="unknown_name") from None
     log_once(f"Downloading and preparing the TFDS set {name} in {root}.")
     try:
         builder.download_and_prepare()
@@ -66,7 +68,8 @@ def prepare(data: DataConfig, download: bool) -> str:
         # TFDS asks for a manual download, such as ImageNet's, with an assertion.
         raise UserError(
             f"TFDS could not prepare {name}: {error}\n"
-            "Mend that, or point --data_dir at a prepared copy."
+            "Mend that, or point --data_dir at a prepared copy.",
+            code="tfds_preparation_failed",
         ) from None
     return builder.data_dir
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from hparams.config import DataConfig, SplitConfig
 from hparams.errors import UserError
 from input_pipeline.source import RecordFormat, Shard, Split
 from input_pipeline.sources import layout
-from input_pipeline.sources.catalog import Catalog, RecordFile, Selection, log_once
+from input_pipeline.sources.catalog import Catalog, RecordFile, Selection, warn_once
 
 
 @dataclass(frozen=True)
@@ -39,16 +38,18 @@ class TfdsCatalog(Catalog):
         if data.tfds_name and self._info.name != data.tfds_name.split(":")[0].split("/")[0]:
             raise UserError(
                 f"{folder} holds the TFDS set {self._info.name}, not {data.tfds_name}. "
-                f"Set data.ds_name=tfds:{self._info.name}, or correct --data_dir."
+                f"Set data.ds_name=tfds:{self._info.name}, or correct --data_dir.",
+                code="other_tfds_set",
             )
         if self._info.file_format not in (None, tfds.core.FileFormat.TFRECORD):
             raise UserError(
                 f"{folder} holds {self._info.file_format.value} files. Prepare it again with "
-                f"`tfds build {self._info.name} --file_format=tfrecord`."
+                f"`tfds build {self._info.name} --file_format=tfrecord`.",
+                code="unsupported_record_format",
             )
         for key in ("label_offset", "image_shape"):
             if getattr(data, key):
-                log_once(f"data.{key} has no effect: {folder} is a TFDS set.", logging.WARNING)
+                warn_once(f"data.{key} has no effect: {folder} is a TFDS set.", code="unused_key")
         image_key = self._key("image_key", lambda f: isinstance(f, tfds.features.Image))
         label_key = self._key("label_key", lambda f: isinstance(_item(f), tfds.features.ClassLabel))
         label = self._info.features[label_key]
@@ -82,10 +83,13 @@ class TfdsCatalog(Catalog):
         except (ValueError, KeyError, AssertionError) as error:
             raise UserError(
                 f"{spec!r} is no split of {self.folder}: {error} Correct the split, or its "
-                f"data.splits.*.tfds_split. The set has: {', '.join(self.stored_splits())}."
+                f"data.splits.*.tfds_split. The set has: {', '.join(self.stored_splits())}.",
+                code="no_such_split",
             ) from None
         if not files:
-            raise UserError(f"The split {spec} of {self.folder} has no records. Widen it.")
+            raise UserError(
+                f"The split {spec} of {self.folder} has no records. Widen it.", code="empty_split"
+            )
         # A slice of the test split is named so: it chooses no model.
         stored = spec.partition("[")[0]
         is_named = stored == "test" or spec in self._info.splits
@@ -106,9 +110,13 @@ class TfdsCatalog(Catalog):
         if not keys:
             raise UserError(
                 f"{self.folder} is no image classification set: it needs an Image and a "
-                f"ClassLabel among its features ({', '.join(self._info.features)})."
+                f"ClassLabel among its features ({', '.join(self._info.features)}).",
+                code="not_a_classification_set",
             )
-        raise UserError(f"Set data.{setting} for {self.folder} to one of: {', '.join(keys)}.")
+        raise UserError(
+            f"Set data.{setting} for {self.folder} to one of: {', '.join(keys)}.",
+            code="unknown_record_key",
+        )
 
 
 def _item(feature: Any) -> Any:
@@ -119,7 +127,9 @@ def _info(folder: str) -> Any:
     try:
         return tfds.builder_from_directory(folder).info
     except Exception as error:  # Each library that parses a part of it raises its own kind.
-        raise UserError(f"TFDS cannot read {folder}: {error}\nPrepare the set again.") from None
+        raise UserError(
+            f"TFDS cannot read {folder}: {error}\nPrepare the set again.", code="damaged_tfds_set"
+        ) from None
 
 
 def _files(info: Any, split: Any) -> tuple[RecordFile, ...]:
