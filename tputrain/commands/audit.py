@@ -17,7 +17,8 @@ def run(request: Audit) -> Audited:
     folder = storage.absolute(required(request, "output"))
     if outputs.is_inside(folder, data_dir):
         raise UserError(
-            f"The audit would write among the data in {data_dir}. Choose another --output."
+            f"The audit would write among the data in {data_dir}. Choose another --output.",
+            code="output_among_data",
         )
     outputs.check_audit_folder(folder)
     if init_from := str(request.init_from or "") or None:

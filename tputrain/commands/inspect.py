@@ -1,12 +1,11 @@
 """`tputrain inspect`."""
 
 import dataclasses
-import logging
 import posixpath
 from collections.abc import Sequence
 
 from hparams import resolve
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from tpu_utils import storage, topologies
 from tputrain.api.requests import Inspect
 from tputrain.api.results import Inspection
@@ -14,14 +13,15 @@ from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, warn_unused
 from tputrain.data import outputs
 
-_log = logging.getLogger(__name__)
-
 _MOST_CLASSES = 40  # Rows of the table; --json has them all.
 
 
 def run(request: Inspect) -> Inspection:
     if request.preview is not None and not str(request.preview).lower().endswith(".png"):
-        raise UserError(f"--preview takes the name of a .png file, not {request.preview!r}.")
+        raise UserError(
+            f"--preview takes the name of a .png file, not {request.preview!r}.",
+            code="bad_flag_value",
+        )
     grid = output_file(request, "preview")
     folder = storage.absolute(request.preview_dir) if request.preview_dir else None
     if folder:
@@ -41,14 +41,12 @@ def run(request: Inspect) -> Inspection:
     if folder:
         _check_apart_from_images(folder, "preview_dir", choices)
     with image_folders.for_a_look(choices) as choices:
-        found = inspection.inspect(resolve.data_config(choices), sample=request.sample)
-        if not found.splits:
-            raise UserError(f"{found.problems[0].message} {found.problems[0].fix}".rstrip())
+        found = inspection.inspect_or_raise(resolve.data_config(choices), sample=request.sample)
         if (grid or folder) and found.ok:
             preview.of_run(choices, Device.like(topology), grid, folder, request.preview_count)
             return dataclasses.replace(found, preview=grid, preview_dir=folder)
     if grid or folder:
-        _log.warning("No preview is drawn until the errors are mended.")
+        warn("No preview is drawn until the errors are mended.", code="preview_skipped")
     return found
 
 
@@ -61,7 +59,10 @@ def _check_apart_from_images(folder: str, flag: str, choices: resolve.Choices) -
     if not top or outputs.is_inside(top, folder):
         return
     if outputs.is_inside(folder, top) and photo_folder.find(data):
-        raise UserError(f"--{flag} would add to the images in {top}. Choose another --{flag}.")
+        raise UserError(
+            f"--{flag} would add to the images in {top}. Choose another --{flag}.",
+            code="output_among_data",
+        )
 
 
 def describe(report: Inspection) -> str:

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import csv
 import json
-import logging
 import re
 import unicodedata
 from typing import Any, NamedTuple
 
-from hparams.errors import UserError, unknown
+from hparams.errors import UserError, unknown, warn
 from input_pipeline.text import read_text
 
 TITLE_ADVICE = (
     "If it is a title, delete that line. If it is a class, give the names as a JSON list."
 )
 
-_log = logging.getLogger(__name__)
 _JSON_START = re.compile(r'\s*(\[\s*["\'\[{]|\{\s*["\'])')
 _TITLE = re.compile(
     r"((name|label|tag|target|synset|id|code|key)s?|class(es)?|categor(y|ies)|index|idx|wnid)+"
@@ -69,9 +67,12 @@ def parse(text: str, path: str, column: str | None = None) -> NameFile:
         is_sure = bool(table and table.is_sure)
         file = NameFile(path, table.names if table and is_sure else lines, not is_sure, table)
     if file.names and not all(file.names):
-        raise UserError(f"{path} has a class without a name. Fill it in.")
+        raise UserError(f"{path} has a class without a name. Fill it in.", code="blank_class_name")
     if not file.names:
-        raise UserError(f"{path} names no classes. Write one name a line, class 0 first.")
+        raise UserError(
+            f"{path} names no classes. Write one name a line, class 0 first.",
+            code="bad_class_names",
+        )
     return file
 
 
@@ -83,21 +84,23 @@ def read_class_names(path: str, encoding: str | None = None) -> list[str]:
         ids = enumerate(file.names[-len(table.names) :], table.first_id)
         if not (table.is_spaced and all(n in end_numbers(line) for n, line in ids)):
             return table.names
-        _log.warning(
-            "Taking each whole line of %s as a name, such as %r. If they are ids and names, put a "
-            "tab or a comma between the two.",
-            *(path, file.names[-1]),
+        warn(
+            f"Taking each whole line of {path} as a name, such as {file.names[-1]!r}. If they are "
+            "ids and names, put a tab or a comma between the two.",
+            code="ambiguous_class_names",
         )
     if table and table.is_sure and table.keys and all(map(_are_ids, table.keys)):
         missing = min(set(range(len(file.names) + 1)) - set(map(int, table.keys[0])))
         raise UserError(
             f"{path} has no name for class {missing}. Number the classes from 0, without gaps, as "
-            '{"0": "cat", "1": "dog"}.'
+            '{"0": "cat", "1": "dog"}.',
+            code="missing_class_name",
         )
     if file.seems_titled:
         raise UserError(
             f"The first line of {path}, {file.names[0]!r}, may be a title or class 0. "
-            f"{TITLE_ADVICE}"
+            f"{TITLE_ADVICE}",
+            code="ambiguous_header",
         )
     return file.names
 
@@ -214,7 +217,8 @@ def _of_columns(
     else:
         choices = titles or [str(at + 1) for at in range(len(columns))]
         raise UserError(
-            f"--class_names_column does not fit {path}. {unknown('column', column, choices)}"
+            f"--class_names_column does not fit {path}. {unknown('column', column, choices)}",
+            code="unknown_column",
         )
     names = columns[chosen]
     keys = [x for at, x in enumerate(columns) if at != chosen and len(set(x)) == len(x)]
@@ -230,7 +234,9 @@ def _from_json(text: str, path: str, column: str | None) -> NameFile:
             text, parse_float=lambda x: int(n) if (n := float(x)).is_integer() else n
         )
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+        raise UserError(
+            f"{path}, line {error.lineno}: not valid JSON ({error.msg}).", code="bad_json"
+        ) from None
     except (RecursionError, ValueError):
         value = None
     titles: list[str] = []
@@ -242,14 +248,19 @@ def _from_json(text: str, path: str, column: str | None) -> NameFile:
     elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         titles = [key for key in value[0] if all(_is_name(item.get(key)) for item in value)]
         if "name" not in titles and any("name" in item for item in value):
-            raise UserError(f"{path} has a class without a name. Fill it in.")
+            raise UserError(
+                f"{path} has a class without a name. Fill it in.", code="blank_class_name"
+            )
         rows = [[item[key] for key in titles] for item in value]
     elif isinstance(value, list):
         rows = [item if isinstance(item, list) else [item] for item in value]
     if not rows:
         return NameFile(path, [], False)
     if len(set(map(len, rows))) > 1 or not all(row and all(map(_is_name, row)) for row in rows):
-        raise UserError(f'{path} must hold names, as ["cat", "dog"] or {{"0": "cat", "1": "dog"}}.')
+        raise UserError(
+            f'{path} must hold names, as ["cat", "dog"] or {{"0": "cat", "1": "dog"}}.',
+            code="bad_class_names",
+        )
     columns = [[tidy(str(cell)) for cell in cells] for cells in zip(*rows, strict=True)]
     table = _of_columns(columns, titles, path, column or (None if titles else str(len(columns))))
     return NameFile(path, table.names, False, table if table.keys else None)

@@ -191,7 +191,7 @@ def check_decoders(candidates: Iterable[files.File]) -> None:
             f"{abbreviate(names, 3)}. Install it, and run the command again:\n{decoder.install}"
             for decoder, names in waiting.items()
         ]
-        raise UserError("\n".join(lines))
+        raise UserError("\n".join(lines), code="missing_decoder")
 
 
 def _header(file: files.File) -> bytes:

@@ -50,7 +50,8 @@ def _of_array(values: np.ndarray, name: str, scale: PixelRange | None) -> bytes:
         raise UserError(
             f"{name} ({values.dtype}, shape {values.shape}) is no image. Give a path, a file's "
             "bytes, a Pillow image, or finite numbers as (height, width) or (height, width, "
-            "channels), with 1, 3 or 4 channels."
+            "channels), with 1, 3 or 4 channels.",
+            code="bad_image_array",
         )
     (pixels,) = arrays.channels_last(values[None], name)
     if pixels.dtype == np.uint8:
@@ -58,6 +59,9 @@ def _of_array(values: np.ndarray, name: str, scale: PixelRange | None) -> bytes:
     levels = pixel_range.measure(pixels)
     usual = (0, 65535) if pixels.dtype == np.uint16 else pixel_range.usual(levels)  # As in a file.
     if not (scale := scale or usual):
-        raise UserError(f"{name} has {levels}. Give it as it was before any normalisation.")
+        raise UserError(
+            f"{name} has {levels}. Give it as it was before any normalisation.",
+            code="unknown_pixel_range",
+        )
     pixel_range.warn_of_blank({name: levels}, scale, "give them as uint8")
     return arrays.png(pixels, scale).read()

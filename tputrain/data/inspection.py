@@ -38,13 +38,15 @@ def inspect(config: Config, *, sample: bool = False) -> Inspection:
     Downloads nothing. What keeps the data from being opened at all is a problem like any other.
     """
     try:
-        return _inspect(find_catalog(config.data, download=False), config, sample)
+        return inspect_or_raise(config, sample=sample)
     except UserError as error:
         cause, _, fix = str(error).partition(". ")
         return _inspection((), {}, [_problem("error", "unusable", cause + "." * bool(fix), fix)])
 
 
-def _inspect(catalog: Catalog, config: Config, sample: bool) -> Inspection:
+def inspect_or_raise(config: Config, *, sample: bool = False) -> Inspection:
+    """Like `inspect`, but raises a `UserError` if the data cannot be opened at all."""
+    catalog = find_catalog(config.data, download=False)
     selections, problems = choose_splits(catalog, config, sample)
     images = {name: _Images(catalog.format, sample) for name in selections}
     found = {name: _read(catalog, selections[name], images[name]) for name in selections}
@@ -98,7 +100,7 @@ def choose_splits(
             is_named = name in (config.train.split, config.eval.split)
             problems.append(_problem("error" if is_named else "warning", "split", f"{cause}.", fix))
     if not selections:
-        raise UserError(catalog.no_such_split(asked[0]))
+        raise UserError(catalog.no_such_split(asked[0]), code="no_such_split")
     return selections, problems
 
 

@@ -102,7 +102,9 @@ def file_to_write(given: str | os.PathLike, kind: Kind, flag: str) -> str:
     """The path at which to write the file that `flag` names. A link stays, and leads to it."""
     path = storage.absolute(given)
     if storage.is_folder(path):
-        raise UserError(f"--{flag}={given} is a folder. Name a file to write.")
+        raise UserError(
+            f"--{flag}={given} is a folder. Name a file to write.", code="output_is_folder"
+        )
     if os.path.islink(path) and os.path.isfile(path):
         path = os.path.realpath(path)
     access.probe(posixpath.dirname(path), write=True)
@@ -124,7 +126,8 @@ def check_replaceable(path: str, kind: Kind, flag: str) -> None:
         return
     raise UserError(
         f"--{flag} would replace {printable(path)}, which is not {kind.description}. "
-        f"Choose another --{flag}."
+        f"Choose another --{flag}.",
+        code="would_overwrite",
     )
 
 
@@ -159,7 +162,8 @@ def check_run_folder(model_dir: str | os.PathLike) -> None:
         raise UserError(
             f"{folder} holds files of another program, which a run would replace: "
             f"{abbreviate(taken)}. Choose a new --model_dir; --init_from starts from another "
-            "trainer's weights."
+            "trainer's weights.",
+            code="would_overwrite",
         )
 
 
@@ -172,7 +176,8 @@ def check_demo_folder(work_dir: str | os.PathLike) -> None:
     if taken and not shapes.has_drawn(storage.join(folder, "images")):
         raise UserError(
             f"{folder} holds folders that the demo would write into, and did not make: "
-            f"{abbreviate(taken)}. Choose another --work_dir."
+            f"{abbreviate(taken)}. Choose another --work_dir.",
+            code="would_overwrite",
         )
 
 

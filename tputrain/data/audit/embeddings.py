@@ -26,7 +26,8 @@ def embedder(records: Records, choices: Choices, device: Device) -> Callable[[],
     if device.hosts > 1:
         raise UserError(
             f"An audit runs on one machine, and {device.description} has {device.hosts}. Add "
-            "--nouse_tpu, or unset TF_CONFIG."
+            "--nouse_tpu, or unset TF_CONFIG.",
+            code="needs_one_host",
         )
     of_data = {
         "train.split": records.splits[0].name,
@@ -41,7 +42,8 @@ def embedder(records: Records, choices: Choices, device: Device) -> Callable[[],
         raise UserError(
             f"Checking the labels of {pooled.num_examples:,} images needs {needed:,} MiB, and the "
             f"limit is {config.train.probe_mb:,}. Add --hparam_str=train.probe_mb={needed}, or "
-            "leave out --init_from."
+            "leave out --init_from.",
+            code="probe_too_large",
         )
 
     def embed() -> np.ndarray:

@@ -43,7 +43,7 @@ class Records:
         (first, *others), problems = inspection.choose_splits(catalog, config, sample=False)
         for problem in problems:
             if problem.severity == "error":
-                raise UserError(f"{problem.message} {problem.fix}")
+                raise UserError(f"{problem.message} {problem.fix}", code="no_such_split")
         # Each is opened beside the first, since others' records tell their classes only together.
         sources = [
             open_source(
@@ -88,7 +88,8 @@ class Records:
             except tf.errors.InvalidArgumentError as error:
                 raise UserError(
                     f"Record {at} of {path} is not a labelled image that can be decoded. Run "
-                    "`tputrain inspect` on the data, which gives the cause and finds all such."
+                    "`tputrain inspect` on the data, which gives the cause and finds all such.",
+                    code="undecodable_record",
                 ) from error
             name = file.decode(errors="backslashreplace")
             yield Image(name, group, labels[labels >= 0].tolist(), pixels)

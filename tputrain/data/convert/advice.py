@@ -13,14 +13,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from hparams import urls
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from tpu_utils import access, storage
 from tputrain.api.base import each
 from tputrain.api.requests import Convert
 
 T = TypeVar("T")
 
-_log = logging.getLogger(__name__)
 _ADDED_TO = ("exclude", "no_label")  # A change gives more values of these, and replaces the others.
 _MOST_TRIALS = 8
 _UNDO = "\n(If images are added now, take that extension back first, or they stay as they are.)"
@@ -29,9 +28,13 @@ _UNDO = "\n(If images are added now, take that extension back first, or they sta
 class Mendable(UserError):
     """A refusal that other flags would mend. `changes` are fields of `Convert`; None drops one."""
 
-    def __init__(self, cause: str, **changes: Any) -> None:
-        super().__init__(urls.redact_text(cause))
+    def __init__(self, cause: str, *, code: str, **changes: Any) -> None:
+        super().__init__(urls.redact_text(cause), code=code)
         self.changes = changes
+
+
+class RefusalWithCommand(UserError):
+    """A refusal whose message ends with the corrected command."""
 
 
 @dataclasses.dataclass
@@ -58,13 +61,13 @@ def offering(request: Convert, note: str = "") -> Iterator[None]:
         yield
     except Mendable as refusal:
         offer.change(refusal.changes)
-        ending = ""
-        if offer.is_changed:
-            corrected = offer.request
-            if corrected.overwrite:
-                corrected = _into_new_folder(corrected, is_taken=False)
-            ending = f"{offer.note}\n{_ready_to_run(corrected)}"
-        raise UserError(f"{refusal}{ending}") from refusal
+        if not offer.is_changed:
+            raise UserError(str(refusal), code=refusal.code) from refusal
+        corrected = offer.request
+        if corrected.overwrite:
+            corrected = _into_new_folder(corrected, is_taken=False)
+        message = f"{refusal}{offer.note}\n{_ready_to_run(corrected)}"
+        raise RefusalWithCommand(message, code=refusal.code) from refusal
     except UserError as error:
         error.args = (urls.redact_text(str(error)),)  # It may quote a cell of a label file.
         raise
@@ -72,11 +75,11 @@ def offering(request: Convert, note: str = "") -> Iterator[None]:
         _offer.reset(token)
 
 
-def doubt(cause: str, **changes: Any) -> None:
+def doubt(cause: str, *, code: str, **changes: Any) -> None:
     """Warns of a reading that may be wrong. `changes` give the other reading."""
     offer, cause = _offer.get(None), urls.redact_text(cause)
     if offer and offer.held is not None:
-        offer.held.append(Mendable(cause, **changes))
+        offer.held.append(Mendable(cause, code=code, **changes))
     elif offer and changes:
         offer.change(changes)
         asked = offer.request
@@ -86,9 +89,9 @@ def doubt(cause: str, **changes: Any) -> None:
         if is_written or asked.overwrite:
             corrected = _into_new_folder(asked, is_taken=is_written)
         undo = _UNDO * (asked.extend and not asked.dry_run)
-        _log.warning("%s%s%s\n%s", cause, undo, offer.note, _ready_to_run(corrected))
+        warn(f"{cause}{undo}{offer.note}\n{_ready_to_run(corrected)}", code=code)
     else:
-        _log.warning("%s", cause)
+        warn(cause, code=code)
 
 
 def in_one_step(read: Callable[[Convert], T], request: Convert) -> T:
@@ -98,16 +101,23 @@ def in_one_step(read: Callable[[Convert], T], request: Convert) -> T:
     changes: dict[str, Any] = {}
     for name, value in (change for one in corrections for change in one.changes.items()):
         changes[name] = _joined(name, changes.get(name), value)
-    lines = [str(one) for one in found if not one.changes]
+    notes = [(str(one), one.code) for one in found if not one.changes]
     if len(corrections) > 1:
-        lines += [" ".join([str(one), *_flags(Convert(**one.changes))]) for one in corrections]
-        lines.append("All of this in one command:")
+        for one in corrections:
+            notes.append((" ".join([str(one), *_flags(Convert(**one.changes))]), one.code))
+        ending = "\nAll of this in one command:"
     else:
-        lines += map(str, corrections)
-    if result is None:
-        raise Mendable("\n".join(lines), **changes)
-    if lines:
-        doubt("\n".join(lines), **changes)
+        notes += [(str(one), one.code) for one in corrections]
+        ending = ""
+    if isinstance(result, Mendable):
+        cause = "\n".join(text for text, _ in notes) + ending
+        raise Mendable(cause, code=result.code, **changes)
+    # Each doubt is a warning with its own code. The one command comes after the last of them.
+    for text, code in notes[:-1]:
+        doubt(text, code=code)
+    if notes:
+        text, code = notes[-1]
+        doubt(text + ending, code=code, **changes)
     return result
 
 
@@ -179,17 +189,20 @@ def _flags(request: Convert) -> list[str]:
     return [flag + sign + _quoted(value) if sign else flag for flag, sign, value in parts]
 
 
-def _held(read: Callable[[Convert], T], request: Convert) -> tuple[T | None, list[Mendable]]:
+def _held(read: Callable[[Convert], T], request: Convert) -> tuple[T | Mendable, list[Mendable]]:
+    """Returns the reading or its refusal, and a list of the doubts and that refusal."""
     found: list[Mendable] = []
     token = _offer.set(_Offer(request, held=found))
     try:
         return read(request), found
     except Mendable as refusal:
-        return None, [*found, refusal]
+        return refusal, [*found, refusal]
     except UserError as error:
         if not any(one.changes for one in found):
             raise
-        return None, [Mendable(str(error)), *found]  # What was doubted is the likely cause.
+        # What was doubted is the likely cause.
+        wrapped = Mendable(str(error), code=error.code)
+        return wrapped, [wrapped, *found]
     finally:
         _offer.reset(token)
 

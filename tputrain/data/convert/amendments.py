@@ -46,18 +46,29 @@ def _corrected(listing: Listing, classes: Classes, source: Source) -> tuple[List
     for at, origin, row in _rows(source, listing, {"label", "exclude"}):
         example = listing.examples[at]
         if (is_out := columns.mark(row.get("exclude") or "0")) not in (0, 1):
-            raise UserError(f"{origin}: exclude must be true or false, not {row['exclude']!r}.")
+            raise UserError(
+                f"{origin}: exclude must be true or false, not {row['exclude']!r}.", code="bad_cell"
+            )
         if is_out:
             excluded.setdefault(at, Skipped(example.file.name, f"excluded by {origin}"))
         if at in excluded or (cell := row.get("label")) is None:
             continue
         names = [cell] if cell in by_name else [x.strip() for x in cell.split("|") if x.strip()]
         if strangers := [name for name in names if name not in by_name]:
-            raise UserError(f"{origin}: {unknown('class', strangers[0], list(by_name)[:1000])}")
+            raise UserError(
+                f"{origin}: {unknown('class', strangers[0], list(by_name)[:1000])}",
+                code="unknown_class",
+            )
         if not names and not is_multi_label:
-            raise UserError(f"{origin}: the label is blank. Fill it in, or set exclude to true.")
+            raise UserError(
+                f"{origin}: the label is blank. Fill it in, or set exclude to true.",
+                code="blank_label",
+            )
         if given.setdefault(at, set(names)) != set(names):
-            raise UserError(f"{origin}: an earlier row gives this image another label. Keep one.")
+            raise UserError(
+                f"{origin}: an earlier row gives this image another label. Keep one.",
+                code="conflicting_rows",
+            )
         if set(names) == {tidy(classes.names[i]) for i in classes.of(example.labels)}:
             continue
         for class_id in (by_name[name] for name in names):
@@ -67,7 +78,7 @@ def _corrected(listing: Listing, classes: Classes, source: Source) -> tuple[List
     kept = ((at, example) for at, example in enumerate(listing.examples) if at not in excluded)
     examples, skipped = Examples(changed.get(at, x) for at, x in kept), list(excluded.values())
     if not examples:
-        raise UserError(f"{source.path} excludes every image.")
+        raise UserError(f"{source.path} excludes every image.", code="all_excluded")
     taken = f"Corrections: {source.path} relabels {len(changed):,} and excludes {len(skipped):,}"
     return dataclasses.replace(
         listing,
@@ -111,7 +122,10 @@ def _rows(source: Source, listing: Listing, needed: set[str]) -> Iterator[tuple[
     absent = []
     for line, cells, *_ in rows:
         if len(cells) > len(titles):
-            raise UserError(f"{source.path}, line {line}: this row has more cells than the header.")
+            raise UserError(
+                f"{source.path}, line {line}: this row has more cells than the header.",
+                code="malformed_row",
+            )
         row = dict.fromkeys(titles, "") | dict(
             zip(titles, map(spreadsheet.unescaped, cells), strict=False)
         )
@@ -124,8 +138,11 @@ def _rows(source: Source, listing: Listing, needed: set[str]) -> Iterator[tuple[
             f"{source.path} has {len(absent):,} file(s) that the input lacks: {abbreviate(absent)}."
         )
         if len(absent) == len(rows):
-            raise UserError(f"{cause} Give --input as it was when the data was converted.")
-        advice.doubt(cause)
+            raise UserError(
+                f"{cause} Give --input as it was when the data was converted.",
+                code="no_matching_images",
+            )
+        advice.doubt(cause, code="missing_images")
 
 
 def _titled(source: Source, needed: set[str]) -> tuple[list[str], Sequence[Row]]:
@@ -136,4 +153,6 @@ def _titled(source: Source, needed: set[str]) -> tuple[list[str], Sequence[Row]]
             if "file" in titles and needed.intersection(titles):
                 return titles, rows[at + 1 :]
     others = " or ".join(f"`{title}`" for title in sorted(needed))
-    raise UserError(f"{source.path} needs a header with `file` and {others}.")
+    raise UserError(
+        f"{source.path} needs a header with `file` and {others}.", code="missing_column"
+    )

@@ -40,7 +40,8 @@ def check_expansion(archive: File, expanded_bytes: int) -> None:
     if expanded_bytes > max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * archive.size):
         raise UserError(
             f"{archive.name} expands to over {MAX_EXPANSION} times its size, which is the limit. "
-            "If you trust it, store its content uncompressed and convert that."
+            "If you trust it, store its content uncompressed and convert that.",
+            code="archive_too_large",
         )
 
 
@@ -62,7 +63,8 @@ def unpacked(archive: File, encoding: str | None) -> Iterator[tuple[Files, list[
             raise UserError(
                 f"{archive.name} is not a whole, unencrypted tar or zip file "
                 f"({str(error).splitlines()[0].rstrip(':')}). Fetch it again, or give a folder as "
-                "--input."
+                "--input.",
+                code="damaged_input",
             ) from None
         scratch.flush()
         yield members.finish()

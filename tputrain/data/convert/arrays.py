@@ -32,16 +32,22 @@ def examples(
     """`name` stands for the image array, in messages and in the records."""
     pixels = channels_last(images, name)
     if pixels.dtype.kind not in "biuf" or not np.isfinite([pixels.min(), pixels.max()]).all():
-        raise UserError(f"The pixels of {name} ({pixels.dtype}) must be finite numbers.")
+        raise UserError(
+            f"The pixels of {name} ({pixels.dtype}) must be finite numbers.",
+            code="non_finite_pixels",
+        )
     weights = np.ones(len(pixels)) if weights is None else weights.reshape(-1)
     for kind, array in (("labels", labels), ("weights", weights)):
         if array.shape[:1] != pixels.shape[:1]:
             raise UserError(
                 f"{name} has {len(pixels):,} images, but its {kind} have the shape {array.shape}. "
-                "Give one to each image."
+                "Give one to each image.",
+                code="length_mismatch",
             )
     if weights.dtype.kind not in "biuf" or not np.all((weights >= 0) & (weights < 1e30)):
-        raise UserError(f"The weights of {name} must be finite numbers, 0 or more.")
+        raise UserError(
+            f"The weights of {name} must be finite numbers, 0 or more.", code="bad_weight"
+        )
     return [
         Example(
             File(
@@ -92,7 +98,8 @@ def channels_last(images: np.ndarray, name: str) -> np.ndarray:
     if shaped.ndim != 4 or shaped.shape[3] not in _CHANNELS or not shaped.size:
         raise UserError(
             f"{name} has the shape {images.shape}. Reshape it to (images, height, width) or "
-            "(images, height, width, channels), with 1, 3 or 4 channels."
+            "(images, height, width, channels), with 1, 3 or 4 channels.",
+            code="bad_array_shape",
         )
     return shaped[..., 0] if shaped.shape[3] == 1 else shaped
 
@@ -116,7 +123,8 @@ def _labels(labels: np.ndarray, name: str, encoding: str | None) -> list[tuple[s
         return [tuple(map(str, np.flatnonzero(row))) for row in labels]
     raise UserError(
         f"The labels of {name} ({labels.dtype}, shape {labels.shape}) must be whole numbers, "
-        "names, or rows of 0 and 1."
+        "names, or rows of 0 and 1.",
+        code="bad_array_labels",
     )
 
 

@@ -78,13 +78,19 @@ def _listed(
 def indexed(images: Iterable[File], contents: Contents, request: Convert) -> FileIndex:
     template = request.file_template or "{}"
     if "{}" not in template:
-        raise UserError(f"--file_template={template} must hold {{}}, which stands for the cell.")
+        raise UserError(
+            f"--file_template={template} must hold {{}}, which stands for the cell.",
+            code="bad_flag_value",
+        )
     index = FileIndex(images, template)
     if not request.file_ids:
         return index
     source = Source(path := str(request.file_ids), [contents.file(path)], request)
     if not (table := delimited.find(source.text, path, index)) or table.file_column is None:
-        raise UserError(f"--file_ids={path} must have rows of an id and an image of --input.")
+        raise UserError(
+            f"--file_ids={path} must have rows of an id and an image of --input.",
+            code="bad_file_ids",
+        )
     id_column = int(table.file_column == 0)
     by_id, file_column = Lookup(table.rows, lambda row: (row.cells[id_column],)), table.file_column
 
@@ -122,10 +128,13 @@ def _of_file(contents: Contents, source: Source) -> Listing:
         raise advice.Mendable(
             f"The rows of {source.path} name no image. They start with ids, for which "
             f"{printable(path)} has the files. To join the two:",
+            code="needs_file_ids",
             file_ids=path,
         ) from None
     if not listing.examples.labels:
-        raise UserError(f"{source.path} gives no image a label. Fill in its label column.")
+        raise UserError(
+            f"{source.path} gives no image a label. Fill in its label column.", code="no_labels"
+        )
     return listing
 
 
@@ -138,6 +147,7 @@ def _doubt_rest(
     if more := hints.label_files(contents, request, (place.image for place in rest)):
         advice.doubt(
             f"{cause}. If their labels are in {printable(abbreviate(more))}:",
+            code="unused_label_file",
             labels=each(request.labels) + more,
             split=None,
         )
@@ -145,7 +155,12 @@ def _doubt_rest(
     names = {levels[0] for _, levels in rest.folders if levels}
     trained = {levels[0] for split, levels in rest.folders if levels and split == "train"}
     if len(names & found.labels) > len(names) / 2 or len(trained) > 1:
-        advice.doubt(f"{cause}. If their folders are their classes:", class_from="1", split=None)
+        advice.doubt(
+            f"{cause}. If their folders are their classes:",
+            code="unused_class_folders",
+            class_from="1",
+            split=None,
+        )
 
 
 def _check_mix(labels: set[str], names: set[str], request: Convert) -> None:
@@ -154,7 +169,8 @@ def _check_mix(labels: set[str], names: set[str], request: Convert) -> None:
     if names and labels.isdisjoint(names) and not are_numbers and not request.class_names:
         raise UserError(
             f"--labels gives such labels as {min(labels)!r}, and the paths such as {min(names)!r}, "
-            "with none in common. Give --class_names with a row to each class that has both."
+            "with none in common. Give --class_names with a row to each class that has both.",
+            code="mismatched_classes",
         )
 
 

@@ -66,7 +66,8 @@ def read(contents: Contents, sources: list[Source], known: Collection[str]) -> L
     if request.class_from and not names:
         raise UserError(
             f"--class_from={request.class_from} finds no class in any path, such as "
-            f"{printable(found[0].image.name)}. --dry_run shows what another rule takes."
+            f"{printable(found[0].image.name)}. --dry_run shows what another rule takes.",
+            code="pattern_matches_nothing",
         )
     if not request.class_from:
         _check_classes(contents, request, found, listing.examples, names, bool(known))
@@ -107,8 +108,8 @@ def check_splits(
             "class_from": request.class_from or "1",
         }
     if is_sure:
-        raise advice.Mendable(cause, **flags)
-    advice.doubt(cause, **flags)
+        raise advice.Mendable(cause, code="unsorted_folder", **flags)
+    advice.doubt(cause, code="unsorted_folder", **flags)
 
 
 def _doubt_unsorted(
@@ -123,6 +124,7 @@ def _doubt_unsorted(
                 f"Leaving out {len(images):,} image(s) that lie in no class folder, such as "
                 f"{images[0].name}. If their labels are in {abbreviate(labels)}:"
             ),
+            code="unused_label_file",
             labels=labels,
             class_from=request.class_from or "1",
             split=None,
@@ -146,20 +148,27 @@ def _check_classes(
         )
         fix, changes = _elsewhere(contents, request, found)
         if changes or not names:
-            raise advice.Mendable(f"{cause} {fix}", **changes)
+            raise advice.Mendable(f"{cause} {fix}", code="no_class_folders", **changes)
     elif folder_names.are_holders(names) or sum(bool(split_named(name)) for name in names) > 1:
         fix, changes = _elsewhere(contents, request, found)
         advice.doubt(
-            f"Taking {shown} as the classes, though they may only hold images. {fix}", **changes
+            f"Taking {shown} as the classes, though they may only hold images. {fix}",
+            code="ambiguous_class_folders",
+            **changes,
         )
     elif classes.are_all_different(examples):
         fix, changes = _elsewhere(contents, request, found)
-        advice.doubt(f"Nearly every image is its own class: {shown}. {fix}", **changes)
+        advice.doubt(
+            f"Nearly every image is its own class: {shown}. {fix}",
+            code="one_image_per_class",
+            **changes,
+        )
     elif not request.group_from and (level := _deeper_level(found)):
         _doubt_level(found, level, shown)
     elif not any(found.splits) and _have_splits_below(found):
         advice.doubt(
             "The class folders hold split folders. To keep those splits:",
+            code="unused_splits",
             class_from="1",
             split=None,
         )
@@ -167,12 +176,17 @@ def _check_classes(
         advice.doubt(
             f"Taking {printable(holders[0])} as a class. If it only holds unsorted images, leave "
             "it out:",
+            code="unsorted_folder",
             exclude=[f"/{glob.escape(folder)}" for folder in holders],
         )
     elif len(examples) < (1 - _MOST) * len(found):
         fix, changes = _elsewhere(contents, request, found)
         if changes:
-            advice.doubt(f"Taking the folders {shown} as the classes. {fix}", **changes)
+            advice.doubt(
+                f"Taking the folders {shown} as the classes. {fix}",
+                code="ambiguous_class_folders",
+                **changes,
+            )
     else:
         _doubt_label_file(contents, request, examples, shown)
 
@@ -184,12 +198,14 @@ def _doubt_level(found: Places, level: int, shown: str) -> None:
         advice.doubt(
             f"Taking {shown} as the classes, though the images lie in folders below them. If that "
             f"is right, --class_from=1 says so. If {name!r} is the class of {path}:",
+            code="ambiguous_class_level",
             class_from=str(level),
         )
     elif found.splits <= {None, "train"}:
         advice.doubt(
             f"The images of one folder, such as {name!r} in {path}, may be drawn into different "
             "splits, which flatters the scores. To keep them together:",
+            code="unused_groups",
             group_from=str(level),
         )
 
@@ -274,6 +290,7 @@ def _doubt_label_file(contents: Contents, request: Convert, examples: Examples, 
     advice.doubt(
         f"Taking the folders {shown} as the classes, though {printable(paths[0])} {cause}. To take "
         "the labels from there:",
+        code="unused_label_file",
         labels=paths,
     )
 

@@ -61,7 +61,9 @@ def compiled(pattern: str, flag: str) -> re.Pattern:
     try:
         return re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
-        raise UserError(f"{flag}={pattern} is not a regular expression ({error}).") from None
+        raise UserError(
+            f"{flag}={pattern} is not a regular expression ({error}).", code="bad_flag_value"
+        ) from None
 
 
 def _written(table: Table, columns: Columns, source: Source) -> Sequence[Labels]:
@@ -124,13 +126,15 @@ def _check_boxes(cells: set[str], places: dict[str, str]) -> None:
         box, pattern = rf"[^\s;|]+(?: +-?[\d.]+){{{count}}}", rf"(\S+)(?: +\S+){{{count}}}"
         if all(re.fullmatch(rf"{box}(?: +{box})*", cell) for cell in cells):
             if any(as_number(word) is None for cell in cells for word in cell.split()):
-                raise advice.Mendable(cause, label_pattern=pattern)
-            advice.doubt(cause, label_pattern=pattern)  # They may all be ids.
+                raise advice.Mendable(cause, code="boxes_as_labels", label_pattern=pattern)
+            advice.doubt(
+                cause, code="boxes_as_labels", label_pattern=pattern
+            )  # They may all be ids.
             return
     if all(
         0 < 5 * len(re.findall(_WORD, cell)) <= len(_split(r"[\s,:;|]", cell)) for cell in cells
     ):
-        advice.doubt(cause, label_pattern=_WORD)
+        advice.doubt(cause, code="boxes_as_labels", label_pattern=_WORD)
 
 
 def _doubt_coordinates(table: Table, columns: Columns, rows: Sequence[Labels]) -> None:
@@ -143,7 +147,8 @@ def _doubt_coordinates(table: Table, columns: Columns, rows: Sequence[Labels]) -
         advice.doubt(
             f"{table.path}: taking such numbers as {abbreviate(first[0], 4)} as labels, though "
             f"they look like a box. If the column {table.title(columns.labels[0])} holds no "
-            "labels, name another with --label_column."
+            "labels, name another with --label_column.",
+            code="boxes_as_labels",
         )
 
 
@@ -158,10 +163,12 @@ def _check_commas(table: Table, places: dict[str, str], lists: set[str]) -> None
         raise advice.Mendable(
             f"{places[cell]}: the label {cell} may be one number or two. Write {one} for one "
             f"class. For two, write {two}, or name the separator:",
+            code="ambiguous_separator",
             label_separator=",",
         )
     advice.doubt(
         f"{places[cell]}: the label {cell} is taken as two classes. If it is one, as {one}:",
+        code="ambiguous_separator",
         label_separator="none",
     )
 
@@ -177,6 +184,7 @@ def _doubt_separator(table: Table, classes: set[str], plural: bool) -> None:
             advice.doubt(
                 f"{table.path}: {min(joined)!r} is taken as one class. If it is "
                 f"{abbreviate(parts[min(joined)])}, name the separator:",
+                code="ambiguous_separator",
                 label_separator=name,
             )
             return
@@ -190,6 +198,7 @@ def _marked(
         raise advice.Mendable(
             f"{path} marks classes with 1, 0 and -1, which often means uncertain. To take only 1 "
             "as a label:",
+            code="uncertain_labels",
             no_label="-1",
         )
     return spooled(
@@ -213,7 +222,8 @@ def _structured(cell: str, place: str) -> Labels:
                 return list(map(tidy, choices))
     raise UserError(
         f"{place}: {cell[:60]!r} is a nested value, such as a box, and not a label. Name another "
-        "column with --label_column, or pick the labels out of it with --label_pattern."
+        "column with --label_column, or pick the labels out of it with --label_pattern.",
+        code="nested_label",
     )
 
 

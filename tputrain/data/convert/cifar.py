@@ -30,17 +30,21 @@ def read(source: Source) -> Listing | None:
         batches, meta, prefix = _CIFAR100, "meta", "coarse_" if coarse_labels else "fine_"
     elif coarse_labels:
         cause = f"--coarse_labels is for CIFAR-100, which {source.path} is not. Drop it:"
-        raise advice.Mendable(cause, coarse_labels=None)
+        raise advice.Mendable(cause, code="inapplicable_flag", coarse_labels=None)
     else:
         return None
     if missing := [name for name in (*batches, meta) if name not in by_name]:
-        raise UserError(f"This copy of CIFAR lacks {', '.join(missing)}. Download it again.")
+        raise UserError(
+            f"This copy of CIFAR lacks {', '.join(missing)}. Download it again.",
+            code="incomplete_input",
+        )
     examples = []
     for name, split in batches.items():
         data, labels = _load(by_name[name], "data", f"{prefix}labels")
         if data.shape[1:] != (3 * 32 * 32,):
             raise UserError(
-                f"{name} has data of shape {data.shape}; CIFAR's rows have 3072 values."
+                f"{name} has data of shape {data.shape}; CIFAR's rows have 3072 values.",
+                code="bad_array_shape",
             )
         examples += arrays.examples(by_name[name], name, split, data.reshape(-1, 3, 32, 32), labels)
     taken = [f"Labels and splits: CIFAR's {prefix}labels and batches"]
@@ -58,7 +62,8 @@ def _load(file: File, *keys: str) -> list[np.ndarray]:
     except Exception as error:  # A damaged pickle can raise anything.
         raise UserError(
             f"{file.name} is not a CIFAR file ({type(error).__name__}: {error}). Download the "
-            "Python version again."
+            "Python version again.",
+            code="damaged_input",
         ) from None
 
 

@@ -83,13 +83,17 @@ def number(
         first = min(classes.of(origins), default=0) if are_ids and not given else 0
         classes = _reordered(classes, known, range(first, len(classes.names)))
     if len(classes.names) > MAX_CLASSES:
-        raise UserError(f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}.")
+        raise UserError(
+            f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}.",
+            code="too_many_classes",
+        )
     if len(classes.names) < 2:
         found = f"one class, {classes.names[0]!r}" if classes.names else "no class"
         raise UserError(
             f"The input has {found}, and a classifier needs two. Give the folder above the class "
             "folders, say where the paths hold the classes with --class_from, or name them all "
-            "with --class_names."
+            "with --class_names.",
+            code="too_few_classes",
         )
     return classes
 
@@ -123,18 +127,20 @@ def _of_ids(
     if numbers[label] - first >= MAX_CLASSES:
         raise UserError(
             f"{origins[label]}: the class id {label} is over the limit of {MAX_CLASSES:,} "
-            "classes. If the labels are codes, list them in a file for --class_names."
+            "classes. If the labels are codes, list them in a file for --class_names.",
+            code="too_many_classes",
         )
     names = [str(n) for n in range(first, numbers[label] + 1)]
     least = min(numbers.values())
     if least < first:
         cause = f"The class ids start at {least}, which is below --first_id. Give that:"
-        raise advice.Mendable(cause, first_id=least)
+        raise advice.Mendable(cause, code="label_out_of_range", first_id=least)
     if None in map(as_number, known):
         names[: len(known)] = known
     elif not (known or request.drop_empty_classes) and request.first_id is None and least:
         advice.doubt(
             f"The class ids start at {least}, so class 0 has no image. If there is no such class:",
+            code="ambiguous_first_id",
             first_id=least,
         )
     return Classes(names, {label: n - first for label, n in numbers.items()})
@@ -150,6 +156,7 @@ def _of_given(
                 advice.doubt(
                     f"Taking each whole line of {given.path} as a name, such as {names[-1]!r}. If "
                     f"that is an id and the name {table.names[-1]!r}:",
+                    code="ambiguous_class_names",
                     class_names_column="2" if names[-1].endswith(table.names[-1]) else "1",
                 )
                 return Classes(names, numbers)
@@ -157,6 +164,7 @@ def _of_given(
                 advice.doubt(
                     f"{given.path} has {len(table.names):,} classes, and the images only "
                     f"{len(ids):,} of them. To number just those:",
+                    code="empty_classes",
                     drop_empty_classes=True,
                 )
             return Classes(table.names, ids)
@@ -171,7 +179,8 @@ def _of_given(
         advice.doubt(
             f"Taking each line of {given.path} as a name, so the label {min(numbers)} is "
             f"{names[classes.ids[min(numbers)]]!r}. If it is a table of ids and names, delete the "
-            "lines that are not its header or its rows."
+            "lines that are not its header or its rows.",
+            code="ambiguous_class_names",
         )
     elif numbers and not origins.keys() <= set(names) and request.first_id is None:
         _doubt_start(given, classes.of(origins))
@@ -185,12 +194,14 @@ def _doubt_start(given: NameFile, used: list[int]) -> None:
         advice.doubt(
             f"No image is of class 0, {first!r}, and the label {used[0]} is taken as "
             f"{given.names[used[0]]!r}. If the labels count from 1:",
+            code="ambiguous_first_id",
             first_id=1,
         )
     elif given.is_text and not used[0] and used[-1] < last:
         advice.doubt(
             f"The first line of {given.path} makes {first!r} class 0, and no image is of class "
             f"{last}. If that line is a title:",
+            code="ambiguous_header",
             class_names_column=first,
         )
 
@@ -219,10 +230,12 @@ def _check_keys(
     if table.first_id is not None and least in (0, 1) and most - least < len(table.names):
         cause += f" Its ids start at {table.first_id}. If the labels count its rows from {least}:"
         if table.is_sure or least:
-            raise advice.Mendable(cause, first_id=least)
-        advice.doubt(f"Taking each whole line as a name. {cause}", first_id=least)
+            raise advice.Mendable(cause, code="ambiguous_first_id", first_id=least)
+        advice.doubt(
+            f"Taking each whole line as a name. {cause}", code="ambiguous_first_id", first_id=least
+        )
     elif len(strangers) < len(origins) and (table.is_sure or not numbers):
-        raise UserError(f"{cause} Add it there.")
+        raise UserError(f"{cause} Add it there.", code="missing_class_name")
 
 
 def _check_title(file: NameFile, numbers: dict[str, int]) -> None:
@@ -231,6 +244,7 @@ def _check_title(file: NameFile, numbers: dict[str, int]) -> None:
         raise advice.Mendable(
             f"The first line of {file.path} makes {file.names[0]!r} class 0, which the labels do "
             f"not bear out. {TITLE_ADVICE} Or name it as the title:",
+            code="ambiguous_header",
             class_names_column=file.names[0],
         )
 
@@ -249,16 +263,25 @@ def _among(
                 )
                 if least >= 0 and max(numbers.values()) - least < len(names):
                     start = 1 if least > 1 and max(numbers.values()) <= len(names) else least
-                    raise advice.Mendable(f"{cause} If they count from {start}:", first_id=start)
-                raise UserError(cause)
+                    raise advice.Mendable(
+                        f"{cause} If they count from {start}:",
+                        code="label_out_of_range",
+                        first_id=start,
+                    )
+                raise UserError(cause, code="label_out_of_range")
         return Classes(names, {label: n - first for label, n in numbers.items()})
     times = collections.Counter(names)
     for label, origin in origins.items():
         if label not in ids:
             fix = unknown("class", label, names) if len(names) <= 20 else f"No class {label!r}."
-            raise UserError(f"{origin}: {fix} Every label must be in {source}.")
+            raise UserError(
+                f"{origin}: {fix} Every label must be in {source}.", code="unknown_class"
+            )
         if times[label] > 1:
-            raise UserError(f"{label!r} is twice in {source}. Give each class its own name.")
+            raise UserError(
+                f"{label!r} is twice in {source}. Give each class its own name.",
+                code="duplicate_class_name",
+            )
     return Classes(names, ids)
 
 
@@ -271,7 +294,8 @@ def _refuse_slip_among_ids(
     if all(uses[word] == 1 for word in words) and 2 * len(words) < uses.total() - len(words):
         raise UserError(
             f"{origins[words[0]]}: the label {words[0]!r} stands among class ids. Correct it, or "
-            "list all the labels in --class_names if they are names."
+            "list all the labels in --class_names if they are names.",
+            code="mixed_ids_and_names",
         )
 
 
@@ -283,5 +307,6 @@ def _refuse_twins(origins: dict[str, str]) -> None:
             raise UserError(
                 f"{label!r} ({origin}) and {first!r} ({origins[first]}) differ only in case, "
                 "width, a full stop or an invisible character. Spell them alike, or list both in "
-                "--class_names if they are two classes."
+                "--class_names if they are two classes.",
+                code="similar_class_names",
             )

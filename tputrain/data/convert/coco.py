@@ -29,7 +29,8 @@ def read(source: Source, content: Any) -> Listing | None:
     if not annotations or not isinstance(annotations, list) or not content.get("categories"):
         raise UserError(
             f"{path} is COCO's JSON without annotations or categories, as for a test set or "
-            "captions. Give the file that has the labels."
+            "captions. Give the file that has the labels.",
+            code="no_labels",
         )
     images, categories = _by_id(content, "images", path), _by_id(content, "categories", path)
     found = collections.defaultdict(list)
@@ -38,7 +39,9 @@ def read(source: Source, content: Any) -> Listing | None:
             value = annotation.get(key) if isinstance(annotation, dict) else None
             if _key(value) not in known:
                 fault = f"no {key}" if value is None else f"the unknown {key} {value!r}"
-                raise UserError(f"{path}: annotation {number} has {fault}. Correct it.")
+                raise UserError(
+                    f"{path}: annotation {number} has {fault}. Correct it.", code="bad_annotation"
+                )
         found[_key(annotation["image_id"])].append(_key(annotation["category_id"]))
 
     # Where objects are marked, an image without any shows none. Else nobody has labelled it.
@@ -76,9 +79,15 @@ def _by_id(content: Entry, name: str, path: str) -> dict[str, Entry]:
     found: dict[str, Entry] = {}
     for number, entry in enumerate(content[name] if isinstance(content[name], list) else [0], 1):
         if not isinstance(entry, dict) or entry.get("id") is None:
-            raise UserError(f"{path}: entry {number} of its {name} has no id. Correct it.")
+            raise UserError(
+                f"{path}: entry {number} of its {name} has no id. Correct it.",
+                code="bad_annotation",
+            )
         if found.setdefault(_key(entry["id"]), entry) != entry:
-            raise UserError(f"{path}: two of its {name} have the id {entry['id']}. Correct it.")
+            raise UserError(
+                f"{path}: two of its {name} have the id {entry['id']}. Correct it.",
+                code="bad_annotation",
+            )
     return found
 
 

@@ -169,7 +169,10 @@ def _named(table: Table, flag: str, given: str) -> int:
     if given.isdecimal() and 1 <= int(given) <= len(titles):
         return int(given) - 1
     choices = [table.title(column) for column in range(len(titles))]
-    raise UserError(f"{flag} does not fit {table.path}. {unknown('column', given, choices)}")
+    raise UserError(
+        f"{flag} does not fit {table.path}. {unknown('column', given, choices)}",
+        code="unknown_column",
+    )
 
 
 def _file_column(table: Table, index: FileIndex, request: Convert) -> int | None:
@@ -181,6 +184,7 @@ def _file_column(table: Table, index: FileIndex, request: Convert) -> int | None
             raise advice.Mendable(
                 f"The column {table.title(column)} of {table.path} names no image of --input. "
                 "Leave out --file_column:",
+                code="no_matching_images",
                 file_column=None,
             )
         return column
@@ -191,7 +195,8 @@ def _file_column(table: Table, index: FileIndex, request: Convert) -> int | None
         return max(evidence, key=evidence.__getitem__)
     raise UserError(
         f"{table.path} names no image of --input, in any of its columns "
-        f"({abbreviate(table.titles, 12)}). Give the folder that holds its images."
+        f"({abbreviate(table.titles, 12)}). Give the folder that holds its images.",
+        code="no_matching_images",
     )
 
 
@@ -230,6 +235,7 @@ def _label_columns(table: Table, free: Cells, file: int | None) -> tuple[list[in
             advice.doubt(
                 f"{table.path}: taking every cell after an image as one of its labels. If only the "
                 "first is:",
+                code="ambiguous_label_column",
                 label_column=[table.title(first)],
             )
         return list(free), False
@@ -240,12 +246,14 @@ def _label_columns(table: Table, free: Cells, file: int | None) -> tuple[list[in
         raise UserError(
             f"{place}: {abbreviate([table.title(c) for c in plain])} seem to be classes, marked "
             f"with {abbreviate(sorted(signs))}. Write 1 if the image shows the class, and else 0. "
-            "If one of these columns holds the labels, name it with --label_column."
+            "If one of these columns holds the labels, name it with --label_column.",
+            code="bad_one_hot_value",
         )
     if not (likely := likely_labels(table, free)):
         raise UserError(
             f"{place}: cannot tell which column holds the labels. Add one called `label`; others "
-            "may be file, weight, group and split."
+            "may be file, weight, group and split.",
+            code="missing_column",
         )
     shown = [
         f"{table.title(c)} ({abbreviate([x[:20] for x in dict.fromkeys(free[c]) if x], 3)})"
@@ -254,6 +262,7 @@ def _label_columns(table: Table, free: Cells, file: int | None) -> tuple[list[in
     raise advice.Mendable(
         f"{place}: cannot tell which column holds the labels: {abbreviate(shown, 12)}. If it is "
         f"{abbreviate([table.title(c) for c in likely])}, name it with --label_column:",
+        code="ambiguous_label_column",
         label_column=[table.title(column) for column in likely],
     )
 
@@ -286,6 +295,7 @@ def _may_label(table: Table, filled: Cells, column: int) -> bool:
         advice.doubt(
             f"{table.path}: taking {table.title(column)} as the labels, since no other column may "
             "hold them. If that is right, say so:",
+            code="ambiguous_label_column",
             label_column=[table.title(column)],
         )
     return recur
@@ -306,7 +316,8 @@ def _check_marks(table: Table, columns: Cells) -> None:
             row = next(row for row in table.rows if row.cells[column] == stray)
             raise UserError(
                 f"{table.place(row)}: {stray!r} stands among the marks of "
-                f"{table.title(column)}. Write 1 if the image shows that class, and else 0 or -1."
+                f"{table.title(column)}. Write 1 if the image shows that class, and else 0 or -1.",
+                code="bad_one_hot_value",
             )
 
 

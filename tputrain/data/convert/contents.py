@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hparams import urls
-from hparams.errors import UserError, printable
+from hparams.errors import UserError, printable, warn
 from input_pipeline.split_names import split_named
 from tpu_utils import storage
 from tputrain.api.base import each
@@ -60,7 +60,10 @@ class Contents:
                     "Leaving out %s file(s) for --exclude=%s.", f"{count:,}", printable(pattern)
                 )
             else:
-                _log.warning("--exclude=%s leaves nothing out.", printable(pattern))
+                warn(
+                    f"--exclude={printable(pattern)} leaves nothing out.",
+                    code="exclude_matches_nothing",
+                )
         return [
             Source(
                 one.path,
@@ -93,7 +96,7 @@ class Contents:
         for file in itertools.chain(self.texts, *(one.files for one in self.inputs)):
             if file.name == name:
                 return file
-        raise UserError(f"There is no file {path}. Check the path.")
+        raise UserError(f"There is no file {path}. Check the path.", code="no_such_file")
 
     def path_of(self, file: File) -> str:
         """What a flag would call one of the inputs' files."""
@@ -161,7 +164,8 @@ def _fetched(paths: list[str], checksums: list[str], stack: contextlib.ExitStack
     if checksums and len(checksums) != len(addresses):
         raise UserError(
             f"There are {len(checksums)} --checksum for {len(addresses)} https:// --input. Give "
-            "one to each, or none."
+            "one to each, or none.",
+            code="bad_flag_value",
         )
     sums = dict(zip(addresses, checksums, strict=False))
     return [
@@ -173,9 +177,11 @@ def _fetched(paths: list[str], checksums: list[str], stack: contextlib.ExitStack
 def _opened(given: str, encoding: str | None, stack: contextlib.ExitStack) -> Input:
     path = storage.absolute(given)
     if path.startswith("s3://"):
-        raise UserError(f"--input must be local or on gs://. Download {given} first.")
+        raise UserError(
+            f"--input must be local or on gs://. Download {given} first.", code="unsupported_url"
+        )
     if not storage.exists(path):
-        raise UserError(f"There is no file or folder {given}. Check --input.")
+        raise UserError(f"There is no file or folder {given}. Check --input.", code="no_such_file")
     if storage.is_folder(path):
         return Input(given, files.walk(path))
     if path.lower().endswith(formats.SINGLE_FILES):
@@ -191,7 +197,7 @@ def _tops(paths: list[str]) -> list[str]:
         tops = ["/".join(each_path[-count:]) + "/" for each_path in parts]
         if len(set(tops)) == len(tops):
             return tops
-    raise UserError("Two --input lead to the same place. Give it once.")
+    raise UserError("Two --input lead to the same place. Give it once.", code="duplicate_input")
 
 
 def _matcher(pattern: str) -> Callable[[str], object]:

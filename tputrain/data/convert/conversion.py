@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import logging
 from collections.abc import Iterable
 
-from hparams.errors import UserError, abbreviate
+from hparams.errors import UserError, abbreviate, warn
 from input_pipeline import manifest
 from input_pipeline.pixel_range import PixelRange
 from tputrain.api.requests import Convert
@@ -19,7 +18,6 @@ from tputrain.data.convert.listing import Example, Listing
 from tputrain.data.convert.survey import Item
 from tputrain.data.convert.target import ShardFolder
 
-_log = logging.getLogger(__name__)
 _LEAST_WEIGHT = 2.0**-126  # Less is 0 as a float32.
 
 
@@ -118,8 +116,10 @@ def _lacked_a_decoder(target: ShardFolder) -> bool:
 def _taken(target: ShardFolder, content: str, whole: bool) -> UserError:
     cause = f"{target.taken(content)} --overwrite replaces it."
     if whole:
-        return advice.Mendable(f"{cause} --extend adds the new images to it:", extend=True)
-    return UserError(cause)
+        return advice.Mendable(
+            f"{cause} --extend adds the new images to it:", code="data_dir_not_empty", extend=True
+        )
+    return UserError(cause, code="data_dir_not_empty")
 
 
 def stamp_of(listing: Listing, settings: tuple) -> str:
@@ -151,9 +151,11 @@ def _check_weights(train: Iterable[Item], classes: Classes) -> None:
     if present and not weighted:
         raise UserError(
             "Every training image has the weight 0, so nothing would be learnt. Give weights "
-            "above 0, or leave the weights out."
+            "above 0, or leave the weights out.",
+            code="zero_weights",
         )
     if idle := [classes.names[class_id] for class_id in sorted(present - weighted)]:
-        _log.warning(
-            "Every training image has the weight 0 in these classes: %s.", abbreviate(idle)
+        warn(
+            f"Every training image has the weight 0 in these classes: {abbreviate(idle)}.",
+            code="zero_weights",
         )

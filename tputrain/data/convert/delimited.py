@@ -44,7 +44,8 @@ def find(text: str, path: str, index: FileIndex) -> Table | None:
         line = next(row.line for row in data() if len(row.cells) > len(titles))
         raise UserError(
             f"{path}, line {line}: this row does not fit the {len(titles)} columns. Put a "
-            f"cell that holds {delimiter!r} between two double quotes."
+            f"cell that holds {delimiter!r} between two double quotes.",
+            code="malformed_row",
         )
     titles, padded = [*titles, *[""] * width][:width], Rows()
     for line, cells, _, _ in data():
@@ -78,7 +79,9 @@ def rows(text: str, delimiter: str, path: str) -> Iterator[Row]:
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}. Is a closing quote missing?") from None
+        raise UserError(
+            f"{path}, line {line}: {error}. Is a closing quote missing?", code="unclosed_quote"
+        ) from None
 
 
 def _shape(text: str, path: str, index: FileIndex) -> tuple[str, int] | None:

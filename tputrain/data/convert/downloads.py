@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from hparams import urls
-from hparams.errors import Failure, Interrupted, UserError
+from hparams.errors import Failure, Interrupted, UserError, warn
 from tpu_utils import claim, progress, storage
 
 if TYPE_CHECKING:
@@ -69,7 +69,8 @@ def fetched(url: str, checksum: str | None = None) -> Iterator[str]:
     if urls.is_redacted(url):
         raise UserError(
             f"{urls.PLACEHOLDER} in {urls.redact(url)} stands for a part that is secret. Give "
-            "--input the whole address."
+            "--input the whole address.",
+            code="redacted_url",
         )
     key = hashlib.sha256(ascii(_without_signature(url)).encode()).hexdigest()[:16]
     folder = Path(storage.cache_folder("downloads", key))
@@ -80,7 +81,8 @@ def fetched(url: str, checksum: str | None = None) -> Iterator[str]:
             download.complete()
     except (requests.RequestException, ValueError) as error:
         raise UserError(
-            f"Could not download {urls.redact(url)}: {_reason(error)}. Check the address."
+            f"Could not download {urls.redact(url)}: {_reason(error)}. Check the address.",
+            code="download_failed",
         ) from None
     yield str(download.whole)
 
@@ -122,7 +124,8 @@ def _parse(text: str) -> _Checksum:
     if not (algorithm and named in ("", algorithm) and re.fullmatch("[0-9a-f]+", digits)):
         raise UserError(
             f"--checksum={text} must be a whole digest in hexadecimal, such as sha256:9f86d0... "
-            f"It takes {', '.join(_ALGORITHMS.values())}."
+            f"It takes {', '.join(_ALGORITHMS.values())}.",
+            code="bad_flag_value",
         )
     return _Checksum(algorithm, digits)
 
@@ -191,7 +194,8 @@ class _Download:
             self._partial.unlink()
             raise UserError(
                 f"{self._shown} has the {self._expected.algorithm} checksum {found}, not "
-                f"{self._expected.digits}, so it was deleted. Check the address and --checksum."
+                f"{self._expected.digits}, so it was deleted. Check the address and --checksum.",
+                code="checksum_mismatch",
             )
         self._partial.replace(self.whole)
 
@@ -209,10 +213,14 @@ class _Download:
         if answer.status_code != 200:
             raise UserError(
                 f"Could not download {self._shown}: {status}. Check the address. If it needs a "
-                "login, download the file yourself and give its path."
+                "login, download the file yourself and give its path.",
+                code="download_failed",
             )
         if answer.headers.get("Content-Type", "").startswith("text/html"):
-            raise UserError(f"{self._shown} is a web page. Give the address of the archive itself.")
+            raise UserError(
+                f"{self._shown} is a web page. Give the address of the archive itself.",
+                code="url_is_web_page",
+            )
         length = answer.headers.get("Content-Length", "")
         return 0, int(length) if length.isdecimal() else None
 
@@ -221,13 +229,17 @@ class _Download:
         if total and total - start > (free := shutil.disk_usage(self.whole.parent).free):
             raise Failure(
                 f"{self._shown} has {total:,} bytes, and {self.whole.parent} has room for "
-                f"{free:,}. Free some space, or set XDG_CACHE_HOME to a larger disk."
+                f"{free:,}. Free some space, or set XDG_CACHE_HOME to a larger disk.",
+                code="disk_full",
             )
         if not start:
             _log.info("Downloading %s to %s.", self._shown, self.whole)
             hops = (hop.url for hop in (*answer.history, answer))
             if not self._expected and not all(url.lower().startswith("https:") for url in hops):
-                _log.warning("It comes unencrypted, so only --checksum can show it to be intact.")
+                warn(
+                    "It comes unencrypted, so only --checksum can show it to be intact.",
+                    code="unencrypted_download",
+                )
             self.whole.unlink(missing_ok=True)
             self._partial.unlink(missing_ok=True)
             storage.write_json(str(self._version), _version_of(answer))
@@ -245,7 +257,8 @@ class _Download:
             self._partial.unlink(missing_ok=True)
             raise UserError(
                 f"{self._shown} is over the limit of {MAX_BYTES:,} bytes for a download. Download "
-                "it yourself, and give its path."
+                "it yourself, and give its path.",
+                code="download_too_large",
             )
 
     def _given_up(self, error: Exception) -> Exception:
@@ -253,10 +266,12 @@ class _Download:
         if self._size:
             return Interrupted(
                 f"The download of {self._shown} broke off after {self._size:,} bytes ({reason}). "
-                "Run the same command to go on."
+                "Run the same command to go on.",
+                code="download_interrupted",
             )
         return UserError(
-            f"Could not download {self._shown}: {reason}. Check the address and the connection."
+            f"Could not download {self._shown}: {reason}. Check the address and the connection.",
+            code="download_failed",
         )
 
 

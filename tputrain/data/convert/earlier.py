@@ -6,11 +6,10 @@ import collections
 import hashlib
 import io
 import itertools
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from hparams.errors import UserError, abbreviate, printable
+from hparams.errors import UserError, abbreviate, printable, warn
 from input_pipeline import manifest
 from input_pipeline.manifest import DIGEST_BYTES, Manifest, Settings
 from input_pipeline.split_names import SPLITS
@@ -20,8 +19,6 @@ from tputrain.data.convert.lookup import Lookup
 from tputrain.data.convert.survey import Item
 from tputrain.data.convert.target import ShardFolder
 from tputrain.data.spool import Spool
-
-_log = logging.getLogger(__name__)
 
 
 class Stored(NamedTuple):
@@ -48,12 +45,14 @@ class Earlier:
         if not (written := target.manifest()):
             raise UserError(
                 f"{target.path} holds no finished conversion to extend. Check --data_dir, or run "
-                "`tputrain convert` without --extend."
+                "`tputrain convert` without --extend.",
+                code="nothing_to_extend",
             )
         if not target.is_whole():
             raise UserError(
                 f"A file in {target.path} is missing or damaged; `tputrain inspect` names it. "
-                "Restore it, or repeat the commands that made the folder."
+                "Restore it, or repeat the commands that made the folder.",
+                code="damaged_data",
             )
         self.target, self.manifest = target, written
         self.settings = written.settings or _recovered(target.claim.get("summary", {}))
@@ -114,11 +113,12 @@ class Earlier:
         if not self.manifest.settings:
             lacks += ["pixel scale"] * ("pixel_range" not in self.target.claim.get("summary", {}))
             lacks += ["--max_side"]
-        _log.warning(
-            "An older tputrain began %s, and did not store its %s. A new image may then be put "
-            "apart from its group, or be treated unlike the others. To prevent that, give the "
-            "earlier images and their groups too, with the --pixel_range and --max_side they had.",
-            *(self.target.path, abbreviate(lacks)),
+        warn(
+            f"An older tputrain began {self.target.path}, and did not store its "
+            f"{abbreviate(lacks)}. A new image may then be put apart from its group, or be treated "
+            "unlike the others. To prevent that, give the earlier images and their groups too, "
+            "with the --pixel_range and --max_side they had.",
+            code="old_conversion",
         )
 
 

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
-from hparams.errors import UserError, abbreviate, printable
+from hparams.errors import UserError, abbreviate, printable, warn
 from tputrain.data.convert import advice
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.earlier import Earlier
 from tputrain.data.convert.survey import Item
 
-_log = logging.getLogger(__name__)
 _FEW = 5
 
 
@@ -25,6 +23,7 @@ def check_first_id(found: Classes, earlier: Earlier) -> None:
             f"The label {ids[0]} is {old[meant[ids[0]]]!r} in {earlier.target.path}, and "
             f"{found.names[found.ids[ids[0]]]!r} here. If these labels do count from 0, add "
             "--first_id=0. If they count as before:",
+            code="class_ids_changed",
             first_id=min(shifts),
         )
 
@@ -38,7 +37,8 @@ def as_before(found: Classes, earlier: Earlier, is_named: bool) -> Classes:
         if twin := folded.get(name.casefold()):
             raise UserError(
                 f"{name!r} differs only in case from {twin!r} in {earlier.target.path}. Spell "
-                "them alike, or list both in --class_names if they are two classes."
+                "them alike, or list both in --class_names if they are two classes.",
+                code="similar_class_names",
             )
     places = {**meant, **{name: class_id for class_id, name in enumerate(names)}}
     ids = {label: i if i < len(old) else places[found.names[i]] for label, i in found.ids.items()}
@@ -47,7 +47,8 @@ def as_before(found: Classes, earlier: Earlier, is_named: bool) -> Classes:
             raise UserError(
                 f"The label {label} is {old[meant[label]]!r} in {earlier.target.path}, and "
                 f"{names[ids[label]]!r} here. To rename a class, edit class_names in its "
-                "manifest.json first."
+                "manifest.json first.",
+                code="class_ids_changed",
             )
     return Classes(names, ids if is_named else {x: meant.get(x, i) for x, i in ids.items()})
 
@@ -65,14 +66,19 @@ def check_changes(earlier: Earlier, items: Sequence[Item], classes: Classes) -> 
         raise UserError(
             f"{len(relabelled):,} of the {known:,} images that {earlier.target.path} has already "
             f"have other labels here, such as {relabelled[0]}, so the new ones would not fit them. "
-            "Give the flags that the folder was converted with, or convert into a new one."
+            "Give the flags that the folder was converted with, or convert into a new one.",
+            code="labels_changed",
         )
-    for names, text in (
-        (relabelled, "are in %s with other labels, which they keep"),
-        (replaced, "have the names of other images in %s, and are added beside those"),
-    ):
-        if names:
-            _log.warning(
-                f"%s image(s) {text}: %s. To change what is there, convert into a new folder.",
-                *(f"{len(names):,}", earlier.target.path, abbreviate(names)),
-            )
+    fix = "To change what is there, convert into a new folder."
+    if relabelled:
+        warn(
+            f"{len(relabelled):,} image(s) are in {earlier.target.path} with other labels, which "
+            f"they keep: {abbreviate(relabelled)}. {fix}",
+            code="labels_changed",
+        )
+    if replaced:
+        warn(
+            f"{len(replaced):,} image(s) have the names of other images in {earlier.target.path}, "
+            f"and are added beside those: {abbreviate(replaced)}. {fix}",
+            code="images_changed",
+        )

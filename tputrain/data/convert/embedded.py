@@ -61,6 +61,7 @@ def check_splits(shards: list[File]) -> None:
         raise advice.Mendable(
             f"{abbreviate(others)}: not of a train, validation or test split, as the other files "
             "are. Rename them, or leave them out:",
+            code="unknown_split",
             exclude=[f"/{pattern}" for pattern in sorted(series)],
         )
 

@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hparams.errors import UserError, abbreviate, printable
+from hparams.errors import UserError, abbreviate, printable, warn
 from input_pipeline import manifest, pixel_range
 from input_pipeline.manifest import Manifest, Outgrown, Settings, SplitEntry
 from input_pipeline.pixel_range import PixelRange
@@ -71,10 +71,14 @@ def check(
     if stated and scale and stated != scale:
         raise UserError(
             f"{path} has --pixel_range={scale[0]:.10g},{scale[1]:.10g}, and a data set takes one. "
-            "Leave the flag out, or convert all the images into a new folder."
+            "Leave the flag out, or convert all the images into a new folder.",
+            code="pixel_range_mismatch",
         )
     if options.record_format == "raw" and not earlier.manifest.raw_shape:
-        raise UserError(f"{path} holds encoded images. Leave out --record_format=raw.")
+        raise UserError(
+            f"{path} holds encoded images. Leave out --record_format=raw.",
+            code="record_format_mismatch",
+        )
     if parts.is_uint8(listing) and not kept.scales_uint8:
         scale = None
     checked = parts.check(listing, input_path, options.max_side or kept.max_side, stated or scale)
@@ -98,11 +102,12 @@ def add(earlier: Earlier, checked: Checked, classes: Classes, options: Convert) 
             publish(_with_digests(after, earlier, digests, checked.kind))
         parts.warn_of_missing_classes(after)
         if after.outgrown != before.outgrown:
-            _log.warning(
-                "%s now has %s. Runs from before are still scored on the images from before; to "
-                "train on all, start a new run, with --init_from if you like.",
-                target.path,
-                "more classes" if after.class_names != before.class_names else "multi-label data",
+            has_new_classes = after.class_names != before.class_names
+            change = "more classes" if has_new_classes else "multi-label data"
+            warn(
+                f"{target.path} now has {change}. Runs from before are still scored on the images "
+                "from before; to train on all, start a new run, with --init_from if you like.",
+                code="classes_changed",
             )
     return Conversion(
         data_dir=target.path,
@@ -164,6 +169,7 @@ def _check_range(new: Sequence[Item], checked: Checked, path: str) -> None:
                 f"{printable(item.example.file.name)} has {levels}, and {path} takes {low:.10g} "
                 f"for black and {high:.10g} for white. Convert all the images into a new folder, "
                 "or state that range to have the new ones clipped to it:",
+                code="pixel_range_mismatch",
                 pixel_range=f"{low!r},{high!r}",
             )
 
@@ -190,11 +196,11 @@ def _assign(
     groups = earlier.group_splits(items)
     is_grouped = 2 * sum(bool(record.group) for record in earlier.records) > len(earlier.records)
     if shares and is_grouped and not any(item.example.group for item in new):
-        _log.warning(
-            "The images in %s have groups, and the new ones have none, so a group may now cross "
-            "splits. If they have groups, take this extension back, and give --group_column or "
-            "--group_from.",
-            earlier.target.path,
+        warn(
+            f"The images in {earlier.target.path} have groups, and the new ones have none, so a "
+            "group may now cross splits. If they have groups, take this extension back, and give "
+            "--group_column or --group_from.",
+            code="missing_groups",
         )
 
     def placing(unit: list[Item]) -> str | None:
@@ -213,9 +219,10 @@ def _assign(
         if groups.get(group := printable(item.example.group), {split}) != {split}
     }
     if crossing:
-        _log.warning(
-            "These groups have images in more than one split, so scores may flatter a model: %s.",
-            abbreviate(sorted(crossing)),
+        warn(
+            "These groups have images in more than one split, so scores may flatter a model: "
+            f"{abbreviate(sorted(crossing))}.",
+            code="groups_cross_splits",
         )
     return members
 

@@ -83,7 +83,8 @@ def picker(rule: str, flag: str) -> Callable[[Place], str | None]:
     if not pattern.groups:
         raise UserError(
             f"{flag}={rule} must be a folder level from 1, parent, name, or a regular expression "
-            "with a group in brackets, such as '([a-z]+)_\\d+'."
+            "with a group in brackets, such as '([a-z]+)_\\d+'.",
+            code="bad_flag_value",
         )
     return lambda place: (found := pattern.search(place.image.name)) and found[1]
 
@@ -158,6 +159,7 @@ def _split_level(paths: list[list[str]], is_stated: bool, images: Sequence[File]
             f"{printable(min(nested))} may be a split or a class: it holds folders, and lies "
             f"beside {printable(abbreviate(others))}. If it is a class, add --class_from=1. If it "
             "is a split, leave the others out:",
+            code="ambiguous_split_folder",
             exclude=[contents.pattern_for(other, images) for other in others],
         )
     return None

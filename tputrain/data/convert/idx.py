@@ -35,16 +35,24 @@ def read(source: Source) -> Listing | None:
         raise advice.Mendable(
             f"The input holds several IDX data sets ({abbreviate(list(sets))}). Leave out all but "
             "one set's training and test files:",
+            code="several_data_sets",
             exclude=[f"{glob.escape(prefix)}*" for prefix in sets if prefix not in kept],
         )
     examples = []
     for (prefix, pair), split in zip(sets.items(), splits, strict=True):
         if missing := {"images", "labels"} - pair.keys():
-            raise UserError(f"The IDX file {prefix}{missing.pop()} is missing. Add it to --input.")
+            raise UserError(
+                f"The IDX file {prefix}{missing.pop()} is missing. Add it to --input.",
+                code="incomplete_input",
+            )
         images, labels = pair["images"], pair["labels"]
         examples += arrays.examples(images, f"{prefix}images", split, _load(images), _load(labels))
     if source.request.transpose is None and any("emnist" in prefix.lower() for prefix in sets):
-        advice.doubt("EMNIST stores its images transposed. To turn them upright:", transpose=True)
+        advice.doubt(
+            "EMNIST stores its images transposed. To turn them upright:",
+            code="transposed_images",
+            transpose=True,
+        )
     return Listing(Examples(examples), taken=["Labels and splits: those of the IDX files"])
 
 
@@ -60,4 +68,6 @@ def _load(file: File) -> np.ndarray:
         archives.check_expansion(file, math.prod(shape))
         return np.frombuffer(stream.read(math.prod(shape) + 1), np.uint8).reshape(shape)
     except (*archives.DAMAGE, gzip.BadGzipFile, struct.error, ValueError) as error:
-        raise UserError(f"{file.name} is not a whole IDX file ({error}). Fetch it again.") from None
+        raise UserError(
+            f"{file.name} is not a whole IDX file ({error}). Fetch it again.", code="damaged_input"
+        ) from None

@@ -10,7 +10,7 @@ import logging
 import posixpath
 from collections.abc import Collection, Iterator, Sequence
 
-from hparams.errors import UserError, abbreviate, printable
+from hparams.errors import UserError, abbreviate, printable, warn
 from input_pipeline.split_names import SPLITS
 from tputrain.api.requests import Convert
 from tputrain.data import class_names, decoders, images
@@ -76,7 +76,7 @@ def _read(contents: Contents, known: Sequence[str], request: Convert) -> tuple[L
     is_named = given or listing.class_names or known
     if not is_named and (named := hints.names_file(contents, request, listing.examples.labels)):
         cause = f"The classes are ids or codes, and {printable(named)} seems to name them:"
-        advice.doubt(cause, class_names=named)
+        advice.doubt(cause, code="unused_class_names", class_names=named)
     classes = class_map.number(listing, given, request, known)
     listing, classes = amendments.applied(listing, classes, contents, request)
     if not request.resplit:
@@ -98,12 +98,14 @@ def _listing(
             listing = by_labels.read(contents, sources, names)
         else:
             for name in filter(request.given().__contains__, _OF_TABLES):
-                _log.warning("--%s has no effect without --labels.", name)
+                warn(f"--{name} has no effect without --labels.", code="unused_flag")
             listing = by_paths.read(contents, sources, known)
     if request.transpose:
         if listing.examples[0].array is None:
             raise advice.Mendable(
-                "--transpose is for arrays, not image files. Drop it:", transpose=None
+                "--transpose is for arrays, not image files. Drop it:",
+                code="inapplicable_flag",
+                transpose=None,
             )
         listing = dataclasses.replace(
             listing, examples=Examples(map(arrays.transposed, listing.examples))
@@ -125,21 +127,25 @@ def _of_sets(sources: list[Source]) -> Listing | None:
             if any(found):
                 raise UserError(
                     f"{source.path} is not of the same kind as the other inputs. Convert one kind, "
-                    "and add the other with --extend."
+                    "and add the other with --extend.",
+                    code="mixed_inputs",
                 )
             return None
         if unused := [name for name in ("labels", "class_from") if getattr(source.request, name)]:
             cause = f"{source.path} has its own labels. Drop --{unused[0]}:"
-            raise advice.Mendable(cause, **dict.fromkeys(unused))
+            raise advice.Mendable(cause, code="inapplicable_flag", **dict.fromkeys(unused))
         if source.split and len(part.examples.splits) == 1:
             examples = Examples(example._replace(split=source.split) for example in part.examples)
             part = dataclasses.replace(part, examples=examples)
         parts.append(part)
     listing = joined(parts)
     if not listing.examples:
-        raise UserError(f"{sources[0].path} gives no image a label.")
+        raise UserError(f"{sources[0].path} gives no image a label.", code="no_labels")
     if len({example.array is None for example in listing.examples}) > 1:
-        raise UserError("The inputs hold both arrays and files. Add one kind with --extend.")
+        raise UserError(
+            "The inputs hold both arrays and files. Add one kind with --extend.",
+            code="mixed_inputs",
+        )
     return listing
 
 
@@ -156,7 +162,8 @@ def _check_images(sources: list[Source]) -> None:
         ):
             raise UserError(
                 f"{source.path} holds no images{f', only other files ({kinds})' if kinds else ''}. "
-                "--input takes a folder or an archive with a folder of images for each class."
+                "--input takes a folder or an archive with a folder of images for each class.",
+                code="no_images",
             )
         if kinds:
             _log.info("Leaving out the files that are not images: %s.", kinds)
@@ -183,10 +190,13 @@ def _with_path_groups(listing: Listing, sources: list[Source], rule: str) -> Lis
     if not (first := next((example for example in examples if example.group), None)):
         raise UserError(
             f"--group_from={rule} finds no group in any path, such as "
-            f"{printable(examples[0].file.name)}."
+            f"{printable(examples[0].file.name)}.",
+            code="pattern_matches_nothing",
         )
     if lacking := [printable(example.file.name) for example in examples if not example.group]:
-        advice.doubt(f"--group_from={rule} finds no group in {abbreviate(lacking)}.")
+        advice.doubt(
+            f"--group_from={rule} finds no group in {abbreviate(lacking)}.", code="missing_groups"
+        )
     taken = f"Groups: {folders.described(rule, first.file.name, first.group)}"
     return dataclasses.replace(listing, examples=examples, taken=[*listing.taken, taken])
 
@@ -200,6 +210,7 @@ def _check_own_splits(listing: Listing) -> None:
         raise advice.Mendable(
             f"Some images have a split, but not {printable(example.file.name)}. State it before "
             "its --input or --labels, as in --labels=train=FILE, or draw new splits of them all:",
+            code="partial_splits",
             resplit=True,
         )
     homes: dict[str, int] = collections.defaultdict(int)  # A bit to each split.
@@ -209,5 +220,6 @@ def _check_own_splits(listing: Listing) -> None:
         advice.doubt(
             f"{len(crossing):,} group(s) cross the input's own splits, which flatters the scores: "
             f"{abbreviate(crossing)}. To draw new splits that keep each together:",
+            code="groups_cross_splits",
             resplit=True,
         )

@@ -35,7 +35,8 @@ def read(source: Source) -> Listing | None:
     if records and all(record.keys() <= {"file", "split"} for record in records):
         raise UserError(
             f"{source.path} lists images, but no labels. If it gives their splits, pass it as "
-            "--split_list."
+            "--split_list.",
+            code="no_labels",
         )
     folder = posixpath.dirname(source.files[0].name)
     class_names = {"label": list(map(str, names))} if names else None
@@ -59,7 +60,9 @@ def file_table(source: Source) -> table.Table:
     found = table.of_records(source.path, _records(_content(source), source), unit="entry")
     evidence = columns.file_evidence((row.cells for row in found.rows), source.images)
     if not evidence:
-        raise UserError(f"{source.path} names none of the labelled images.")
+        raise UserError(
+            f"{source.path} names none of the labelled images.", code="no_matching_images"
+        )
     return dataclasses.replace(found, file_column=max(evidence, key=evidence.__getitem__))
 
 
@@ -103,7 +106,8 @@ def _records(content: Any, source: Source) -> list[Record]:
     keys = f" Its keys: {abbreviate(list(content))}." if isinstance(content, dict) else ""
     raise UserError(
         f"{source.path} does not pair images of --input with labels in a known way.{keys} Write "
-        'entries such as {"file": "1.jpg", "label": "cat"}, one a line or in a list.'
+        'entries such as {"file": "1.jpg", "label": "cat"}, one a line or in a list.',
+        code="unknown_label_format",
     )
 
 
@@ -119,7 +123,8 @@ def _record(entry: Any, number: int, source: Source) -> Record:
             return {str(column): value for column, value in enumerate(entry, 1)}
     raise UserError(
         f"{source.path}, entry {number}: {str(entry)[:60]!r} is not an image with its label. "
-        'Write entries such as {"file": "1.jpg", "label": "cat"}.'
+        'Write entries such as {"file": "1.jpg", "label": "cat"}.',
+        code="bad_annotation",
     )
 
 

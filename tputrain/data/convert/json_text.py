@@ -19,7 +19,8 @@ def check_size(num_bytes: int, path: str) -> None:
     if num_bytes > MAX_BYTES:
         raise UserError(
             f"{path} has {num_bytes:,} bytes, over the limit of {MAX_BYTES:,} for JSON. Divide it "
-            "into several files, or write the labels as CSV."
+            "into several files, or write the labels as CSV.",
+            code="json_too_large",
         )
 
 
@@ -38,15 +39,17 @@ def values(text: str, path: str) -> list[Any]:
     except RecursionError:
         raise UserError(
             f"{path} is nested over {MAX_DEPTH} levels deep, which is the limit. Keep only the "
-            "files and their labels."
+            "files and their labels.",
+            code="nested_too_deep",
         ) from None
     except json.JSONDecodeError as error:
         raise UserError(
             f"{path}, line {error.lineno}, column {error.colno}: this is not JSON ({error.msg}). "
-            "Correct it, or export it again."
+            "Correct it, or export it again.",
+            code="bad_json",
         ) from None
     except ValueError as error:
-        raise UserError(f"{path} cannot be read: {error}. Correct it.") from None
+        raise UserError(f"{path} cannot be read: {error}. Correct it.", code="bad_json") from None
     return found
 
 

@@ -35,7 +35,7 @@ def _from_lines(source: Source) -> Listing:
     lines = Spool(delimited.numbered_lines(source.text))
     fix = f"Write rows such as: {printable(images[0].name)},LABEL"
     if not lines:
-        raise UserError(f"{path} is empty. {fix}")
+        raise UserError(f"{path} is empty. {fix}", code="empty_label_file")
     firsts: dict[str, int] = {}  # The line on which each different text first stands.
     for number, content in lines:
         firsts.setdefault(content, number)
@@ -43,7 +43,8 @@ def _from_lines(source: Source) -> Listing:
     below = {content for _, content in lines[1:]}
     if len(below) == len(lines) - 1 > 2 and all(map(source.images.has, below)):
         raise UserError(
-            f"{path} lists images, but no labels. If it is a split's, give it as --split_list."
+            f"{path} lists images, but no labels. If it is a split's, give it as --split_list.",
+            code="no_labels",
         )
     _check_channels(source, set().union(*words.values()))
     has_columns = all(re.search("[,;\t]", content) for content in firsts) or (
@@ -56,19 +57,22 @@ def _from_lines(source: Source) -> Listing:
         if any(map(has_image_name, each)) or (has_columns and not any(map(role, each))):
             raise NamesNoImage(
                 f"{path}, line {firsts[content]}: {content!r} is not an image of --input with its "
-                f"label, and nor is any other row. {fix}"
+                f"label, and nor is any other row. {fix}",
+                code="no_matching_images",
             )
     labels = lines[1:] if role(lines[0][1]) == "label" and lines[0][1] not in below else lines
     if len(labels) != len(images):
         raise NamesNoImage(
             f"{path} names none of the images, and its {len(labels):,} lines are not one label "
-            f"each for the {len(images):,} images. {fix}"
+            f"each for the {len(images):,} images. {fix}",
+            code="no_matching_images",
         )
     padded = (re.sub(r"\d+", lambda n: n[0].zfill(20), image.name) for image in images)
     if any(first > second for first, second in itertools.pairwise(padded)):
         raise UserError(
             f"{path} has one label a line, but the images' order is ambiguous: by name, 10 comes "
-            "before 2. Pad the numbers with zeros, or put each file's name before its label."
+            "before 2. Pad the numbers with zeros, or put each file's name before its label.",
+            code="ambiguous_image_order",
         )
     examples = Examples(
         Example(image, (label,), source.split, origin=f"{path}, line {n}")
@@ -100,4 +104,6 @@ def _check_channels(source: Source, words: set[str]) -> None:
             "to a channel, and an example is one file. Merge them first, or take one of them."
         )
     chosen = next((form for form in common if "green" in form), common[0])
-    raise advice.Mendable(f"{cause} To read each name as {chosen}:", file_template=chosen)
+    raise advice.Mendable(
+        f"{cause} To read each name as {chosen}:", code="partial_file_names", file_template=chosen
+    )

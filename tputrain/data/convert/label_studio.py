@@ -65,7 +65,8 @@ def read(source: Source, content: Any) -> Listing | None:
             return None
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(
-            f"{source.path} is not as Label Studio exports it ({error!r}). Export it again as JSON."
+            f"{source.path} is not as Label Studio exports it ({error!r}). Export it again as JSON.",
+            code="bad_annotation",
         ) from None
 
     records, doubts = [], []
@@ -77,7 +78,10 @@ def read(source: Source, content: Any) -> Listing | None:
     _find_images(records, source)
     kept = [record for record, doubt in zip(records, doubts, strict=True) if not doubt]
     if not kept:
-        raise UserError(f"No task in {source.path} has annotations that agree. Label some first.")
+        raise UserError(
+            f"No task in {source.path} has annotations that agree. Label some first.",
+            code="no_labels",
+        )
     # Ticking nothing is an answer only where several boxes may be ticked.
     for key in chosen:
         if any(isinstance(x := record.get(key), list) and len(x) > 1 for record in kept):
@@ -124,12 +128,14 @@ def _only_control(uses: collections.Counter[str], path: str) -> str:
     if not uses:
         raise UserError(
             f"{path} has no choices that are about a whole image. For the kinds of object in "
-            "each image, export the project as COCO."
+            "each image, export the project as COCO.",
+            code="no_image_level_labels",
         )
     [(commonest, _)] = uses.most_common(1)
     if len(uses) > 1:
         raise advice.Mendable(
             f"{path} has answers to several questions: {abbreviate(list(uses))}. Name one:",
+            code="ambiguous_label_column",
             label_column=[commonest],
         )
     return commonest

@@ -80,7 +80,10 @@ def chained(parts: Iterable[Examples]) -> Examples:
 def joined(parts: Sequence[Listing]) -> Listing:
     names = [part.class_names for part in parts if part.class_names]
     if any(other != names[0] for other in names):
-        raise UserError("The input's files have different lists of class names. Give one set's.")
+        raise UserError(
+            "The input's files have different lists of class names. Give one set's.",
+            code="mismatched_classes",
+        )
     return Listing(
         chained(part.examples for part in parts),
         [entry for part in parts for entry in part.skipped],

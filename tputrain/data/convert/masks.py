@@ -38,8 +38,8 @@ def check(images: Sequence[File], request: Convert) -> None:
         "images beside them. To leave them out:"
     )
     if any(found.values()) and not request.class_from:
-        raise advice.Mendable(cause, exclude=patterns)
-    advice.doubt(cause, exclude=patterns)
+        raise advice.Mendable(cause, code="masks_among_images", exclude=patterns)
+    advice.doubt(cause, code="masks_among_images", exclude=patterns)
 
 
 def _may_hold_masks(images: Sequence[File]) -> bool:

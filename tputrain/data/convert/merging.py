@@ -49,7 +49,8 @@ def merged(first: Example | None, again: Example) -> Example:
     if first and first[2:5] != again[2:5]:
         raise UserError(
             f"{again.origin}: this image is also on {first.origin}, with another weight, group "
-            "or split. Make the rows agree."
+            "or split. Make the rows agree.",
+            code="conflicting_rows",
         )
     first = first or again
     labels = tuple(sorted({*first.labels, *again.labels}))

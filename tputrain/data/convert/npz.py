@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import collections
 import io
-import logging
 import re
 import zipfile
 
 import numpy as np
 
-from hparams.errors import UserError, abbreviate
+from hparams.errors import UserError, abbreviate, warn
 from input_pipeline.split_names import split_named
 from tputrain.data.convert import archives, arrays
 from tputrain.data.convert.listing import Examples, Listing
 from tputrain.data.convert.source import Source
 from tputrain.data.files import File
 
-_log = logging.getLogger(__name__)
 _ROLES = {  # The first that fits, so `image_labels` are labels.
     "weights": {"w", "sw", "weight", "weights"},
     "labels": {"y", "label", "labels", "target", "targets"},
@@ -58,7 +56,8 @@ def _load(file: File) -> dict[str, np.ndarray]:
     except (*archives.DAMAGE, ValueError, MemoryError) as error:
         raise UserError(
             f"Cannot load {file.name} ({error}). Save it with numpy.savez, as arrays of numbers "
-            "or strings that fit in memory; arrays of Python objects are never loaded."
+            "or strings that fit in memory; arrays of Python objects are never loaded.",
+            code="damaged_input",
         ) from None
 
 
@@ -72,15 +71,19 @@ def _keys_by_split(keys: list[str], file_name: str) -> dict[str | None, dict[str
         if not role or "names" in words or (role == "weights" and "class" in words):
             unused.append(key)
         elif (first := splits[split_named(spaced)].setdefault(role, key)) != key:
-            raise UserError(f"In {file_name}, both {first} and {key} look like {role}. {_ADVICE}")
+            raise UserError(
+                f"In {file_name}, both {first} and {key} look like {role}. {_ADVICE}",
+                code="ambiguous_arrays",
+            )
     paired = all({"images", "labels"} <= roles.keys() for roles in splits.values())
     if not splits or not paired or (None in splits and "train" in splits):
         raise UserError(
             f"Cannot pair images with labels among the arrays of {file_name} "
-            f"({abbreviate(keys, 12)}). {_ADVICE}"
+            f"({abbreviate(keys, 12)}). {_ADVICE}",
+            code="ambiguous_arrays",
         )
     if unused:
-        _log.warning("Not using these arrays of %s: %s.", file_name, abbreviate(unused))
+        warn(f"Not using these arrays of {file_name}: {abbreviate(unused)}.", code="unused_arrays")
     if None in splits and len(splits) > 1:
         splits["train"] = splits.pop(None)
     return splits

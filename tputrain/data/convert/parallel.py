@@ -58,7 +58,8 @@ def mapped(
     except BrokenProcessPool:
         raise Failure(
             "A process that reads the images was killed, most likely for lack of memory. Free "
-            "some, or allow fewer cores with `taskset`, and run the command again."
+            "some, or allow fewer cores with `taskset`, and run the command again.",
+            code="worker_killed",
         ) from None
     finally:
         stopped[0] = 1

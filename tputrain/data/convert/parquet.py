@@ -63,7 +63,8 @@ def read(source: Source) -> Listing | None:
             column = _image_column(stored, file, source.request.file_column)
             if names not in (None, names := _class_names(stored, file)):
                 raise UserError(
-                    f"{file.name} has other class names than {found[0].name}. Give one set's files."
+                    f"{file.name} has other class names than {found[0].name}. Give one set's files.",
+                    code="mismatched_classes",
                 )
             for at, record in enumerate(_records(stored, file, column)):
                 name, value = f"{file.name}[{at}]", record.pop(column)
@@ -82,7 +83,8 @@ def read(source: Source) -> Listing | None:
         why = f" {skipped[0].path}: {skipped[0].reason}." if skipped else ""
         raise UserError(
             f"No row of {source.path} holds a labelled image.{why} Fetch the set's training split, "
-            "with its images."
+            "with its images.",
+            code="no_labels",
         )
     marked = min(names) if names and len(names) == 1 else None
     return embedded.listing(source, samples, skipped, marked, names)
@@ -104,12 +106,16 @@ def _check_one_set(found: list[File], source: Source) -> None:
         raise advice.Mendable(
             f"{source.path} holds Parquet sets in several folders: {abbreviate(sets)}. To take "
             "the last:",
+            code="several_data_sets",
             exclude=sorted({"/" + glob.escape(posixpath.dirname(x) or x) for x in others}),
         )
     series = collections.Counter(x.groups() for file in found if (x := _SERIES.match(file.name)))
     for (start, total), count in series.items():
         if count < int(total) and len(each(source.request.input)) == 1:
-            advice.doubt(f"{source.path} has only {count} of the {int(total)} files {start}*.")
+            advice.doubt(
+                f"{source.path} has only {count} of the {int(total)} files {start}*.",
+                code="incomplete_input",
+            )
 
 
 @contextlib.contextmanager
@@ -120,7 +126,10 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
     try:
         with file.open() as stream:
             if stream.read(32).startswith(b"version https://git-lfs"):
-                raise UserError(f"{file.name} is only Git LFS's pointer. Run `git lfs pull` there.")
+                raise UserError(
+                    f"{file.name} is only Git LFS's pointer. Run `git lfs pull` there.",
+                    code="git_lfs_pointer",
+                )
             # A bucket's files do not say whether they are closed, which pyarrow asks.
             handle = SimpleNamespace(
                 read=stream.read, seek=stream.seek, tell=stream.tell, closed=False
@@ -136,7 +145,8 @@ def _opened(file: File) -> Iterator[pq.ParquetFile]:
             raise
         raise UserError(
             f"{file.name} cannot be read as Parquet ({str(error).strip().rstrip('.')[:200]}). "
-            "Fetch or write it again."
+            "Fetch or write it again.",
+            code="damaged_input",
         ) from None
 
 
@@ -147,7 +157,8 @@ def _check_limits(stored: pq.ParquetFile, file: File) -> None:
     if level:
         raise UserError(
             f"{file.name} is nested over {json_text.MAX_DEPTH} levels deep, which is the limit. "
-            "Keep only the images and their labels."
+            "Keep only the images and their labels.",
+            code="nested_too_deep",
         )
     archives.check_expansion(file, sum(map(sum, _sizes(stored))))
 
@@ -233,10 +244,12 @@ def _image_column(stored: pq.ParquetFile, file: File, asked: str | None) -> str:
         titles = abbreviate(stored.schema_arrow.names, 12)
         raise UserError(
             f"{file.name} holds no images; its columns are {titles}. "
-            "If it names image files, give their folder as --input and this file as --labels."
+            "If it names image files, give their folder as --input and this file as --labels.",
+            code="no_images",
         )
     raise advice.Mendable(
         f"{file.name} has images in these columns: {abbreviate(found)}. Name one:",
+        code="ambiguous_image_column",
         file_column=min(found, key=lambda name: table.role(name) != "file"),
     )
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import logging
 import statistics
 from collections.abc import Mapping, Sequence
 
 from hparams import urls
-from hparams.errors import UserError, abbreviate, printable
+from hparams.errors import UserError, abbreviate, printable, warn
 from input_pipeline import manifest
 from input_pipeline.manifest import Manifest, SplitEntry
 from input_pipeline.pixel_range import PixelRange
@@ -20,7 +19,6 @@ from tputrain.data.convert.splits import Members
 from tputrain.data.convert.survey import Item, Items
 from tputrain.data.convert.target import ShardFolder
 
-_log = logging.getLogger(__name__)
 _PLAIN_SCALES = ((0, 1), (0, 255))
 
 
@@ -58,7 +56,10 @@ def check(
     items, unreadable = survey.survey(examples, max_side, stated)
     if not items:
         path, reason = unreadable[0]
-        raise UserError(f"No image in {input_path} can be read. {printable(path)}: {reason}.")
+        raise UserError(
+            f"No image in {input_path} can be read. {printable(path)}: {reason}.",
+            code="no_readable_image",
+        )
     deep = {item.example.file.name: item.image.levels for item in items if item.image.levels}
     if deep and not (stated or infers_range):
         scaling.warn_of_lone_ranges(deep)
@@ -135,4 +136,7 @@ def warn_of_missing_classes(written: Manifest) -> None:
     for split, entry in written.splits.items():
         pairs = zip(written.class_names, entry.class_counts, strict=True)
         if missing := [name for name, count in pairs if not count]:
-            _log.warning("The %s split has no image of: %s.", split, abbreviate(missing))
+            warn(
+                f"The {split} split has no image of: {abbreviate(missing)}.",
+                code="split_lacks_classes",
+            )

@@ -12,7 +12,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 
 from hparams.config import DataConfig
-from hparams.errors import UserError, abbreviate, printable
+from hparams.errors import UserError, abbreviate, printable, warn
 from input_pipeline.pixel_range import PixelRange
 from input_pipeline.sources import digests, locate
 from tpu_utils import storage
@@ -32,6 +32,12 @@ from tputrain.data.convert.target import ShardFolder
 _log = logging.getLogger(__name__)
 _CHECKPOINT_FILE = re.compile(r"\.data-\d+-of-\d+$")  # Named like a shard.
 _MOST_LINES = 10
+_CODES_THAT_NAME_CONVERT_FLAGS = (
+    "no_images",
+    "no_class_folders",
+    "empty_split",
+    "one_image_per_class",
+)
 
 
 class NewClass(UserError):
@@ -179,14 +185,18 @@ class PhotoFolder:
             f"across {' and '.join(each['across'])}: {', '.join(each['paths'])}"
             for each in done.duplicates
         ]
-        for title, rows in (
-            (f"Leaving out {len(skipped):,} image(s) of {self.path}:", skipped),
-            (f"Keeping {len(copies):,} set(s) of identical files:", copies),
-        ):
-            more = [f"... {command(self.path)} lists them all with --json."]
-            if rows:
-                lines = [title, *rows[:_MOST_LINES], *more * (len(rows) > _MOST_LINES)]
-                _log.warning("%s", "\n  ".join(lines))
+        if skipped:
+            heading = f"Leaving out {len(skipped):,} image(s) of {self.path}:"
+            warn(self._listed(heading, skipped), code="skipped_images")
+        if copies:
+            heading = f"Keeping {len(copies):,} set(s) of identical files:"
+            warn(self._listed(heading, copies), code="duplicate_images")
+
+    def _listed(self, heading: str, rows: list[str]) -> str:
+        lines = [heading, *rows[:_MOST_LINES]]
+        if len(rows) > _MOST_LINES:
+            lines.append(f"... {command(self.path)} lists them all with --json.")
+        return "\n  ".join(lines)
 
 
 def _matched(listing: Listing, names: Sequence[str], path: str) -> Classes:
@@ -200,12 +210,14 @@ def _matched(listing: Listing, names: Sequence[str], path: str) -> Classes:
         raise NewClass(
             f"The run has no class {strangers[0]!r}; its nearest is {folded[nearest]!r}.{others} "
             f"Rename that folder in {printable(path)} or move it away, or train on these classes "
-            "in a new --model_dir (--init_from starts from this run's weights)."
+            "in a new --model_dir (--init_from starts from this run's weights).",
+            code="unknown_class",
         )
     if twice := [label for label in labels if times[label] > 1]:
         raise UserError(
             f"The run has several classes named {twice[0]!r}. Name the folders by their classes' "
-            "ids, and give the run's names as --class_names."
+            "ids, and give the run's names as --class_names.",
+            code="duplicate_class_name",
         )
     return Classes(list(names), {label: ids[label] for label in labels})
 
@@ -217,10 +229,12 @@ def _flags_explained(path: str) -> Iterator[None]:
     try:
         with advice.offering(Convert(input=path, data_dir="FOLDER"), note):
             yield
+    except advice.RefusalWithCommand:  # The note above the command explains its flags.
+        raise
     except UserError as error:
-        flags = r"--(input|labels|split|pixel_range|max_side)\b"
-        if note in str(error) or not re.search(flags, str(error)):
+        if error.code not in _CODES_THAT_NAME_CONVERT_FLAGS:
             raise
         raise UserError(
-            f"{error} Those flags are for {command(path)}; then give FOLDER as --data_dir here."
+            f"{error} Those flags are for {command(path)}; then give FOLDER as --data_dir here.",
+            code=error.code,
         ) from error

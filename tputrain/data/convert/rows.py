@@ -28,7 +28,7 @@ _VERDICT = re.compile("(?i)confidence|(is_?)?presen(t|ce)")
 
 def listing(source: Source, table: Table) -> Listing:
     if not table.rows:
-        raise UserError(f"{table.path} has no rows.")
+        raise UserError(f"{table.path} has no rows.", code="empty_label_file")
     request, index = source.request, source.images
     used = columns.choose(table, index, request)
     names = next(filter(None, (table.class_names.get(table.titles[c]) for c in used.labels)), None)
@@ -111,9 +111,13 @@ def find(name: str, index: FileIndex, table: Table, split: str | None, origin: s
     cause = f"{origin}: {name} could be any of {printable(abbreviate(paths))}."
     first, *others = sorted(paths, key=folder_names.unlikeliness)
     if folder_names.unlikeliness(first) == folder_names.unlikeliness(others[0]):
-        raise UserError(f"{cause} Write its whole path, or leave the others out with --exclude.")
+        raise UserError(
+            f"{cause} Write its whole path, or leave the others out with --exclude.",
+            code="ambiguous_file_name",
+        )
     raise advice.Mendable(
         f"{cause} Write its whole path, or leave the others out:",
+        code="ambiguous_file_name",
         exclude=[f"/{glob.escape(_apart(other, first))}" for other in others],
     )
 
@@ -122,7 +126,8 @@ def _check_spelling(name: str, earlier: str, file: File, origin: str) -> None:
     if spelling(name) != spelling(earlier):
         raise UserError(
             f"{origin}: {name} and {spelling(earlier)} both lead to {printable(file.name)}. "
-            "Write the paths as they are below --input."
+            "Write the paths as they are below --input.",
+            code="ambiguous_file_name",
         )
 
 
@@ -150,14 +155,19 @@ def _check_quotes(row: Row, used: Columns, index: FileIndex, origin: str) -> Non
     if any("\n" in row.cells[column] for column in (used.file or 0, *used.labels)) or any(
         has_image_name(word) and index.has(word) for word in words
     ):
-        raise UserError(f"{origin}: a cell runs over several lines. Is a quote missing?")
+        raise UserError(
+            f"{origin}: a cell runs over several lines. Is a quote missing?", code="unclosed_quote"
+        )
 
 
 def _weight(cell: str, origin: str) -> float:
     if not cell:
         return 1.0
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-        raise UserError(f"{origin}: the weight {cell} is ambiguous. Write it without a comma.")
+        raise UserError(
+            f"{origin}: the weight {cell} is ambiguous. Write it without a comma.",
+            code="bad_weight",
+        )
     # A mark before three digits and another kind of mark can only be grouping thousands.
     digits = re.sub(r"([,. ])(?=\d{3}(?!\1)[,.])", "", cell).replace(",", ".")
     with contextlib.suppress(ValueError):
@@ -166,6 +176,7 @@ def _weight(cell: str, origin: str) -> float:
     raise advice.Mendable(
         f"{origin}: the weight {cell!r} must be a number, 0 or more. Correct it, or if the column "
         "holds no sample weights:",
+        code="bad_weight",
         weight_column="none",
     )
 
@@ -201,7 +212,8 @@ def _doubt_stray_repeats(
         advice.doubt(
             f"{table.path} lists {len(places):,} of {len(examples):,} images again with another "
             f"label, which makes the whole set multi-label: {abbreviate(places, 10)}. If that is a "
-            "slip, delete the wrong rows and convert into a new folder."
+            "slip, delete the wrong rows and convert into a new folder.",
+            code="ambiguous_multi_label",
         )
 
 
@@ -217,6 +229,7 @@ def _strays(found: Examples, request: Convert) -> Sequence[Example]:
     advice.doubt(
         f"{without[0].origin}: leaving out {len(without):,} image(s) of no class, since all others "
         "have one. To keep them, which makes the whole set multi-label:",
+        code="unlabelled_images",
         unlabelled="keep",
     )
     return without
@@ -227,6 +240,7 @@ def _doubt_unlabelled(found: Examples, blank: Sequence[Row], table: Table, plura
         advice.doubt(
             f"{table.place(blank[0])}: leaving out {len(blank):,} image(s) whose labels are blank. "
             "If they show none of the classes, keep them:",
+            code="unlabelled_images",
             unlabelled="keep",
         )
 
@@ -241,6 +255,7 @@ def _doubt_columns(
             f"{table.path}: nearly every image is its own class, such as {found[0].labels[0]!r} in "
             f"the column {table.title(used.labels[0])}."
             + (" To take the labels from another column:" if other else ""),
+            code="one_image_per_class",
             **{"label_column": [table.title(column) for column in other]} if other else {},
         )
     for column, values in used.unused.items():
@@ -248,7 +263,8 @@ def _doubt_columns(
             advice.doubt(
                 f"{table.path}: every row gives its image a label, whatever its "
                 f"{table.title(column)}. If 0 there means that the class is absent, as in Open "
-                "Images, delete those rows."
+                "Images, delete those rows.",
+                code="unused_presence_column",
             )
     if not used.unused:
         return
@@ -264,6 +280,7 @@ def _doubt_columns(
                 advice.doubt(
                     f"{table.path} names splits in {table.title(column)}, which is not used. To "
                     "keep them:",
+                    code="unused_splits",
                     split_column=table.title(column),
                     split=None,
                 )
@@ -274,5 +291,6 @@ def _doubt_columns(
         advice.doubt(
             f"{table.path}: images that share a {table.title(group)} may be drawn into different "
             "splits, which flatters the scores. To keep them together:",
+            code="unused_groups",
             group_column=table.title(group),
         )

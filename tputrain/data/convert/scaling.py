@@ -20,6 +20,7 @@ def settle(images: Mapping[str, Levels], stated: PixelRange | None) -> PixelRang
         raise advice.Mendable(
             f"The images have {levels}, so black and white are not known. Save them as they were "
             "before any normalisation, or state the two:",
+            code="unknown_pixel_range",
             pixel_range=f"{levels.least:.8g},{levels.most:.8g}",
         )
     _log.info(
@@ -33,6 +34,7 @@ def settle(images: Mapping[str, Levels], stated: PixelRange | None) -> PixelRang
         cause = next(causes, f"The images come out dark, with white at {chosen[1]:.10g}.")
         advice.doubt(
             f"{cause} Nearly all their values fit in {bits} bits. To make {2**bits - 1} white:",
+            code="ambiguous_bit_depth",
             pixel_range=f"0,{2**bits - 1}",
         )
     else:
@@ -55,7 +57,8 @@ def doubt_blank(images: Mapping[str, Levels], chosen: PixelRange) -> None:
         if pixel_range.is_valid([levels.dark, levels.bright]):
             advice.doubt(
                 f"{cause} If they should not, state which values are black and white:",
+                code="blank_images",
                 pixel_range=f"{levels.dark:.8g},{levels.bright:.8g}",
             )
         else:
-            advice.doubt(cause)
+            advice.doubt(cause, code="blank_images")

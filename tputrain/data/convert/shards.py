@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from hparams.errors import UserError, printable
+from hparams.errors import UserError, printable, warn
 from input_pipeline import manifest
 from tpu_utils import buckets, progress
 from tputrain.data import images
@@ -24,7 +23,6 @@ from tputrain.data.convert.survey import Item
 from tputrain.data.convert.target import ShardFolder
 from tputrain.data.spool import Selection
 
-_log = logging.getLogger(__name__)
 SHARD_BYTES = 100_000_000
 _LEAST_FOR_TRAINING = 8
 _DELIVERIES_AT_ONCE = 8
@@ -52,7 +50,8 @@ def raw_shape(items: Sequence[Item], earlier: list[int] | None = None) -> list[i
                     f"Raw records have one size, but {item.example.file.name} is "
                     f"{item.image.width}x{item.image.height} and {other} {shape[1]}x{shape[0]}. "
                     "Resize the images, or convert into a new folder without --record_format=raw."
-                )
+                ),
+                code="mixed_image_sizes",
             )
     return shape
 
@@ -67,7 +66,10 @@ def counts(
             wanted = math.ceil(num_shards * len(items) / len(splits.get("train", items)))
             result[name] = min(wanted, len(items))
             if name == "train" and wanted > len(items):
-                _log.warning("Writing %d shards: there are no more training images.", len(items))
+                warn(
+                    f"Writing {len(items)} shards: there are no more training images.",
+                    code="fewer_shards",
+                )
         else:
             least = _LEAST_FOR_TRAINING if name == "train" else 1
             wanted = max(least, math.ceil(_stored_bytes(items, form) / SHARD_BYTES))

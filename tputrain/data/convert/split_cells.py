@@ -68,6 +68,7 @@ def meanings(table: Table, column: int, cells: Sequence[str], stated: str | None
         raise advice.Mendable(
             f"{table.place(row)}: the split {strange[0]!r} must be train, validation or test. "
             f"Correct it, or say what {abbreviate(list(map(repr, strange)))} stand for:",
+            code="unknown_split",
             split_values=guess,
         )
     return found
@@ -89,7 +90,8 @@ def _parsed(stated: str) -> dict[str, str]:
     if not all(sign for _, sign, _ in pairs) or not set(known.values()) <= {*SPLITS, "skip"}:
         raise UserError(
             f"--split_values={stated} must give each value train, validation, test or skip, with * "
-            "for all others: 0=validation,*=train, say."
+            "for all others: 0=validation,*=train, say.",
+            code="bad_flag_value",
         )
     return known
 

@@ -45,11 +45,16 @@ def applied(listing: Listing, contents: Contents, request: Convert, index: FileI
                 entries[found[0]] = len(listed)
                 listed.append((split, origin))
             elif (first := listed[entries[found[0]]])[0] != split:
-                raise UserError(f"{origin}: {name} is also on {first[1]}, in another split.")
+                raise UserError(
+                    f"{origin}: {name} is also on {first[1]}, in another split.",
+                    code="conflicting_rows",
+                )
             named.add(split)
         has_train |= "train" in named
         if not named:
-            raise UserError(f"--split_list={path} names none of the labelled images.")
+            raise UserError(
+                f"--split_list={path} names none of the labelled images.", code="no_matching_images"
+            )
         taken.append(f"Splits: {path} lists {', '.join(sorted(named))}")
     rest, examples = "skip" if has_train else "train", Examples()
     for example, entry in zip(listing.examples, entries, strict=True):
@@ -87,7 +92,8 @@ def _splits(table: Table, source: Source) -> Iterator[tuple[Row, str]]:
     if not found and len(others) != 1:
         raise UserError(
             f"Nothing says which split {source.path} lists. Put that first, as in "
-            f"--split_list=validation={source.path}."
+            f"--split_list=validation={source.path}.",
+            code="unknown_split",
         )
     column = (found or others)[0]
     meanings = split_cells.meanings(table, column, cells[column], source.request.split_values)
@@ -104,5 +110,6 @@ def _doubt(listing: Listing, contents: Contents, request: Convert, index: FileIn
         advice.doubt(
             "Drawing a split, though the set's own seems to be in "
             f"{printable(abbreviate(flags['split_list']))}. To keep that:",
+            code="unused_splits",
             **flags,
         )

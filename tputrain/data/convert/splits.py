@@ -38,7 +38,8 @@ def parse(text: str) -> dict[str, float]:
     if not whole or len(parts) > len(SPLITS) or min(parts) < 0:
         raise UserError(
             f"--split={text} must be percentages that add up to 100, for train/validation or "
-            "train/validation/test: 80/20 or 80/10/10, say."
+            "train/validation/test: 80/20 or 80/10/10, say.",
+            code="bad_flag_value",
         )
     return {name: part / total for name, part in zip(SPLITS, parts, strict=False) if part}
 
@@ -62,6 +63,7 @@ def ignored(split: str, given: list[str]) -> UserError:
     return advice.Mendable(
         f"--split={split} would be ignored: the input has its own splits ({', '.join(given)}). "
         "Drop it, or add --resplit to pool them and draw new ones:",
+        code="input_has_splits",
         resplit=True,
     )
 
@@ -125,9 +127,11 @@ def check_filled(members: Members, shares: dict[str, float], classes: Classes) -
             f"{'Every' if len(lone) == len(sizes) else 'Nearly every'} image became its own class "
             f"({len(sizes):,} classes, such as {min(lone)!r}, for {total:,} images), so the "
             f"{name} split would be empty. The labels may come from the wrong column or folder: "
-            "see --label_column, --class_from and --dry_run. If they are right, use --split=100."
+            "see --label_column, --class_from and --dry_run. If they are right, use --split=100.",
+            code="one_image_per_class",
         )
     raise UserError(
         f"The {name} split would be empty: each class has too few different images or groups. "
-        "Add some, give it a larger share with --split, or use --split=100."
+        "Add some, give it a larger share with --split, or use --split=100.",
+        code="empty_split",
     )

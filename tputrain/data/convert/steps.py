@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 
 from hparams import urls
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from input_pipeline import pixel_range, text
 from tpu_utils import storage
 from tputrain.api.base import StrPaths, each
@@ -15,8 +14,6 @@ from tputrain.api.results import Conversion
 from tputrain.data.convert import advice, conversion, dry_run, extension, inputs, splits
 from tputrain.data.convert.earlier import Earlier
 from tputrain.data.convert.target import ShardFolder
-
-_log = logging.getLogger(__name__)
 
 
 def convert(input_path: StrPaths, data_dir: str, options: Convert = Convert()) -> Conversion:  # noqa: B008
@@ -27,7 +24,10 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = Convert()) -
     if request.encoding:
         text.codec(request.encoding)
     if request.extend and request.overwrite:
-        raise UserError("--extend keeps a conversion, and --overwrite replaces it. Give one.")
+        raise UserError(
+            "--extend keeps a conversion, and --overwrite replaces it. Give one.",
+            code="conflicting_flags",
+        )
     stated = pixel_range.parse(request.pixel_range) if request.pixel_range else None
     folder = data_dir and storage.absolute(data_dir)
     name = ", ".join(urls.redact(path) for path in each(request.input))
@@ -45,5 +45,5 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = Convert()) -
                 listing, classes, shares, stated, name, target, request
             )
     if stated and not result.pixel_range:
-        _log.warning("--pixel_range has no effect: no image file has over 8 bits.")
+        warn("--pixel_range has no effect: no image file has over 8 bits.", code="unused_flag")
     return result

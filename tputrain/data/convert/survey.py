@@ -46,7 +46,8 @@ class Item(NamedTuple):
         if digest(content) != self.digest:
             raise UserError(
                 f"{printable(self.example.file.name)} changed during the conversion. When the "
-                "input is at rest, convert it into a new --data_dir."
+                "input is at rest, convert it into a new --data_dir.",
+                code="input_changed",
             )
         return content
 

@@ -84,7 +84,8 @@ def of_records(
         raise UserError(
             f"{path} has {len(titles):,} different keys, and each {unit} has under 1 in "
             f"{_MOST_BLANKS} of them, which is the limit. Write labels as values, such as "
-            '{"file": "1.jpg", "label": "cat"}.'
+            '{"file": "1.jpg", "label": "cat"}.',
+            code="too_many_columns",
         )
     pairs = zip(flat, images or itertools.repeat((None, None)), strict=False)
     rows = Rows(

@@ -87,7 +87,8 @@ class ShardFolder:
 
     def taken(self, content: str) -> UserError:
         return UserError(
-            f"{self.path} already holds {content}. Give a new or empty folder as --data_dir."
+            f"{self.path} already holds {content}. Give a new or empty folder as --data_dir.",
+            code="data_dir_not_empty",
         )
 
     def is_whole(self) -> bool:
@@ -128,7 +129,10 @@ class ShardFolder:
 
         def check_unchanged() -> None:
             if self.manifest() != earlier:
-                raise UserError(f"{self.path} changed meanwhile. Run the same command again.")
+                raise UserError(
+                    f"{self.path} changed meanwhile. Run the same command again.",
+                    code="data_dir_changed",
+                )
 
         def publish(extended: Manifest) -> None:
             claim.check()

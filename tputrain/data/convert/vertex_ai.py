@@ -25,7 +25,10 @@ def read(source: Source, content: Any) -> Listing | None:
 def _record(item: Any, place: str) -> dict[str, Any]:
     try:
         if item.get("boundingBoxAnnotations"):
-            raise UserError(f"{place} has boxes. Export a classification annotation set.")
+            raise UserError(
+                f"{place} has boxes. Export a classification annotation set.",
+                code="no_image_level_labels",
+            )
         one, several = item.get("classificationAnnotation"), item.get("classificationAnnotations")
         annotations = several if one is None else [one]
         labels = annotations and [annotation["displayName"].strip() for annotation in annotations]
@@ -41,5 +44,6 @@ def _record(item: Any, place: str) -> dict[str, Any]:
     except (AttributeError, KeyError, TypeError, ValueError):
         raise UserError(
             f"{place} lacks the {_IMAGE}, or the annotations with a displayName, that Vertex AI "
-            "writes. Correct it, or export it again."
+            "writes. Correct it, or export it again.",
+            code="bad_annotation",
         ) from None

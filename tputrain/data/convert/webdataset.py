@@ -68,6 +68,7 @@ def _explain_other_labels(shard: File, members: Sequence[File]) -> None:
             raise advice.Mendable(
                 f"The samples in {printable(shard.name)} have no .cls or .json. If their "
                 f".{printable(kind)} files hold the labels:",
+                code="ambiguous_label_column",
                 label_column=[kind],
             )
 
@@ -116,6 +117,7 @@ def _samples(members: Sequence[File], source: Source, skipped: list[Skipped]) ->
             raise advice.Mendable(
                 f"The sample {printable(key)} has several images: {abbreviate(kinds)}. Name the "
                 "one to take:",
+                code="ambiguous_image_column",
                 file_column=min(kinds, key=len),
             )
         if not kinds or (asked and asked not in kinds):
