@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 
-from hparams import auto
+from hparams import auto, errors
 from hparams.config import PROBE_STEP
 from input_pipeline import cache
 from tpu_utils.runtime import Device
@@ -36,11 +36,14 @@ def on_cache(plan: Plan, device: Device) -> None:
         return
     budget = cache.budget(plan.config, plan.source, shards)
     if budget.num_bytes >> 20 > _MOST_OF_MEMORY * device.host_mb:
-        _log.warning(
-            "The image cache may grow to %s MiB, and a host has about %s. If the run is killed for "
-            "lack of memory, run it again with --hparam_str=data.cache_mb=%d. It then "
-            "goes on with slightly other pixels, and perhaps in another order.",
-            *(f"{budget.num_bytes >> 20:,}", f"{device.host_mb:,}", device.host_mb // 4),
+        errors.warn(
+            (
+                "The image cache may grow to %s MiB, and a host has about %s. If the run is killed for "
+                "lack of memory, run it again with --hparam_str=data.cache_mb=%d. It then "
+                "goes on with slightly other pixels, and perhaps in another order."
+            )
+            % (*(f"{budget.num_bytes >> 20:,}", f"{device.host_mb:,}", device.host_mb // 4),),
+            code="cache_exceeds_memory",
         )
 
 
@@ -73,10 +76,13 @@ class Pace:
         cost = PASSES_TO_A_STEP * (config.train_size / config.eval.isize) ** 2
         if (tuning := images * cost * seconds_per_image) >= _LONG_SECONDS:
             probing = (plan.num_images + plan.num_eval_images) * seconds_per_image
-            _log.warning(
-                "Tuning will take about %s on this CPU. A probe alone takes about %s, and is often "
-                "as good: %s",
-                *(_duration(tuning), _duration(probing), self._command),
+            errors.warn(
+                (
+                    "Tuning will take about %s on this CPU. A probe alone takes about %s, and is often "
+                    "as good: %s"
+                )
+                % (*(_duration(tuning), _duration(probing), self._command),),
+                code="slow_fine_tuning",
             )
 
 

@@ -26,7 +26,8 @@ def check(plan: Plan, num_hosts: int = 1) -> None:
     if not _has_weight(plan.source, split):
         raise UserError(
             f"Every training record in {plan.source.folder} has the weight 0, so nothing would be "
-            f"learnt. Correct their {plan.source.format.weight_key}, or leave that feature out."
+            f"learnt. Correct their {plan.source.format.weight_key}, or leave that feature out.",
+            code="all_weights_zero",
         )
     if plan.config.train.probe != "only":
         _check_order(plan, split, split.host_shards(0, num_hosts))
@@ -63,7 +64,8 @@ def _check_order(plan: Plan, split: Split, shards: Sequence[Shard]) -> None:
         raise UserError(
             f"The training records in {plan.source.folder} are sorted by class and do not fit the "
             "shuffle buffer, so the model would see a few classes at a time. Write them in random "
-            f"order, or set data.shuffle_mb={math.ceil(size / 2**20)} to hold them all."
+            f"order, or set data.shuffle_mb={math.ceil(size / 2**20)} to hold them all.",
+            code="sorted_records",
         )
 
 

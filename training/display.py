@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import logging
 import time
 from collections.abc import Mapping
 
+from hparams import errors
 from tpu_utils import progress
 
-_log = logging.getLogger(__name__)
 _WINDOW = 20  # Loops over which the speed and the wait are judged.
 _ENOUGH_STEPS = 200  # Where loops are long, the wait is judged as soon as they span this many.
 
@@ -49,9 +48,10 @@ class Display:
 
     def _warn(self) -> None:
         if not self._has_warned:
-            _log.warning(
+            errors.warn(
                 "Training is waiting for input. `tputrain benchmark` measures the pipeline, and "
-                "`convert --max_side` makes large images cheaper to read."
+                "`convert --max_side` makes large images cheaper to read.",
+                code="input_bound",
             )
         self._has_warned = True
 

@@ -6,16 +6,14 @@ AVX2 kernel. Its fallback takes seconds where two images take milliseconds.
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
 
+from hparams import errors
 from tpu_utils.runtime import Device
-
-_log = logging.getLogger(__name__)
 
 
 def paired(answer: Callable[[tf.Tensor], Any], batch: Any) -> Any:
@@ -30,8 +28,11 @@ def warn(device: Device, images: int, fix: str) -> None:
     at_risk = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and device.kind == "cpu"
     at_risk &= device.engine != "jax"  # XLA has kernels of its own.
     if at_risk and images == device.replicas and not tf.__version__.startswith("2.15"):
-        _log.warning(
-            "On some processors, one image at a time is hundreds of times slower than two. "
-            "%s, or set TF_ENABLE_ONEDNN_OPTS=0.",
-            fix,
+        errors.warn(
+            (
+                "On some processors, one image at a time is hundreds of times slower than two. "
+                "%s, or set TF_ENABLE_ONEDNN_OPTS=0."
+            )
+            % (fix,),
+            code="slow_batch_of_one",
         )

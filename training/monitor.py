@@ -94,7 +94,8 @@ class Monitor:
         return Failure(
             f"The loss or its gradient is not finite {'soon after' if step is None else 'at'} step "
             f"{known + 1}, at a learning rate of {rate:.3g}. The checkpoint of step "
-            f"{self.saved_step} is kept. {advice}, and run again."
+            f"{self.saved_step} is kept. {advice}, and run again.",
+            code="diverged",
         )
 
     def _record(self) -> None:

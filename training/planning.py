@@ -40,7 +40,8 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
         if checkpoints.steps(run.archive.folder):  # They would pass for the new run's.
             raise UserError(
                 f"{run.folder} has lost its checkpoints, but for the best ones in archive/. Choose "
-                f"a new --model_dir; --init_from={run.folder} starts from this run's model."
+                f"a new --model_dir; --init_from={run.folder} starts from this run's model.",
+                code="lost_checkpoints",
             )
     return _new(choices, device, download)
 
@@ -86,7 +87,8 @@ def _suited_to_users_model(config: Config, choices: Choices) -> Config:
         raise UserError(
             f"{name} adds a term to the loss in its {adding[0]} layer, and tputrain would train "
             "without that term. Remove the add_loss call or the weight's regularizer; "
-            "train.weight_decay penalises large weights."
+            "train.weight_decay penalises large weights.",
+            code="model_adds_loss",
         )
     is_settled = "model.normalization" in {**choices.pretrained, **choices.user}
     if is_settled or not user_trial.takes_grey_levels(model):
@@ -113,13 +115,15 @@ def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan
         raise finished.FinishedRun(
             f"{run.folder} is at step {step:,}, where this command's training would end, so it "
             f"would learn nothing of what has changed: {'; '.join(differences)}. Raise --epochs to "
-            "train it further, or go on from it in a new --model_dir, with --init_from."
+            "train it further, or go on from it in a new --model_dir, with --init_from.",
+            code="finished_run",
         )
     if finished.may_have_other_labels(run, saved, plan, step):
         raise finished.FinishedRun(
             f"{run.folder} has finished, and an earlier release kept no record of its labels, so "
             "they may have changed. `tputrain eval` and `tputrain export` take it as it is. To "
-            "train on, raise --epochs, or go on from it in a new --model_dir, with --init_from."
+            "train on, raise --epochs, or go on from it in a new --model_dir, with --init_from.",
+            code="finished_run_unknown_labels",
         )
     return dataclasses.replace(plan, work=Work.NOTHING)
 

@@ -96,7 +96,8 @@ def check_one_model(config: Config, sizes: Collection[int]) -> None:
             raise UserError(
                 f"The run uses images of {ends[0]} and of {ends[1]} px, but the shape of {name} "
                 "depends on their size. Pool before the classifier, in place of flattening, or "
-                "keep one size with train.isize=None,train.stages=0."
+                "keep one size with train.isize=None,train.stages=0.",
+                code="weights_depend_on_image_size",
             )
 
 
@@ -122,7 +123,8 @@ def _trained(model: keras.Model, pattern: str | None) -> dict[str, tf.Variable]:
     if not trained:
         raise UserError(
             f"train.varsexp={pattern!r} matches the start of no trainable variable's name. "
-            f"The names run from {', '.join(names[:2])} to {', '.join(names[-2:])}."
+            f"The names run from {', '.join(names[:2])} to {', '.join(names[-2:])}.",
+            code="no_trainable_variables",
         )
     return trained
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from hparams import overrides
+from hparams import errors, overrides
 from hparams.config import PROBE_STEP
 from hparams.errors import Interrupted, UserError
 from input_pipeline.sources import digests
@@ -54,7 +54,10 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
         advice.on_few_images(plan)
         advice.on_cache(plan, device)
     if plan.source.eval is None:
-        _log.warning("The data has no validation or test split, so the run is not evaluated.")
+        errors.warn(
+            "The data has no validation or test split, so the run is not evaluated.",
+            code="no_eval_split",
+        )
     micro_batch_size = plan.config.train.batch_size // plan.config.train.grad_accum_steps
     lone_images.warn(
         device, micro_batch_size, "Raise train.batch_size or lower train.grad_accum_steps"
@@ -81,7 +84,8 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
         if engine.any_worker(start is None):
             raise UserError(
                 f"Not every worker sees the chief's files in {run.folder}. Give all of them one "
-                "--model_dir, in a bucket or on a shared disk."
+                "--model_dir, in a bucket or on a shared disk.",
+                code="model_dir_not_shared",
             )
         step, plan = checkpoints.step_of(start), _with_stored_model(plan, target)
         if plan.config.train.probe and step < PROBE_STEP:
@@ -271,5 +275,6 @@ def _outcome(run: Run, scorer: evaluator.Evaluator, step: int, scores: Scores | 
 
 def _interrupted(reason: str, step: int) -> Interrupted:
     return Interrupted(
-        f"{reason}. The checkpoint of step {step} is saved; run the same command to go on."
+        f"{reason}. The checkpoint of step {step} is saved; run the same command to go on.",
+        code="interrupted",
     )

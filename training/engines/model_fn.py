@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from hparams import Config
+from hparams import Config, errors
 from input_pipeline import sources
 from input_pipeline.datasets import Batch, images_of
 from models import registry
@@ -22,7 +21,6 @@ from training.step import train_step
 v1 = tf.compat.v1
 Params = Mapping[str, Any]
 _Metric = tuple[tf.Tensor, tf.Operation]  # Its value, and what updates it.
-_log = logging.getLogger(__name__)
 
 
 def model_fn(features: dict, labels: tf.Tensor | None, mode: str, params: Params) -> Any:
@@ -43,10 +41,13 @@ def model_fn(features: dict, labels: tf.Tensor | None, mode: str, params: Params
 
 def _train(config: Config, batch: Batch, params: Params) -> Any:
     if config.train.stages > 1:
-        _log.warning(
-            "train.stages=%d has no effect in model_fn, which trains at the final size of %d px. "
-            "`tputrain train` runs the stages; train.stages=0 silences this.",
-            *(config.train.stages, config.train_size),
+        errors.warn(
+            (
+                "train.stages=%d has no effect in model_fn, which trains at the final size of %d px. "
+                "`tputrain train` runs the stages; train.stages=0 silences this."
+            )
+            % (*(config.train.stages, config.train_size),),
+            code="unused_key",
         )
     source = params.get("source") or sources.open_source(config, eval=False)
     assert source.train is not None

@@ -108,7 +108,8 @@ def _trace(
         if lacking := re.findall(r"No registered '(\w+)' OpKernel", str(error)):
             raise UnsupportedOps(
                 f"TPUs lack the op {', '.join(dict.fromkeys(lacking))}, as XLA does. Take "
-                "it out of the model, or train on a CPU with --engine=strategy."
+                "it out of the model, or train on a CPU with --engine=strategy.",
+                code="unsupported_ops",
             ) from error
         raise
     shapes = map(_shapes, (arguments[1:], captured, tf.nest.flatten(results)))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import math
 import statistics
 from collections import Counter
@@ -13,7 +12,7 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from hparams import Config, overrides
+from hparams import Config, errors, overrides
 from hparams.errors import UserError
 from input_pipeline import sources
 from input_pipeline.normalization import normalize
@@ -26,7 +25,6 @@ from training.evaluation.metrics import Scores
 from training.run.folder import Run
 from training.state import restored_model
 
-_log = logging.getLogger(__name__)
 _SAMPLE = 256
 _LEAST_LEAD = 0.15  # Of training's accuracy over guessing, before there is anything to explain.
 _FALSE_ALARMS = 1e-4  # The chance that luck alone gives such a lead.
@@ -53,7 +51,7 @@ def warn(run: Run, config: Config, source: Source, prefix: str, scores: Scores) 
         return
     cause = _cause(device_settings.portable(config), source, prefix, gain=lead / 3)
     scores["diagnosis"] = f"Evaluation is at chance, but training gets {trained:.0%} right. {cause}"
-    _log.warning("%s", scores["diagnosis"])
+    errors.warn(("%s") % (scores["diagnosis"],), code="accuracy_at_chance")
 
 
 def _beats_guessing(run: Run, source: Source, accuracy: float, count: int, guess: float) -> bool:

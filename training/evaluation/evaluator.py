@@ -10,6 +10,7 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hparams import Config
+from hparams.config import PROBE_STEP
 from hparams.errors import Failure
 from hparams.overrides import Overrides
 from input_pipeline.datasets import eval_steps
@@ -83,12 +84,15 @@ class Evaluator:
         totals = one_pass(
             self._engine, self._device, config, split, prefix, "Evaluating", self._after_loop
         )
-        return {
+        scores = {
             "step": step,
             "split": split.name,
             **metrics.scored_how(config),
             **metrics.scores(totals, self.source.class_names, knows_seen),
         }
+        if config.train.probe and step == PROBE_STEP:
+            scores["probe"] = True
+        return scores
 
 
 def one_pass(
@@ -112,7 +116,8 @@ def one_pass(
     if totals["examples"] != split.num_examples:
         raise Failure(
             f"{totals['examples']:.0f} of the {split.num_examples} examples of {split.name} "
-            "were scored, so no score is reported. `tputrain inspect` checks the data."
+            "were scored, so no score is reported. `tputrain inspect` checks the data.",
+            code="incomplete_evaluation",
         )
     return totals
 
@@ -177,5 +182,8 @@ def _wait_for(condition: Callable[[], bool], what: str) -> None:
         _log.info("Waiting for %s.", what)
     while not condition():
         if time.monotonic() > deadline:
-            raise Failure(f"Gave up after a day's wait for {what}. Is the trainer still running?")
+            raise Failure(
+                f"Gave up after a day's wait for {what}. Is the trainer still running?",
+                code="watch_timed_out",
+            )
         time.sleep(_POLL_SECONDS)

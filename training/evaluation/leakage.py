@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 
 import numpy as np
 
+from hparams import errors
 from input_pipeline.source import Source, Split
 from input_pipeline.sources import digests, identity
 from training.run import history
 from training.run.folder import Run
-
-_log = logging.getLogger(__name__)
 
 
 def images_id(source: Source, images: digests.Digests | None) -> str:
@@ -69,14 +67,19 @@ class Leakage:
         count = int(past.matches(self._images).sum()) if self._images else 0
         if count not in self._warned_of:
             self._warned_of.add(count)
-            _log.warning(
-                "%s of the %s %s images are among those that the run trains or has trained on, "
-                "so their scores flatter it. Evaluate on images that were kept apart.",
-                *(
-                    "At least " * (seen is None) + f"{count:,}",
-                    f"{split.num_examples:,}",
-                    split.name,
+            errors.warn(
+                (
+                    "%s of the %s %s images are among those that the run trains or has trained on, "
+                    "so their scores flatter it. Evaluate on images that were kept apart."
+                )
+                % (
+                    *(
+                        "At least " * (seen is None) + f"{count:,}",
+                        f"{split.num_examples:,}",
+                        split.name,
+                    ),
                 ),
+                code="evaluated_on_training_images",
             )
         if seen is None or not count:
             return split, seen is not None

@@ -51,7 +51,8 @@ def extract(
     if split.num_examples > MAX_EXAMPLES:
         raise UserError(
             f"The {split.num_examples:,} images of {split.name} are over the limit of "
-            f"{MAX_EXAMPLES:,} whose features can be kept. Give a part of them."
+            f"{MAX_EXAMPLES:,} whose features can be kept. Give a part of them.",
+            code="too_many_images",
         )
     split = dataclasses.replace(split, keeps_features=True)
     totals = evaluator.one_pass(engine, device, config, split, prefix, "Features", after_loop)
@@ -62,7 +63,8 @@ def extract(
     if not np.isfinite(values).all():
         raise UserError(
             f"The model's features of {split.name} are not finite. Check its weights, and that "
-            "no model.* override changes what they expect."
+            "no model.* override changes what they expect.",
+            code="features_not_finite",
         )
     return Features(
         values=values,

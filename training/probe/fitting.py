@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hparams import Config, overrides
+from hparams import Config, errors, overrides
 from hparams.config import PROBE_STEP
 from hparams.errors import UserError
 from input_pipeline import preprocessing, sources
@@ -118,7 +118,8 @@ def _sample(plan: Plan, width: int) -> Split:
         raise UserError(
             f"A probe of {classes:,} classes on {width:,} features needs at least "
             f"{math.ceil(needed(fewest) / 2**20):,} MiB. Raise train.probe_mb, which is "
-            f"{plan.config.train.probe_mb:,}, or do without one with train.probe=None."
+            f"{plan.config.train.probe_mb:,}, or do without one with train.probe=None.",
+            code="probe_exceeds_memory",
         )
     if room >= plan.num_images:
         return split
@@ -129,11 +130,16 @@ def _sample(plan: Plan, width: int) -> Split:
         shards = _sampled_shards(plan.source, stride)
         if count(shards) <= room:
             break
-    _log.warning(
-        "The probe uses one in %d of the training images, and more of any rare class. All of them "
-        "need train.probe_mb=%d.",
-        stride,
-        math.ceil(needed(plan.num_images) / 2**20),
+    errors.warn(
+        (
+            "The probe uses one in %d of the training images, and more of any rare class. All of them "
+            "need train.probe_mb=%d."
+        )
+        % (
+            stride,
+            math.ceil(needed(plan.num_images) / 2**20),
+        ),
+        code="probe_subsampled",
     )
     # A plain split, since TFDS's would give the hosts all of its records.
     return Split(split.name, shards, sources.class_counts(plan.source, split))
@@ -177,9 +183,10 @@ def _fitted(
     config = plan.config
     hot = kept.hot(config.model.num_classes)
     if len(absent := np.flatnonzero(~hot[kept.weights > 0].any(0))):
-        _log.warning(
-            "The probe has no image of %d class(es), such as %r.",
-            *(len(absent), plan.source.class_names[absent[0]]),
+        errors.warn(
+            ("The probe has no image of %d class(es), such as %r.")
+            % (*(len(absent), plan.source.class_names[absent[0]]),),
+            code="probe_missing_classes",
         )
     priors: list[linear.Classifier | None] = [None]
     rows = known_classes.rows(config, plan.weights) if plan.weights else {}
@@ -215,9 +222,10 @@ def _weights_know_images(plan: Plan) -> bool:
 
 def _report(found: linear.Fit, split: Split, plan: Plan) -> None:
     if found.accuracy is None:
-        _log.warning(
+        errors.warn(
             "No class has two images or groups to cross-validate with, so the probe takes a usual "
-            "L2 penalty."
+            "L2 penalty.",
+            code="probe_not_cross_validated",
         )
         return
     location = plan.config.train.ft_init_ckpt

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 import re
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from hparams import Config, architectures, overrides
+from hparams import Config, architectures, errors, overrides
 from hparams.errors import UserError
 from tpu_utils import access, checkpoints, model_code, storage
 from training.run import history, result_files
@@ -21,7 +20,6 @@ from training.run.upgrade import FORMAT_VERSION, upgrade
 SHARDS = "shards"  # Holds a folder to each conversion of a folder of images.
 MODEL_CODE = "model_code"  # Holds the run's copy of a user's model file.
 
-_log = logging.getLogger(__name__)
 _HERE = "./"  # Begins a stored path that lies in the run's folder, which may move.
 _PATH_KEYS = ("data.data_dir", "model.model_name")
 
@@ -73,17 +71,22 @@ class Run:
         if not self.exists():
             raise UserError(
                 f"{self.folder} holds no run: it has no config.yaml. Give the --model_dir that "
-                "`tputrain train` wrote to."
+                "`tputrain train` wrote to.",
+                code="no_run",
             )
         try:
             values = upgrade(dict(yaml.safe_load(storage.read_bytes(path))))
             if values.pop("format_version") > FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer tputrain. Upgrade to read it.")
+                raise UserError(
+                    f"{path} was written by a newer tputrain. Upgrade to read it.",
+                    code="newer_format",
+                )
             record = {name: values.pop(name) for name in _RECORD}
         except (yaml.YAMLError, KeyError, TypeError, ValueError):
             raise UserError(
                 f"{path} is damaged, or is another program's. Choose a new --model_dir; "
-                "--init_from starts from another trainer's weights."
+                "--init_from starts from another trainer's weights.",
+                code="damaged_config",
             ) from None
         return Saved(self._with_full_paths(overrides.apply(Config(), values)), **record)
 
@@ -130,7 +133,8 @@ class Run:
         if which != "last" and checkpoints.step_of(last) == 0:
             raise UserError(
                 f"{self.folder} has no trained checkpoint yet. Wait for `tputrain train` to write "
-                "one, or run it again if it has stopped."
+                "one, or run it again if it has stopped.",
+                code="no_trained_checkpoint",
             )
         return last
 
@@ -146,7 +150,8 @@ class Run:
         if step not in map(str, kept):
             raise UserError(
                 f"{self.folder} has no checkpoint {which!r}. --checkpoint takes last, best or one "
-                f"of the steps {', '.join(map(str, kept))}."
+                f"of the steps {', '.join(map(str, kept))}.",
+                code="no_such_checkpoint",
             )
         return int(step)
 
@@ -159,7 +164,8 @@ class Run:
         if not copies or (step == 0 and which is None):
             raise UserError(
                 f"{self.folder} has no trained checkpoint of step {step}. Wait for `tputrain "
-                "train` to write one, or name another as MODEL_DIR/model.ckpt-STEP."
+                "train` to write one, or name another as MODEL_DIR/model.ckpt-STEP.",
+                code="no_trained_checkpoint",
             )
         return copies[0]
 
@@ -218,7 +224,8 @@ class Run:
             fault = damage
         raise UserError(
             f"The checkpoint of step {step} in {self.folder} is damaged ({fault}). Choose another "
-            "--checkpoint, such as last."
+            "--checkpoint, such as last.",
+            code="damaged_checkpoint",
         )
 
     def _last(self) -> str:
@@ -227,10 +234,18 @@ class Run:
                 fault = checkpoints.damage(prefix)
                 if fault is None:
                     return prefix
-                _log.warning("Passing over the damaged checkpoint %s: %s", prefix, fault)
+                errors.warn(
+                    ("Passing over the damaged checkpoint %s: %s")
+                    % (
+                        prefix,
+                        fault,
+                    ),
+                    code="damaged_checkpoint",
+                )
         raise UserError(
             f"{self.folder} has no whole checkpoint. Wait for training to write one, or train "
-            "again in a new --model_dir."
+            "again in a new --model_dir.",
+            code="no_usable_checkpoint",
         )
 
     def _with_relative_paths(self, config: Config) -> Config:

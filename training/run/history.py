@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import io
 import json
-import logging
 import zipfile
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from hparams import errors
 from input_pipeline.sources.digests import DTYPE, Digests
 from tpu_utils import storage
 
 FILE_NAME = "trained_on.npz"
 
-_log = logging.getLogger(__name__)
 _NOTHING = np.zeros(0, DTYPE)
 _INHERITED = -1  # The step of what the starting weights were trained on.
 
@@ -55,9 +54,10 @@ class History:
             if not (len(change.added) or len(change.removed)):
                 return self
             if step:
-                _log.warning(
-                    "The training images have changed since step %d: %s are new, and %s are gone.",
-                    *(step, f"{len(change.added):,}", f"{len(change.removed):,}"),
+                errors.warn(
+                    ("The training images have changed since step %d: %s are new, and %s are gone.")
+                    % (*(step, f"{len(change.added):,}", f"{len(change.removed):,}"),),
+                    code="training_images_changed",
                 )
         return History((*self.changes, change))
 
@@ -98,7 +98,7 @@ def read(folder: str) -> History:
                     )
                 )
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            _log.warning("%s is damaged, and is passed over.", path)
+            errors.warn(("%s is damaged, and is passed over.") % (path,), code="damaged_run_file")
     return History((_Change(_INHERITED, None),))
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-
-from hparams import Config, overrides, validate
+from hparams import Config, errors, overrides, validate
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from input_pipeline import sources
@@ -12,7 +10,6 @@ from input_pipeline.source import Source
 from training.run import resuming
 from training.run.folder import Run, Saved
 
-_log = logging.getLogger(__name__)
 # An export that has no range of its own takes these for 16-bit files and for floats.
 _RANGES_OF_LONE_FILES = [(0.0, 65535.0), (0.0, 1.0)]
 
@@ -25,11 +22,14 @@ def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
     for name, value in user.items():
         trains = name.startswith("train.") and name != "train.ema_decay"
         if trains and value != overrides.get(saved.config, name):
-            _log.warning("%s has no effect: nothing is being trained.", name)
+            errors.warn(
+                ("%s has no effect: nothing is being trained.") % (name,), code="unused_key"
+            )
     if config.eval.tta and not config.data.flip:
-        _log.warning(
+        errors.warn(
             "The run has data.flip off, so --tta shows the model mirror images that it never saw, "
-            "and may lower its accuracy."
+            "and may lower its accuracy.",
+            code="tta_without_flip",
         )
     validate.check_settings(config, {k: v for k, v in user.items() if not k.startswith("train.")})
     return config
@@ -46,5 +46,6 @@ def open_for_scoring(config: Config, download: bool = True) -> Source:
         f"{source.folder} was converted with --pixel_range={stated}, and the model is served with "
         f"{needed}, so it would see these images brighter or darker. Convert them with "
         f"--pixel_range={needed}, or give both `eval` and `export` "
-        f"--hparam_str='data.pixel_range={stated.replace(',', '|')}'."
+        f"--hparam_str='data.pixel_range={stated.replace(',', '|')}'.",
+        code="pixel_range_mismatch",
     )

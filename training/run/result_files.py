@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any
 
+from hparams import errors
 from tpu_utils import storage
-
-_log = logging.getLogger(__name__)
 
 
 def read(path: str) -> Any:
@@ -16,5 +14,5 @@ def read(path: str) -> Any:
     try:
         return storage.read_json(path)
     except ValueError:
-        _log.warning("%s is damaged, and is passed over.", path)
+        errors.warn(("%s is damaged, and is passed over.") % (path,), code="damaged_run_file")
         return None

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import os
 
-from hparams import Config, architectures, overrides, resolve
+from hparams import Config, architectures, errors, overrides, resolve
 from hparams.errors import UserError
 from hparams.keys import Affects
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import checkpoints, model_code
 from training.run.folder import Run, Saved
-
-_log = logging.getLogger(__name__)
 
 
 def resumed(run: Run, choices: Choices) -> Saved:
@@ -23,7 +20,8 @@ def resumed(run: Run, choices: Choices) -> Saved:
         raise UserError(
             f"{run.folder} holds checkpoints of another program (step "
             f"{checkpoints.steps(run.folder)[-1]}). Choose a new --model_dir; --init_from starts "
-            "from their weights."
+            "from their weights.",
+            code="foreign_checkpoints",
         )
     saved = run.read()
     if choices.recipe not in ("auto", saved.recipe):
@@ -35,15 +33,21 @@ def resumed(run: Run, choices: Choices) -> Saved:
         if _looks_like_tuning(choices):
             raise UserError(
                 f"{run.folder} holds a probe, and this command would fine-tune. Give it a new "
-                "--model_dir, or add --dataset_cfg=probe to fit the probe again."
+                "--model_dir, or add --dataset_cfg=probe to fit the probe again.",
+                code="run_is_probe",
             )
         return dataclasses.replace(saved, config=resolve.with_peak_rate(config, choices))
     if names_other_weights(choices, saved):
-        _log.warning(
-            "--init_from=%s has no effect: %s goes on from its own checkpoint. To start from those "
-            "weights, give a new --model_dir.",
-            choices.user["train.ft_init_ckpt"],
-            run.folder,
+        errors.warn(
+            (
+                "--init_from=%s has no effect: %s goes on from its own checkpoint. To start from those "
+                "weights, give a new --model_dir."
+            )
+            % (
+                choices.user["train.ft_init_ckpt"],
+                run.folder,
+            ),
+            code="init_from_ignored",
         )
     # A limit on the steps holds for the command that gives it, and a checkpoint wins over the
     # weights that the run began with.
@@ -84,7 +88,8 @@ def overridden(run: Run, saved: Saved, user: Overrides, fixed: list[str]) -> Con
                 f"{run.folder} was trained with other code than {value} and the files that it "
                 f"imports. Leave out --model_name to use the run's own copy, {before}. To train "
                 "the new code, choose a new --model_dir (--init_from starts from this run's "
-                "weights)."
+                "weights).",
+                code="model_code_changed",
             )
         if name == "model.model_name" and _is_moved_file(run, saved, value):
             continue
@@ -113,5 +118,6 @@ def _is_moved_file(run: Run, saved: Saved, model_name: str) -> bool:
 def another_run(run: Run, name: str, before: object, after: object) -> UserError:
     return UserError(
         f"{run.folder} holds a run with {name}={before}, not {after}. Leave that setting out to "
-        "use this run, or choose a new --model_dir (--init_from starts from this run's weights)."
+        "use this run, or choose a new --model_dir (--init_from starts from this run's weights).",
+        code="conflicts_with_run",
     )
