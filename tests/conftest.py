@@ -16,6 +16,7 @@ import pytest
 from hypothesis import settings
 
 from hparams import errors
+from tests.fork_server import ForkServer
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -30,6 +31,7 @@ gc.set_threshold(100_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+FORK_SERVER = ForkServer()
 ROOT = Path(__file__).parent.parent
 HAS_ESTIMATOR = importlib.util.find_spec("tensorflow_estimator") is not None
 # Where the Estimator engine is the default, the strategy engine is one variant of many.
@@ -173,7 +175,12 @@ class Outcome(NamedTuple):
 
 
 def command_line(*words, **flags):
-    return [*map(str, words), *(f"--{name}={value}" for name, value in flags.items())]
+    """A flag whose value is a list is repeated."""
+    line = [str(word) for word in words]
+    for name, value in flags.items():
+        values = value if isinstance(value, list) else [value]
+        line += [f"--{name}={one}" for one in values]
+    return line
 
 
 def tputrain(*words, **flags):
@@ -189,9 +196,13 @@ def tputrain(*words, **flags):
 
 def start(*words, python=sys.executable, env=None, **flags):
     """Starts a command in a process of its own, with --json."""
+    arguments = command_line(*words, "--json", **flags)
+    environment = {**os.environ, **(env or {})}
+    if python == sys.executable and FORK_SERVER.can_fork(environment):
+        return FORK_SERVER.start(arguments, environment)
     return subprocess.Popen(
-        [python, str(ROOT / "main.py"), *command_line(*words, "--json", **flags)],
-        env={**os.environ, **(env or {})},
+        [python, str(ROOT / "main.py"), *arguments],
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

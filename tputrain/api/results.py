@@ -110,6 +110,7 @@ class Scores(Metrics):
     without_seen: Metrics | None
     per_class: list[ClassScores]
     chose_model: bool | None = None  # True if these images chose it, so that they flatter it.
+    probe: bool | None = None  # True if the checkpoint is a probe.
     diagnosis: str | None = None
     engine: str | None = None
     device: str | None = None
@@ -124,6 +125,7 @@ class TrainedRun(Result):
     step: int  # The last.
     model_step: int  # That of the run's model: the best on validation, or else the last.
     already_done: bool  # True if the run had finished, so that this command trained nothing.
+    probe_only: bool  # True if the run is a probe, with no fine-tuning after it.
     engine: str
     device: str
     eval: Scores | None  # Of the run's model.

@@ -1,11 +1,10 @@
-"""Mistakes that show without TensorFlow, and so are refused before the seconds of its import and
-the minutes of a TPU's start.
+"""Finds the mistakes that show without TensorFlow, before the seconds of its import and the
+minutes of a TPU's start.
 
-These only bring forward what the work itself would refuse, in its words. They pass over paths in a
-bucket, which only TensorFlow's client can judge.
+The work itself would refuse each of them later, with the same error. Paths in a bucket are skipped
+here, since only TensorFlow's client can read them.
 """
 
-import contextlib
 import os
 
 from hparams import Config, architectures, resolve
@@ -23,7 +22,7 @@ from training.run.folder import Run
 
 
 def check_training(choices: Choices, model_dir: str | os.PathLike = "") -> None:
-    """Of a new run, or of the one in `model_dir` if that has begun."""
+    """Checks a new run's settings, or those of the run in `model_dir` if that has begun."""
     run = Run(model_dir) if model_dir else None
     if run and not _is_local(run.folder):
         check_data(choices)
@@ -38,18 +37,20 @@ def check_training(choices: Choices, model_dir: str | os.PathLike = "") -> None:
 
 
 def check_data(choices: Choices) -> None:
-    """Only of a folder that the user names: a run that has begun knows its own."""
-    config = None
-    with contextlib.suppress(UserError):  # Such a run may also supply what the recipe lacks.
+    """Checks the data folder if the user names one. A run that has begun may know its own."""
+    try:
         config = resolve.data_config(choices)
-    if config and config.data.data_dir:
+    except UserError:  # Such a run may also have the settings that the recipe lacks.
+        return
+    if config.data.data_dir:
         _check_data_folder(config)
 
 
 def check_run(
     model_dir: str | os.PathLike, user: Overrides, which: str | int | None, needs_data: bool
 ) -> None:
-    """For scoring or exporting a checkpoint. A folder that the user names is always checked."""
+    """Checks a run whose checkpoint `which` is to be scored or exported. Its own data is checked
+    only if it `needs_data`, and a --data_dir of the user's always is."""
     run = Run(model_dir)
     if not _is_local(run.folder):
         check_data(Choices(user=user))
@@ -58,28 +59,30 @@ def check_run(
         config = inference.for_inference(run, run.read(), user)
     if needs_data or "data.data_dir" in user:
         _check_data_folder(config)
-    run.named_step(which)
+    run.named_step(which)  # Refuses a step that the run does not have.
 
 
 def check_weights(location: str | None) -> None:
     if not (location and _is_local(location)):
         return
-    # A checkpoint has no file of its own name, and a run that lacks one lists those that it has.
+    # A run's checkpoint is checked when it is loaded, where the error can list the others.
     is_checkpoint = location.endswith("/archive") or "/model.ckpt-" in location
     if not (is_checkpoint or storage.exists(location) or storage.exists(f"{location}.index")):
         raise hub.no_weights(location)
 
 
 def check_export(export_dir: str) -> None:
-    """Of one to be read."""
+    """Checks an export that is to be read."""
     checkpoints.check_folder_name("export_dir", export_dir)
     if _is_local(export_dir):
         versions.description(versions.newest(export_dir))
 
 
 def check_destination(export_dir: str | os.PathLike, file_format: str) -> None:
+    """Checks that an export in this format can be written."""
     single_file.check_writable(file_format)
-    if _is_local(folder := storage.absolute(export_dir)):
+    folder = storage.absolute(export_dir)
+    if _is_local(folder):
         versions.check_writable(folder, file_format)
 
 
@@ -89,7 +92,8 @@ def _check_data_folder(config: Config) -> None:
 
 
 def _check_model_file(config: Config) -> None:
-    if architectures.model_file(name := config.model.model_name) and _is_local(name):
+    name = config.model.model_name
+    if architectures.model_file(name) and _is_local(name):
         user_file.find(name)
 
 

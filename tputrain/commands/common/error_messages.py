@@ -1,4 +1,4 @@
-"""Errors from below, in plain words."""
+"""Turns the errors of file systems and of TensorFlow into ours, with a message and a code."""
 
 import contextlib
 import errno
@@ -8,53 +8,74 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from hparams.errors import Failure, OtherClasses, UserError, from_graph, not_utf8
+from hparams import errors
+from hparams.errors import Failure, OtherClasses, UserError
 from tputrain.api.base import Request
 from tputrain.commands.common import settings
 
 
 @contextlib.contextmanager
 def explained_errors(request: Request) -> Iterator[None]:
-    """Turns the errors of a graph's checks and of file systems into one-line messages."""
+    """An error that has no explanation passes through, and is shown with its traceback."""
     try:
         yield
-    except OtherClasses as error:
-        if "data.class_names" in settings.user_overrides(request):
-            raise
-        raise error.of_run() from error
-    except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise _disk_full(str(error)) from error
-        if (
-            isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError)
-            or error.errno == errno.EROFS
-        ):
-            raise UserError(f"{error}. Check the path and its permissions.") from error
-        raise
-    except UnicodeError as error:
-        # A path that TensorFlow came by itself, such as the temporary folder's.
-        frames = traceback.extract_tb(error.__traceback__)
-        in_gfile = any(frame.filename.endswith("/lib/io/file_io.py") for frame in frames)
-        if in_gfile and isinstance(error, UnicodeEncodeError | UnicodeDecodeError):
-            raise not_utf8("The name ", os.fsdecode(error.object)) from error
-        raise
     except Exception as error:
-        if "tensorflow" not in sys.modules:
+        explanation = _explanation(error, request)
+        if explanation is None:
             raise
-        from tensorflow import errors
+        raise explanation from error
 
-        if not isinstance(error, errors.OpError):
-            raise
-        if mistake := from_graph(error.message):
-            raise mistake from error
-        if full := re.search(
-            r".*(No space left on device|File too large|quota exceeded)", error.message
-        ):
-            raise _disk_full(full[0]) from error
-        if isinstance(error, errors.PermissionDeniedError) or "Not a directory" in error.message:
-            raise UserError(f"{error.message}. Check the path and its permissions.") from error
-        raise
+
+def _explanation(error: Exception, request: Request) -> errors.Error | None:
+    if isinstance(error, OtherClasses):
+        is_from_run = "data.class_names" not in settings.user_overrides(request)
+        return error.of_run() if is_from_run else None
+    if isinstance(error, OSError):
+        return _of_file_system(error)
+    if isinstance(error, UnicodeEncodeError | UnicodeDecodeError):
+        return _of_path_encoding(error)
+    return _of_tensorflow(error)
+
+
+def _of_file_system(error: OSError) -> errors.Error | None:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return _disk_full(str(error))
+    is_bad_path = isinstance(error, PermissionError | NotADirectoryError | IsADirectoryError)
+    if is_bad_path or error.errno == errno.EROFS:
+        return _bad_path(str(error))
+    return None
+
+
+def _of_path_encoding(error: UnicodeEncodeError | UnicodeDecodeError) -> errors.Error | None:
+    """For a path that no flag gave, and that TensorFlow found itself, such as a temporary one."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if any(frame.filename.endswith("/lib/io/file_io.py") for frame in frames):
+        return errors.not_utf8("The name ", os.fsdecode(error.object))
+    return None
+
+
+def _of_tensorflow(error: Exception) -> errors.Error | None:
+    if "tensorflow" not in sys.modules:
+        return None
+    import tensorflow as tf
+
+    if not isinstance(error, tf.errors.OpError):
+        return None
+    assertion = errors.from_graph(error.message)
+    if assertion:
+        return assertion
+    full = re.search(r".*(No space left on device|File too large|quota exceeded)", error.message)
+    if full:
+        return _disk_full(full[0])
+    if isinstance(error, tf.errors.PermissionDeniedError) or "Not a directory" in error.message:
+        return _bad_path(error.message)
+    return None
 
 
 def _disk_full(detail: str) -> Failure:
-    return Failure(f"The disk is full ({detail}). Free some space and run the command again.")
+    message = f"The disk is full ({detail}). Free some space and run the command again."
+    return Failure(message, code="disk_full")
+
+
+def _bad_path(detail: str) -> UserError:
+    return UserError(f"{detail}. Check the path and its permissions.", code="permission_denied")
