@@ -1,4 +1,4 @@
-"""`tputrain audit`."""
+"""`tputrain audit`: finds near-duplicates, poor images and wrong labels in a data set."""
 
 from hparams import resolve
 from hparams.errors import UserError, printable
@@ -9,19 +9,22 @@ from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import required, warn_unused
 from tputrain.data import outputs
 
-_MOST_SUSPECTS = 5
+_MAX_SUSPECTS_SHOWN = 5
 
 
 def run(request: Audit) -> Audited:
     data_dir = storage.absolute(required(request, "data_dir"))
-    folder = storage.absolute(required(request, "output"))
-    if outputs.is_inside(folder, data_dir):
+    output_dir = storage.absolute(required(request, "output"))
+    if outputs.is_inside(output_dir, data_dir):
         raise UserError(
             f"The audit would write among the data in {data_dir}. Choose another --output.",
             code="output_among_data",
         )
-    outputs.check_audit_folder(folder)
-    if init_from := str(request.init_from or "") or None:
+    outputs.check_audit_folder(output_dir)
+
+    # Only the backbone that --init_from names needs an accelerator.
+    init_from = str(request.init_from) if request.init_from else None
+    if init_from:
         placement = settings.place(request.copy_as(OnDevice))
     else:
         warn_unused(request, "image_size", "engine", "use_tpu")
@@ -32,6 +35,7 @@ def run(request: Audit) -> Audited:
         early_checks.check_weights(choices.user.get("train.ft_init_ckpt"))
     device = settings.connect(placement) if init_from else None
 
+    # These load TensorFlow, which must wait until the device is chosen.
     from tputrain.commands.common import image_folders
     from tputrain.data.audit import embeddings, findings, summary, tables
     from tputrain.data.audit.records import Records
@@ -40,59 +44,72 @@ def run(request: Audit) -> Audited:
     with image_folders.for_a_look(choices) as choices:
         records = Records.open(resolve.data_config(choices))
         embed = embeddings.embedder(records, choices, device) if device else None
-        found = findings.find(records, embed)
-        result = summary.summarise(records, found, init_from, folder)
-        result = with_page(result, records, found, data_dir)
+        audit_findings = findings.find(records, embed)
+        result = summary.summarise(records, audit_findings, init_from, output_dir)
+        result = with_page(result, records, audit_findings, data_dir)
     tables.write(result)
     storage.write_bytes(result.path, result.html.encode())
     return result
 
 
-def describe(found: Audited) -> str:
-    splits = ", ".join(f"{count:,} {name}" for name, count in found.splits.items())
-    twins = sum(len(each.images) for each in found.near_duplicates)
+def describe(result: Audited) -> str:
+    splits = ", ".join(f"{count:,} {name}" for name, count in result.splits.items())
+    num_duplicates = sum(len(group.images) for group in result.near_duplicates)
+    image_counts = (
+        f"Blank: {len(result.blank):,}, dark: {len(result.dark):,}, "
+        f"blurred: {len(result.blurred):,}"
+    )
+    if result.outliers is not None:
+        image_counts += f", outliers: {len(result.outliers):,}"
     lines = [
-        f"Audited {sum(found.splits.values()):,} images: {splits}",
-        f"Near-duplicates: {twins:,} images in {len(found.near_duplicates):,} set(s)",
-    ]
-    if found.num_leaked is None:
-        lines.append("Leaked: not known, since the data has no training split")
-    elif found.num_eval_images:
-        harm = ", so scores will flatter the model" * bool(found.num_leaked)
-        lines.append(
-            f"Leaked: {found.num_leaked:,} of the {found.num_eval_images:,} evaluation images have "
-            f"a near-duplicate in training{harm}"
-        )
-    kinds = ["blank", "dark", "blurred"]
-    if found.outliers is not None:
-        kinds.append("outliers")
-    lines += [", ".join(f"{kind}: {len(getattr(found, kind)):,}" for kind in kinds).capitalize()]
-    lines += [
-        *_labels(found),
+        f"Audited {sum(result.splits.values()):,} images: {splits}",
+        f"Near-duplicates: {num_duplicates:,} images in {len(result.near_duplicates):,} set(s)",
+        *_leakage_lines(result),
+        image_counts,
+        *_label_lines(result),
         "",
-        f"Review {found.path}, and edit corrections.csv beside it.",
+        f"Review {result.path}, and edit corrections.csv beside it.",
         "Then run `tputrain convert` on the images as before, into a new --data_dir, and add:",
-        f"  {found.convert_flags}",
+        f"  {result.convert_flags}",
     ]
     return "\n".join(lines)
 
 
-def _labels(found: Audited) -> list[str]:
-    if not found.init_from:
+def _leakage_lines(result: Audited) -> list[str]:
+    """Says how many evaluation images have a near-duplicate in the training split."""
+    if result.num_leaked is None:
+        return ["Leaked: not known, since the data has no training split"]
+    if not result.num_eval_images:
+        return []
+    line = (
+        f"Leaked: {result.num_leaked:,} of the {result.num_eval_images:,} evaluation images have "
+        "a near-duplicate in training"
+    )
+    if result.num_leaked:
+        line += ", so scores will be too high"
+    return [line]
+
+
+def _label_lines(result: Audited) -> list[str]:
+    """Lists the labels that are most likely wrong, or says why labels were not checked."""
+    if not result.init_from:
         return ["To check labels and find outliers too, add --init_from=hf://facebook/dinov2-small"]
-    if found.suspect_labels is None:
+    if result.suspect_labels is None:
         return [
-            "Labels: not checked. That takes two classes, and a class with images in two groups."
+            "Labels: not checked. That needs at least two classes, and a class whose images are "
+            "not all near-duplicates of each other."
         ]
-    wrong = [each for each in found.suspect_labels if each.believed_wrong]
-    if found.probe_accuracy is None:
-        agreement = "this run may have learnt others; published weights would find them"
+    if result.probe_accuracy is None:
+        note = (
+            "the --init_from run may have memorised more wrong labels; "
+            "use published weights to find those"
+        )
     else:
-        agreement = f"the probe agrees with {found.probe_accuracy:.1%} of all"
-    return [
-        f"Labels believed wrong: {len(wrong):,} ({agreement})",
-        *(
-            printable(f"  {x.file}: {x.label or '(none)'} -> {x.suggested or '(none)'}")
-            for x in wrong[:_MOST_SUSPECTS]
-        ),
-    ]
+        note = f"a linear probe agrees with {result.probe_accuracy:.1%} of all labels"
+    wrong = [suspect for suspect in result.suspect_labels if suspect.believed_wrong]
+    lines = [f"Labels believed wrong: {len(wrong):,} ({note})"]
+    for suspect in wrong[:_MAX_SUSPECTS_SHOWN]:
+        label = suspect.label or "(none)"
+        suggested = suspect.suggested or "(none)"
+        lines.append(printable(f"  {suspect.file}: {label} -> {suggested}"))
+    return lines

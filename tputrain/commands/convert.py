@@ -1,75 +1,126 @@
-"""`tputrain convert`."""
+"""`tputrain convert`: turns images and their labels into TFRecord shards."""
 
 import shlex
+from typing import Any
 
 from hparams.errors import abbreviate, printable
 from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
 from tputrain.commands.common.flag_checks import required
 
-_MOST_LINES = 10
+_MAX_ROWS = 10  # Rows shown in each list. --json has them all.
+_MAX_CLASS_NAMES = 20
 
 
 def run(request: Convert) -> Conversion:
     input_path = required(request, "input")
-    is_needed = request.extend or not request.dry_run
-    data_dir = required(request, "data_dir") if is_needed else str(request.data_dir)
+    if request.dry_run and not request.extend:
+        data_dir = str(request.data_dir)  # Such a dry run neither reads nor writes this folder.
+    else:
+        data_dir = required(request, "data_dir")
+
     from tputrain.data.convert.steps import convert
 
     return convert(input_path, data_dir, request)
 
 
-def describe(summary: Conversion) -> str:
-    if summary.dry_run:
-        return _describe_dry_run(summary)
-    verb = "Already converted:" if summary.already_done else "Converted"
-    total = sum(summary.splits.values())
-    lines = [f"{verb} {total:,} images of {len(summary.classes):,} classes in {summary.data_dir}"]
-    if added := summary.added:
-        lines[0] = f"Added {sum(added.values()):,} images, to make{lines[0].removeprefix(verb)}"
-    for name, count in summary.splits.items():
-        shards, new = summary.shards[name], f", {added.get(name, 0):,} new" if added else ""
-        lines.append(f"  {name:<10} {count:>9,} in {shards} shard{'s' * (shards > 1)}{new}")
-    lines += _section("New classes", summary.added_classes or [])
-    if summary.pixel_range:
-        lines.append(
-            "Pixel range: {:.10g} is black and {:.10g} is white".format(*summary.pixel_range)
-        )
-    lines += _skipped(summary)
-    copies = [
-        f"across {' and '.join(d['across'])}: {', '.join(d['paths'])}" for d in summary.duplicates
-    ]
-    lines += _section("Identical files, all kept", copies)
-    if summary.split_drawn:
-        audit = f"tputrain audit --data_dir={shlex.quote(summary.data_dir)}"
-        lines.append(f"The split was drawn at random. `{audit}` can check it for near-duplicates.")
+def describe(result: Conversion) -> str:
+    if result.dry_run:
+        return _describe_dry_run(result)
+    lines = [_headline(result), *_split_lines(result)]
+    lines += _section("New classes", result.added_classes or [])
+    if result.pixel_range:
+        black, white = result.pixel_range
+        lines.append(f"Pixel range: {black:.10g} is black and {white:.10g} is white")
+    lines += _skipped_section(result)
+    lines += _duplicates_section(result)
+    if result.split_drawn:
+        audit = f"tputrain audit --data_dir={shlex.quote(result.data_dir)}"
+        lines.append(f"The images were split at random. `{audit}` checks for near-duplicates.")
     return "\n".join(lines)
 
 
-def _describe_dry_run(summary: Conversion) -> str:
-    total, is_new = sum(summary.splits.values()), summary.added is None
-    about = " (about; drawn)" if summary.split_drawn and is_new else ""
-    action = f"convert {total:,} images of" if is_new else f"add {total:,} images, to make"
-    lines = [f"Would {action} {len(summary.classes):,} classes"]
-    lines += [f"  {name:<10} {count:>9,}{about}" for name, count in summary.splits.items()]
-    lines += [f"Classes: {printable(abbreviate(summary.classes, 20))}"]
-    lines += [*_section("New classes", summary.added_classes or []), *(summary.taken or ())]
-    lines += ["Such as:"] * bool(summary.samples)
-    for sample in summary.samples or ():
-        notes = [sample["split"], sample["group"] and f"group {sample['group']}"]
-        notes += [f"weight {sample['weight']:g}"] * (sample["weight"] != 1)
-        more = f" ({', '.join(filter(None, notes))})" if any(notes) else ""
-        lines.append(f"  {sample['file']}: {' | '.join(sample['labels']) or '(no labels)'}{more}")
-    ending = "No image was decoded, and nothing was written." if is_new else "Nothing was written."
-    return "\n".join([*lines, *_skipped(summary), ending])
+def _headline(result: Conversion) -> str:
+    num_images = sum(result.splits.values())
+    data_set = f"{num_images:,} images of {len(result.classes):,} classes in {result.data_dir}"
+    if result.added:
+        return f"Added {sum(result.added.values()):,} images, to make {data_set}"
+    if result.already_done:
+        return f"Already converted: {data_set}"
+    return f"Converted {data_set}"
 
 
-def _skipped(summary: Conversion) -> list[str]:
-    return _section("Skipped", [f"{s['path']}: {s['reason']}" for s in summary.skipped])
+def _split_lines(result: Conversion) -> list[str]:
+    """Returns a line for each split, with its numbers of images and shards."""
+    lines = []
+    for split, num_images in result.splits.items():
+        num_shards = result.shards[split]
+        noun = "shards" if num_shards > 1 else "shard"
+        line = f"  {split:<10} {num_images:>9,} in {num_shards} {noun}"
+        if result.added:
+            line += f", {result.added.get(split, 0):,} new"
+        lines.append(line)
+    return lines
 
 
-def _section(title: str, rows: list[str]) -> list[str]:
+def _describe_dry_run(result: Conversion) -> str:
+    num_images = sum(result.splits.values())
+    num_classes = len(result.classes)
+    if result.added is None:
+        lines = [f"Would convert {num_images:,} images of {num_classes:,} classes"]
+        count_note = " (estimate; random split)" if result.split_drawn else ""
+        last_line = "No image was decoded, and nothing was written."
+    else:  # With --extend, the images are read, so the counts are exact.
+        lines = [f"Would add {num_images:,} images, to make {num_classes:,} classes"]
+        count_note = ""
+        last_line = "Nothing was written."
+
+    lines += [f"  {split:<10} {count:>9,}{count_note}" for split, count in result.splits.items()]
+    lines.append(f"Classes: {printable(abbreviate(result.classes, _MAX_CLASS_NAMES))}")
+    lines += _section("New classes", result.added_classes or [])
+    lines += result.taken or []  # Where the labels, splits and groups come from.
+    if result.samples:
+        lines.append("Examples:")
+        lines += [_sample_line(sample) for sample in result.samples]
+    lines += _skipped_section(result)
+    lines.append(last_line)
+    return "\n".join(lines)
+
+
+def _sample_line(sample: dict[str, Any]) -> str:
+    """Describes one image of a dry run, as in `  1.jpg: cat | dog (train, group 7)`."""
+    labels = " | ".join(sample["labels"]) or "(no labels)"
+    details = []
+    if sample["split"]:
+        details.append(sample["split"])
+    if sample["group"]:
+        details.append(f"group {sample['group']}")
+    if sample["weight"] != 1:
+        details.append(f"weight {sample['weight']:g}")
+    line = f"  {sample['file']}: {labels}"
+    if details:
+        line += f" ({', '.join(details)})"
+    return line
+
+
+def _skipped_section(result: Conversion) -> list[str]:
+    return _section("Skipped", [f"{file['path']}: {file['reason']}" for file in result.skipped])
+
+
+def _duplicates_section(result: Conversion) -> list[str]:
+    rows = []
+    for duplicates in result.duplicates:
+        across = " and ".join(duplicates["across"])  # "classes", "splits" or both.
+        rows.append(f"across {across}: {', '.join(duplicates['paths'])}")
+    return _section("Identical files, all kept", rows)
+
+
+def _section(heading: str, rows: list[str]) -> list[str]:
+    """Returns a heading with the first rows indented below it, or nothing if there are no rows."""
     if not rows:
         return []
-    more = ["... --json lists them all."] * (len(rows) > _MOST_LINES)
-    return [f"{title} ({len(rows):,}):", *(f"  {row}" for row in rows[:_MOST_LINES] + more)]
+    lines = [f"{heading} ({len(rows):,}):"]
+    lines += [f"  {row}" for row in rows[:_MAX_ROWS]]
+    if len(rows) > _MAX_ROWS:
+        lines.append("  ... --json lists them all.")
+    return lines

@@ -1,4 +1,4 @@
-"""`tputrain inspect`."""
+"""`tputrain inspect`: checks a data set, counts its images, and previews their augmentation."""
 
 import dataclasses
 import posixpath
@@ -13,108 +13,145 @@ from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, warn_unused
 from tputrain.data import outputs
 
-_MOST_CLASSES = 40  # Rows of the table; --json has them all.
+_MAX_CLASS_ROWS = 40  # --json has all the classes.
 
 
 def run(request: Inspect) -> Inspection:
+    grid_path, preview_dir = _preview_paths(request)
+    topology = topologies.parse(request.tpu_type) if request.tpu_type else None
+    choices = settings.choices(request)
+    early_checks.check_data(choices)
+
+    # These load TensorFlow, which takes seconds, so the quick checks come first.
+    from tpu_utils.runtime import Device
+    from tputrain.commands.common import image_folders
+    from tputrain.data import inspection, preview
+
+    if grid_path:
+        _check_outside_class_folders(posixpath.dirname(grid_path), "preview", choices)
+    if preview_dir:
+        _check_outside_class_folders(preview_dir, "preview_dir", choices)
+
+    with image_folders.for_a_look(choices) as choices:
+        report = inspection.inspect_or_raise(resolve.data_config(choices), sample=request.sample)
+        if not grid_path and not preview_dir:
+            return report
+        if not report.ok:
+            warn(
+                "No preview was written, because the data has errors. Fix them first.",
+                code="preview_skipped",
+            )
+            return report
+        device = Device.like(topology)
+        preview.write_previews(choices, device, grid_path, preview_dir, request.preview_count)
+    return dataclasses.replace(report, preview=grid_path, preview_dir=preview_dir)
+
+
+def _preview_paths(request: Inspect) -> tuple[str | None, str | None]:
+    """Checks the preview flags, and returns the absolute paths of --preview and --preview_dir."""
     if request.preview is not None and not str(request.preview).lower().endswith(".png"):
         raise UserError(
             f"--preview takes the name of a .png file, not {request.preview!r}.",
             code="bad_flag_value",
         )
-    grid = output_file(request, "preview")
-    folder = storage.absolute(request.preview_dir) if request.preview_dir else None
-    if folder:
-        outputs.check_preview_folder(folder)
-    else:
-        warn_unused(request, "preview_count", *("tpu_type", "model_name", "init_from") * (not grid))
-    topology = topologies.parse(request.tpu_type) if request.tpu_type else None
-    choices = settings.choices(request)
-    early_checks.check_data(choices)
+    grid_path = output_file(request, "preview")
+    if request.preview_dir:
+        preview_dir = storage.absolute(request.preview_dir)
+        outputs.check_preview_folder(preview_dir)
+        return grid_path, preview_dir
 
-    from tpu_utils.runtime import Device
-    from tputrain.commands.common import image_folders
-    from tputrain.data import inspection, preview
-
-    if grid:
-        _check_apart_from_images(posixpath.dirname(grid), "preview", choices)
-    if folder:
-        _check_apart_from_images(folder, "preview_dir", choices)
-    with image_folders.for_a_look(choices) as choices:
-        found = inspection.inspect_or_raise(resolve.data_config(choices), sample=request.sample)
-        if (grid or folder) and found.ok:
-            preview.of_run(choices, Device.like(topology), grid, folder, request.preview_count)
-            return dataclasses.replace(found, preview=grid, preview_dir=folder)
-    if grid or folder:
-        warn("No preview is drawn until the errors are mended.", code="preview_skipped")
-    return found
+    warn_unused(request, "preview_count")
+    if not grid_path:
+        # These flags choose the augmentation, which only a preview shows.
+        warn_unused(request, "tpu_type", "model_name", "init_from")
+    return grid_path, None
 
 
-def _check_apart_from_images(folder: str, flag: str, choices: resolve.Choices) -> None:
-    """In a folder below --data_dir, previews would be taken for images of a class."""
+def _check_outside_class_folders(folder: str, flag: str, choices: resolve.Choices) -> None:
+    """Refuses to write previews where later commands would read them as images of a class.
+
+    That is any subfolder of a --data_dir that holds class folders. --data_dir itself is safe.
+    """
     from tputrain.data.convert import photo_folder
 
     data = resolve.data_config(choices).data
-    top = data.data_dir
-    if not top or outputs.is_inside(top, folder):
+    data_dir = data.data_dir
+    if not data_dir:
         return
-    if outputs.is_inside(folder, top) and photo_folder.find(data):
+    is_subfolder = outputs.is_inside(folder, data_dir) and not outputs.is_inside(data_dir, folder)
+    if is_subfolder and photo_folder.find(data):
         raise UserError(
-            f"--{flag} would add to the images in {top}. Choose another --{flag}.",
+            f"--{flag} would add to the images in {data_dir}. Choose another --{flag}.",
             code="output_among_data",
         )
 
 
 def describe(report: Inspection) -> str:
-    preview = [f"The preview is in {report.preview}"] * bool(report.preview)
-    preview += [f"The augmented images are in {report.preview_dir}"] * bool(report.preview_dir)
-    return "\n\n".join([_splits(report), _classes(report), _problems(report), *preview])
+    sections = [_split_table(report), _class_table(report), _problem_list(report)]
+    if report.preview:
+        sections.append(f"The preview is in {report.preview}")
+    if report.preview_dir:
+        sections.append(f"The augmented images are in {report.preview_dir}")
+    return "\n\n".join(sections)
 
 
 def exit_code(request: Inspect, report: Inspection) -> int:
     return 0 if report.ok else 2
 
 
-def _splits(report: Inspection) -> str:
-    rows = [
-        [name, _number(split.count), str(split.shards), _span(split.widths), _span(split.heights)]
-        for name, split in report.details.items()
-    ]
-    return _table([["Split", "Images", "Shards", "Width (median)", "Height (median)"], *rows])
+def _split_table(report: Inspection) -> str:
+    rows = [["Split", "Images", "Shards", "Width (median)", "Height (median)"]]
+    for name, split in report.details.items():
+        count = "?" if split.count is None else f"{split.count:,}"
+        widths = _format_size_range(split.widths)
+        heights = _format_size_range(split.heights)
+        rows.append([name, count, str(split.shards), widths, heights])
+    return _format_table(rows)
 
 
-def _classes(report: Inspection) -> str:
-    counts = [split.class_counts for split in report.details.values()]
-    rows = [
-        [name, *(_number(column[index] if column else None) for column in counts)]
-        for index, name in enumerate(report.classes[:_MOST_CLASSES])
-    ]
-    hidden = len(report.classes) - len(rows)
-    more = f"\nand {hidden:,} more classes, which --json lists" if hidden else ""
-    return _table([["Class", *report.details], *rows]) + more
+def _class_table(report: Inspection) -> str:
+    """Returns a table of image counts, with a row for each class and a column for each split."""
+    rows = [["Class", *report.details.keys()]]
+    for class_id, name in enumerate(report.classes[:_MAX_CLASS_ROWS]):
+        row = [name]
+        for split in report.details.values():
+            row.append(f"{split.class_counts[class_id]:,}" if split.class_counts else "?")
+        rows.append(row)
+    table = _format_table(rows)
+    num_hidden = len(report.classes) - _MAX_CLASS_ROWS
+    if num_hidden > 0:
+        table += f"\nand {num_hidden:,} more classes, which --json lists"
+    return table
 
 
-def _problems(report: Inspection) -> str:
-    lines = [
-        f"{problem.severity.capitalize()}: {problem.message}\n  {problem.fix}".rstrip()
-        for problem in report.problems
-    ]
-    return "\n".join(lines) or "No problems found."
+def _problem_list(report: Inspection) -> str:
+    if not report.problems:
+        return "No problems found."
+    lines = []
+    for problem in report.problems:
+        lines.append(f"{problem.severity.capitalize()}: {problem.message}")
+        if problem.fix:
+            lines.append(f"  {problem.fix}")
+    return "\n".join(lines)
 
 
-def _number(count: int | None) -> str:
-    return "?" if count is None else f"{count:,}"
-
-
-def _span(span: list[int] | None) -> str:
-    if span is None:
+def _format_size_range(sizes: list[int] | None) -> str:
+    """Formats the minimum, median and maximum of the images' widths or heights."""
+    if sizes is None:
         return "?"
-    least, median, most = span
-    return str(least) if least == most else f"{least} to {most} ({median})"
+    minimum, median, maximum = sizes
+    if minimum == maximum:
+        return str(minimum)
+    return f"{minimum} to {maximum} ({median})"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )
+def _format_table(rows: Sequence[Sequence[str]]) -> str:
+    """Aligns the first column to the left, and the others to the right."""
+    columns = zip(*rows, strict=True)
+    widths = [max(map(len, column)) for column in columns]
+    lines = []
+    for row in rows:
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        lines.append("  ".join(cells))
+    return "\n".join(lines)

@@ -1,7 +1,8 @@
-"""Keeps what a command writes from replacing the user's files.
+"""Stops commands from overwriting the user's files.
 
-An output replaces only an earlier output of the same kind, which is recognised by its content.
-Names prove nothing: `--embeddings photos/*.jpg` names a photo, and a link may lead anywhere.
+An output may only replace an earlier output of the same kind, which is recognised by its content.
+A file's name is not enough: a shell expands `--embeddings photos/*.jpg` to the name of a photo, and
+a symbolic link can point anywhere.
 """
 
 from __future__ import annotations
@@ -16,43 +17,47 @@ from typing import NamedTuple
 from hparams.errors import UserError, abbreviate, printable
 from tpu_utils import access, storage
 
-_HEAD_BYTES = 4096
+_BYTES_TO_MATCH = 4096
 _DEMO_FOLDERS = ("images", "unseen", "data", "model", "export")
+# Files that our runs write, and that other training programs give the same names.
 _RUN_FILE = re.compile(r"metrics\.json|bests?\.json|checkpoint|graph\.pbtxt|model\.ckpt-\d+\..+")
 
 
 class Kind(NamedTuple):
-    """A kind of file that one of the commands writes."""
+    """A kind of file that one of the commands writes, and how to recognise it."""
 
     description: str
-    start: bytes  # A regular expression for the file's first bytes.
-    members: tuple[str, ...] = ()  # If it is a zip file, all the files in it.
+    start_pattern: bytes  # A regular expression for the file's first bytes.
+    zip_members: tuple[str, ...] = ()  # For a zip file: the names of all the files in it.
 
-    def describes(self, path: str) -> bool:
+    def matches(self, path: str) -> bool:
+        """Returns whether the file at `path` is of this kind."""
         with storage.open_file(path) as file:
-            if not re.match(self.start, file.read(_HEAD_BYTES), re.DOTALL):
+            if not re.match(self.start_pattern, file.read(_BYTES_TO_MATCH), re.DOTALL):
                 return False
-            if not self.members:
+            if not self.zip_members:
                 return True
             try:
-                return tuple(zipfile.ZipFile(file).namelist()) == self.members
+                return tuple(zipfile.ZipFile(file).namelist()) == self.zip_members
             except zipfile.BadZipFile:
                 return False
 
 
-def table(description: str, columns: Sequence[str], optional: Sequence[str] = ()) -> Kind:
-    """A CSV file with exactly this header. One with a column more holds someone's work."""
+def _csv_kind(description: str, columns: Sequence[str], optional: Sequence[str] = ()) -> Kind:
+    """Recognises a CSV file by its exact header. An extra column may hold the user's notes."""
+    byte_order_mark = rb"(\xef\xbb\xbf)?"
     header = ",".join(columns) + "".join(f"(,{column})?" for column in optional)
-    return Kind(description, rb"(\xef\xbb\xbf)?" + header.encode() + rb"\r?\n")
+    return Kind(description, byte_order_mark + header.encode() + rb"\r?\n")
 
 
-def _page(description: str, title: str) -> Kind:
-    start = f"<!doctype html>\n.*?\n<title>{title}[^<]* · tputrain</title>"
-    return Kind(description, start.encode())
+def _html_kind(description: str, title_pattern: str) -> Kind:
+    """Recognises one of our HTML pages by the start of its <title>."""
+    pattern = f"<!doctype html>\n.*?\n<title>{title_pattern}[^<]* · tputrain</title>"
+    return Kind(description, pattern.encode())
 
 
-def _png(description: str, software: str) -> Kind:
-    """A PNG file whose first chunk after the header is the text `Software`, with this value."""
+def _png_kind(description: str, software: str) -> Kind:
+    """Recognises a PNG file by its `Software` text chunk, which must follow the header."""
     return Kind(description, rb"\x89PNG.{33}tEXtSoftware\x00" + re.escape(software.encode()))
 
 
@@ -78,8 +83,8 @@ AUDIT_PAGE_NAME = "audit.html"
 CORRECTIONS_NAME = "corrections.csv"
 GROUPS_NAME = "groups.csv"
 
-ANSWERS = table("a CSV file that `eval` wrote", ANSWER_COLUMNS)
-PREDICTIONS = table(
+ANSWERS = _csv_kind("a CSV file that `eval` wrote", ANSWER_COLUMNS)
+PREDICTIONS = _csv_kind(
     "a CSV file that `predict` wrote",
     ("file", "rank", "class", "class_name", "probability", "error"),
     optional=("above_threshold", "unknown"),
@@ -87,23 +92,26 @@ PREDICTIONS = table(
 EMBEDDINGS = Kind(
     "a file of embeddings that `predict` wrote",
     rb"PK\x03\x04.{26}files\.npy",
-    members=("files.npy", "embeddings.npy"),
+    zip_members=("files.npy", "embeddings.npy"),
 )
-REPORT = _page("a page that `report` wrote", title="(?!Audit of )")
-AUDIT = _page("a page that `audit` wrote", title="Audit of ")
-CORRECTIONS = table("a CSV file that `audit` wrote", CORRECTION_COLUMNS)
-GROUPS = table("a CSV file that `audit` wrote", GROUP_COLUMNS)
-PREVIEW_GRID = _png("a preview that `inspect` drew", GRID_SOFTWARE)
-PREVIEW_SAMPLE = _png("an image that `inspect` saved", SAMPLE_SOFTWARE)
-PREVIEW_TABLE = table("a CSV file that `inspect` wrote", SAMPLE_COLUMNS)
+REPORT = _html_kind("a page that `report` wrote", title_pattern="(?!Audit of )")
+AUDIT = _html_kind("a page that `audit` wrote", title_pattern="Audit of ")
+CORRECTIONS = _csv_kind("a CSV file that `audit` wrote", CORRECTION_COLUMNS)
+GROUPS = _csv_kind("a CSV file that `audit` wrote", GROUP_COLUMNS)
+PREVIEW_GRID = _png_kind("a preview that `inspect` wrote", GRID_SOFTWARE)
+PREVIEW_SAMPLE = _png_kind("an image that `inspect` saved", SAMPLE_SOFTWARE)
+PREVIEW_TABLE = _csv_kind("a CSV file that `inspect` wrote", SAMPLE_COLUMNS)
 
 
-def file_to_write(given: str | os.PathLike, kind: Kind, flag: str) -> str:
-    """The path at which to write the file that `flag` names. A link stays, and leads to it."""
-    path = storage.absolute(given)
+def file_to_write(flag_value: str | os.PathLike, kind: Kind, flag: str) -> str:
+    """Checks that the output file that a flag names may be written, and returns its absolute path.
+
+    For a symbolic link, returns the link's target, so that writing does not replace the link.
+    """
+    path = storage.absolute(flag_value)
     if storage.is_folder(path):
         raise UserError(
-            f"--{flag}={given} is a folder. Name a file to write.", code="output_is_folder"
+            f"--{flag}={flag_value} is a folder. Name a file to write.", code="output_is_folder"
         )
     if os.path.islink(path) and os.path.isfile(path):
         path = os.path.realpath(path)
@@ -113,16 +121,16 @@ def file_to_write(given: str | os.PathLike, kind: Kind, flag: str) -> str:
 
 
 def check_replaceable(path: str, kind: Kind, flag: str) -> None:
-    """Refuses unless the path is free, or holds an empty file or a file of this kind."""
+    """Raises a `UserError` if something is at `path`, unless it is an empty file or of `kind`."""
     if storage.is_remote(path):
-        is_taken = storage.exists(path)
-        is_file = is_taken and not storage.is_folder(path)
+        exists = storage.exists(path)
+        is_file = exists and not storage.is_folder(path)
     else:
-        is_taken = os.path.lexists(path)
+        exists = os.path.lexists(path)
         is_file = os.path.isfile(path)  # Not a device, a pipe or a broken link.
-    if not is_taken:
+    if not exists:
         return
-    if is_file and (storage.size(path) == 0 or kind.describes(path)):
+    if is_file and (storage.size(path) == 0 or kind.matches(path)):
         return
     raise UserError(
         f"--{flag} would replace {printable(path)}, which is not {kind.description}. "
@@ -132,6 +140,7 @@ def check_replaceable(path: str, kind: Kind, flag: str) -> None:
 
 
 def check_preview_folder(folder: str) -> None:
+    """Checks that `inspect --preview_dir` would replace only files that it wrote itself."""
     access.probe(folder, write=True)
     for name in storage.names_in(folder):
         if name == SAMPLE_TABLE_NAME:
@@ -141,7 +150,11 @@ def check_preview_folder(folder: str) -> None:
 
 
 def check_audit_folder(folder: str) -> None:
-    """Beside an audit's page, the CSV files are its own in whatever form a review saved them."""
+    """Checks that `audit --output` would replace only files that it wrote itself.
+
+    CSV files beside an earlier audit's page count as that audit's, whatever their header: the user
+    is meant to edit them, and a spreadsheet may save them in another form.
+    """
     access.probe(folder, write=True)
     page = storage.join(folder, AUDIT_PAGE_NAME)
     check_replaceable(page, AUDIT, "output")
@@ -151,43 +164,51 @@ def check_audit_folder(folder: str) -> None:
 
 
 def check_run_folder(model_dir: str | os.PathLike) -> None:
-    """A run writes config.yaml before its other files. Without it, they are not a run's."""
+    """Refuses a --model_dir that holds another program's checkpoints or metrics.
+
+    Our runs write config.yaml first, so a folder without that file is not one of ours.
+    """
     folder = storage.absolute(model_dir)
-    names = _names_in(folder)
+    names = _list_folder(folder)
     if "config.yaml" in names:
         return
-    names += [f"archive/{name}" for name in _names_in(storage.join(folder, "archive"))]
-    taken = [name for name in names if _RUN_FILE.fullmatch(posixpath.basename(name))]
-    if taken:
+    names += [f"archive/{name}" for name in _list_folder(storage.join(folder, "archive"))]
+    conflicts = [name for name in names if _RUN_FILE.fullmatch(posixpath.basename(name))]
+    if conflicts:
         raise UserError(
             f"{folder} holds files of another program, which a run would replace: "
-            f"{abbreviate(taken)}. Choose a new --model_dir; --init_from starts from another "
+            f"{abbreviate(conflicts)}. Choose a new --model_dir; --init_from starts from another "
             "trainer's weights.",
             code="would_overwrite",
         )
 
 
 def check_demo_folder(work_dir: str | os.PathLike) -> None:
-    """The demo would add to a user's images, go on with their run, and supersede their export."""
-    from tputrain.data import shapes  # It loads NumPy, which most checks do without.
+    """Refuses a --work_dir in which the demo's subfolders hold files that the demo did not make.
+
+    Otherwise the demo would add to the user's images, resume their run, and add a newer version to
+    their export.
+    """
+    from tputrain.data import shapes  # Imported late: the other checks need no NumPy.
 
     folder = storage.absolute(work_dir)
-    taken = [name for name in _DEMO_FOLDERS if _names_in(storage.join(folder, name))]
-    if taken and not shapes.has_drawn(storage.join(folder, "images")):
+    conflicts = [name for name in _DEMO_FOLDERS if _list_folder(storage.join(folder, name))]
+    if conflicts and not shapes.has_drawn(storage.join(folder, "images")):
         raise UserError(
             f"{folder} holds folders that the demo would write into, and did not make: "
-            f"{abbreviate(taken)}. Choose another --work_dir.",
+            f"{abbreviate(conflicts)}. Choose another --work_dir.",
             code="would_overwrite",
         )
 
 
-def _names_in(folder: str) -> list[str]:
+def _list_folder(folder: str) -> list[str]:
+    """Returns the names in a folder, after checking that it may be read."""
     access.probe(folder, write=False)
     return storage.names_in(folder)
 
 
 def is_inside(path: str, folder: str) -> bool:
-    """Whether `path` is `folder` or lies below it, by its name or by where its links lead."""
+    """Returns whether `path` is `folder` or is below it, as written or with links resolved."""
     if f"{path}/".startswith(f"{folder}/"):
         return True
     if storage.is_remote(path) or storage.is_remote(folder):

@@ -1,4 +1,4 @@
-"""A run's first training images, as its step has them before normalising: a grid, or files."""
+"""Previews of the first training images: after augmentation and mixing, before normalisation."""
 
 from __future__ import annotations
 
@@ -25,115 +25,165 @@ from tputrain.data import outputs, spreadsheet
 from training import description, planning
 
 _log = logging.getLogger(__name__)
-_COLUMNS, _TILES = 8, 32
-_SIDE, _GAP, _LINE = 160, 10, 17  # In pixels.
+
+_GRID_TILES = 32
+_GRID_COLUMNS = 8
+# These three are in pixels.
+_TILE_SIDE = 160
+_GAP = 10
+_LINE_HEIGHT = 17
+
 _Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 
 class Tile(NamedTuple):
-    pixels: np.ndarray  # uint8 [S, S, 3].
-    shares: list[tuple[float, list[int]]]  # Of the target, with their classes; its own come first.
+    """One augmented image, with its training target."""
+
+    pixels: np.ndarray  # uint8 [size, size, 3].
+    # (weight, class ids) for the image itself, and then for any image that mixup or CutMix added.
+    shares: list[tuple[float, list[int]]]
 
 
-def of_run(
-    choices: Choices, device: Device, grid: str | None, folder: str | None, count: int
+def write_previews(
+    choices: Choices, device: Device, grid_path: str | None, folder: str | None, count: int
 ) -> None:
-    """Draws the first images in the file `grid`, and saves `count` of them in `folder`."""
+    """Writes a grid of the first images to `grid_path`, and `count` single images to `folder`."""
     plan = planning.make(choices, device, download=False)
-    _log.info("Drawing the input of this run:\n%s", description.describe(plan))
-    run, names = (plan.config, plan.source, device.replicas), plan.source.class_names
-    if grid:
-        storage.write_bytes(grid, draw(list(first_tiles(*run)), names))
+    _log.info("Previewing the input of this run:\n%s", description.describe(plan))
+    class_names = plan.source.class_names
+    if grid_path:
+        tiles = first_tiles(plan.config, plan.source, device.replicas)
+        storage.write_bytes(grid_path, _render_grid(list(tiles), class_names))
     if folder:
-        tiles = progress.bar("Saving", count, "image", iterable=first_tiles(*run, count), delay=2)
-        save(folder, tiles, names)
+        tiles = first_tiles(plan.config, plan.source, device.replicas, count)
+        save(folder, progress.bar("Saving", count, "image", iterable=tiles, delay=2), class_names)
 
 
 def first_tiles(
-    config: Config, source: Source, replicas: int, count: int = _TILES
+    config: Config, source: Source, replicas: int, count: int = _GRID_TILES
 ) -> Iterator[Tile]:
-    return itertools.islice(_tiles(config, source, replicas), count)
+    """Returns the first `count` images of the training input, augmented and mixed."""
+    return itertools.islice(_all_tiles(config, source, replicas), count)
 
 
-def _tiles(config: Config, source: Source, replicas: int) -> Iterator[Tile]:
-    size = min(config.train.batch_size // replicas // config.train.grad_accum_steps, _TILES)
-    for number, batch in enumerate(train_dataset(config, source, batch_size=size)):
+def _all_tiles(config: Config, source: Source, replicas: int) -> Iterator[Tile]:
+    # Training mixes the images within each replica's micro-batch.
+    micro_batch_size = config.train.batch_size // replicas // config.train.grad_accum_steps
+    batch_size = min(micro_batch_size, _GRID_TILES)
+    for step, batch in enumerate(train_dataset(config, source, batch_size=batch_size)):
         images = tf.cast(images_of(config, batch, config.train_size), tf.float32)
-        mixed = mixing.Mixed(images, tf.ones([size]), list(range(size)))
         if mixing.is_on(config.data):
-            mixed = mixing.mix(images, config.data, Context(config.train.seed, number).key)
-        classes = [row[row >= 0].tolist() for row in batch[1].numpy()]
-        pixels, shares = np.rint(mixed.images).astype(np.uint8), mixed.share.numpy().tolist()
-        for own, other in enumerate(mixed.partners):
-            parts = [(shares[own], classes[own]), (1 - shares[own], classes[other])]
-            is_pure = classes[own] == classes[other] or shares[own] == 1
-            yield Tile(pixels[own], [(1.0, classes[own])] if is_pure else parts)
+            mixed = mixing.mix(images, config.data, Context(config.train.seed, step).key)
+        else:  # Each image is its own partner.
+            mixed = mixing.Mixed(images, tf.ones([batch_size]), list(range(batch_size)))
+        yield from _batch_tiles(mixed, padded_labels=batch[1].numpy())
+
+
+def _batch_tiles(mixed: mixing.Mixed, padded_labels: np.ndarray) -> Iterator[Tile]:
+    """Yields a tile for each image of a batch. Rows of labels are padded with negative ids."""
+    class_ids = [row[row >= 0].tolist() for row in padded_labels]
+    pixels = np.rint(mixed.images).astype(np.uint8)
+    weights = mixed.share.numpy().tolist()
+    for index, partner in enumerate(mixed.partners):
+        weight = weights[index]
+        if weight == 1 or class_ids[index] == class_ids[partner]:
+            shares = [(1.0, class_ids[index])]
+        else:
+            shares = [(weight, class_ids[index]), (1 - weight, class_ids[partner])]
+        yield Tile(pixels[index], shares)
 
 
 def caption(tile: Tile, class_names: Sequence[str]) -> list[str]:
-    """Ids stand beside the names, which the font may lack the letters for."""
-    return [
-        f"{share:.0%} " * (len(tile.shares) > 1)
-        + (", ".join(f"{class_names[index]} ({index})" for index in classes) or "no label")
-        for share, classes in tile.shares
-    ]
+    """Returns the lines to print below a tile, such as ["70% cat (0)", "30% dog (1)"].
+
+    Each name is followed by its class id, because the font may lack the name's letters.
+    """
+    lines = []
+    for weight, class_ids in tile.shares:
+        labels = [f"{class_names[class_id]} ({class_id})" for class_id in class_ids]
+        line = ", ".join(labels) or "no label"
+        if len(tile.shares) > 1:
+            line = f"{weight:.0%} {line}"
+        lines.append(line)
+    return lines
 
 
-def draw(tiles: Sequence[Tile], class_names: Sequence[str]) -> bytes:
-    """A PNG file."""
+def _render_grid(tiles: Sequence[Tile], class_names: Sequence[str]) -> bytes:
+    """Returns a PNG file that shows the tiles in a grid, each above its caption."""
     captions = [caption(tile, class_names) for tile in tiles]
-    width, height = _SIDE + _GAP, _SIDE + _GAP + _LINE * max(map(len, captions))
-    rows = math.ceil(len(tiles) / _COLUMNS)
-    page = Image.new("RGB", (_GAP + _COLUMNS * width, _GAP + rows * height), "white")
-    pen, font = ImageDraw.Draw(page), _font()
-    for index, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
-        left, top = _GAP + index % _COLUMNS * width, _GAP + index // _COLUMNS * height
-        # Small images keep their pixels sharp, so that none seems to have detail that it lacks.
-        method = Image.Resampling.NEAREST if len(tile.pixels) <= _SIDE else Image.Resampling.BICUBIC
-        page.paste(Image.fromarray(tile.pixels).resize((_SIDE, _SIDE), method), (left, top))
-        for number, line in enumerate(lines):
-            pen.text((left, top + _SIDE + 2 + number * _LINE), _fitted(line, font), "black", font)
-    return _png(page, outputs.GRID_SOFTWARE)
+    cell_width = _TILE_SIDE + _GAP
+    cell_height = _TILE_SIDE + _GAP + _LINE_HEIGHT * max(len(lines) for lines in captions)
+    num_rows = math.ceil(len(tiles) / _GRID_COLUMNS)
+    grid_size = (_GAP + _GRID_COLUMNS * cell_width, _GAP + num_rows * cell_height)
+    grid = Image.new("RGB", grid_size, "white")
+    pen = ImageDraw.Draw(grid)
+    font = _load_font()
+    for index, tile in enumerate(tiles):
+        row, column = divmod(index, _GRID_COLUMNS)
+        left = _GAP + column * cell_width
+        top = _GAP + row * cell_height
+        grid.paste(_resize_for_grid(tile.pixels), (left, top))
+        text_top = top + _TILE_SIDE + 2
+        for line in captions[index]:
+            pen.text((left, text_top), _shorten_to_fit(line, font), "black", font)
+            text_top += _LINE_HEIGHT
+    return _encode_png(grid, outputs.GRID_SOFTWARE)
+
+
+def _resize_for_grid(pixels: np.ndarray) -> Image.Image:
+    # Enlarging keeps the pixels sharp, so that a small image shows its real resolution.
+    is_enlarged = len(pixels) <= _TILE_SIDE
+    method = Image.Resampling.NEAREST if is_enlarged else Image.Resampling.BICUBIC
+    return Image.fromarray(pixels).resize((_TILE_SIDE, _TILE_SIDE), method)
 
 
 def save(folder: str, tiles: Iterable[Tile], class_names: Sequence[str]) -> None:
-    """A PNG file to each tile, and a table of their labels, in place of any that it saved there."""
+    """Writes a PNG file for each tile and a CSV file of their labels, replacing earlier ones."""
     rows = []
+    written = set()
     for number, tile in enumerate(tiles):
         name = f"augmented-{number:05d}.png"
-        content = _png(Image.fromarray(tile.pixels), outputs.SAMPLE_SOFTWARE)
+        content = _encode_png(Image.fromarray(tile.pixels), outputs.SAMPLE_SOFTWARE)
         storage.write_bytes(storage.join(folder, name), content)
-        rows += [
-            {"file": name, "label": "|".join(class_names[i] for i in ids), "share": round(share, 4)}
-            for share, ids in tile.shares
-        ]
+        written.add(name)
+        for weight, class_ids in tile.shares:
+            label = "|".join(class_names[class_id] for class_id in class_ids)
+            rows.append({"file": name, "label": label, "share": round(weight, 4)})
     spreadsheet.write(storage.join(folder, outputs.SAMPLE_TABLE_NAME), outputs.SAMPLE_COLUMNS, rows)
-    saved = set(filter(outputs.SAMPLE_NAME.fullmatch, storage.names_in(folder)))
-    for name in saved - {row["file"] for row in rows}:
-        storage.remove(storage.join(folder, name))
+
+    # An earlier preview may have had more images.
+    for name in storage.names_in(folder):
+        if outputs.SAMPLE_NAME.fullmatch(name) and name not in written:
+            storage.remove(storage.join(folder, name))
 
 
-def _png(image: Image.Image, software: str) -> bytes:
-    """`software` tells a later command that it may replace the file."""
-    text = PngImagePlugin.PngInfo()
-    text.add_text("Software", software)
+def _encode_png(image: Image.Image, software: str) -> bytes:
+    """Returns a PNG file with a `Software` tag, by which `outputs` recognises it as ours."""
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_text("Software", software)
     file = io.BytesIO()
-    image.save(file, "PNG", pnginfo=text)
+    image.save(file, "PNG", pnginfo=metadata)
     return file.getvalue()
 
 
-def _font() -> _Font:
+def _load_font() -> _Font:
     try:
-        return ImageFont.truetype("DejaVuSans.ttf", 12)  # It has more scripts than Pillow's own.
+        return ImageFont.truetype("DejaVuSans.ttf", 12)  # It has more alphabets than the default.
     except OSError:
         return ImageFont.load_default(13)
 
 
-def _fitted(text: str, font: _Font) -> str:
-    """Shortens the middle, which keeps the share and the id."""
-    whole = text = " ".join(text.split())
-    kept = min(len(whole), _SIDE)
-    while font.getlength(text) > _SIDE:
-        kept -= 1
-        text = f"{whole[: kept * 2 // 3]}...{whole[len(whole) - kept // 3 :]}"
-    return text
+def _shorten_to_fit(line: str, font: _Font) -> str:
+    """Cuts the middle out of a caption's line until it is no wider than a tile.
+
+    The two ends are kept, because they hold the weight and the class id.
+    """
+    line = " ".join(line.split())  # A class name may hold line breaks.
+    shortened = line
+    num_kept = min(len(line), _TILE_SIDE)  # A character is at least one pixel wide.
+    while font.getlength(shortened) > _TILE_SIDE:
+        num_kept -= 1
+        start = line[: num_kept * 2 // 3]
+        end = line[len(line) - num_kept // 3 :]
+        shortened = f"{start}...{end}"
+    return shortened

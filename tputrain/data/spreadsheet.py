@@ -1,4 +1,8 @@
-"""Writes CSV files that a spreadsheet opens with users' text intact."""
+"""Writes CSV files that are safe to open in a spreadsheet.
+
+A spreadsheet runs a cell that starts with `=`, `+`, `-` or `@` as a formula. File and class names
+can start so too. Such cells are escaped with a leading apostrophe.
+"""
 
 import csv
 import io
@@ -13,25 +17,30 @@ def write(path: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) 
 
 
 def content(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> bytes:
-    """A value that is missing or None leaves its cell empty."""
+    """Returns the bytes of a CSV file. A value that is missing or None gives an empty cell."""
     text = io.StringIO()
     writer = csv.DictWriter(text, columns)
     writer.writeheader()
-    writer.writerows({column: _inert(value) for column, value in row.items()} for row in rows)
-    # The byte order mark is what makes spreadsheets read the file as UTF-8.
+    for row in rows:
+        writer.writerow({column: _escape(value) for column, value in row.items()})
+    # Without the byte order mark, spreadsheets do not read the file as UTF-8.
     return text.getvalue().encode("utf-8-sig")
 
 
-def _inert(value: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running text as a formula."""
-    return f"'{value}" if isinstance(value, str) and _is_formula(value) else value
+def _escape(value: Any) -> Any:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, str) and _looks_like_formula(value):
+        return f"'{value}"
+    return value
 
 
 def unescaped(cell: str) -> str:
-    """The text that `write` was given. Spreadsheets save the apostrophe with the cell."""
-    return cell[1:] if cell.startswith("'") and _is_formula(cell[1:]) else cell
+    """Removes the apostrophe that `write` added. Spreadsheets keep it when they save the file."""
+    if cell.startswith("'") and _looks_like_formula(cell[1:]):
+        return cell[1:]
+    return cell
 
 
-def _is_formula(text: str) -> bool:
-    """Past any apostrophes of its own, so that no two texts are written alike."""
+def _looks_like_formula(text: str) -> bool:
+    # Text such as '=1 is escaped too. Otherwise `unescaped` could not tell it from an escaped =1.
     return text.lstrip("'").lstrip().startswith(("=", "+", "-", "@"))

@@ -1,4 +1,4 @@
-"""What an input pipeline costs its host, measured by taking batches as fast as they come."""
+"""Measures the speed and CPU cost of an input pipeline, by reading batches as fast as possible."""
 
 from __future__ import annotations
 
@@ -17,74 +17,110 @@ from input_pipeline import cache
 from input_pipeline.datasets import train_dataset
 from input_pipeline.source import Shard, Source, count
 
-# The sample whose first epoch is timed: its images for each second of the measurement, the most
-# memory that they may take, and its fewest batches.
-_SAMPLE_RATE, _SAMPLE_BYTES, _SAMPLE_BATCHES = 100, 1 << 30, 3
-_SAMPLE_TO_A_CORE = 16  # At least, since each core is an image ahead when the clock starts.
+# Limits on the size of the sample that is used to measure a pipeline with a cache.
+_SAMPLE_IMAGES_PER_SECOND = 100  # For each second that the measurement may take.
+_MAX_SAMPLE_BYTES = 1 << 30
+_MIN_SAMPLE_BATCHES = 3
+# Each core has already prepared an image when the clock starts, which would skew a small sample.
+_MIN_SAMPLE_IMAGES_PER_CORE = 16
 
 
 class Throughput(NamedTuple):
     images_per_second: float
-    cpu_ms_per_image: float  # Over all of the process's threads.
-    bytes_per_image: float  # Of all that a batch holds, labels included.
+    cpu_ms_per_image: float  # Summed over all of the process's threads.
+    bytes_per_image: float  # Includes the labels, and all else that a batch holds.
 
 
 class Epochs(NamedTuple):
+    """The throughput in the first epoch, which fills the cache, and in the later ones."""
+
     first: Throughput
     later: Throughput
-    cached_share: float = 0.0  # Of the images.
+    cached_share: float = 0.0  # The fraction of the images that the cache holds.
 
 
 def measure(batches: Iterator[Any], batch_size: int, seconds: float) -> Throughput:
-    """Takes batches for about `seconds`, or to their end. To be true, a measurement must follow
-    straight on from another: the first pays for building the pipeline, and a pause lets its
-    buffers fill."""
-    started, cpu_started, images = time.perf_counter(), time.process_time(), 0
+    """Reads batches for about `seconds`, or until they end, and returns their throughput.
+
+    Call it straight after a warm-up. The first batches pay for building the pipeline, and a pause
+    lets its buffers fill, so either would distort the result.
+    """
+    wall_start = time.perf_counter()
+    cpu_start = time.process_time()
+    num_images = 0
     for batch in batches:  # noqa: B007
-        images += batch_size
-        if time.perf_counter() - started >= seconds:
+        num_images += batch_size
+        if time.perf_counter() - wall_start >= seconds:
             break
-    elapsed, cpu = time.perf_counter() - started, time.process_time() - cpu_started
-    size = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tf.nest.flatten(batch))
-    return Throughput(images / elapsed, 1000 * cpu / images, size / batch_size)
+    wall_seconds = time.perf_counter() - wall_start
+    cpu_seconds = time.process_time() - cpu_start
+    tensors = tf.nest.flatten(batch)
+    batch_bytes = sum(tensor.shape.num_elements() * tensor.dtype.size for tensor in tensors)
+    return Throughput(
+        images_per_second=num_images / wall_seconds,
+        cpu_ms_per_image=1000 * cpu_seconds / num_images,
+        bytes_per_image=batch_bytes / batch_size,
+    )
 
 
 def of_training(
     config: Config, source: Source, batch_size: int, seconds: float, num_hosts: int = 1
 ) -> Epochs:
-    """An epoch may take an hour, and its cache more memory than this machine has. So where a host
-    caches images, a sample stands for its data, with as large a share of it cached."""
+    """Measures the training input of one of `num_hosts` hosts, in the first and later epochs.
+
+    A real epoch may take an hour, and its cache may need more memory than this machine has. So if
+    the host caches images, this measures a small sample with the same fraction of it cached.
+    """
     assert source.train is not None
     shards = source.train.host_shards(0, num_hosts)
     budget = cache.budget(config, source, shards)
-    if not budget.num_images:
+    if not budget.num_images:  # Without a cache, all epochs cost the same.
         batches = iter(train_dataset(config, source, batch_size=batch_size))
         next(batches)  # Builds the pipeline and fills the shuffle buffer.
-        streamed = _settled(batches, batch_size, seconds)
-        return Epochs(streamed, streamed)
+        streamed = _measure_after_warm_up(batches, batch_size, seconds)
+        return Epochs(first=streamed, later=streamed)
 
-    fits = _SAMPLE_BYTES // (3 * budget.most_pixels)
-    batch_size = max(1, min(batch_size, fits // _SAMPLE_BATCHES))
-    least = _SAMPLE_TO_A_CORE * (os.cpu_count() or 1)
-    wanted = min(count(shards), max(least, min(fits, round(_SAMPLE_RATE * seconds))))
-    steps, share = max(_SAMPLE_BATCHES, wanted // batch_size), budget.num_images / count(shards)
-    sample = dataclasses.replace(source.train, shards=tuple(_sample(shards, steps * batch_size)))
-    budget = budget._replace(num_images=round(share * sample.num_examples))
+    cached_share = budget.num_images / count(shards)
+    batch_size, num_batches = _sample_size(count(shards), budget, batch_size, seconds)
+    sample_shards = tuple(_first_records(shards, num_batches * batch_size))
+    sample = dataclasses.replace(source.train, shards=sample_shards)
     source = dataclasses.replace(source, train=sample)
+    budget = budget._replace(num_images=round(cached_share * sample.num_examples))
+
     batches = iter(train_dataset(config, source, batch_size=batch_size, budget=budget))
-    next(batches)
-    first = measure(itertools.islice(batches, steps - 1), batch_size, math.inf)
-    return Epochs(first, _settled(batches, batch_size, seconds), share)
+    next(batches)  # Builds the pipeline.
+    rest_of_first_epoch = itertools.islice(batches, num_batches - 1)
+    first = measure(rest_of_first_epoch, batch_size, math.inf)
+    later = _measure_after_warm_up(batches, batch_size, seconds)
+    return Epochs(first, later, cached_share)
 
 
-def _settled(batches: Iterator[Any], batch_size: int, seconds: float) -> Throughput:
+def _sample_size(
+    num_host_images: int, budget: cache.Budget, batch_size: int, seconds: float
+) -> tuple[int, int]:
+    """Returns the sample's batch size and number of batches, chosen to fit in time and memory."""
+    bytes_per_image = 3 * budget.most_pixels
+    max_images = _MAX_SAMPLE_BYTES // bytes_per_image
+    min_images = _MIN_SAMPLE_IMAGES_PER_CORE * (os.cpu_count() or 1)
+    num_images = min(round(_SAMPLE_IMAGES_PER_SECOND * seconds), max_images)
+    num_images = max(num_images, min_images)
+    num_images = min(num_images, num_host_images)
+
+    max_batch_size = max_images // _MIN_SAMPLE_BATCHES
+    batch_size = max(1, min(batch_size, max_batch_size))
+    return batch_size, max(_MIN_SAMPLE_BATCHES, num_images // batch_size)
+
+
+def _measure_after_warm_up(batches: Iterator[Any], batch_size: int, seconds: float) -> Throughput:
     measure(batches, batch_size, seconds / 4)
     return measure(batches, batch_size, seconds)
 
 
-def _sample(shards: Sequence[Shard], size: int) -> Iterator[Shard]:
-    """The first records, over and over if they are too few."""
+def _first_records(shards: Sequence[Shard], num_records: int) -> Iterator[Shard]:
+    """Yields shards that hold the first `num_records` records, repeating them if necessary."""
+    remaining = num_records
     for shard in itertools.cycle(shards):
-        yield shard.first(size)
-        if (size := size - len(shard.records)) <= 0:
+        yield shard.first(remaining)
+        remaining -= len(shard.records)
+        if remaining <= 0:
             return

@@ -65,7 +65,8 @@ def read(source: Source, content: Any) -> Listing | None:
             return None
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(
-            f"{source.path} is not as Label Studio exports it ({error!r}). Export it again as JSON.",
+            f"{source.path} is not as Label Studio exports it ({error!r}). "
+            "Export it again as JSON.",
             code="bad_annotation",
         ) from None
 

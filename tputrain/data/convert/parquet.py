@@ -63,7 +63,8 @@ def read(source: Source) -> Listing | None:
             column = _image_column(stored, file, source.request.file_column)
             if names not in (None, names := _class_names(stored, file)):
                 raise UserError(
-                    f"{file.name} has other class names than {found[0].name}. Give one set's files.",
+                    f"{file.name} has other class names than {found[0].name}. "
+                    "Give one set's files.",
                     code="mismatched_classes",
                 )
             for at, record in enumerate(_records(stored, file, column)):
