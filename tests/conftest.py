@@ -51,6 +51,14 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """Training ends with a garbage collection, which would take a second if it searched all that
+    TensorFlow and the earlier tests have left."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(
     params=[
         pytest.param("estimator", marks=pytest.mark.estimator),

@@ -18,8 +18,6 @@ from packaging.version import Version
 from tests.conftest import ROOT, tputrain
 from tpu_utils.installation import PACKAGES
 
-pytestmark = pytest.mark.any_stack
-
 SETUP = configparser.ConfigParser(interpolation=None)
 SETUP.read(ROOT / "setup.cfg", encoding="utf-8")
 OFFLINE = ("--no-deps", "--no-build-isolation", "--no-index")

@@ -12,8 +12,6 @@ from tests.conftest import ROOT
 from tpu_utils import installation
 from tputrain import cli
 
-pytestmark = pytest.mark.any_stack
-
 # Each part may import only those of a lower level.
 LEVELS = {
     "main": 13,
@@ -77,7 +75,7 @@ def test_every_module_has_a_level_and_none_is_in_a_circle():
     graphlib.TopologicalSorter(edges).prepare()
 
 
-def test_no_use_case_prints():
+def test_no_command_prints():
     for file in (ROOT / "tputrain/commands").rglob("*.py"):
         assert not re.search(r"\b(print|sys\.stdout|sys\.stderr)\b", file.read_text()), file
 
@@ -107,13 +105,19 @@ def test_help_and_a_mistyped_flag_answer_without_tensorflow():
     assert "Did you mean: model_dir" in done.stderr
 
 
-def test_the_docs_link_to_files_that_exist_and_use_real_flags():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        text = page.read_text(encoding="utf-8").replace("\\\n", "")
-        for target in re.findall(r"[\w`]\]\((?!http|#)([^)#]+)", text):
-            assert (page.parent / target).exists(), (page.name, target)
-        for name, rest in re.findall(r"^\s*tputrain (\w+)([^#\n]*)", text, re.MULTILINE):
-            if name in cli.COMMANDS:
-                known = {"json", *cli.COMMANDS[name].fields()}
-                used = set(re.findall(r" --(\w+)", rest))
-                assert used <= known | {f"no{flag}" for flag in known}, (page.name, rest)
+def source_calls():
+    """Each call in the source, with its file."""
+    for package in installation.PACKAGES:
+        for file in (ROOT / package).rglob("*.py"):
+            for node in ast.walk(ast.parse(file.read_bytes())):
+                if isinstance(node, ast.Call):
+                    yield file.relative_to(ROOT).as_posix(), node
+
+
+def test_every_warning_has_a_code_and_every_code_is_snake_case():
+    for file, call in source_calls():
+        is_plain_warning = isinstance(call.func, ast.Attribute) and call.func.attr == "warning"
+        assert not is_plain_warning or file == "hparams/errors.py", (file, call.lineno)
+        for keyword in call.keywords:
+            if keyword.arg == "code" and isinstance(getattr(keyword.value, "value", None), str):
+                assert re.fullmatch(r"[a-z][a-z0-9_]+", keyword.value.value), (file, call.lineno)

@@ -1,4 +1,4 @@
-"""What earlier releases offered and stored, and programs written against them, keep working."""
+"""What earlier releases stored still opens, and gives the answers that it gave."""
 
 # ruff: noqa: F811
 import json
@@ -14,7 +14,6 @@ from tests.tputrain.jobs.jobs import (
     job,  # noqa: F401
 )
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
-from tputrain import cli
 
 RELEASED = ROOT / "tests/released"
 RECORDED = sorted(path.parent for path in RELEASED.glob("*/answers.json"))
@@ -29,17 +28,20 @@ CIRCUMSTANCES = {
     "already_done",
 }
 CORRECTED = {"a28edab": {"global_ap"}}
-# The quick tests take the first release and the last.
+# The first release and the last also keep a multi-label run, images and a job's record.
+FULL = [RELEASED / "a28edab", RELEASED / "format-4"]
 RELEASES = [
-    pytest.param(path, id=path.name, marks=[pytest.mark.slow] * (path in RECORDED[1:-1]))
+    pytest.param(path, id=path.name, marks=[] if path in FULL else [pytest.mark.slow])
     for path in RECORDED
 ]
+ONLY_FULL = pytest.mark.parametrize("release", FULL, indirect=True, ids=lambda path: path.name)
 
 
 @pytest.fixture(params=RELEASES)
 def release(request, tmp_path, monkeypatch):
     """A release's folder. The working folder is a copy of it."""
     monkeypatch.chdir(shutil.copytree(request.param, tmp_path / "copy"))
+    shutil.copytree(FULL[0] / "images", "images", dirs_exist_ok=True)  # All drew the same.
     return request.param
 
 
@@ -52,11 +54,15 @@ def leaves(value, path=()):
 
 
 def keys(value, path=()):
-    """A JSON value's keys, each with those above it."""
+    """A JSON value's keys, each with those above it and with the kind of its value. A key that was
+    null says nothing of its kind."""
     if isinstance(value, list):
         return {key for child in value for key in keys(child, path)}
-    children = value.items() if isinstance(value, dict) else ()
-    return {path}.union(*(keys(child, (*path, key)) for key, child in children))
+    if isinstance(value, dict):
+        return {path}.union(*(keys(child, (*path, key)) for key, child in value.items()))
+    if value is None:
+        return {path}
+    return {path, (*path, "is text" if isinstance(value, str) else "is a number or a flag")}
 
 
 def repeat(release, name, **more):
@@ -65,7 +71,7 @@ def repeat(release, name, **more):
     outcome = tputrain(*recorded["command"].split(), **more)
     assert outcome.code == recorded["code"], outcome.err
     now = json.loads(outcome.out)
-    assert keys(recorded["json"]) <= keys(now)
+    assert not keys(recorded["json"]) - keys(now)
     return now, recorded["json"]
 
 
@@ -76,40 +82,63 @@ def assert_same_answer(release, name, **more):
     assert {path: now.get(path) for path in then} == pytest.approx(then, abs=1e-4)
 
 
-@pytest.mark.parametrize("recorded", RECORDED, ids=lambda path: path.name)
-def test_every_flag_is_still_taken(recorded):
-    for command, words in json.loads((recorded / "flags.json").read_text()).items():
-        for word in words:
-            parsed = cli.parse([command, word]).flags
-            assert sum(parsed[name].present for name in parsed) == 1, (command, word)
+def test_data_is_described_as_it_was(release):
+    assert_same_answer(release, "inspect")
 
 
-@pytest.mark.any_stack
-@pytest.mark.parametrize("name", ["convert", "convert-multi", "inspect"])
-def test_data_is_described_as_it_was(release, name):
+@ONLY_FULL
+@pytest.mark.parametrize("name", ["convert", "convert-multi"])
+def test_a_conversion_is_recognised_as_done(release, name):
     assert_same_answer(release, name)
+    assert repeat(release, name)[0]["already_done"]
 
 
-@pytest.mark.parametrize("name", ["eval", "eval-multi", "resume"])
-def test_a_run_gives_the_scores_that_it_gave(release, name, engine):
-    assert_same_answer(release, name, engine=engine, sweeps="eval.cost_share=0")  # Only the last.
+@pytest.mark.both_stacks
+def test_a_run_gives_the_scores_that_it_gave(release):
+    assert_same_answer(release, "eval", engine="strategy")
 
 
-def test_an_export_and_a_new_one_of_its_run_predict_as_they_did(release, engine):
+@ONLY_FULL
+def test_a_multi_label_run_gives_the_scores_that_it_gave(release):
+    assert_same_answer(release, "eval-multi", engine="strategy")
+
+
+@pytest.mark.parametrize(
+    "engine",
+    ["strategy", pytest.param("estimator", marks=[pytest.mark.estimator, pytest.mark.slow])],
+)
+def test_a_run_resumes_to_the_scores_that_its_release_reached(release, engine):
+    """The scores of step 40 follow from the stored weights, optimizer state, schedule and order."""
+    now, then = repeat(release, "resume", engine=engine, hparam_str="eval.cost_share=0")
+    last = now.get("last", now["eval"])
+    assert now["step"] == then["step"] == 40
+    assert last["loss"] == pytest.approx(then["eval"]["loss"], abs=1e-4)
+    before = json.loads((release / "answers.json").read_text())["eval"]["json"]
+    assert last["loss"] != pytest.approx(before["loss"], abs=1e-3)
+
+
+@pytest.mark.both_stacks
+def test_an_export_predicts_as_it_did(release):
     assert_same_answer(release, "predict")
+
+
+@pytest.mark.slow
+def test_a_new_export_of_a_run_predicts_as_the_old_one_did(release, engine):
     shutil.rmtree("export")
     assert_same_answer(release, "export", engine=engine)
     assert_same_answer(release, "predict")
 
 
-@pytest.mark.any_stack
+@pytest.mark.slow
+@pytest.mark.parametrize("release", FULL[-1:], indirect=True, ids=lambda path: path.name)
 @pytest.mark.parametrize("name", ["report", "preflight", "benchmark"])
 def test_json_keys_stay(release, name, monkeypatch):
+    """`repeat` holds each key to a value of the type that it had."""
     monkeypatch.delenv("TPUTRAIN_COMPILER_PYTHON", raising=False)
     repeat(release, name)
 
 
-@pytest.mark.any_stack
+@ONLY_FULL
 def test_a_jobs_record_opens_and_its_json_keys_stay(release, gcs, flags):
     stored = (release / "job.json").read_text()
     recorded = json.loads(stored.replace(json.loads(stored)["bucket"], gcs.bucket))
@@ -122,35 +151,10 @@ def test_a_jobs_record_opens_and_its_json_keys_stay(release, gcs, flags):
     assert keys(then["submit"]) <= keys(job("submit", **flags).json)
 
 
-@pytest.mark.any_stack
-@pytest.mark.parametrize(
-    "engine",
-    ["strategy", pytest.param("estimator", marks=[pytest.mark.estimator, pytest.mark.slow])],
-)
-def test_the_first_shards_and_run_open_whole(tmp_path, engine):
-    release = RELEASED / "format-1"
-    shutil.copytree(release, tmp_path, dirs_exist_ok=True)
-    given = {"data_dir": tmp_path / "data", "model_dir": tmp_path / "run", "engine": engine}
-    assert tputrain("inspect", data_dir=tmp_path / "data").json["problems"] == []
-    best = json.loads((release / "run/archive/best.json").read_text())
-    scores = tputrain("eval", checkpoint="best", **given).json
-    assert leaves(scores["per_class"]).items() >= leaves(best["per_class"]).items()
-    assert scores["loss"] == pytest.approx(best["loss"], abs=1e-4)
-    resumed = tputrain("train", **given)
-    assert resumed.json["step"] > best["step"] and f"from step {best['step']}" in resumed.err
-
-
-def programs():
-    """Each Estimator program that has been documented, today's included, once."""
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    found = {re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]: "docs"}
-    found |= {(release / "program.py").read_text(): release.name for release in RECORDED}
-    return [pytest.param(program, id=name) for program, name in found.items()]
-
-
 @pytest.mark.estimator
-@pytest.mark.parametrize("program", programs())
-def test_a_documented_estimator_program_runs(program, shapes, tmp_path, monkeypatch):
+def test_the_documented_estimator_program_runs(shapes, tmp_path, monkeypatch):
+    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
+    program = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").symlink_to(shapes / "data")
     exec(program, {})

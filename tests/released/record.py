@@ -8,15 +8,13 @@ Use the Estimator stack, whose exports load on both.
 # ruff: noqa: F811
 import json
 import os
-import re
 import shutil
 from pathlib import Path
 
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import ROOT, tputrain
+from tests.conftest import tputrain
 from tests.tputrain.jobs.jobs import flags, job  # noqa: F401
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
-from tputrain import cli
 from tputrain.data.shapes import draw_folder
 
 # A run that stops inside its warm-up, so that the resume follows the stored schedule.
@@ -51,18 +49,6 @@ def answer(line):
     return {"command": line, "code": outcome.code, "json": json.loads(outcome.out)}
 
 
-def flag_words(command):
-    """Each flag, with each of its choices or else with some value."""
-    offered, words = cli.parse([command]).flags, []
-    for name in offered:
-        if offered[name].boolean:
-            words += [f"--{name}", f"--no{name}"]
-        else:
-            rules = cli.COMMANDS[command].fields()[name].metadata
-            words += [f"--{name}={value}" for value in rules.get("choices", [1])]
-    return words
-
-
 def draw_images():
     draw_folder("images/train", per_class=4, side=16)
     draw_folder("images/validation", per_class=2, side=16, seed=1)
@@ -91,7 +77,4 @@ def test_record(tmp_path, monkeypatch, gcs, flags):
     objects = {name: data.decode() for name, data in gcs.objects.items() if ".whl" not in name}
     write_json(kept / "job.json", {"bucket": gcs.bucket, "objects": objects, "answers": jobs})
 
-    write_json(kept / "flags.json", {command: flag_words(command) for command in cli.COMMANDS})
-    page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
-    (kept / "program.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     shutil.copytree(kept, release, ignore=shutil.ignore_patterns("events.out.*", "graph.pbtxt"))

@@ -9,8 +9,6 @@ import tputrain
 from tests.conftest import ROOT, finish, start
 from tests.tputrain.api.stand_ins import export_that, prepare_child
 
-any_stack = pytest.mark.any_stack
-
 NOISE = r"os.write(2, b'I0000 00:00:1.2 3 port.cc:153] oneDNN is on.\n')"
 COMPLAINT = rf"{NOISE}; os.write(2, b'libfoo: no such device \xff\n')"
 ENDS = {
@@ -35,7 +33,6 @@ def command(statements, *flags):
     )
 
 
-@any_stack
 @pytest.mark.parametrize("name", ENDS)
 def test_the_command_shows_what_the_library_said(name):
     outcome = finish(command(f"{COMPLAINT}; {ENDS[name][0]}"))
@@ -43,22 +40,19 @@ def test_the_command_shows_what_the_library_said(name):
     assert outcome.out == ""
 
 
-@any_stack
 @pytest.mark.parametrize("name", ENDS)
 def test_the_api_raises_what_the_library_said(name, monkeypatch):
     end, cause = ENDS[name]
     prepare_child(monkeypatch, export_that(f"{COMPLAINT}; {end}"))
     with pytest.raises(tputrain.Failure, match=f"(?s){cause}.*libfoo: no such device") as raised:
         tputrain.export()
-    assert "oneDNN" not in str(raised.value)
+    assert raised.value.code == "process_crashed" and "oneDNN" not in str(raised.value)
 
 
-@any_stack
 def test_an_exit_without_a_word_is_reported():
     assert "crashed in native code" in finish(command("ctypes.CDLL(None).exit(1)")).err
 
 
-@any_stack
 def test_a_fatal_message_is_shown_before_the_process_is_gone():
     process = command(r"os.write(2, b'F0000 00:00:1.2 3 a.cc:4] Check failed\n'); os.read(0, 1)")
     try:
@@ -68,7 +62,6 @@ def test_a_fatal_message_is_shown_before_the_process_is_gone():
         finish(process)
 
 
-@any_stack
 def test_a_segfault_shows_where_it_was_when_verbose_too(monkeypatch, capsys):
     assert "in string_at" in finish(command("ctypes.string_at(0)", "--verbose")).err
     prepare_child(monkeypatch, export_that("ctypes.string_at(0)"))
@@ -82,11 +75,12 @@ with guards.watchdog(0.002, lambda: False):
     signal.pause()"""
 CONNECTED = """from tpu_utils import guards
 guards.disconnect = print
-raise errors.Failure("A host is lost.")"""
+raise errors.Failure("A host is lost.", code="lost")"""
 
 
-@any_stack
-@pytest.mark.parametrize("end", ["raise errors.UserError('Wrong.')", STALL, CONNECTED])
+@pytest.mark.parametrize(
+    "end", ["raise errors.UserError('Wrong.', code='wrong')", STALL, CONNECTED]
+)
 def test_an_end_on_purpose_is_no_crash_however_much_was_logged(end):
     outcome = finish(command(f"for _ in range(10_000): {COMPLAINT}\n{end}"))
     assert outcome.err.startswith("Error: ") and outcome.err.count("\n") == 1

@@ -1,8 +1,20 @@
 """Replaces the work of `export`, for tests of what surrounds every command."""
 
+import contextlib
 import textwrap
 
+import pytest
+
+import tputrain
 from tputrain.api import child
+
+
+@contextlib.contextmanager
+def refused(code, match=None):
+    """The block must raise one of the API's errors, with this code."""
+    with pytest.raises((tputrain.UserError, tputrain.Failure), match=match) as raised:
+        yield
+    assert raised.value.code == code
 
 
 def export_that(statements):

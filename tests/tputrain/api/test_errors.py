@@ -7,8 +7,6 @@ from hparams import errors
 from tests.conftest import tputrain as command
 from tests.tputrain.api.stand_ins import export_that, prepare_child
 
-pytestmark = pytest.mark.any_stack
-
 
 @pytest.mark.parametrize(
     ("name", "code"), [("Failure", 1), ("UserError", 2), ("GateFailed", 3), ("Interrupted", 75)]

@@ -68,5 +68,5 @@ def test_the_example_runs(source, tmp_path, monkeypatch, shell):  # noqa: F811
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(EXAMPLE)])
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": home}}).execute()
     *progress, shown = notebook.cells[0].outputs
-    assert "Training on CPU" in "".join(output.text for output in progress)
+    assert "CPU" in "".join(output.text for output in progress)
     assert "<th>num_examples</th><td>12</td>" in shown.data["text/html"]

@@ -4,6 +4,7 @@ import inspect
 import io
 import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -16,11 +17,11 @@ import tputrain
 from tests.conftest import ROOT
 from tests.conftest import tputrain as command
 from tests.runs import checkpoint, wait_for
+from tests.tputrain.api.stand_ins import refused
 from tpu_utils import checkpoints
 from tputrain import cli
-from tputrain.api import requests, results
-
-pytestmark = pytest.mark.any_stack
+from tputrain.api import results
+from tputrain.data.shapes import draw_folder
 
 RELEASE = ROOT / "tests/released/a28edab"
 IMAGE = RELEASE / "images/validation/cross/0000.png"
@@ -36,7 +37,7 @@ import tputrain
 try:
     tputrain.train()
 except tputrain.UserError as error:
-    print(error)
+    print(error.code)
 assert state() == before
 loaded = {name.partition(".")[0] for name in set(sys.modules) - modules}
 others = {name for name in loaded - sys.stdlib_module_names if not name.startswith("_")}
@@ -48,32 +49,43 @@ def test_importing_and_calling_leave_the_caller_as_it_was():
     done = subprocess.run(
         [sys.executable, "-c", UNTOUCHED], cwd=ROOT, capture_output=True, text=True
     )
-    assert done.stdout.startswith("--model_dir is required"), done.stderr
+    assert done.stdout == "missing_flag\n", done.stderr
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("name", requests.COMMANDS)
+@pytest.mark.parametrize("name", cli.COMMANDS)
 def test_each_commands_flags_are_a_functions_documented_keywords(name):
     function = getattr(tputrain, name.replace("eval", "evaluate"))
     parameters = inspect.signature(function).parameters.values()
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    assert keywords == set(cli.parse([name]).flags) - {"json"}
+    assert keywords == {
+        flag for flag, field in cli.COMMANDS[name].fields().items() if field.kw_only
+    }
     assert all(f"    {keyword}: " in function.__doc__ for keyword in keywords)
 
 
 @pytest.mark.parametrize(
     "keywords",
-    [{"model_name": "resnet5"}, {"batch_size": 0}, {"engine": "tpu"}, {"hparam_str": "a.b=1"}],
+    [{"batch_size": 0}, {"engine": "tpu"}, {"hparam_str": ["train.seed=1", "a.b=1"]}],
     ids=str,
 )
 def test_a_mistake_raises_the_commands_message(keywords):
     with pytest.raises(tputrain.UserError) as raised:
         tputrain.preflight(tpu_type="v4-8", **keywords)
-    assert command("preflight", tpu_type="v4-8", **keywords).error == f"Error: {raised.value}\n"
+    outcome = command("preflight", tpu_type="v4-8", **keywords)
+    assert (outcome.error, outcome.refusal) == (f"Error: {raised.value}\n", raised.value.code)
+    assert pickle.loads(pickle.dumps(raised.value)).code == raised.value.code
+
+
+def test_a_result_has_the_warnings_with_their_codes(tmp_path):
+    draw_folder(str(tmp_path / "photos"), per_class=1, side=8)
+    result = tputrain.convert(input=tmp_path / "photos", data_dir=tmp_path / "data")
+    outcome = command("convert", input=tmp_path / "photos", data_dir=tmp_path / "other")
+    assert outcome.warnings and [warning.code for warning in result.warnings] == outcome.warnings
 
 
 def test_a_value_of_the_wrong_type_is_named():
-    with pytest.raises(tputrain.UserError, match="epochs takes float values, not '5'"):
+    with refused("bad_flag_value", "epochs.*'5'"):
         tputrain.train(model_dir="run", epochs="5")
 
 
@@ -110,20 +122,20 @@ def test_a_loaded_model_answers_alike_for_every_form_of_an_image(tmp_path, monke
             assert answer.probability == pytest.approx(expected["probability"], abs=1e-6)
 
         assert [bool(row.error) for row in model.predict([b"text", IMAGE])] == [True, False]
-        with pytest.raises(tputrain.UserError, match="gone.jpg: there is no such file"):
+        with refused("no_readable_image", "gone.jpg"):
             model.predict(["gone.jpg"])
-        with pytest.raises(tputrain.UserError, match=r"images\[1\] \(object, shape \(\)\) is no"):
+        with pytest.raises(tputrain.UserError, match=r"images\[1\]"):
             model.predict([IMAGE, None])
-        with pytest.raises(tputrain.UserError, match="before any normalisation"):
+        with pytest.raises(tputrain.UserError, match=r"images\[0\]"):
             model.predict((pixels / 255 - 0.45) / 0.22)
         dark = pixels[..., 0].astype(np.uint16) * 4
         assert len({row.probability for row in model.predict([dark, Image.fromarray(dark)])}) == 1
         mine = type("Mine", (), {"__module__": "__main__"})
         monkeypatch.setattr(sys.modules["__main__"], "Mine", mine, raising=False)
-        with pytest.raises(tputrain.UserError, match="only your process knows"):
+        with refused("unsupported_argument"):
             model.predict([mine()])
         assert model.predict(IMAGE)[0].class_id == expected["class"]
-    with pytest.raises(tputrain.Failure, match="closed"):
+    with refused("model_closed"):
         model.predict(IMAGE)
 
 
@@ -137,9 +149,8 @@ except tputrain.Interrupted as error:
 """
 
 
-@pytest.mark.parametrize(
-    "number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_interrupting_or_killing_the_caller_saves_a_checkpoint(shapes, tmp_path, number):
     run, log = tmp_path / "run", tmp_path / "log"
     with log.open("w") as stream:
@@ -152,17 +163,17 @@ def test_interrupting_or_killing_the_caller_saves_a_checkpoint(shapes, tmp_path,
         )
     try:
         wait_for((run / "model.ckpt-100.index").exists, caller)
-        assert "Training on CPU" in log.read_text()  # While it runs.
+        assert "CPU" in log.read_text()  # The log is shown while it runs.
         os.killpg(caller.pid, number)  # As a terminal and Jupyter do.
         printed = caller.communicate(timeout=120)[0].decode()
     finally:
         caller.kill()
     wait_for(lambda: not (run / ".claim").exists())
     step = max(checkpoints.steps(str(run)))
-    assert (f"checkpoint of step {step} is saved" in printed) == (number == signal.SIGINT)
+    assert (f"step {step}" in printed) == (number == signal.SIGINT)
     limit = f"train.max_steps={step + 1}"
     resumed = command("train", model_dir=run, engine="strategy", hparam_str=limit)
-    assert f"Going on from step {step}" in resumed.err
+    assert resumed.json["step"] == step + 1
     assert checkpoint(run)["global_step"] == step + 1
 
 

@@ -20,8 +20,7 @@ from PIL import Image
 import tputrain
 from tests.conftest import ROOT
 from tests.runs import wait_for
-
-pytestmark = pytest.mark.any_stack
+from tests.tputrain.api.stand_ins import refused
 
 RELEASE = ROOT / "tests/released/a28edab"
 PATHS = sorted(RELEASE.glob("images/validation/*/0000.png"))
@@ -76,6 +75,7 @@ def test_a_fork_and_its_parent_get_their_own_answers(model):
     ask_often(model, 1)
 
 
+@pytest.mark.slow
 def test_a_fork_in_the_middle_of_a_call(model, monkeypatch):
     is_inside, may_go_on = threading.Event(), threading.Event()
     show_log = model._child._show_log
@@ -118,6 +118,7 @@ def is_running(pid):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_model_lives_as_long_as_the_process_that_loaded_it_whatever_its_forks_do():
     command = [sys.executable, "-c", FORKING, RELEASE / "export", PATHS[0]]
@@ -135,10 +136,11 @@ def test_a_model_can_be_sent_to_a_spawned_process(model):
     assert exit_code(spawned) == 0
 
 
+@pytest.mark.slow
 def test_closing_lets_a_call_under_way_finish_and_a_crash_costs_one_call(monkeypatch):
     model = tputrain.load(RELEASE / "export")
     os.kill(model._child._process.pid, signal.SIGKILL)
-    with pytest.raises(tputrain.Failure, match="memory"):
+    with refused("process_crashed"):
         model.predict(PATHS[0])
     ask(model, 0)
 
@@ -152,7 +154,7 @@ def test_closing_lets_a_call_under_way_finish_and_a_crash_costs_one_call(monkeyp
     monkeypatch.setattr(child, "_show_log", close_first)
     ask(model, 1)
     assert child._process.returncode == 0
-    with pytest.raises(tputrain.Failure, match="closed"):
+    with refused("model_closed"):
         model.predict(PATHS[1])
 
 
@@ -162,7 +164,7 @@ def test_a_fork_does_not_answer_with_another_model(tmp_path):
     path = tmp_path / "export/1/assets.extra/tputrain.json"
 
     def work():
-        with pytest.raises(tputrain.Failure, match="has been replaced"):
+        with refused("export_replaced"):
             model.predict(PATHS[0])
 
     with tputrain.load(tmp_path / "export") as model:
@@ -223,7 +225,7 @@ def test_an_image_that_cannot_be_read_fails_only_its_row(model, kind):
     first, bad, last = model.predict([PATHS[0], make(), Image.open(PATHS[1])])
     assert (first.class_name, last.class_name) == ("circle", "cross")
     assert bad.file == "images[1]" and reason in bad.error
-    with pytest.raises(tputrain.UserError, match=reason):
+    with refused("no_readable_image", reason):
         model.predict(make())
 
 
@@ -234,6 +236,6 @@ def test_a_clear_image_is_white_in_every_mode(model):
 
 
 def test_an_argument_that_cannot_be_sent_is_a_mistake(model):
-    with pytest.raises(tputrain.UserError, match="plain values"):
+    with refused("unsupported_argument"):
         model.predict([threading.Lock()])
     ask(model, 0)

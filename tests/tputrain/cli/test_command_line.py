@@ -1,8 +1,11 @@
-"""What all commands share: repeated flags, --mode, --verbose, --version, pipes and odd paths."""
+"""What all commands share: repeated flags, help, JSON, --verbose, pipes and odd paths."""
 
 import configparser
 import importlib.metadata
+import json
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -12,40 +15,50 @@ import pytest
 
 from tests.conftest import ROOT, tputrain
 from tputrain import cli
-
-pytestmark = pytest.mark.any_stack
+from tputrain.api.base import main_type
 
 ODD = os.fsdecode(b"caf\xe9")
 
 
 @pytest.mark.parametrize(
-    ("line", "warnings"),
+    ("line", "dropped"),
     [
-        ("convert --split=a --split b", ["--split=a: only the last, --split=b,"]),
+        ("convert --split=a --split b", ["--split=a"]),
         ("convert --input=a --input b", []),
-        ("train --sweeps=a=1 -sweeps=b=2 --sweeps=c=3", ["--sweeps=a=1 and --sweeps=b=2: "]),
-        ("predict --top_k=2 x.png --top_k=3 --csv=a --csv=b", ["--top_k=2: ", "--csv=a: "]),
-        ("job --spot --nospot", ["--spot=True: "]),
-        ("--mode=eval --mode train", ["--mode=eval: "]),
-        ("--mode=train --dataset_cfg=a --dataset_cfg=b", ["--dataset_cfg=a: "]),
+        ("train --hparam_str=a=1 -hparam_str=b=2", []),
+        ("predict --top_k=2 x.png --top_k=3 --csv=a --csv=b", ["--top_k=2", "--csv=a"]),
+        ("job --spot --nospot", ["--spot=True"]),
+        ("--mode=eval --mode train", ["--mode"]),
+        ("--mode=train --dataset_cfg=a --dataset_cfg=b", ["--dataset_cfg=a"]),
         ("--mode=traineval --dataset_cfg=auto --nouse_tpu --engine=auto", []),
         ("convert --input=a --input a --resplit --resplit=true --seed=1 --seed=01", []),
     ],
 )
-def test_a_repeated_flag_names_the_value_that_is_dropped(line, warnings, monkeypatch):
-    monkeypatch.setattr("tputrain.commands.run", mock.Mock(side_effect=KeyboardInterrupt))
-    *lines, _ = tputrain(*line.split()).err.splitlines()
-    for printed, expected in zip(lines, warnings, strict=True):
-        assert printed.startswith(f"Warning: Ignoring {expected}")
+def test_a_repeated_flag_names_the_value_that_is_dropped(line, dropped, logged, warned):
+    cli.parse(line.split())
+    assert warned == ["repeated_flag"] * len(dropped)
+    assert all(flag in message for flag, message in zip(dropped, logged, strict=True))
 
 
-def test_traineval_trains_and_evaluates_under_a_strategy(shapes, tmp_path):
-    flags = cli.parse(["--mode=traineval"]).flags
-    assert flags.use_tpu and flags.dataset_cfg == "imagenet"
-    given = {"data_dir": shapes / "data", "model_dir": tmp_path, "model_name": "toy"}
-    given |= {"dataset_cfg": "auto", "use_tpu": False, "hparam_str": "train.max_steps=2"}
-    done = tputrain("--mode=traineval", **given).json
-    assert (done["engine"], done["step"], done["eval"]["num_examples"]) == ("strategy", 2, 103)
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_help_begins_with_an_example_that_parses_and_lists_every_flag_once(name, capsys):
+    assert cli.main([name, "--help"]) == 0
+    text, request_type = capsys.readouterr().out, cli.COMMANDS[name]
+    assert text.startswith(f"Example:\n  tputrain {name}")
+    example = shlex.split(request_type.example.replace("\\\n", ""))
+    assert type(cli.parse(example[1:]).request) is request_type
+    listed = re.findall(r"^  --(\w+)", text, re.MULTILINE)
+    flags = [flag for flag, field in request_type.fields().items() if field.kw_only]
+    assert sorted(listed) == sorted([*flags, "json"])
+    assert listed[: len(request_type.main_flags)] == request_type.main_flags
+
+
+def test_json_has_the_error_and_the_warnings_with_their_codes(tmp_path):
+    outcome = tputrain("eval", model_dir=tmp_path, lr=1)
+    printed = json.loads(outcome.out)
+    assert printed["error"]["code"] == "no_run" and printed["error"]["message"] in outcome.err
+    assert printed["warnings"] == [{"code": "unused_flag", "message": "--lr has no effect here."}]
+    assert tputrain("models").json["warnings"] == []
 
 
 @pytest.mark.parametrize(("word", "place"), [("--top_k=1", "required"), ("--nojson=1", "parse")])
@@ -107,23 +120,27 @@ def test_a_closed_pipe_neither_stops_the_work_nor_changes_the_exit_code(
 
 @pytest.mark.parametrize("command", [name for name in cli.COMMANDS if name != "models"])
 def test_a_flag_that_is_not_utf8_is_refused_before_any_work(command):
-    flags = cli.parse([command]).flags
+    fields = cli.COMMANDS[command].fields()
     staged = {"data_dir", "init_from", "model_name"} if command == "job" else set()
-    names = {name for name in flags if flags[name].flag_type() == "string"}
+    names = {
+        name for name, field in fields.items() if field.kw_only and main_type(field.type) is str
+    }
     names -= {"input", "exclude", *staged}
     assert names
     for name in names:
-        assert f"--{name}=caf\\xe9/x is not UTF-8" in tputrain(command, f"--{name}={ODD}/x").error
+        outcome = tputrain(command, f"--{name}={ODD}/x")
+        assert outcome.refusal == "not_utf8" and f"--{name}=caf\\xe9/x" in outcome.error
 
 
 def test_a_name_that_no_flag_spells_out_is_explained(shapes, tmp_path, monkeypatch):
     (tmp_path / ODD).mkdir()
-    assert "The name caf\\xe9 is not UTF-8" in tputrain("inspect", data_dir=tmp_path).error
+    assert "caf\\xe9" in tputrain("inspect", data_dir=tmp_path).error
     monkeypatch.chdir(tmp_path / ODD)
-    assert "caf\\xe9/run is not UTF-8" in tputrain("train", model_dir="run").error
+    assert tputrain("train", model_dir="run").refusal == "not_utf8"
     assert not os.listdir()
 
 
+@pytest.mark.slow
 def test_images_may_have_such_names_and_a_link_reaches_such_a_folder(shapes, trained, tmp_path):
     folder = shutil.copytree(shapes / "images/train", tmp_path / ODD)
     (folder / "cross/0000.png").rename(folder / f"cross/{ODD}.png")

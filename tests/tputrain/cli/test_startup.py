@@ -5,47 +5,44 @@ import re
 import subprocess
 import sys
 
-import pytest
-
 from tests.conftest import ROOT
 from tests.tputrain.data.converting import class_folders
-
-pytestmark = pytest.mark.any_stack
 
 SCRIPT = """
 import contextlib, io, json, sys
 from tputrain import cli
 
 for line in json.load(sys.stdin):
-    with contextlib.redirect_stderr(io.StringIO()) as err:
-        code = cli.main(line.split())
-    print(json.dumps([code, err.getvalue(), "tensorflow" in sys.modules]))
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        code = cli.main([*line.split(), "--json"])
+    error = json.loads(out.getvalue()).get("error", {})
+    print(json.dumps([code, error.get("code"), "tensorflow" in sys.modules]))
 """
 MISTAKES = {
-    "train --data_dir=data --model_dir=new --model_name=resnet81": "Did you mean resnet18",
-    "train --data_dir=missing --model_dir=new": "missing does not exist",
-    "train --model_dir=new": "--data_dir is required",
-    "train --data_dir=data --model_dir=new --model_name=missing.py": "missing.py does not exist",
-    "train --data_dir=data --model_dir=new --init_from=missing": "Found no weights",
-    "train --data_dir=data --model_dir=new --hparam_str=train.epoch=1": "train.epochs",
-    "train --data_dir=data --model_dir=file": "file",
-    "train --data_dir=data --model_dir=new --export_dir=file": "file",
-    "train --model_dir=run --model_name=resnet18": "model_name=toy, not resnet18",
-    "eval --model_dir=missing": "holds no run",
-    "eval --model_dir=run --data_dir=missing": "missing does not exist",
-    "eval --model_dir=run --checkpoint=7": "takes last, best or one of the steps",
-    "eval --export_dir=missing --data_dir=data": "missing",
-    "export --model_dir=missing --export_dir=new": "holds no run",
-    "export --init_from=missing --export_dir=new": "Found no weights",
-    "report --model_dir=missing": "holds no run",
-    "predict --export_dir=missing file": "missing",
-    "inspect --data_dir=missing": "missing does not exist",
-    "audit --data_dir=missing --output=audit": "missing does not exist",
+    "train --data_dir=data --model_dir=new --model_name=resnet81": "unknown_name",
+    "train --data_dir=missing --model_dir=new": "no_data",
+    "train --model_dir=new": "missing_flag",
+    "train --data_dir=data --model_dir=new --model_name=missing.py": "no_model_file",
+    "train --data_dir=data --model_dir=new --init_from=missing": "no_weights",
+    "train --data_dir=data --model_dir=new --hparam_str=train.epoch=1": "unknown_name",
+    "train --data_dir=data --model_dir=file": "not_a_folder",
+    "train --data_dir=data --model_dir=new --export_dir=file": "not_a_folder",
+    "train --model_dir=run --model_name=resnet18": "conflicts_with_run",
+    "eval --model_dir=missing": "no_run",
+    "eval --model_dir=run --data_dir=missing": "no_data",
+    "eval --model_dir=run --checkpoint=7": "no_such_checkpoint",
+    "eval --export_dir=missing --data_dir=data": "no_export",
+    "export --model_dir=missing --export_dir=new": "no_run",
+    "export --init_from=missing --export_dir=new": "no_weights",
+    "report --model_dir=missing": "no_run",
+    "predict --export_dir=missing file": "no_export",
+    "inspect --data_dir=missing": "no_data",
+    "audit --data_dir=missing --output=audit": "no_data",
 }
 
 
 def outcomes(lines, folder):
-    """By command line: the exit code, the messages, and whether TensorFlow is loaded by then."""
+    """By command line: the exit code, the error's code, and whether TensorFlow is loaded."""
     done = subprocess.run(
         [sys.executable, "-c", f"import sys; sys.path.insert(0, {str(ROOT)!r}){SCRIPT}"],
         input=json.dumps(list(lines)),
@@ -62,8 +59,8 @@ def test_mistakes_are_refused_without_tensorflow(shapes, trained, tmp_path):
     (tmp_path / "data").symlink_to(shapes / "data")
     (tmp_path / "run").symlink_to(trained)
     (tmp_path / "file").touch()
-    for line, (code, message, is_loaded) in outcomes(MISTAKES, tmp_path).items():
-        assert (code, is_loaded) == (2, False) and MISTAKES[line] in message, (line, message)
+    expected = {line: [2, code, False] for line, code in MISTAKES.items()}
+    assert outcomes(MISTAKES, tmp_path) == expected
 
 
 def test_preflight_fails_for_a_missing_folder_without_tensorflow(tmp_path):

@@ -5,15 +5,12 @@ import shutil
 
 import pytest
 
-from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import resolve
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tputrain.api.requests import Evaluate, Export, Train
 from tputrain.commands.common import settings
 from training import schedules
-
-pytestmark = pytest.mark.any_stack
 
 
 def resolved(**keywords):
@@ -33,6 +30,7 @@ def test_lr_is_the_peak_whatever_the_batch(recipe, batch_size):
     assert config.train.batch_size == batch_size or not batch_size
 
 
+@pytest.mark.slow
 def test_a_resume_takes_a_new_lr(trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
     constant = "train.lr_sched=constant,eval.every_steps=0"
@@ -47,11 +45,26 @@ def test_without_training_they_are_evaluations():
     assert settings.user_overrides(Export(image_size=64)) == {"eval.isize": 64}
 
 
-def test_a_setting_that_is_given_twice_is_not_dropped_in_silence(logged):
+def test_a_setting_that_is_given_twice_is_not_dropped_in_silence(warned):
     assert resolved(epochs=2, hparam_str="train.epochs=3").train.epochs == 3
-    assert logged == ["Ignoring --epochs=2: the override train.epochs=3.0 counts."]
-    with pytest.raises(UserError, match="both set the learning rate"):
+    assert warned == ["overridden_flag"]
+    with raises("conflicting_flags"):
         resolved(lr=0.1, hparam_str="train.lr_base=0.1")
-    for keywords in ({"lr": -1}, {"lr": float("nan")}, {"epochs": 0}):
-        with pytest.raises(UserError, match="must"):
-            resolved(**keywords)
+
+
+def test_later_overrides_win():
+    train = resolved(hparam_str=["train.epochs=3,train.seed=4", "train.epochs=5"]).train
+    assert (train.epochs, train.seed) == (5, 4)
+
+
+@pytest.mark.parametrize(
+    "keywords, code",
+    [
+        ({"lr": -1}, "bad_flag_value"),
+        ({"lr": float("nan")}, "bad_flag_value"),
+        ({"epochs": 0}, "bad_config_value"),
+    ],
+)
+def test_a_value_out_of_range_is_refused(keywords, code):
+    with raises(code):
+        resolved(**keywords)

@@ -13,7 +13,6 @@ from tests.tputrain.second_run import folders
 from tests.tputrain.second_run.folders import COLOURS, ENGINE
 from tputrain.serving import versions
 
-pytestmark = pytest.mark.any_stack
 KERAS = {"export_format": "keras", **ENGINE}
 
 
@@ -43,7 +42,7 @@ def older(root, tmp_path):
 def test_another_run_is_refused(root):
     flags = {"export_dir": root / "export", "data_dir": root / "photos"}
     assert tputrain("eval", model_dir=root / "a", **flags).json["num_seen"] == 24
-    assert "was not exported from" in tputrain("eval", model_dir=root / "b", **flags).error
+    assert tputrain("eval", model_dir=root / "b", **flags).refusal == "export_of_other_run"
 
 
 def test_an_older_export_is_matched_to_its_run_by_its_weights(root, older):
@@ -54,19 +53,23 @@ def test_an_older_export_is_matched_to_its_run_by_its_weights(root, older):
     assert [row["class_name"] for row in scores["per_class"]] == list(reversed(COLOURS))
 
 
+@pytest.mark.slow
 def test_a_released_export_is_matched_to_its_run_and_to_no_other_classes(root):
     release = ROOT / "tests/released/format-4"
     flags = {"export_dir": release / "export", "data_dir": release / "data"}
     assert tputrain("eval", model_dir=release / "run", **flags).json["num_seen"] == 0
-    assert "are not those of" in tputrain("eval", model_dir=root / "a", **flags).error
+    assert tputrain("eval", model_dir=root / "a", **flags).refusal == "export_of_other_run"
 
 
+@pytest.mark.slow
 def test_an_export_is_scored_with_its_own_crop_and_not_with_its_runs(root, tmp_path):
     flags = {"model_dir": root / "a", "hparam_str": "data.whole_image=false"}
     flags["hparam_str"] += ",data.preprocessing=timm,data.crop_pct=0.5"
     assert tputrain("export", export_dir=tmp_path, **flags, **KERAS).json
     scores = tputrain("eval", export_dir=tmp_path, model_dir=root / "a").json
-    assert scores["loss"] == pytest.approx(tputrain("eval", **flags).json["loss"], abs=1e-5)
+    assert scores["loss"] == pytest.approx(
+        tputrain("eval", **flags, **ENGINE).json["loss"], abs=1e-5
+    )
 
 
 def test_an_export_names_its_run_and_holds_no_path(root):
@@ -78,7 +81,7 @@ def test_an_export_names_its_run_and_holds_no_path(root):
 
 def test_class_names_cannot_swap_the_models_own(root, tmp_path):
     flags = {"export_dir": tmp_path, "class_names": root / "reversed.txt", **KERAS}
-    assert "blue, green, red" in tputrain("export", model_dir=root / "a", **flags).error
+    assert tputrain("export", model_dir=root / "a", **flags).refusal == "wrong_class_order"
 
 
 @pytest.fixture(scope="module")
@@ -94,9 +97,11 @@ def deep(root):
     return root / "deep"
 
 
-@pytest.mark.parametrize("scored", ["model_dir", "export_dir"])
+@pytest.mark.parametrize(
+    "scored", ["model_dir", pytest.param("export_dir", marks=pytest.mark.slow)]
+)
 def test_eval_and_predict_see_the_same_pixels(root, deep, tmp_path, scored):
-    what = {scored: root / ("a" if scored == "model_dir" else "export")}
+    what = {scored: root / ("a" if scored == "model_dir" else "export"), **ENGINE}
     assert tputrain("eval", data_dir=deep, csv=tmp_path / "eval.csv", **what).json
     with open(tmp_path / "eval.csv", encoding="utf-8-sig") as file:
         evaluated = {row["file"]: float(row["probability"]) for row in csv.DictReader(file)}
@@ -109,6 +114,6 @@ def test_shards_of_another_pixel_range_are_refused(root, deep, tmp_path):
     flags = {"pixel_range": "0,4095", "split": "50/50"}
     assert tputrain("convert", input=deep, data_dir=tmp_path / "data", **flags).json
     flags = {"model_dir": root / "a", "data_dir": tmp_path / "data", **ENGINE}
-    assert "--pixel_range=0,65535" in tputrain("eval", **flags).error
+    assert tputrain("eval", **flags).refusal == "pixel_range_mismatch"
     assert tputrain("eval", hparam_str="data.pixel_range=0|1023", **flags).code == 2
     assert tputrain("eval", hparam_str="data.pixel_range=0|4095", **flags).json

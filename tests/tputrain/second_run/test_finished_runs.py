@@ -1,5 +1,6 @@
 """A second `train` never passes a stale result off as new."""
 
+import re
 import shlex
 import shutil
 import signal
@@ -7,15 +8,14 @@ import signal
 import pytest
 import yaml
 
-from tests.conftest import ROOT, tputrain
+from tests.conftest import ROOT, command_line, tputrain
 from tests.runs import assert_same, checkpoint
 from tests.tputrain.second_run import folders
 from tests.tputrain.second_run.folders import ENGINE, contents
+from tputrain import cli
 from training import advice
 from training.probe import features
 from training.run.folder import Run
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def as_format_4(run):
     (run / "config.yaml").write_text(yaml.safe_dump(stored | {"format_version": 4}))
 
 
-@pytest.mark.parametrize("is_older", [False, True])
+@pytest.mark.parametrize("is_older", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_probe_is_fitted_again_after_labels_are_corrected(root, trained, is_older):
     before = folders.examples(root / "probe", "train")
     if is_older:
@@ -74,6 +74,7 @@ def test_a_probe_of_the_same_images_is_not_fitted_again(root, trained, monkeypat
 
 
 @pytest.mark.parametrize("change", ["class", "size", "weights"])
+@pytest.mark.slow
 def test_a_probe_follows_whatever_it_depends_on(root, trained, change):
     weights, flags = trained, {}
     if change == "class":
@@ -92,6 +93,7 @@ def test_a_probe_follows_whatever_it_depends_on(root, trained, change):
     assert ("lime" in Run(root / "probe").read().config.data.class_names) == (change == "class")
 
 
+@pytest.mark.slow
 def test_a_probe_outlives_a_second_fit_that_is_stopped(root, trained, monkeypatch):
     before = tputrain("eval", model_dir=root / "probe", **ENGINE).json
     correct_labels(root)
@@ -100,9 +102,17 @@ def test_a_probe_outlives_a_second_fit_that_is_stopped(root, trained, monkeypatc
     assert tputrain("eval", model_dir=root / "probe", **ENGINE).json == before
 
 
+def test_a_probes_text_has_each_score_once_and_no_steps(root, trained, capsys):
+    flags = {"data_dir": root / "photos", "model_dir": root / "new", "init_from": trained, **ENGINE}
+    assert cli.main(command_line("train", dataset_cfg="probe", **flags)) == 0
+    out, err = capsys.readouterr()
+    assert (out + err).count("top-1 ") == 1 and "\r" not in err
+    assert not re.search(r"(?i)step \d|raw weights|top-5", out + err)
+
+
 def test_a_probe_is_not_passed_off_as_fine_tuning(root, trained):
     flags = {"data_dir": root / "photos", "init_from": trained, "epochs": 5}
-    assert "--dataset_cfg=probe" in tputrain("train", model_dir=root / "probe", **flags).error
+    assert tputrain("train", model_dir=root / "probe", **flags).refusal == "run_is_probe"
 
 
 @pytest.mark.parametrize(
@@ -123,9 +133,14 @@ def test_a_finished_run_refuses_changes_and_stays_as_it_is(root, trained, change
     assert contents(root / "run") == before
     offered = shlex.split(refusal.splitlines()[-1])
     assert {f"--model_dir={root}/run-2", f"--init_from={root}/run"} < set(offered)
-    if change == "labels":
-        result = tputrain(*offered[1:]).json
-        assert result["eval"]["acc_top1"] == 1 and result["eval"]["num_seen"] == 0
+
+
+@pytest.mark.slow
+def test_the_offered_command_learns_the_corrected_labels(root):
+    correct_labels(root)
+    offered = shlex.split(folders.train(root / "photos", root / "run").error.splitlines()[-1])
+    result = tputrain(*offered[1:]).json
+    assert result["eval"]["acc_top1"] == 1 and result["eval"]["num_seen"] == 0
 
 
 def test_a_finished_run_says_that_it_did_nothing_and_goes_on_with_more_epochs(root):
@@ -141,7 +156,8 @@ def test_a_finished_run_says_that_it_did_nothing_and_goes_on_with_more_epochs(ro
 def test_an_older_finished_run_is_not_taken_for_one_of_todays_labels(tmp_path):
     release = shutil.copytree(ROOT / "tests/released/format-4", tmp_path / "release")
     flags = {"data_dir": release / "data", "hparam_str": "train.max_steps=4", **ENGINE}
-    assert "no record of its labels" in tputrain("train", model_dir=release / "run", **flags).error
+    outcome = tputrain("train", model_dir=release / "run", **flags)
+    assert outcome.refusal == "finished_run_unknown_labels"
 
 
 def test_a_new_run_adopts_no_archive_and_removes_no_folder(root):
@@ -149,9 +165,10 @@ def test_a_new_run_adopts_no_archive_and_removes_no_folder(root):
     assert folders.train(root / "photos", root / "run").json and (root / "run/refit").exists()
     for path in root.glob("run/model.ckpt-*"):
         path.unlink()
-    assert "has lost its checkpoints" in folders.train(root / "photos", root / "run").error
+    assert folders.train(root / "photos", root / "run").refusal == "lost_checkpoints"
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_takes_new_labels_and_settings(root):
     assert folders.train(root / "photos", root / "new", "train.max_steps=2").json["step"] == 2
     correct_labels(root)

@@ -11,7 +11,7 @@ from hparams.errors import UserError
 from input_pipeline.normalization import normalize
 from models import build_model, user_trial
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.models.test_models import model_config
 from tests.tputrain.second_run.folders import (
     ENGINE,
@@ -80,13 +80,15 @@ def test_an_edit_or_a_move_leaves_the_runs_model_as_it_was(trained, tmp_path):
 def test_a_run_takes_the_same_code_from_anywhere_and_no_other(trained, photos, tmp_path):
     run, edited = shutil.copytree(trained[0], tmp_path / "run"), trained[2]
     before = contents(run)
-    assert "other code" in train(photos, run, model_name=edited).error
-    assert "other code" in tputrain("eval", model_dir=run, model_name=edited, **ENGINE).error
+    assert train(photos, run, model_name=edited).refusal == "model_code_changed"
+    outcome = tputrain("eval", model_dir=run, model_name=edited, **ENGINE)
+    assert outcome.refusal == "model_code_changed"
     assert contents(run) == before
     assert train(photos, run, model_name=write_model(tmp_path / "elsewhere")).json["already_done"]
     assert Run(run).read().config.model.model_name == str(run / "model_code/net.py")
 
 
+@pytest.mark.slow
 def test_a_probe_from_such_a_run_has_its_code_until_it_is_given_other(trained, photos, tmp_path):
     first, probe = shutil.copytree(trained[0], tmp_path / "first"), tmp_path / "probe"
     flags = {"data_dir": photos, "model_dir": probe, "dataset_cfg": "probe", **ENGINE}
@@ -98,6 +100,7 @@ def test_a_probe_from_such_a_run_has_its_code_until_it_is_given_other(trained, p
     assert answers(probe).shape[1] == 3
 
 
+@pytest.mark.slow
 def test_a_run_without_a_copy_opens_and_gets_one_when_it_trains_on(trained, photos, tmp_path):
     run, net = shutil.copytree(trained[0], tmp_path / "run"), write_model(tmp_path / "code")
     shutil.rmtree(run / "model_code")
@@ -105,7 +108,7 @@ def test_a_run_without_a_copy_opens_and_gets_one_when_it_trains_on(trained, phot
     stored["model"]["model_name"] = str(net)
     (run / "config.yaml").write_text(yaml.safe_dump(stored))
     np.testing.assert_array_equal(answers(run), trained[1])
-    with pytest.raises(UserError, match="Add --model_name"):
+    with pytest.raises(UserError, match="--model_name"):
         staging.plan({"init_from": str(run)}, "gs://bucket")
     assert train(photos, run, model_name=net, epochs=3).code == 0
     assert (run / "model_code/net.py").read_bytes() == net.read_bytes()
@@ -119,7 +122,7 @@ def test_an_unchanged_file_still_reads_what_lies_beside_it(tmp_path):
     config = model_config(model_code.copy(str(net), str(tmp_path / "copy")), num_classes=3)
     assert build_model(config, 8).output_shape == (None, 3)
     net.unlink()
-    with pytest.raises(UserError, match="put any other files that it reads beside it"):
+    with raises("model_file_failed"):
         build_model(config, 8)
 
 
@@ -165,6 +168,7 @@ def test_a_job_gets_one_checkpoint_of_a_run_and_no_image(trained, gcs, tmp_path,
         ("L.AveragePooling2D(2)(L.BatchNormalization()(images))", False),
     ],
 )
+@pytest.mark.both_stacks
 def test_whether_a_model_scales_its_own_input(tmp_path, pixels, takes_grey_levels):
     config = model_config(str(write_model(tmp_path, pixels=pixels)), num_classes=3)
     assert user_trial.takes_grey_levels(build_model(config, 8)) == takes_grey_levels
@@ -177,7 +181,9 @@ def test_a_model_that_scales_its_own_input_gets_grey_levels(photos, tmp_path):
     np.testing.assert_array_equal(normalize(np.float32([0, 100, 255]), mode), [0, 100, 255])
 
 
+@pytest.mark.both_stacks
 def test_a_term_of_the_loss_is_not_dropped(photos, tmp_path):
     net = write_model(tmp_path, pixels="Penalty()(images)")
-    assert "in its Penalty layer" in train(photos, tmp_path / "run", model_name=net).error
+    outcome = train(photos, tmp_path / "run", model_name=net)
+    assert outcome.refusal == "model_adds_loss" and "Penalty" in outcome.error
     assert not (tmp_path / "run/config.yaml").exists()

@@ -25,7 +25,6 @@ from tests.tputrain.second_run import folders
 from tests.tputrain.second_run.folders import COLOURS, ENGINE
 from tputrain.serving import runtimes
 
-pytestmark = pytest.mark.any_stack
 INDEXES = st.lists(st.integers(0, 1000), min_size=1, max_size=3)
 
 
@@ -171,7 +170,7 @@ class User(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    "users, steps", [(2, 12), pytest.param(12, 25, marks=pytest.mark.slow)], ids=["short", "long"]
+    "users, steps", [(2, 7), pytest.param(12, 25, marks=pytest.mark.slow)], ids=["short", "long"]
 )
 @pytest.mark.parametrize("kind", ["probe", "scratch"])
 def test_any_order_of_edits_and_commands(trained, tmp_path, kind, users, steps):

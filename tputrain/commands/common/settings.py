@@ -1,11 +1,13 @@
 """From a request to the config keys that it sets, and to the device that it asks for."""
 
+import gc
 from typing import TYPE_CHECKING, Any
 
 from hparams import architectures, overrides
 from hparams.errors import warn
 from hparams.resolve import Choices
 from tpu_utils import devices, storage
+from tputrain import console
 from tputrain.api.base import Request, each
 from tputrain.api.requests import Evaluate, OnDevice, Recipe
 
@@ -14,7 +16,8 @@ if TYPE_CHECKING:
 
 
 def place(request: OnDevice) -> devices.Placement:
-    """Call this first: it sets the environment that TensorFlow reads as it loads."""
+    """Finds the device that the flags ask for, and sets the environment variables that TensorFlow
+    reads when it is imported. So call it before that."""
     placement = devices.find(
         request.engine,
         request.use_tpu,
@@ -28,8 +31,13 @@ def place(request: OnDevice) -> devices.Placement:
 
 
 def connect(placement: devices.Placement) -> "Device":
+    """Imports TensorFlow, and connects to the device."""
     from tpu_utils import runtime
 
+    if console.owns_process:
+        # TensorFlow's million objects live as long as the process, so no garbage collection needs
+        # to search them.
+        gc.freeze()
     return runtime.connect(placement)
 
 
