@@ -16,8 +16,6 @@ from tests.tputrain.jobs.test_job_install import index  # noqa: F401
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
 from tputrain.jobs import payload, pins
 
-pytestmark = pytest.mark.any_stack
-
 ON_COLAB = """
 import sys, types
 

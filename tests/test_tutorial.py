@@ -12,8 +12,6 @@ import yaml
 
 from tests.conftest import ROOT
 
-pytestmark = pytest.mark.any_stack
-
 FINDINGS = """
 import json
 found = {"run": run, "scores": scores, "answers": answers, "page": page}

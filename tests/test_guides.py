@@ -1,0 +1,208 @@
+"""Runs the commands of each guide in docs/guides, on small drawn images.
+
+A trained toy model takes the place of downloaded weights. Loopback servers take the place of Cloud
+Storage and the Cloud TPU API.
+"""
+
+# ruff: noqa: F811
+import csv
+import json
+import re
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+
+import pytest
+
+from tests.cloud_storage import gcs  # noqa: F401
+from tests.conftest import ROOT, finish, start, tputrain
+from tests.runs import wait_for
+from tests.tputrain.jobs.tpu_api import ACCOUNT, cloud  # noqa: F401
+from tputrain import cli
+from tputrain.data.shapes import draw_folder
+
+GUIDES = ROOT / "docs/guides"
+PHOTOS_PER_CLASS = 30
+
+
+class Reader:
+    """Follows a guide in the current folder, as a reader would."""
+
+    def __init__(self, backbone):
+        with socket.create_server(("127.0.0.1", 0)) as unused:
+            self.port = unused.getsockname()[1]
+        # Regular expressions, and what replaces them in each command.
+        self.replacements = {
+            r"hf://\S+": str(backbone),
+            r"--model_name=\S+": "--model_name=toy",
+            r"--epochs=\d+": "--epochs=1",
+            "8501": str(self.port),
+        }
+        self.server = None
+
+    def commands(self, guide):
+        """The lines of the guide's shell blocks, by the heading of their section."""
+        text = (GUIDES / guide).read_text(encoding="utf-8").replace("\\\n", "")
+        for pattern, replacement in self.replacements.items():
+            text = re.sub(pattern, replacement, text)
+        sections = {}
+        for section in text.split("\n## ")[1:]:
+            blocks = re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+            sections[section.splitlines()[0]] = "".join(blocks).splitlines()
+        return sections
+
+    def follow(self, guide, sections=slice(None)):
+        """Runs the commands of these sections, and returns their results by command."""
+        results = {}
+        for lines in list(self.commands(guide).values())[sections]:
+            for line in lines:
+                words = shlex.split(line, comments=True)
+                name = words[1] if words[0] == "tputrain" else words[0]
+                results.setdefault(name, []).append(self._run(line, words))
+        return results
+
+    def _run(self, line, words):
+        if words[:2] == ["tputrain", "serve"]:
+            self.server = start(*words[1:])
+            wait_for(self._is_listening, self.server)
+            return None
+        if words[0] == "tputrain":
+            return tputrain(*words[1:]).json
+        return subprocess.check_output(["bash", "-c", line], text=True)
+
+    def _is_listening(self):
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", self.port)) == 0
+
+    def stop_server(self):
+        self.server.send_signal(signal.SIGTERM)
+        return finish(self.server).json
+
+
+@pytest.fixture
+def reader(trained, tmp_path, monkeypatch):
+    """A `Reader` in a folder with the images that the guides name."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+    draw_folder("photos", per_class=PHOTOS_PER_CLASS, side=24, seed=10)
+    draw_folder("fresh-photos", per_class=5, side=24, seed=11)
+    shutil.copy("fresh-photos/cross/0000.png", "cat.jpg")
+    reader = Reader(trained)
+    yield reader
+    if reader.server:
+        reader.server.kill()
+
+
+def draw_more(folder, seed):
+    """Five more images of each class, under names that `photos` does not have."""
+    draw_folder(str(folder), per_class=5, side=24, seed=seed)
+    for path in list(folder.glob("*/*.png")):
+        path.rename(path.with_stem(f"{seed}-{path.stem}"))
+
+
+def test_every_guide_has_a_test():
+    tested = re.findall(r'follow\("(\S+\.md)"', (ROOT / "tests/test_guides.py").read_text())
+    assert set(tested) == {guide.name for guide in GUIDES.iterdir()}
+
+
+def test_a_classifier_from_photos(reader, tmp_path):
+    results = reader.follow("photos.md", slice(-1))
+
+    (run,) = results["train"]
+    assert run["probe_only"]
+    assert run["eval"]["num_examples"] == 0.2 * 4 * PHOTOS_PER_CLASS
+    assert "<svg" in (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    (scores,) = results["eval"]
+    assert (scores["num_examples"], scores["num_seen"]) == (20, 0)
+    assert scores["acc_top1"] > 0.5  # Chance is a quarter.
+    with open("answers.csv", encoding="utf-8-sig", newline="") as file:
+        answers = [row["answer"] for row in csv.DictReader(file)]
+    _, *predictions = results["predict"][0]["predictions"]
+    assert [prediction["class_name"] for prediction in predictions] == answers
+
+
+@pytest.mark.slow
+def test_a_probe_and_a_fine_tuned_run_are_compared(reader):
+    results = reader.follow("photos.md")
+
+    assert not results["train"][1]["probe_only"]
+    assert [run["scores"]["num_examples"] for run in results["report"][1]["runs"]] == [20, 20]
+
+
+@pytest.mark.slow
+def test_training_again(reader, tmp_path):
+    draw_more(tmp_path / "new-photos", seed=12)
+    draw_more(tmp_path / "more-photos", seed=13)
+    draw_more(tmp_path / "unused", seed=14)
+    shutil.copytree("unused/cross", "new-class/plus")
+
+    results = reader.follow("training-again.md")
+
+    first, refitted, tuned, continued = results["train"]
+    assert not refitted["already_done"]
+    assert refitted["export_path"].endswith("export/2")
+    assert refitted["eval"]["num_examples"] > first["eval"]["num_examples"]
+    old_classes = [row["class_name"] for row in tuned["eval"]["per_class"]]
+    assert [row["class_name"] for row in continued["eval"]["per_class"]] == [*old_classes, "plus"]
+    assert continued["eval"]["num_seen"] == 0
+    assert [run["scores"]["num_examples"] for run in results["report"][0]["runs"]] == [20, 20]
+    assert sum(results["convert"][1]["added"].values()) == 20
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_serving(reader):
+    reader.follow("photos.md", slice(1))
+
+    results = reader.follow("serving.md")
+
+    form_reply, rest_reply = [json.loads(text) for text in results["curl"]]
+    (from_form,) = form_reply["predictions"]
+    (from_rest,) = rest_reply["predictions"]
+    assert from_form["class_name"] == from_rest["class_names"]
+    assert len(from_form["top_k"]) == 3 and "unknown" in from_form
+    assert reader.stop_server()["requests"] == 2
+    assert results["export"][1]["quantization"]["type"] == "int8"
+    assert results["eval"][0]["num_examples"] == 20
+
+
+@pytest.fixture
+def tpu_reader(reader, gcs, cloud):
+    reader.replacements["gs://BUCKET/"] = gcs.url("guide") + "/"
+    reader.replacements["=ACCOUNT"] = f"={ACCOUNT} --poll_seconds=0.3"
+    return reader
+
+
+def test_a_tpu_job_is_submitted_and_followed(tpu_reader, cloud):
+    """The steps that need no TensorFlow. The slow test below has the others too."""
+    tpu_reader.replacements["job submit"] = "job submit --nopreflight"
+    (conversion,) = tpu_reader.follow("tpu.md", slice(1))["convert"]
+
+    submitted, status, watched, log, stopped = tpu_reader.follow("tpu.md", slice(2, 4))["job"]
+
+    assert {job["state"] for job in [submitted, status, watched, stopped]} == {"finished"}
+    assert "Run 0 is training." in log["log"]
+    assert cloud.is_empty and len(cloud.created) == 1
+    (command_line,) = cloud.calls("tputrain")
+    assert cli.parse(command_line).request.data_dir == conversion["data_dir"]
+
+
+@pytest.mark.slow
+def test_large_data_on_a_tpu(tpu_reader, cloud):
+    results = tpu_reader.follow("tpu.md", slice(-1))
+    assert results["preflight"][0]["ok"]
+    assert results["job"][0]["state"] == "finished" and cloud.is_empty
+
+    # The VM's trainer is a stand-in that only records its command line. Run that on the CPU.
+    (command_line,) = cloud.calls("tputrain")
+    request = cli.parse(command_line).request
+    on_cpu = request.copy_as(type(request), tpu=None, use_tpu=False, engine="strategy")
+    run = tputrain(*on_cpu.command_line()).json
+
+    results = tpu_reader.follow("tpu.md", slice(-1, None))
+    assert results["export"][0]["step"] == run["model_step"]
+    (prediction,) = results["predict"][0]["predictions"]
+    assert prediction["class_name"] in [row["class_name"] for row in run["eval"]["per_class"]]
+    assert tpu_reader.stop_server()["requests"] == 0
