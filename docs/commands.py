@@ -56,7 +56,9 @@ def page() -> str:
     for request_type in COMMANDS.values():
         for result_type in _result_types(request_type):
             keys = ", ".join(f"`{key}`" for key in _json_keys(result_type))
-            lines.append(f"| `{_function_name(request_type)}` | `{result_type.__name__}` | {keys} |")
+            lines.append(
+                f"| `{_function_name(request_type)}` | `{result_type.__name__}` | {keys} |"
+            )
     return "\n".join(lines) + "\n"
 
 

@@ -53,7 +53,9 @@ def test_commands_use_flags_that_exist(page):
             assert set(re.findall(r" --(\w+)", rest)) <= flags | negated, rest
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "upstream.md"], ids=name_of)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name != "upstream.md"], ids=name_of
+)
 def test_config_keys_exist(page):
     """upstream.md is left out, because it lists the keys that only upstream has."""
     keys = re.findall(r"[`,='](?:model|train|eval|data|runtime)\.\w+(?=[`=])", read(page))
