@@ -1,4 +1,7 @@
-"""`python -m constraints.vm [--upgrade]` writes tputrain/jobs/pins/, and keeps the pins there."""
+"""Writes the package versions for TPU VMs to tputrain/jobs/pins/.
+
+Run it as `python -m constraints.vm`. Existing pins are kept, unless you add `--upgrade`.
+"""
 
 import subprocess
 import sys
@@ -8,21 +11,38 @@ from pathlib import Path
 from tputrain.jobs import payload, pins
 
 
-def resolve(name: str, output: Path, *options: str) -> None:
-    """Pins for the VM, from any machine. libtpu is left out, as `pins.STACKS` names it."""
+def resolve(name: str, output: Path, *uv_options: str) -> None:
+    """Resolves the requirements of one stack for the VM's platform, and writes them to `output`."""
     stack = pins.STACKS[name]
     with tempfile.TemporaryDirectory() as scratch:
-        wanted, excluded = Path(scratch, "wanted.in"), Path(scratch, "excluded.in")
-        wanted.write_text("\n".join([stack.tensorflow, *stack.others, *payload.requirements()]))
-        excluded.write_text("libtpu")
-        command = [sys.executable, "-m", "uv", "pip", "compile", str(wanted), *options]
-        command += ["--quiet", "--no-header", "--no-annotate", f"--output-file={output}"]
-        command += [f"--python={sys.executable}", f"--python-version={stack.python}"]
-        command += ["--python-platform=x86_64-manylinux_2_31", f"--excludes={excluded}"]
-        command += ["--no-emit-package=tensorflow"] * stack.is_on_image
+        requirements = Path(scratch, "wanted.in")
+        requirements.write_text(
+            "\n".join([stack.tensorflow, *stack.others, *payload.requirements()])
+        )
+        excluded = Path(scratch, "excluded.in")
+        excluded.write_text("libtpu")  # `pins.STACKS` gives its version.
+        command = [
+            sys.executable,
+            "-m",
+            "uv",
+            "pip",
+            "compile",
+            str(requirements),
+            *uv_options,
+            "--quiet",
+            "--no-header",
+            "--no-annotate",
+            f"--output-file={output}",
+            f"--python={sys.executable}",
+            f"--python-version={stack.python}",
+            "--python-platform=x86_64-manylinux_2_31",
+            f"--excludes={excluded}",
+        ]
+        if stack.is_on_image:
+            command.append("--no-emit-package=tensorflow")
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 if __name__ == "__main__":
-    for each in pins.STACKS:
-        resolve(each, pins.path(each), *sys.argv[1:])
+    for stack_name in pins.STACKS:
+        resolve(stack_name, pins.path(stack_name), *sys.argv[1:])

@@ -1,4 +1,4 @@
-"""What each model's name stands for: its shape, its image sizes and its regularisation."""
+"""The default config of each built-in model: its shape, image sizes and regularisation."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import NamedTuple
 from hparams.errors import unknown
 from hparams.overrides import Overrides
 
-# A stage is: repeats, kernel, stride, expansion, input and output width, then either `c1` for
-# fused blocks or the squeeze-and-excitation ratio.
+# An EfficientNet stage is: repeats (r), kernel size (k), stride (s), expansion ratio (e),
+# input (i) and output (o) channels, then `c1` for fused blocks or the squeeze-and-excitation ratio.
 _V1 = (
     "r1_k3_s1_e1_i32_o16_se0.25",
     "r2_k3_s2_e6_i16_o24_se0.25",
@@ -22,13 +22,15 @@ _V1 = (
 
 
 def _v2_stages(repeats: tuple[int, ...], widths: tuple[int, ...]) -> tuple[str, ...]:
-    """The V2 models differ only in repeats and widths. `widths` starts with the stem's."""
-    strides, expansions = (1, 2, 2, 2, 1, 2, 1), (1, 4, 4, 4, 6, 6, 6)
-    return tuple(
-        f"r{count}_k3_s{strides[i]}_e{expansions[i]}_i{widths[i]}_o{widths[i + 1]}_"
-        + ("c1" if i < 3 else "se0.25")
-        for i, count in enumerate(repeats)
-    )
+    """Returns the stages of an EfficientNetV2. `widths` starts with the stem's width."""
+    strides = (1, 2, 2, 2, 1, 2, 1)
+    expansions = (1, 4, 4, 4, 6, 6, 6)
+    stages = []
+    for i, count in enumerate(repeats):
+        block_type = "c1" if i < 3 else "se0.25"
+        channels = f"i{widths[i]}_o{widths[i + 1]}"
+        stages.append(f"r{count}_k3_s{strides[i]}_e{expansions[i]}_{channels}_{block_type}")
+    return tuple(stages)
 
 
 _V2 = _v2_stages((1, 2, 2, 3, 5, 8), (32, 16, 32, 48, 96, 112, 192))
@@ -38,7 +40,7 @@ _V2_L = _v2_stages((4, 7, 7, 10, 19, 25, 7), (32, 32, 64, 96, 192, 224, 384, 640
 _V2_XL = _v2_stages((4, 8, 8, 16, 24, 32, 8), (32, 32, 64, 96, 192, 256, 512, 640))
 
 
-def _v1(width: float, depth: float, size: int, dropout: float) -> Overrides:
+def _efficientnet_v1(width: float, depth: float, eval_size: int, dropout: float) -> Overrides:
     return {
         "model.blocks_args": _V1,
         "model.width_coefficient": width,
@@ -46,14 +48,16 @@ def _v1(width: float, depth: float, size: int, dropout: float) -> Overrides:
         "model.dropout_rate": dropout,
         "model.normalization": "torch",
         "train.isize": 0.8,
-        "eval.isize": size,
+        "eval.isize": eval_size,
         "data.augname": "effnetv1_autoaug",
     }
 
 
-def _v2_b(width: float, depth: float, train_size: int, size: int, dropout: float) -> Overrides:
+def _efficientnet_v2_b(
+    width: float, depth: float, train_size: int, eval_size: int, dropout: float
+) -> Overrides:
     return {
-        **_v1(width, depth, size, dropout),
+        **_efficientnet_v1(width, depth, eval_size, dropout),
         "model.blocks_args": _V2,
         "train.isize": train_size,
         "train.stages": 4,
@@ -62,52 +66,65 @@ def _v2_b(width: float, depth: float, train_size: int, size: int, dropout: float
     }
 
 
-def _v2(
-    stages: tuple[str, ...], train_size: int, size: int, dropout: float, ram: int, alpha: float
+def _efficientnet_v2(
+    stages: tuple[str, ...],
+    train_size: int,
+    eval_size: int,
+    dropout: float,
+    randaug_magnitude: int,
+    mixing_alpha: float,
 ) -> Overrides:
     return {
-        **_v2_b(1.0, 1.0, train_size, size, dropout),
+        **_efficientnet_v2_b(1.0, 1.0, train_size, eval_size, dropout),
         "model.blocks_args": stages,
         "model.normalization": "centered",
         "data.augname": "randaug",
-        "data.ram": ram,
-        "data.mixup_alpha": alpha,
-        "data.cutmix_alpha": alpha,
+        "data.ram": randaug_magnitude,
+        "data.mixup_alpha": mixing_alpha,
+        "data.cutmix_alpha": mixing_alpha,
     }
 
 
-_CLASSIC = {
+_CLASSIC_CNN = {
     "model.act_fn": "relu",
     "model.bn_epsilon": 1e-5,
     "model.survival_prob": 1.0,
     "model.normalization": "torch",
 }
-_MOBILE = {**_CLASSIC, "model.bn_epsilon": 1e-3, "model.normalization": "tf"}
-_SMALL = {**_CLASSIC, "eval.isize": 32, "data.preprocessing": "small", "data.augname": None}
-
-_EFFICIENTNETS = {
-    "efficientnetv2-b0": _v2_b(1.0, 1.0, 192, 224, 0.2),
-    "efficientnetv2-b1": _v2_b(1.0, 1.1, 192, 240, 0.2),
-    "efficientnetv2-b2": _v2_b(1.1, 1.2, 208, 260, 0.3),
-    "efficientnetv2-b3": _v2_b(1.2, 1.4, 240, 300, 0.3),
-    "efficientnetv2-s": _v2(_V2_S, 300, 384, 0.2, 10, 0.0),
-    "efficientnetv2-m": _v2(_V2_M, 384, 480, 0.3, 15, 0.2),
-    "efficientnetv2-l": _v2(_V2_L, 384, 480, 0.4, 20, 0.5),
-    "efficientnetv2-xl": _v2(_V2_XL, 384, 512, 0.4, 20, 0.5),
-    "efficientnet-b0": _v1(1.0, 1.0, 224, 0.2),
-    "efficientnet-b1": _v1(1.0, 1.1, 240, 0.2),
-    "efficientnet-b2": _v1(1.1, 1.2, 260, 0.3),
-    "efficientnet-b3": _v1(1.2, 1.4, 300, 0.3),
-    "efficientnet-b4": _v1(1.4, 1.8, 380, 0.4),
-    "efficientnet-b5": _v1(1.6, 2.2, 456, 0.4),
-    "efficientnet-b6": _v1(1.8, 2.6, 528, 0.5),
-    "efficientnet-b7": _v1(2.0, 3.1, 600, 0.5),
-    "efficientnet-b8": _v1(2.2, 3.6, 672, 0.5),
-    "efficientnet-l2": _v1(4.3, 5.3, 800, 0.5),
+_MOBILE_CNN = {**_CLASSIC_CNN, "model.bn_epsilon": 1e-3, "model.normalization": "tf"}
+_SMALL_IMAGE_CNN = {
+    **_CLASSIC_CNN,
+    "eval.isize": 32,
+    "data.preprocessing": "small",
+    "data.augname": None,
 }
 
-_MODERN = {"model.normalization": "torch", "data.preprocessing": "timm"}
-# Width, blocks and heads.
+_EFFICIENTNETS = {
+    # Width, depth, training size, evaluation size, dropout.
+    "efficientnetv2-b0": _efficientnet_v2_b(1.0, 1.0, 192, 224, 0.2),
+    "efficientnetv2-b1": _efficientnet_v2_b(1.0, 1.1, 192, 240, 0.2),
+    "efficientnetv2-b2": _efficientnet_v2_b(1.1, 1.2, 208, 260, 0.3),
+    "efficientnetv2-b3": _efficientnet_v2_b(1.2, 1.4, 240, 300, 0.3),
+    # Stages, training size, evaluation size, dropout, RandAugment magnitude, mixing alpha.
+    "efficientnetv2-s": _efficientnet_v2(_V2_S, 300, 384, 0.2, 10, 0.0),
+    "efficientnetv2-m": _efficientnet_v2(_V2_M, 384, 480, 0.3, 15, 0.2),
+    "efficientnetv2-l": _efficientnet_v2(_V2_L, 384, 480, 0.4, 20, 0.5),
+    "efficientnetv2-xl": _efficientnet_v2(_V2_XL, 384, 512, 0.4, 20, 0.5),
+    # Width, depth, evaluation size, dropout.
+    "efficientnet-b0": _efficientnet_v1(1.0, 1.0, 224, 0.2),
+    "efficientnet-b1": _efficientnet_v1(1.0, 1.1, 240, 0.2),
+    "efficientnet-b2": _efficientnet_v1(1.1, 1.2, 260, 0.3),
+    "efficientnet-b3": _efficientnet_v1(1.2, 1.4, 300, 0.3),
+    "efficientnet-b4": _efficientnet_v1(1.4, 1.8, 380, 0.4),
+    "efficientnet-b5": _efficientnet_v1(1.6, 2.2, 456, 0.4),
+    "efficientnet-b6": _efficientnet_v1(1.8, 2.6, 528, 0.5),
+    "efficientnet-b7": _efficientnet_v1(2.0, 3.1, 600, 0.5),
+    "efficientnet-b8": _efficientnet_v1(2.2, 3.6, 672, 0.5),
+    "efficientnet-l2": _efficientnet_v1(4.3, 5.3, 800, 0.5),
+}
+
+_TIMM_PREPROCESSING = {"model.normalization": "torch", "data.preprocessing": "timm"}
+# Embedding size, number of blocks, and number of attention heads.
 VIT_SIZES = {
     "tiny": (192, 12, 3),
     "small": (384, 12, 6),
@@ -121,7 +138,7 @@ DINOV2_SIZES = ("small", "base", "large")
 def _vit(size: str, patch_size: int) -> Overrides:
     width, depth, heads = VIT_SIZES[size]
     return {
-        **_MODERN,
+        **_TIMM_PREPROCESSING,
         "model.normalization": "tf",
         "model.widths": (width,),
         "model.depths": (depth,),
@@ -136,7 +153,7 @@ def _vit(size: str, patch_size: int) -> Overrides:
 def _dinov2(size: str, registers: int) -> Overrides:
     return {
         **_vit(size, 14),
-        **_MODERN,
+        **_TIMM_PREPROCESSING,
         "model.position_grid": 37,
         "model.position_antialias": bool(registers),
         "model.num_registers": registers,
@@ -145,50 +162,67 @@ def _dinov2(size: str, registers: int) -> Overrides:
     }
 
 
-def _convnext(width: int, third_depth: int, survival_prob: float) -> Overrides:
+def _convnext(width: int, third_stage_depth: int, survival_prob: float) -> Overrides:
     return {
-        **_MODERN,
+        **_TIMM_PREPROCESSING,
         "model.widths": (width, 2 * width, 4 * width, 8 * width),
-        "model.depths": (3, 3, third_depth, 3),
+        "model.depths": (3, 3, third_stage_depth, 3),
         "model.layer_scale": 1e-6,
         "model.survival_prob": survival_prob,
     }
 
 
+def _vit_models() -> dict[str, Overrides]:
+    models = {}
+    for size in VIT_SIZES:
+        for patch_size in VIT_PATCHES:
+            models[f"vit-{size}-patch{patch_size}"] = _vit(size, patch_size)
+    for size in DINOV2_SIZES:
+        models[f"dinov2-{size}"] = _dinov2(size, registers=0)
+    for size in DINOV2_SIZES:
+        models[f"dinov2-{size}-reg"] = _dinov2(size, registers=4)
+    return models
+
+
 class Family(NamedTuple):
     """The models that one function of models/registry.py builds."""
 
-    models: dict[str, Overrides]
-    keys: str  # Of the `model` keys that some families ignore, those that this one reads.
+    models: dict[str, Overrides]  # Each model's defaults, by its name.
+    keys: set[str]  # The `model` keys that it reads, apart from those that every family reads.
 
 
-_BATCH_NORM = "bn_type bn_group_size bn_momentum gn_groups"
-_HEAD = "dropout_rate headbias"
-_CONVOLUTIONAL = f"{_BATCH_NORM} {_HEAD} bn_epsilon act_fn"
-_LAYER_NORM = f"{_HEAD} widths depths layer_scale ln_epsilon survival_prob"
+_BATCH_NORM_KEYS = {"bn_type", "bn_group_size", "bn_momentum", "gn_groups"}
+_HEAD_KEYS = {"dropout_rate", "headbias"}
+_CNN_KEYS = _BATCH_NORM_KEYS | _HEAD_KEYS | {"bn_epsilon", "act_fn"}
+_EFFICIENTNET_KEYS = _CNN_KEYS | {
+    "blocks_args",
+    "width_coefficient",
+    "depth_coefficient",
+    "feature_size",
+    "depth_divisor",
+    "min_depth",
+    "rounding_guard",
+    "survival_prob",
+    "conv_dropout",
+}
+_CONVNEXT_KEYS = _HEAD_KEYS | {"widths", "depths", "layer_scale", "ln_epsilon", "survival_prob"}
+_VIT_KEYS = _CONVNEXT_KEYS | {
+    "num_heads",
+    "patch_size",
+    "position_grid",
+    "position_antialias",
+    "num_registers",
+    "pooling",
+}
+
 FAMILIES = {
-    "efficientnet": Family(
-        _EFFICIENTNETS,
-        f"{_CONVOLUTIONAL} blocks_args width_coefficient depth_coefficient feature_size "
-        "depth_divisor min_depth rounding_guard survival_prob conv_dropout",
-    ),
-    "resnet": Family({f"resnet{n}": _CLASSIC for n in (18, 34, 50, 101, 152)}, _CONVOLUTIONAL),
+    "efficientnet": Family(_EFFICIENTNETS, _EFFICIENTNET_KEYS),
+    "resnet": Family({f"resnet{n}": _CLASSIC_CNN for n in (18, 34, 50, 101, 152)}, _CNN_KEYS),
     "densenet": Family(
-        {f"densenet{n}": _CLASSIC for n in (121, 169, 201)},
-        f"{_CONVOLUTIONAL} growth_rate bottleneck conv_dropout",
+        {f"densenet{n}": _CLASSIC_CNN for n in (121, 169, 201)},
+        _CNN_KEYS | {"growth_rate", "bottleneck", "conv_dropout"},
     ),
-    "vit": Family(
-        {
-            **{f"vit-{size}-patch{p}": _vit(size, p) for size in VIT_SIZES for p in VIT_PATCHES},
-            **{
-                f"dinov2-{size}{suffix}": _dinov2(size, registers)
-                for suffix, registers in (("", 0), ("-reg", 4))
-                for size in DINOV2_SIZES
-            },
-        },
-        f"{_LAYER_NORM} num_heads patch_size position_grid position_antialias num_registers "
-        "pooling",
-    ),
+    "vit": Family(_vit_models(), _VIT_KEYS),
     "convnext": Family(
         {
             "convnext-tiny": _convnext(96, 9, 0.9),
@@ -196,47 +230,52 @@ FAMILIES = {
             "convnext-base": _convnext(128, 27, 0.5),
             "convnext-large": _convnext(192, 27, 0.5),
         },
-        _LAYER_NORM,
+        _CONVNEXT_KEYS,
     ),
     "mobilenet": Family(
-        {"mobilenet": {**_MOBILE, "model.act_fn": "relu6"}}, f"{_CONVOLUTIONAL} width_coefficient"
+        {"mobilenet": {**_MOBILE_CNN, "model.act_fn": "relu6"}}, _CNN_KEYS | {"width_coefficient"}
     ),
-    "nasnetmobile": Family({"nasnetmobile": _MOBILE}, f"{_BATCH_NORM} {_HEAD} bn_epsilon"),
+    "nasnetmobile": Family({"nasnetmobile": _MOBILE_CNN}, _CNN_KEYS - {"act_fn"}),
     "resnet9": Family(
-        {"resnet9": {**_SMALL, "model.act_fn": "silu"}}, f"{_CONVOLUTIONAL} width_coefficient"
+        {"resnet9": {**_SMALL_IMAGE_CNN, "model.act_fn": "silu"}}, _CNN_KEYS | {"width_coefficient"}
     ),
     "airbench": Family(
-        {"airbench": {**_SMALL, "model.act_fn": "gelu", "model.widths": (32, 128, 128)}},
-        f"{_CONVOLUTIONAL} widths width_coefficient",
+        {"airbench": {**_SMALL_IMAGE_CNN, "model.act_fn": "gelu", "model.widths": (32, 128, 128)}},
+        _CNN_KEYS | {"widths", "width_coefficient"},
     ),
-    "toy": Family({"toy": _SMALL}, _CONVOLUTIONAL),
-    "custom": Family({}, _BATCH_NORM),  # A user's Python file.
+    "toy": Family({"toy": _SMALL_IMAGE_CNN}, _CNN_KEYS),
+    "custom": Family({}, _BATCH_NORM_KEYS),  # A user's Python file.
 }
-ARCHITECTURES = {name: keys for each in FAMILIES.values() for name, keys in each.models.items()}
+# The defaults of every built-in model, by its name.
+ARCHITECTURES = {
+    name: values for entry in FAMILIES.values() for name, values in entry.models.items()
+}
 
 
 def model_file(model_name: str) -> tuple[str, str | None] | None:
-    """The path and the function that `FILE.py[:FUNCTION]` names, if the name has that form."""
+    """Splits `FILE.py[:FUNCTION]` into the path and the function. None for a built-in model."""
     match = re.fullmatch(r"(.*\.py)(?::(\w+))?", model_name, re.DOTALL)
     return (match[1], match[2]) if match else None
 
 
 def family(model_name: str) -> str:
-    """A key of `FAMILIES`."""
+    """Returns the name of the model's family, which is a key of `FAMILIES`."""
     if model_file(model_name):
         return "custom"
-    for name, each in FAMILIES.items():
-        if model_name in each.models:
+    for name, entry in FAMILIES.items():
+        if model_name in entry.models:
             return name
     raise unknown("model", model_name, ARCHITECTURES)
 
 
 def unused_keys(model_name: str) -> list[str]:
-    """The keys that other families read, and this model does not."""
-    every = {key for each in FAMILIES.values() for key in each.keys.split()}
-    return [f"model.{key}" for key in sorted(every - {*FAMILIES[family(model_name)].keys.split()})]
+    """Returns the config keys that other families read, but this model does not."""
+    all_keys = {key for entry in FAMILIES.values() for key in entry.keys}
+    used_keys = FAMILIES[family(model_name)].keys
+    return [f"model.{key}" for key in sorted(all_keys - used_keys)]
 
 
 def defaults(model_name: str) -> Overrides:
-    known = _MOBILE if family(model_name) == "custom" else ARCHITECTURES[model_name]
-    return {**known, "model.model_name": model_name}
+    """Returns the overrides that turn the default config into this model's."""
+    values = _MOBILE_CNN if family(model_name) == "custom" else ARCHITECTURES[model_name]
+    return {**values, "model.model_name": model_name}

@@ -1,4 +1,4 @@
-"""What `tputrain models` lists: each model's size and cost, and published weights that it reads."""
+"""What `tputrain models` lists: each model's size and cost, and known pretrained weights."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from typing import NamedTuple
 from hparams import architectures
 from hparams.config import EvalConfig
 
-# Millions of parameters, with batch norm's statistics, at 1,000 classes; and billions of
-# multiply-adds in one image's forward pass, at the default size. The tests count both.
+# For each model: millions of parameters (with 1,000 classes, batch norm statistics included), and
+# GMACs (billions of multiply-adds) for one image at the default size. The tests check both.
 SIZES: dict[str, tuple[float, float]] = {
     "efficientnetv2-b0": (7.2, 0.718),
     "efficientnetv2-b1": (8.21, 1.2),
@@ -67,29 +67,36 @@ SIZES: dict[str, tuple[float, float]] = {
 
 
 def default_size(model_name: str) -> int:
+    """Returns the model's default image size for evaluation."""
     return architectures.defaults(model_name).get("eval.isize", EvalConfig.isize)
 
 
 class Weights(NamedTuple):
+    """Published weights that --init_from can load."""
+
     location: str
     model_name: str
     image_size: int
-    gmacs: float  # At that size.
+    gmacs: float  # At `image_size`.
     num_classes: int
     trained_on: str
-    # Whether the published file has been compared with its library, or only its format has.
+    # Whether our outputs were compared with the publisher's for this file, not only its format.
     verified: bool = False
     licence: str = "Apache-2.0"  # As its publisher gives it.
 
 
-_1K, _21K, _LVD = "ImageNet-1k", "ImageNet-21k, then 1k", "LVD-142M, no labels"
+_1K = "ImageNet-1k"
+_21K = "ImageNet-21k, then 1k"
+_LVD = "LVD-142M, no labels"
 _AUGREG = "hf://timm/vit_{}_patch16_224.augreg_in21k_ft_in1k"
 WEIGHTS = (
-    Weights("hf://facebook/dinov2-small", "dinov2-small", 224, 6.12, 0, _LVD, True),
-    Weights("hf://google/vit-base-patch16-224", "vit-base-patch16", 224, 17.6, 1000, _21K, True),
-    Weights("hf://microsoft/resnet-50", "resnet50", 224, 4.09, 1000, _1K, True),
-    Weights("hf://timm/resnet18.a1_in1k", "resnet18", 224, 1.81, 1000, _1K, True),
-    Weights("hf://timm/resnet50.a1_in1k", "resnet50", 224, 4.09, 1000, _1K, True),
+    Weights("hf://facebook/dinov2-small", "dinov2-small", 224, 6.12, 0, _LVD, verified=True),
+    Weights(
+        "hf://google/vit-base-patch16-224", "vit-base-patch16", 224, 17.6, 1000, _21K, verified=True
+    ),
+    Weights("hf://microsoft/resnet-50", "resnet50", 224, 4.09, 1000, _1K, verified=True),
+    Weights("hf://timm/resnet18.a1_in1k", "resnet18", 224, 1.81, 1000, _1K, verified=True),
+    Weights("hf://timm/resnet50.a1_in1k", "resnet50", 224, 4.09, 1000, _1K, verified=True),
     Weights(
         "hf://timm/vit_small_patch14_reg4_dinov2.lvd142m", "dinov2-small-reg", 518, 46.9, 0, _LVD
     ),

@@ -1,4 +1,4 @@
-"""Every setting of a run, frozen and typed. docs/configuration.md is generated from them."""
+"""Every setting of a run, as frozen dataclasses. `make docs` puts their help in the manual."""
 
 from __future__ import annotations
 
@@ -6,76 +6,99 @@ from dataclasses import dataclass
 
 from hparams.keys import (
     ARCHITECTURE,
-    CLASSES,
     EVALUATION,
     FRACTION,
     LEARNING,
     NOT_NEGATIVE,
     NOTHING,
+    NUM_CLASSES_RANGE,
     OPTIMIZER,
     POSITIVE,
     PREPROCESSING,
     PROBE,
-    SIZE,
+    SIZE_RANGE,
     TRAINING,
     Affects,
     key,
 )
 from hparams.model_config import ModelConfig
 
-BASE_BATCH_SIZE = 256  # The batch that `train.lr_base` is given for.
-PROBE_STEP = 1  # A probe takes the place of a run's first update.
-MAX_BATCH_PIXELS = 2**31 // 3  # Of one core. The images travel as one tensor.
-MAX_KEPT_SCORES = 2**25  # Images times classes, for exact average precisions: 128 MiB.
+BASE_BATCH_SIZE = 256  # The batch size that `train.lr_base` refers to.
+PROBE_STEP = 1  # A linear probe is saved as step 1, in place of the first gradient step.
+MAX_BATCH_PIXELS = 2**31 // 3  # A core's batch is one tensor, which holds at most 2**31 values.
+MAX_KEPT_SCORES = 2**25  # Limit on images x classes for exact average precision: 128 MiB.
+MAX_SIZE_RATIO = 16  # A `train.isize` up to this is a ratio to `eval.isize`, not pixels.
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    epochs: float = key(350.0, "Length of the schedule.", affects=TRAINING, within=POSITIVE)
+    epochs: float = key(350.0, "Number of epochs to train for.", affects=TRAINING, within=POSITIVE)
     min_steps: int = key(
-        0, "Lengthens the schedule to at least this.", affects=TRAINING, within=NOT_NEGATIVE
+        0,
+        "Train for at least this many steps, even if `train.epochs` gives fewer.",
+        affects=TRAINING,
+        within=NOT_NEGATIVE,
     )
     max_steps: int | None = key(
-        None, "Stop early; the schedule is unchanged.", affects=NOTHING, within=POSITIVE
+        None,
+        "Stop at this step. The learning rate schedule stays that of the full run.",
+        affects=NOTHING,
+        within=POSITIVE,
     )
     batch_size: int = key(
-        4096, "Global batch size, over all cores.", affects=OPTIMIZER | PROBE, within=POSITIVE
+        4096,
+        "Global batch size, summed over all cores.",
+        affects=OPTIMIZER | PROBE,
+        within=POSITIVE,
     )
-    grad_accum_steps: int = key(1, "Micro-batches per update.", affects=TRAINING, within=POSITIVE)
+    grad_accum_steps: int = key(
+        1,
+        "Gradient accumulation: the number of micro-batches that a batch is split into.",
+        affects=TRAINING,
+        within=POSITIVE,
+    )
     isize: float | None = key(
-        None, "Image size; 16 or less is a ratio to `eval.isize`.", affects=TRAINING, within=SIZE
+        None,
+        "Training image size in pixels. A value of 16 or less is a ratio to `eval.isize`. Unset "
+        "means `eval.isize`.",
+        affects=TRAINING,
+        within=SIZE_RANGE,
     )
-    split: str | None = key(None, "The split to train on; unset means `train`.", affects=LEARNING)
+    split: str | None = key(None, "The split to train on. Unset means `train`.", affects=LEARNING)
     seed: int = key(
         0,
-        "Fixes weights, order, augmentation and dropout.",
+        "Random seed for the initial weights, data order, augmentation and dropout.",
         affects=LEARNING,
         within="[0, 2147483647]",
     )
     optimizer: str = key(
         "rmsprop",
-        "The update rule.",
+        "The optimizer.",
         affects=OPTIMIZER,
         choices=("rmsprop", "momentum", "nesterov", "sgd", "adam", "adamw", "lars", "muon"),
     )
     lr_base: float = key(
-        0.016, "Peak learning rate for a batch of 256.", affects=TRAINING, within=NOT_NEGATIVE
+        0.016,
+        "Peak learning rate at a batch size of 256. It is scaled linearly with the batch size.",
+        affects=TRAINING,
+        within=NOT_NEGATIVE,
     )
     lr_min: float = key(
-        0.0, "Least learning rate, for a batch of 256.", affects=TRAINING, within=NOT_NEGATIVE
+        0.0, "Minimum learning rate at a batch size of 256.", affects=TRAINING, within=NOT_NEGATIVE
     )
     lr_head_scale: float = key(
-        1.0, "Scales the classifier's learning rate.", affects=TRAINING, within=POSITIVE
+        1.0, "Multiplier for the classifier's learning rate.", affects=TRAINING, within=POSITIVE
     )
     layer_decay: float = key(
         1.0,
-        "Each block's learning rate is this times that of the block above.",
+        "Layer-wise learning rate decay: each block's rate is this times the next block's.",
         affects=TRAINING,
         within="(0, 1]",
     )
     lr_sched: str = key(
         "exponential",
-        "`step` divides by 10 at 1/3, 2/3 and 8/9 of the run; `polynomial` is quadratic.",
+        "Learning rate schedule. `step` divides the rate by 10 at 1/3, 2/3 and 8/9 of the run. "
+        "`polynomial` is quadratic.",
         affects=TRAINING,
         choices=("exponential", "cosine", "linear", "constant", "step", "polynomial"),
     )
@@ -84,33 +107,50 @@ class TrainConfig:
     )
     lr_decay_after_warmup: bool = key(
         False,
-        "Start the decay where warm-up ends. Otherwise it counts from step 0, as upstream's.",
+        "Start the learning rate decay when warm-up ends. If false, the decay counts from step 0, "
+        "as it does upstream.",
         affects=TRAINING,
     )
     lr_decay_epoch: float = key(
-        2.4, "Epochs between exponential decays.", affects=TRAINING, within=POSITIVE
+        2.4,
+        "Epochs between decays of the `exponential` schedule.",
+        affects=TRAINING,
+        within=POSITIVE,
     )
     lr_decay_factor: float = key(
-        0.97, "Factor of each exponential decay.", affects=TRAINING, within="(0, 1]"
+        0.97,
+        "What each decay of the `exponential` schedule multiplies the learning rate by.",
+        affects=TRAINING,
+        within="(0, 1]",
     )
     weight_decay: float = key(
         1e-5,
-        "An L2 loss term; `adamw`, `lars` and `muon` apply it directly.",
+        "Weight decay. `adamw`, `lars` and `muon` apply it in the update. The other optimizers "
+        "add an L2 term to the loss.",
         affects=TRAINING,
         within=NOT_NEGATIVE,
     )
     weight_decay_inc: float = key(
-        0.0, "Decay grows to (1 + this) times.", affects=TRAINING, within="[-1, inf)"
+        0.0,
+        "Weight decay grows linearly during the run, to (1 + this) times its first value.",
+        affects=TRAINING,
+        within="[-1, inf)",
     )
     weight_decay_exclude: str = key(
-        ".*(bias|gamma|beta).*", "Regex of variables without decay.", affects=TRAINING
+        ".*(bias|gamma|beta).*",
+        "Regular expression for the variables that get no weight decay.",
+        affects=TRAINING,
     )
     label_smoothing: float = key(
-        0.1, "Share of the target spread evenly.", affects=TRAINING, within=FRACTION
+        0.1,
+        "Label smoothing: the fraction of the target that is spread over all classes.",
+        affects=TRAINING,
+        within=FRACTION,
     )
     loss_type: str | None = key(
         None,
-        "Unset means `softmax`. `custom` is a sigmoid loss summed over classes, unsmoothed.",
+        "The loss. Unset means `softmax`. `custom` is a sigmoid loss, summed over classes, "
+        "without label smoothing.",
         affects=LEARNING | EVALUATION,
         choices=("softmax", "sigmoid", "custom"),
     )
@@ -120,34 +160,55 @@ class TrainConfig:
         affects=LEARNING,
         choices=("balanced",),
     )
-    gclip: float = key(0.0, "Gradient norm limit; 0 is off.", affects=TRAINING, within=NOT_NEGATIVE)
+    gclip: float = key(
+        0.0,
+        "Clip gradients to this global norm. 0 turns clipping off.",
+        affects=TRAINING,
+        within=NOT_NEGATIVE,
+    )
     ema_decay: float = key(
-        0.9999, "Decay of the weights' EMA; 0 is off.", affects=TRAINING, within=FRACTION
+        0.9999,
+        "Decay of the exponential moving average (EMA) of the weights. 0 turns the EMA off.",
+        affects=TRAINING,
+        within=FRACTION,
     )
     ema_warmup: bool = key(
-        True, "The decay starts low, so that the EMA soon forgets its start.", affects=TRAINING
+        True,
+        "Start with a low EMA decay, so that the EMA soon forgets the initial weights.",
+        affects=TRAINING,
     )
     varsexp: str | None = key(
-        None, "Regex of the variables to train; unset means all.", affects=OPTIMIZER
+        None,
+        "Regular expression for the variables to train. The others are frozen. Unset means all "
+        "are trained.",
+        affects=OPTIMIZER,
     )
     stages: int = key(
-        0, "Stages of progressive training; 0 is off.", affects=TRAINING, within="[0, 1000]"
+        0,
+        "Number of stages of progressive training, in which the image size grows. 0 turns it off.",
+        affects=TRAINING,
+        within="[0, 1000]",
     )
-    sched: bool | None = key(None, "Ramp RandAugment and mixing over the stages.", affects=TRAINING)
+    sched: bool | None = key(
+        None, "Increase RandAugment, Mixup and CutMix from stage to stage.", affects=TRAINING
+    )
     ft_init_ckpt: str | None = key(
-        None, "Weights to start from; the same as `--init_from`.", affects=NOTHING
+        None, "Weights to start from. The same as `--init_from`.", affects=NOTHING
     )
-    ft_init_ema: bool = key(True, "Start from their EMA, where there is one.", affects=LEARNING)
+    ft_init_ema: bool = key(
+        True, "Start from the EMA of the `--init_from` weights, if they have one.", affects=LEARNING
+    )
     probe: str | None = key(
         None,
-        "Step 1 fits the classifier to the frozen backbone's features. `first` goes on to tune "
-        "the model, and `only` ends there.",
+        "Linear probe: fit the classifier to the frozen backbone's features. `first` then "
+        "fine-tunes the whole model. `only` stops after the probe.",
         affects=OPTIMIZER | PROBE,
         choices=("first", "only"),
     )
     probe_mb: int = key(
         2048,
-        "The probe's memory, in MiB. Past it, a sample of the images is used.",
+        "Memory limit of the linear probe, in MiB. If the features need more, it uses a sample of "
+        "the images.",
         affects=PROBE,
         within=POSITIVE,
     )
@@ -156,16 +217,22 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     batch_size: int = key(
-        8, "Rounded up to a multiple of the cores.", affects=NOTHING, within=POSITIVE
+        8,
+        "Global batch size for evaluation. It is rounded up to a multiple of the number of cores.",
+        affects=NOTHING,
+        within=POSITIVE,
     )
     isize: int = key(
         224,
-        "Image size for evaluation and serving.",
+        "Image size in pixels for evaluation and serving.",
         affects=PROBE | EVALUATION | Affects.EXPORT,
-        within=SIZE,
+        within=SIZE_RANGE,
     )
     split: str | None = key(
-        None, "The split to score; unset means validation, else test.", affects=NOTHING
+        None,
+        "The split to evaluate on. Unset means validation, or test if there is no validation "
+        "split.",
+        affects=NOTHING,
     )
     tta: bool = key(
         False,
@@ -175,22 +242,22 @@ class EvalConfig:
     )
     every_steps: int | None = key(
         None,
-        "Steps between evaluations in `train`; 0 is never. Unset means whole epochs, "
-        "at most 10 times a run.",
+        "Steps between evaluations during `train`. 0 means never. Unset means at the end of an "
+        "epoch, at most 10 times in a run.",
         affects=NOTHING,
         within=NOT_NEGATIVE,
     )
     cost_share: float = key(
         0.0,
-        "With `every_steps` unset, a short run is evaluated more often, up to 10 times, while that "
-        "adds under this share to its arithmetic.",
+        "If `eval.every_steps` is unset, evaluate a short run more often (up to 10 times), as "
+        "long as evaluation costs less than this fraction of the training compute.",
         affects=NOTHING,
         within="[0, 1]",
     )
     best_metric: str | None = key(
         None,
-        "Chooses the best checkpoint. Unset means top-1, or for multi-label data `mean_ap`, or "
-        "`global_ap` where that is null.",
+        "The metric that chooses the best checkpoint. Unset means `acc_top1`. For multi-label "
+        "data it means `mean_ap`, or `global_ap` if `mean_ap` is null.",
         affects=EVALUATION,
         choices=("acc_top1", "acc_top5", "balanced_accuracy", "loss", "global_ap", "mean_ap"),
     )
@@ -200,14 +267,18 @@ class EvalConfig:
 class SplitConfig:
     num_images: int | None = key(
         None,
-        "A training split's size, trusted in place of a scan.",
+        "Number of images in a training split. If set, the records are not counted.",
         affects=NOTHING,
         within=POSITIVE,
     )
     files: str | None = key(
-        None, "Pattern of the split's files, under the data folder.", affects=NOTHING
+        None, "Glob pattern for the split's files, relative to the data folder.", affects=NOTHING
     )
-    slice: str | None = key(None, "Which of those files, sorted, as `START:STOP`.", affects=NOTHING)
+    slice: str | None = key(
+        None,
+        "Use only this range of the matching files, sorted by name: `START:STOP`.",
+        affects=NOTHING,
+    )
     tfds_split: str | None = key(None, "A TFDS split, such as `train[:70%]`.", affects=NOTHING)
 
 
@@ -223,106 +294,134 @@ class Splits:
 class DataConfig:
     ds_name: str = key(
         "auto",
-        "A data set's name, `tfds:NAME`, `null` (synthetic), or `auto` (the folder's).",
+        "A known data set's name, `tfds:NAME`, `null` for synthetic data, or `auto` for whatever "
+        "is in the data folder.",
         affects=NOTHING,
     )
-    data_dir: str | None = key(
-        None, "Where the data is; the same as `--data_dir`.", affects=NOTHING
-    )
+    data_dir: str | None = key(None, "The data folder. The same as `--data_dir`.", affects=NOTHING)
     num_classes: int | None = key(
-        None, "Unset means what the data says.", affects=LEARNING, within=CLASSES
+        None,
+        "Number of classes. Unset means it is read from the data.",
+        affects=LEARNING,
+        within=NUM_CLASSES_RANGE,
     )
     class_names: tuple[str, ...] | None = key(
-        None, "Unset means what the data says.", affects=ARCHITECTURE
+        None,
+        "Class names, in label order. Unset means they are read from the data.",
+        affects=ARCHITECTURE,
     )
     multiclass: bool | None = key(
-        None, "Multi-label data; unset follows the data.", affects=LEARNING
+        None,
+        "Whether an image can have several labels (multi-label). Unset means it is detected.",
+        affects=LEARNING,
     )
     image_key: str | None = key(
-        None, "Record feature with the image; unset is detected.", affects=NOTHING
+        None,
+        "The TFRecord feature that holds the image. Unset means it is detected.",
+        affects=LEARNING,
     )
     label_key: str | None = key(
-        None, "Record feature with the labels; unset is detected.", affects=NOTHING
+        None,
+        "The TFRecord feature that holds the labels. Unset means it is detected.",
+        affects=LEARNING,
     )
     label_offset: int | None = key(
-        None, "The first class's stored label; unset is detected.", affects=NOTHING
+        None,
+        "The label that the records use for the first class, usually 0 or 1. Unset means it is "
+        "detected.",
+        affects=NOTHING,
     )
     guess_labels: bool = key(
         False,
-        "Guess where labels can be read in two ways: ImageNet's key counts from 1, and numbered "
-        "classes take any names by position.",
+        "Guess instead of refusing ambiguous labels: labels under ImageNet's feature name start "
+        "at 1, and numbered classes take `data.class_names` by position.",
         affects=NOTHING,
     )
     image_shape: tuple[int, ...] | None = key(
-        None, "Height, width and channels of raw pixels.", affects=NOTHING
+        None, "Height, width and channels, for records that hold raw pixels.", affects=LEARNING
     )
+    # An export stores this too. It is not marked EXPORT, because it belongs to the data: a run on
+    # other data must not inherit it through --init_from.
     pixel_range: tuple[float, ...] | None = key(
         None,
-        "`LOW|HIGH`: black and white in images of over 8 bits; unset follows the data.",
+        "`LOW|HIGH`: the values of black and white in images with more than 8 bits. Unset means "
+        "it is read from the data.",
         affects=LEARNING | EVALUATION,
     )
     encoding: str | None = key(
-        None, "Of class names in others' records; `--encoding` sets it.", affects=NOTHING
+        None,
+        "Text encoding of the class names in records that another tool wrote. The same as "
+        "`--encoding`.",
+        affects=NOTHING,
     )
     skip_damaged: bool = key(
-        False, "Use what is readable of damaged shards, and say the cost.", affects=NOTHING
+        False,
+        "Use the readable records of damaged shards, and report what is lost.",
+        affects=NOTHING,
     )
     tfds_name: str | None = key(None, "The TFDS data set to read.", affects=NOTHING)
-    try_gcs: bool = key(False, "Read a TFDS set from TFDS's public bucket.", affects=NOTHING)
+    try_gcs: bool = key(False, "Read the TFDS data set from TFDS's public bucket.", affects=NOTHING)
     augname: str | None = key(
         "randaug",
-        "`randaug`, `autoaug`, `ra_aa` or unset. The prefixes `effnetv1_` and `ft` choose "
-        "upstream's other preprocessing families; `ft` and `ft_..._cutout` add cutout.",
+        "Augmentation policy: `randaug`, `autoaug`, `ra_aa` (one of the two, at random) or unset. "
+        "The prefix `effnetv1_` also selects `legacy` preprocessing, and `ft` selects `finetune`. "
+        "`ft` and `ft_..._cutout` add Cutout.",
         affects=LEARNING,
     )
     preprocessing: str | None = key(
         None,
-        "The preprocessing family; unset follows `data.augname`. `small` shifts and flips.",
+        "How images are cropped and resized. Unset means it follows `data.augname`. `small` is "
+        "for tiny images: it only shifts and flips them.",
         affects=PREPROCESSING,
         choices=("default", "legacy", "finetune", "timm", "transformers", "small"),
     )
     crop_pct: float = key(
         0.875,
-        "`timm` and `transformers` families: share of the short side kept.",
+        "For `timm` and `transformers` preprocessing: the fraction of the short side that the "
+        "centre crop keeps.",
         affects=PREPROCESSING,
         within="(0, 1]",
     )
     crop_mode: str = key(
         "center",
-        "`timm` and `transformers` families: `squash` resizes to a square before the crop, and so "
-        "keeps `data.crop_pct` of each side.",
+        "For `timm` and `transformers` preprocessing: `squash` resizes to a square before the "
+        "crop, which then keeps `data.crop_pct` of each side.",
         affects=PREPROCESSING,
         choices=("center", "squash"),
     )
     interpolation: str = key(
         "bicubic",
-        "`timm` and `transformers` families: the antialiased filter of evaluation.",
+        "For `timm` and `transformers` preprocessing: the resize filter in evaluation.",
         affects=PREPROCESSING,
         choices=("bicubic", "bilinear"),
     )
     antialias: bool = key(
         False,
-        "Antialias every resize, whatever the family. `auto` and `probe` turn it on.",
+        "Antialias every resize, with any preprocessing. The `auto` and `probe` recipes turn it "
+        "on.",
         affects=PREPROCESSING,
     )
     min_crop_area: float | None = key(
         None,
-        "Smallest random crop, as a share of the area; unset is the family's.",
+        "Smallest random crop, as a fraction of the image's area. Unset means the default of "
+        "`data.preprocessing`.",
         affects=TRAINING,
         within="(0, 1]",
     )
     whole_image: bool | None = key(
         None,
         "Resize the whole image and never crop it, in training, evaluation and the export. Unset "
-        "means no, unless a probe scores clearly better so.",
+        "means false, unless a linear probe scores clearly better without the crop.",
         affects=PREPROCESSING,
     )
     flip: bool = key(
-        True, "Mirror half of the training images. Turn off for text and digits.", affects=TRAINING
+        True,
+        "Flip half of the training images horizontally. Turn it off for text and digits.",
+        affects=TRAINING,
     )
     flip_order: str = key(
         "random",
-        "`alternating` mirrors each image in every other epoch.",
+        "`alternating` flips each image in every second epoch, instead of at random.",
         affects=TRAINING,
         choices=("random", "alternating"),
     )
@@ -331,37 +430,42 @@ class DataConfig:
     )
     ram: float = key(15.0, "RandAugment magnitude.", affects=TRAINING, within=NOT_NEGATIVE)
     erase_prob: float = key(
-        0.0, "Chance of random erasing in a training image.", affects=TRAINING, within="[0, 1]"
+        0.0, "Probability of random erasing in a training image.", affects=TRAINING, within="[0, 1]"
     )
     mixup_alpha: float = key(
-        0.0, "Mixup's Beta parameter; 0 is off.", affects=TRAINING, within=NOT_NEGATIVE
+        0.0, "Mixup's alpha. 0 turns Mixup off.", affects=TRAINING, within=NOT_NEGATIVE
     )
     cutmix_alpha: float = key(
-        0.0, "CutMix's Beta parameter; 0 is off.", affects=TRAINING, within=NOT_NEGATIVE
+        0.0, "CutMix's alpha. 0 turns CutMix off.", affects=TRAINING, within=NOT_NEGATIVE
     )
     ibase: int | None = key(
-        128, "Where progressive sizes start; unset is half.", affects=TRAINING, within=POSITIVE
+        128,
+        "The image size that progressive training grows from. Unset means half the training size.",
+        affects=TRAINING,
+        within=POSITIVE,
     )
     even_shares: bool = key(
         True,
-        "Split a file between hosts, where whole files would give one over 10% more images.",
+        "Let hosts share a file, if whole files would give one host over 10% more images than "
+        "another.",
         affects=TRAINING,
     )
     shuffle_mb: int = key(
-        512, "A host's budget for its shuffle buffer, in MiB.", affects=TRAINING, within=POSITIVE
+        512, "Size of each host's shuffle buffer, in MiB.", affects=TRAINING, within=POSITIVE
     )
     cache: bool = key(
-        True, "Keep training data in memory, and stream what does not fit.", affects=TRAINING
+        True, "Cache training data in memory. What does not fit is streamed.", affects=TRAINING
     )
     cache_images: bool = key(
-        True, "That cache holds decoded images. If false, only records.", affects=TRAINING
+        True, "Cache decoded images. If false, only encoded records are cached.", affects=TRAINING
     )
     cache_mb: int = key(
-        1024, "A host's budget for that cache, in MiB.", affects=TRAINING, within=NOT_NEGATIVE
+        1024, "Size of each host's cache, in MiB.", affects=TRAINING, within=NOT_NEGATIVE
     )
     cache_records_mb: int | None = key(
         None,
-        "Records that fit half of this, and of `data.cache_mb`, are held too, and shuffled whole.",
+        "Encoded records are cached too, and fully shuffled, if they fit in half of this many MiB "
+        "and in half of `data.cache_mb`.",
         affects=TRAINING,
         within=NOT_NEGATIVE,
     )
@@ -369,54 +473,68 @@ class DataConfig:
 
     @property
     def has_uncounted_split(self) -> bool:
-        splits = self.splits
-        return any(each.num_images for each in (splits.train, splits.minival, splits.trainval))
+        """Whether the user stated a training split's size, so that its records are not counted."""
+        training_splits = (self.splits.train, self.splits.minival, self.splits.trainval)
+        return any(split.num_images for split in training_splits)
 
     @property
     def named_family(self) -> str | None:
-        """The preprocessing family that the prefix of `augname` asks for, if any."""
+        """The preprocessing that the prefix of `augname` selects, if any."""
         name = self.augname or ""
         if name.startswith("effnetv1_"):
             return "legacy"
-        return "finetune" if name.startswith("ft") else None
+        if name.startswith("ft"):
+            return "finetune"
+        return None
 
 
 @dataclass(frozen=True)
 class RuntimeConfig:
-    iterations_per_loop: int = key(1000, "Steps per device call.", affects=NOTHING, within=POSITIVE)
+    iterations_per_loop: int = key(
+        1000, "Training steps in one call to the device.", affects=NOTHING, within=POSITIVE
+    )
     save_checkpoints_steps: int | None = key(
         None,
-        "Unset means each device call, at least 100 steps apart.",
+        "Steps between checkpoints. Unset means `runtime.iterations_per_loop`, but at least 100.",
         affects=NOTHING,
         within=POSITIVE,
     )
     keep_checkpoint_max: int = key(
-        5, "Recent checkpoints to keep; 0 is all.", affects=NOTHING, within=NOT_NEGATIVE
+        5,
+        "Number of recent checkpoints to keep. 0 keeps all.",
+        affects=NOTHING,
+        within=NOT_NEGATIVE,
     )
     keep_checkpoint_every_n_hours: float = key(
-        5.0, "Keep older checkpoints this far apart.", affects=NOTHING, within=POSITIVE
+        5.0,
+        "Also keep one older checkpoint for each period of this many hours.",
+        affects=NOTHING,
+        within=POSITIVE,
     )
     log_step_count_steps: int = key(
-        64, "Steps between recorded summaries.", affects=NOTHING, within=POSITIVE
+        64, "Steps between training summaries.", affects=NOTHING, within=POSITIVE
     )
     skip_host_call: bool = key(
         False, "Write no training summaries for TensorBoard.", affects=NOTHING
     )
     transpose_input: bool = key(
-        True, "The double transpose. It changes no result.", affects=NOTHING
+        True,
+        "Transpose images on the host and back on the device, which is faster on a TPU (the "
+        "double transpose). Results are the same.",
+        affects=NOTHING,
     )
     mixed_precision: bool | None = key(
-        None, "bfloat16 activations; unset means on TPUs only.", affects=LEARNING
+        None, "Compute activations in bfloat16. Unset means only on TPUs.", affects=LEARNING
     )
     stall_minutes: float = key(
         60.0,
-        "End a run that makes no progress for this long; 0 is never.",
+        "Stop a run that makes no progress for this many minutes. 0 means never.",
         affects=NOTHING,
         within=NOT_NEGATIVE,
     )
     histogram_steps: int = key(
         0,
-        "Steps between histograms of weights and outputs; 0 is never.",
+        "Steps between histograms of weights and layer outputs. 0 means never.",
         affects=NOTHING,
         within=NOT_NEGATIVE,
     )
@@ -435,15 +553,16 @@ class Config:
 
     @property
     def train_size(self) -> int:
-        """Training image size in pixels; the last stage's, if there are stages."""
-        size = self.train.isize or self.eval.isize
-        if self.train.isize and size <= 16:
-            return int(self.eval.isize * size) // 16 * 16
-        return int(size)
+        """The training image size in pixels. In progressive training, that of the last stage."""
+        if not self.train.isize:
+            return self.eval.isize
+        if self.train.isize <= MAX_SIZE_RATIO:
+            return int(self.eval.isize * self.train.isize) // 16 * 16
+        return int(self.train.isize)
 
     @property
     def preprocessing(self) -> str:
-        """The crop and resize family in effect."""
+        """The name of the preprocessing (crop and resize) that the run uses."""
         return self.data.preprocessing or self.data.named_family or "default"
 
     @property
@@ -455,12 +574,13 @@ class Config:
         return num_images / self.train.batch_size
 
     def total_steps(self, num_images: int) -> int:
-        """Length of the schedule, which `train.max_steps` may cut short."""
+        """The length of the learning rate schedule. `train.max_steps` may stop a run earlier."""
         if self.train.probe == "only":
             return PROBE_STEP
         steps = int(self.train.epochs * num_images / self.train.batch_size)
         return max(self.train.min_steps, steps)
 
     def last_step(self, num_images: int) -> int:
+        """The step at which training stops."""
         total = self.total_steps(num_images)
         return min(total, self.train.max_steps or total)

@@ -1,4 +1,4 @@
-"""What is known of a run's data, hardware and weights, in plain values, to fit a config to."""
+"""The facts about a run's data, hardware and initial weights that its config depends on."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Facts:
     num_images: int  # In the training split.
-    image_side: int
+    image_side: int  # The typical size of an image, in pixels.
     class_names: tuple[str, ...]
     multi_label: bool = False
-    device: str = "cpu"  # Or gpu, or tpu.
+    device: str = "cpu"  # "cpu", "gpu" or "tpu".
     replicas: int = 1
     num_eval_images: int = 0
-    pixel_range: tuple[float, ...] | None = None
-    kernel_rms: float = 0  # The median over the convolutions of the weights that it starts from.
-    host_mb: int = 4096  # The memory of one host.
+    pixel_range: tuple[float, ...] | None = None  # Black and white, for images of over 8 bits.
+    kernel_rms: float = 0  # The median root mean square of the pretrained convolution kernels.
+    host_mb: int = 4096  # The memory of one host, in MiB.

@@ -5,17 +5,19 @@ import enum
 from typing import Any
 
 MAX_IMAGE_SIZE = 8192
+# Common ranges of valid values, for the argument `within` of `key`.
 POSITIVE = "(0, inf)"
 NOT_NEGATIVE = "[0, inf)"
 FRACTION = "[0, 1)"
-SIZE = f"(0, {MAX_IMAGE_SIZE}]"
-CLASSES = "(0, 10000000]"
+SIZE_RANGE = f"(0, {MAX_IMAGE_SIZE}]"
+NUM_CLASSES_RANGE = "(0, 10000000]"
 
 
 class Affects(enum.Flag):
-    """What changes when a key does. Code that must know asks `overrides.keys_affecting`."""
+    """What changes when a key's value changes. `overrides.keys_affecting` lists the keys."""
 
-    # Only speed, logs or schedules of checkpoints; or where something is, whose content has an id.
+    # No result changes. The key sets speed, logging or how often checkpoints are saved. Or it
+    # selects data or weights, and those are compared by their content.
     NOTHING = 0
     # Which variables the model has, and what they mean. A run can never change such a key.
     VARIABLES = enum.auto()
@@ -23,7 +25,7 @@ class Affects(enum.Flag):
     OPTIMIZER_STATE = enum.auto()
     # The result of gradient steps. A finished run refuses a change.
     TRAINING = enum.auto()
-    # The result of a probe, which is fitted again after a change.
+    # The result of a linear probe. A probe is fitted again after such a key changes.
     PROBE = enum.auto()
     # A checkpoint's scores, or how they rank. Scores compare only if all such keys are equal.
     EVALUATION = enum.auto()
@@ -35,8 +37,8 @@ NOTHING = Affects.NOTHING
 TRAINING = Affects.TRAINING
 PROBE = Affects.PROBE
 EVALUATION = Affects.EVALUATION
-# The usual combinations.
-LEARNING = TRAINING | PROBE
+# Common combinations.
+LEARNING = TRAINING | PROBE  # The learned weights, however they are learned.
 ARCHITECTURE = LEARNING | Affects.VARIABLES
 OPTIMIZER = TRAINING | Affects.OPTIMIZER_STATE
 PREPROCESSING = LEARNING | EVALUATION | Affects.EXPORT

@@ -1,7 +1,7 @@
-"""Overrides: flat dictionaries from dotted keys to values, read from text and laid over a config.
+"""Overrides are flat dictionaries such as {"train.epochs": 3}. This parses and applies them.
 
-Text is read by the key's type, not by its looks. So `1e-3` is a number where one is due, a class
-may be called `no` or `007`, and a regex keeps its vertical bars.
+A value is parsed by its key's declared type, not guessed from the text. So `1e-3` is a number for a
+numeric key, a class may be called `no` or `007`, and a regular expression may contain `|`.
 """
 
 from __future__ import annotations
@@ -23,40 +23,43 @@ from hparams.keys import Affects
 
 Overrides = Mapping[str, Any]
 
-# Of a YAML file, with each alias written out.
+# Limits on a YAML file, counted with every alias expanded.
 MAX_YAML_VALUES = 200_000
 MAX_YAML_CHARACTERS = 10_000_000
 MAX_YAML_DEPTH = 50
 
-_NOTHING = ("none", "null", "~", "")
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
-    ("false", "no", "off", "0"), False
-)
+_NONE_WORDS = ("none", "null", "~", "")
+_TRUE_WORDS = ("true", "yes", "on", "1")
+_FALSE_WORDS = ("false", "no", "off", "0")
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 class Key(NamedTuple):
-    kind: type  # Of the value, or of each item of a list.
+    """The declaration of one config key."""
+
+    kind: type  # The type of the value. For a list, the type of its items.
     is_list: bool
     optional: bool
     field: dataclasses.Field
 
 
-def _walk(section: type, prefix: str) -> Iterator[tuple[str, Key]]:
+def _declared_keys(section: type, prefix: str) -> Iterator[tuple[str, Key]]:
+    """Yields the dotted name and the declaration of every key in a section and its subsections."""
     hints = typing.get_type_hints(section)
     for field in dataclasses.fields(section):
         hint = hints[field.name]
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-            yield from _walk(hint, f"{prefix}{field.name}.")
+            yield from _declared_keys(hint, f"{prefix}{field.name}.")
             continue
         optional = type(None) in typing.get_args(hint)
-        hint = typing.get_args(hint)[0] if optional else hint
+        if optional:
+            hint = typing.get_args(hint)[0]
         is_list = typing.get_origin(hint) is tuple
         kind = typing.get_args(hint)[0] if is_list else hint
         yield prefix + field.name, Key(kind, is_list, optional, field)
 
 
-KEYS: Mapping[str, Key] = dict(_walk(Config, ""))
+KEYS: Mapping[str, Key] = dict(_declared_keys(Config, ""))
 
 
 def keys_affecting(what: Affects) -> list[str]:
@@ -65,11 +68,12 @@ def keys_affecting(what: Affects) -> list[str]:
 
 
 def get(config: Config, name: str) -> Any:
+    """Returns the value of a dotted key, such as "train.epochs"."""
     return functools.reduce(getattr, name.split("."), config)
 
 
 def apply(config: Config, *layers: Overrides) -> Config:
-    """A copy of `config` with the layers laid over it, the last on top."""
+    """Returns a copy of `config` with the overrides applied in order, so the last one wins."""
     for layer in layers:
         for name, value in typed(layer).items():
             config = _replace(config, name.split("."), value)
@@ -77,13 +81,15 @@ def apply(config: Config, *layers: Overrides) -> Config:
 
 
 def _replace(section: Any, path: list[str], value: Any) -> Any:
-    head, *rest = path
-    inner = _replace(getattr(section, head), rest, value) if rest else value
-    return dataclasses.replace(section, **{head: inner})
+    """`dataclasses.replace` for a field of nested dataclasses."""
+    name, *rest = path
+    if rest:
+        value = _replace(getattr(section, name), rest, value)
+    return dataclasses.replace(section, **{name: value})
 
 
 def typed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Flattens nested sections, checks each key, and gives each value its key's type."""
+    """Flattens nested sections, refuses unknown keys, and converts values to their keys' types."""
     result = {}
     for part, value in values.items():
         name = f"{prefix}{part}".strip()
@@ -93,7 +99,7 @@ def typed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             result.update(typed(value, name + "."))
         elif not any(known.startswith(name + ".") for known in KEYS):
             raise _unknown_key(name)
-        elif value not in (None, *_NOTHING):
+        elif value is not None and value not in _NONE_WORDS:
             raise UserError(
                 f"{name} is a section. Set one of its keys, as in {name}.KEY=VALUE.",
                 code="key_is_section",
@@ -102,82 +108,107 @@ def typed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _unknown_key(name: str) -> UserError:
-    elsewhere = [known for known in KEYS if known.endswith("." + name.rpartition(".")[2].lower())]
-    if elsewhere:
+    """The error for an unknown key. It first suggests keys of that name in other sections."""
+    last_part = name.rpartition(".")[2].lower()
+    in_other_sections = [known for known in KEYS if known.endswith(f".{last_part}")]
+    if in_other_sections:
         return UserError(
-            f"Unknown config key {name!r}. Did you mean {' or '.join(elsewhere)}?",
+            f"Unknown config key {name!r}. Did you mean {' or '.join(in_other_sections)}?",
             code="unknown_name",
         )
     return unknown("config key", name, KEYS)
 
 
 def _convert(name: str, value: Any) -> Any:
+    """Converts a value to the type of the key `name`, and checks it."""
     key = KEYS[name]
-    if key.optional and (value is None or str(value).strip().lower() in _NOTHING):
+    if key.optional and str(value).strip().lower() in _NONE_WORDS:
         return None
     if not key.is_list:
-        return _scalar(name, key, value)
+        return _convert_scalar(name, key, value)
     if isinstance(value, str):
-        text = value.strip()
-        items = text[1:-1].split(",") if text[:1] + text[-1:] in ("[]", "()") else text.split("|")
-        value = [_unquote(item) for item in items]
+        value = _split_list(value)
     if not isinstance(value, list | tuple):
         raise UserError(
             f"{name} takes a list, such as a|b|c, not {value!r:.200}.", code="bad_config_value"
         )
-    return tuple(_scalar(name, key, item) for item in value)
+    return tuple(_convert_scalar(name, key, item) for item in value)
 
 
-def _scalar(name: str, key: Key, value: Any) -> Any:
+def _split_list(text: str) -> list[str]:
+    """Splits `a|b|c`, `[a, b, c]` or `(a, b, c)` into its items."""
+    text = text.strip()
+    has_brackets = text[:1] + text[-1:] in ("[]", "()")
+    items = text[1:-1].split(",") if has_brackets else text.split("|")
+    return [_unquote(item) for item in items]
+
+
+def _convert_scalar(name: str, key: Key, value: Any) -> Any:
+    """Converts one value, or one item of a list, and checks it against the key's valid values."""
     try:
         result = _as_type(key.kind, value)
-    except (KeyError, ValueError):
+    except ValueError:
         raise UserError(
             f"{name} takes {_TYPE_NAMES[key.kind]}, not {value!r:.200}.", code="bad_config_value"
         ) from None
-    choices, interval = key.field.metadata["choices"], key.field.metadata["within"]
-    if choices and (result := result.lower()) not in choices:
-        raise unknown(name, result, choices)
-    if interval and not _within(result, interval):
+    choices = key.field.metadata["choices"]
+    if choices:
+        result = result.lower()
+        if result not in choices:
+            raise unknown(name, result, choices)
+    interval = key.field.metadata["within"]
+    if interval and not _is_within(result, interval):
         raise UserError(f"{name} is {value}, but must lie in {interval}.", code="bad_config_value")
     return result
 
 
 def _as_type(kind: type, value: Any) -> Any:
+    """Converts a value to str, bool, int or float. Raises ValueError if it is not one."""
     if value is None or isinstance(value, Mapping | list | tuple):
         raise ValueError(value)
     if kind is str:
         return str(value)
     if kind is bool:
-        return _BOOLEANS[str(value).strip().lower()]
+        word = str(value).strip().lower()
+        if word not in _TRUE_WORDS + _FALSE_WORDS:
+            raise ValueError(value)
+        return word in _TRUE_WORDS
     number = float(str(value))
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise ValueError(value)
     return kind(number)
 
 
-def _within(value: float, interval: str) -> bool:
+def _is_within(value: float, interval: str) -> bool:
+    """Whether the value is in an interval such as "[0, 1)"."""
     low, high = map(float, interval[1:-1].split(","))
-    above = value >= low if interval[0] == "[" else value > low
-    return above and (value <= high if interval[-1] == "]" else value < high)
+    is_high_enough = value >= low if interval.startswith("[") else value > low
+    is_low_enough = value <= high if interval.endswith("]") else value < high
+    return is_high_enough and is_low_enough
 
 
 def _unquote(text: str) -> str:
+    """Strips spaces, and then one pair of matching quotes."""
     text = text.strip()
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1] if is_quoted else text
 
 
 def is_yaml_file(text: str) -> bool:
-    """Whether a value of --hparam_str names a file, and is not pairs."""
+    """Whether a value of --hparam_str is the path of a YAML file, and not KEY=VALUE pairs."""
     return "=" not in text and text.lower().endswith((".yaml", ".yml"))
 
 
 def parse_pairs(text: str) -> dict[str, Any]:
+    """Parses `a.b=1,c.d=2` into typed overrides."""
     return typed(split_pairs(text))
 
 
 def split_pairs(text: str) -> dict[str, str]:
-    """Reads `a.b=1,c.d=2`. Only a comma before `KEY=` separates, so values may hold commas."""
+    """Splits `a.b=1,c.d=2` into keys and their values as text.
+
+    Only a comma before `KEY=` separates two pairs, so a value may contain commas.
+    """
     pairs = {}
     for piece in re.split(r",(?=[\s,]*(?:[\w.-]+\s*=|$))", text):
         piece = piece.strip().strip(",")
@@ -190,45 +221,55 @@ def split_pairs(text: str) -> dict[str, str]:
                 "or the path of a .yaml file.",
                 code="bad_override",
             )
-        stray = re.search(r",\s*((?:model|train|eval|data|runtime)\.\w+)\s*$", value)
-        if stray:
+        bare_key = re.search(r",\s*((?:model|train|eval|data|runtime)\.\w+)\s*$", value)
+        if bare_key:
             raise UserError(
-                f"The override {stray[1]!r} has no value. Write {stray[1]}=VALUE.",
+                f"The override {bare_key[1]!r} has no value. Write {bare_key[1]}=VALUE.",
                 code="bad_override",
             )
         pairs[name.strip()] = _unquote(value)
     return pairs
 
 
-class _PastLimit(Exception):
-    pass
+class _TooLarge(Exception):
+    """The YAML is over MAX_YAML_VALUES or MAX_YAML_CHARACTERS."""
 
 
 class _TextLoader(yaml.SafeLoader):
-    """Leaves scalars as text for `typed` to read, and checks a document before building it."""
+    """A YAML loader that leaves every scalar as text, and refuses oversized documents."""
 
+    # Only the merge key is recognised. `typed` converts the values later.
     yaml_implicit_resolvers = {"<": [("tag:yaml.org,2002:merge", re.compile("^<<$"))]}
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Follows every alias, as building would, but stops at a limit."""
-        pending, values, characters = [(node, 1)], 1, 0
-        while pending:
-            each, depth = pending.pop()
-            if depth > MAX_YAML_DEPTH:
-                raise RecursionError
-            if isinstance(each, yaml.ScalarNode):
-                characters += len(each.value)
-            else:
-                children = each.value if isinstance(each, yaml.SequenceNode) else _entries(each)
-                pending += [(child, depth + 1) for child in children]
-                values += len(children)
-            if values > MAX_YAML_VALUES or characters > MAX_YAML_CHARACTERS:
-                raise _PastLimit
+        _check_size(node)
         return super().construct_document(node)
 
 
-def _entries(mapping: yaml.Node) -> list[yaml.Node]:
-    """The keys and values. Refuses a key that is given twice."""
+def _check_size(root: yaml.Node) -> None:
+    """Raises if the document is over a limit once its aliases are expanded.
+
+    A few lines of nested aliases can expand to billions of values, so this stops at the limit.
+    """
+    pending = [(root, 1)]
+    num_values = 1
+    num_characters = 0
+    while pending:
+        node, depth = pending.pop()
+        if depth > MAX_YAML_DEPTH:
+            raise RecursionError
+        if isinstance(node, yaml.ScalarNode):
+            num_characters += len(node.value)
+        else:
+            children = node.value if isinstance(node, yaml.SequenceNode) else _keys_and_values(node)
+            pending += [(child, depth + 1) for child in children]
+            num_values += len(children)
+        if num_values > MAX_YAML_VALUES or num_characters > MAX_YAML_CHARACTERS:
+            raise _TooLarge
+
+
+def _keys_and_values(mapping: yaml.Node) -> list[yaml.Node]:
+    """Returns a mapping's keys and values in one list. Refuses a duplicate key."""
     seen = set()
     for name, _ in mapping.value:
         if isinstance(name, yaml.ScalarNode):
@@ -240,25 +281,26 @@ def _entries(mapping: yaml.Node) -> list[yaml.Node]:
 
 
 def parse_yaml(text: str, origin: str) -> dict[str, Any]:
+    """Parses YAML into typed overrides. `origin` names the file in errors."""
     return typed(load_yaml(text, origin))
 
 
 def load_yaml(text: str, origin: str) -> Mapping[str, Any]:
-    """The file's sections, with every value as text. `origin` names the file in errors."""
-    # YAML refuses most tabs, and takes the no-break spaces of a pasted text for letters.
+    """Parses YAML into nested sections whose values are text. `origin` names the file in errors."""
+    # Pasted text often has tabs, which YAML refuses, and no-break spaces, which it takes as text.
     text = re.sub(r"(?m)(^|[:,-])\s+", lambda gap: gap[0].replace("\xa0", " "), text)
     try:
         if len(text) > MAX_YAML_CHARACTERS:
-            raise _PastLimit
-        documents = filter(None, yaml.load_all(text.expandtabs(4), _TextLoader))
-        values, *more = [*itertools.islice(documents, 2)] or [{}]
-    except _PastLimit:
+            raise _TooLarge
+        non_empty = filter(None, yaml.load_all(text.expandtabs(4), _TextLoader))
+        documents = list(itertools.islice(non_empty, 2))
+    except _TooLarge:
         raise UserError(
-            f"With each alias written out, {origin} is over the limit of {MAX_YAML_VALUES:,} keys "
+            f"With its aliases expanded, {origin} is over the limit of {MAX_YAML_VALUES:,} keys "
             f"and values, or {MAX_YAML_CHARACTERS:,} characters. Shorten it, or use fewer aliases.",
             code="yaml_too_large",
         ) from None
-    except RecursionError:  # Ours, or that of PyYAML's parser.
+    except RecursionError:  # From `_check_size`, or from PyYAML's parser.
         raise UserError(
             f"{origin} is nested over the limit of {MAX_YAML_DEPTH} levels, or has an alias inside "
             "its own anchor. Write it as plain sections of `key: value` lines.",
@@ -268,13 +310,15 @@ def load_yaml(text: str, origin: str) -> Mapping[str, Any]:
         raise UserError(
             f"{origin} is not valid YAML: {' '.join(str(error).split())}", code="bad_yaml"
         ) from None
-    if more:
+    if not documents:
+        return {}
+    if len(documents) > 1:
         raise UserError(
             f"{origin} holds several documents. Remove the `---` lines between them.",
             code="bad_yaml",
         )
-    if not isinstance(values, Mapping):
+    if not isinstance(documents[0], Mapping):
         raise UserError(
             f"{origin} must hold sections of `key: value` lines, such as `train:`.", code="bad_yaml"
         )
-    return values
+    return documents[0]

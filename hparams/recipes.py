@@ -1,4 +1,4 @@
-"""The named recipes of `--dataset_cfg`: upstream's, and published ones of other families."""
+"""The named recipes of --dataset_cfg, and the data sets that they use."""
 
 from __future__ import annotations
 
@@ -31,12 +31,11 @@ _IMAGENET21K = {
 
 
 def _tfds(ds_name: str, tfds_name: str, num_classes: int, **splits: str) -> Overrides:
-    return {
-        "data.ds_name": ds_name,
-        "data.tfds_name": tfds_name,
-        "data.num_classes": num_classes,
-        **{f"data.splits.{name}.tfds_split": split for name, split in splits.items()},
-    }
+    """Returns the overrides for a TFDS data set. `splits` maps our split names to TFDS's."""
+    values = {"data.ds_name": ds_name, "data.tfds_name": tfds_name, "data.num_classes": num_classes}
+    for name, tfds_split in splits.items():
+        values[f"data.splits.{name}.tfds_split"] = tfds_split
+    return values
 
 
 DATA_SETS: dict[str, Overrides] = {
@@ -58,9 +57,14 @@ DATA_SETS: dict[str, Overrides] = {
     "tfflowers": _tfds("tfflowers", "tf_flowers", 5, train="train[:70%]", eval="train[70%:]"),
 }
 
-_PLAIN = {"train.stages": 0, "train.sched": False, "data.mixup_alpha": 0, "data.cutmix_alpha": 0}
+_NO_STAGES_OR_MIXING = {
+    "train.stages": 0,
+    "train.sched": False,
+    "data.mixup_alpha": 0,
+    "data.cutmix_alpha": 0,
+}
 _FINE_TUNE = {
-    **_PLAIN,
+    **_NO_STAGES_OR_MIXING,
     "model.dropout_rate": 1e-6,
     "train.epochs": 15,
     "train.min_steps": 10000,
@@ -72,10 +76,10 @@ _FINE_TUNE = {
     "train.isize": 1.0,
     "model.survival_prob": 0.8,
     "data.augname": "ft",
-    "data.antialias": False,  # Like the family, it replaces what the weights bring.
+    "data.antialias": False,  # Stated, so that it overrides the pretrained weights' value.
 }
 _RESNET = {
-    **_PLAIN,
+    **_NO_STAGES_OR_MIXING,
     "data.ds_name": "imagenet",
     "data.augname": "effnetv1_",
     "data.antialias": False,
@@ -93,7 +97,7 @@ _RESNET = {
     "runtime.iterations_per_loop": 1251,
 }
 _ADAMW = {
-    **_PLAIN,
+    **_NO_STAGES_OR_MIXING,
     "data.ds_name": "imagenet",
     "data.preprocessing": "timm",
     "data.augname": "randaug",
@@ -106,7 +110,8 @@ _ADAMW = {
     "eval.batch_size": 1024,
 }
 _DEFAULT_MODELS = {
-    **dict.fromkeys(("resnet", "resnetlars"), "resnet50"),
+    "resnet": "resnet50",
+    "resnetlars": "resnet50",
     "vit": "vit-base-patch16",
     "convnext": "convnext-tiny",
 }
@@ -114,7 +119,7 @@ _DEFAULT_MODELS = {
 RECIPES: dict[str, Overrides] = {
     "imagenet": {"data.ds_name": "imagenet"},
     "imagenet21k": {
-        **_PLAIN,
+        **_NO_STAGES_OR_MIXING,
         "data.ds_name": "imagenet21k",
         "data.augname": None,
         "model.dropout_rate": 1e-6,
@@ -129,10 +134,11 @@ RECIPES: dict[str, Overrides] = {
         "eval.batch_size": 128,
     },
     "imagenetft": {**_FINE_TUNE, "data.ds_name": "imagenettfds"},
-    **{
-        f"{name}ft": {**_FINE_TUNE, "data.ds_name": name}
-        for name in ("cifar10", "cifar100", "flowers", "tfflowers", "cars")
-    },
+    "cifar10ft": {**_FINE_TUNE, "data.ds_name": "cifar10"},
+    "cifar100ft": {**_FINE_TUNE, "data.ds_name": "cifar100"},
+    "flowersft": {**_FINE_TUNE, "data.ds_name": "flowers"},
+    "tfflowersft": {**_FINE_TUNE, "data.ds_name": "tfflowers"},
+    "carsft": {**_FINE_TUNE, "data.ds_name": "cars"},
     "resnet": _RESNET,
     "resnetlars": {
         **_RESNET,
@@ -173,31 +179,41 @@ RECIPES: dict[str, Overrides] = {
     },
 }
 
-# LARS rates do not scale with the batch: (batches below, peak rate, warm-up epochs).
-_LARS = ((16384, 10.0, 5), (32768, 25.0, 5), (65536, 32.0, 14), (float("inf"), 35.6, 40))
-
 
 def recipe(name: str, user: Overrides) -> Overrides:
+    """Returns a named recipe's overrides. Those of `resnetlars` depend on the user's batch size."""
     if name not in RECIPES:
         raise unknown("--dataset_cfg", name, ["auto", "probe", *RECIPES])
     values = RECIPES[name]
     if name != "resnetlars":
         return values
-    batch = user.get("train.batch_size", values["train.batch_size"])
-    peak, warmup = next((peak, warmup) for limit, peak, warmup in _LARS if batch < limit)
+    batch_size = user.get("train.batch_size", values["train.batch_size"])
+    peak_rate, warmup_epochs = _lars_schedule(batch_size)
     return {
         **values,
-        "train.lr_base": peak * BASE_BATCH_SIZE / batch,
-        "train.lr_warmup_epoch": warmup,
+        "train.lr_base": peak_rate * BASE_BATCH_SIZE / batch_size,
+        "train.lr_warmup_epoch": warmup_epochs,
     }
 
 
+def _lars_schedule(batch_size: int) -> tuple[float, int]:
+    """Returns the peak learning rate and the warm-up epochs, which LARS does not scale linearly."""
+    if batch_size < 16384:
+        return 10.0, 5
+    if batch_size < 32768:
+        return 25.0, 5
+    if batch_size < 65536:
+        return 32.0, 14
+    return 35.6, 40
+
+
 def default_model(name: str) -> str:
+    """Returns the model that a named recipe trains if the user names none."""
     return _DEFAULT_MODELS.get(name, "efficientnetv2-b0")
 
 
 def data_set(ds_name: str) -> Overrides:
-    """What a data set's name implies: where its splits are, and its number of classes."""
+    """Returns the overrides that `data.ds_name` implies: the splits and the number of classes."""
     if ds_name.startswith("tfds:"):
         return {"data.tfds_name": ds_name.removeprefix("tfds:")}
     if ds_name in ("auto", "null"):

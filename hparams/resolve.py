@@ -1,4 +1,8 @@
-"""From what the user asked for to a whole config: base, model, weights, recipe, overrides."""
+"""Builds a run's complete config from the user's choices.
+
+The layers, each overriding the ones before it: the keys' defaults, the model's, those of the
+pretrained weights, the data set's, the recipe, and the user's overrides.
+"""
 
 from __future__ import annotations
 
@@ -14,65 +18,76 @@ from hparams.overrides import Overrides
 
 @dataclass(frozen=True)
 class Choices:
-    """What the user chose, from which a whole config follows."""
+    """What the user asked for. `resolve` turns it into a config."""
 
-    recipe: str = "auto"
-    user: Overrides = field(default_factory=dict)  # From flags, --hparam_str among them.
-    pretrained: Overrides = field(default_factory=dict)  # What `--init_from`'s weights bring.
-    peak_rate: float | None = None  # Becomes `train.lr_base` once the batch size is known.
+    recipe: str = "auto"  # --dataset_cfg.
+    user: Overrides = field(default_factory=dict)  # From --hparam_str and the other flags.
+    pretrained: Overrides = field(default_factory=dict)  # From the weights of --init_from.
+    peak_rate: float | None = None  # --lr. It becomes `train.lr_base` once the batch size is known.
 
 
 def data_config(choices: Choices) -> Config:
-    """A config whose data and split keys are final: enough to open the data and learn its facts."""
-    recipe = _fixed_keys(choices)
-    asked = overrides.apply(Config(), recipe, choices.user)
-    if choices.recipe == "probe" and not auto.is_pretrained(asked):
+    """Returns a partial config that is enough to open the data. Its data keys are final."""
+    recipe = _recipe_overrides(choices)
+    requested = overrides.apply(Config(), recipe, choices.user)
+    if choices.recipe == "probe" and not auto.is_pretrained(requested):
         raise UserError(
             "--dataset_cfg=probe fits a classifier to a trained backbone. Name its weights, as "
             f"--init_from={auto.SUGGESTED_WEIGHTS}; `tputrain models` lists others.",
             code="probe_needs_weights",
         )
-    return overrides.apply(Config(), recipes.data_set(asked.data.ds_name), recipe, choices.user)
+    return overrides.apply(Config(), recipes.data_set(requested.data.ds_name), recipe, choices.user)
 
 
-def _fixed_keys(choices: Choices) -> Overrides:
-    """What the recipe sets whatever the data and the device."""
+def _recipe_overrides(choices: Choices) -> Overrides:
+    """Returns the keys that the recipe sets for any data and any device."""
     if choices.recipe in auto.RECIPES:
         return auto.RECIPES[choices.recipe]
     return recipes.recipe(choices.recipe, choices.user)
 
 
 def resolve(choices: Choices, facts: Facts) -> Config:
-    is_auto = choices.recipe in auto.RECIPES
-    name = choices.user.get("model.model_name") or choices.pretrained.get("model.model_name")
-    if name is None:
-        name = auto.model_name(facts) if is_auto else recipes.default_model(choices.recipe)
-    if choices.pretrained.get("model.model_name", name) != name:
-        raise UserError(
-            f"The weights of --init_from are {choices.pretrained['model.model_name']}'s, not "
-            f"{name}'s. Leave out --model_name: the weights bring their own architecture.",
-            code="conflicting_flags",
-        )
-    asked = data_config(choices)
-    data, classes = asked.data, of_data(facts, asked)
-    brought = dict(choices.pretrained)
-    if data.named_family:  # The recipe and the user come after the weights.
-        brought.pop("data.preprocessing", None)
-    base = overrides.apply(
+    """Returns the complete, validated config of a new run."""
+    model_name = _model_name(choices, facts)
+    requested = data_config(choices)
+    class_keys = of_data(facts, requested)
+    pretrained = dict(choices.pretrained)
+    if requested.data.named_family:
+        # The recipe or the user chose a preprocessing through `data.augname`, which wins.
+        pretrained.pop("data.preprocessing", None)
+    config = overrides.apply(
         Config(),
-        architectures.defaults(name),
-        brought,
-        recipes.data_set(data.ds_name),
-        classes,
+        architectures.defaults(model_name),
+        pretrained,
+        recipes.data_set(requested.data.ds_name),
+        class_keys,
+        _recipe_overrides(choices),
     )
-    config = overrides.apply(base, _fixed_keys(choices))
-    derived = auto.recipe(config, facts, choices.user) if is_auto else {}
-    config = overrides.apply(config, derived, choices.user, classes)
+    if choices.recipe in auto.RECIPES:
+        config = overrides.apply(config, auto.recipe(config, facts, choices.user))
+    config = overrides.apply(config, choices.user, class_keys)
     return validate.checked(with_peak_rate(config, choices), facts, choices.user)
 
 
+def _model_name(choices: Choices, facts: Facts) -> str:
+    """Returns the user's model, else that of the pretrained weights, else the recipe's."""
+    requested = choices.user.get("model.model_name")
+    pretrained = choices.pretrained.get("model.model_name")
+    if requested and pretrained and requested != pretrained:
+        raise UserError(
+            f"The weights of --init_from are for {pretrained}, not {requested}. Leave out "
+            "--model_name: the weights determine the architecture.",
+            code="conflicting_flags",
+        )
+    if requested or pretrained:
+        return str(requested or pretrained)
+    if choices.recipe in auto.RECIPES:
+        return auto.model_name(facts)
+    return recipes.default_model(choices.recipe)
+
+
 def of_data(facts: Facts, config: Config) -> Overrides:
-    """The keys that follow the data's classes."""
+    """Returns the overrides that describe the data's classes."""
     return {
         "model.num_classes": len(facts.class_names),
         "data.num_classes": len(facts.class_names),
@@ -82,6 +97,7 @@ def of_data(facts: Facts, config: Config) -> Overrides:
 
 
 def with_peak_rate(config: Config, choices: Choices) -> Config:
+    """Returns the config with `train.lr_base` set so that the peak learning rate is --lr."""
     if choices.peak_rate is None:
         return config
     if "train.lr_base" in choices.user:
@@ -95,22 +111,21 @@ def with_peak_rate(config: Config, choices: Choices) -> Config:
         raise UserError(
             f"--lr={choices.peak_rate} must be a finite number, 0 or more.", code="bad_flag_value"
         )
-    return overrides.apply(
-        config, {"train.lr_base": choices.peak_rate * BASE_BATCH_SIZE / config.train.batch_size}
-    )
+    lr_base = choices.peak_rate * BASE_BATCH_SIZE / config.train.batch_size
+    return overrides.apply(config, {"train.lr_base": lr_base})
 
 
 def make_config(model_name: str, hparam_str: str = "", dataset_cfg: str | None = None) -> Config:
-    """A model's config under a named recipe (or none) and overrides, with no look at any data.
+    """Returns a model's config, with an optional named recipe and overrides. Reads no data.
 
-    Raises for a value that the commands would refuse, and logs a warning for one without effect.
+    Raises for a value that the commands would refuse, and warns about a key that has no effect.
     """
     user = overrides.parse_pairs(hparam_str)
     recipe = recipes.recipe(dataset_cfg.lower(), user) if dataset_cfg else {}
     data_set = recipes.data_set(overrides.apply(Config(), recipe, user).data.ds_name)
     config = overrides.apply(Config(), architectures.defaults(model_name), data_set, recipe, user)
-    classes = config.data.num_classes or config.model.num_classes
-    config = overrides.apply(config, {"model.num_classes": classes})
+    num_classes = config.data.num_classes or config.model.num_classes
+    config = overrides.apply(config, {"model.num_classes": num_classes})
     validate.check_training(config)
     validate.check_settings(config, user)
     return config

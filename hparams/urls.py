@@ -4,11 +4,12 @@ import re
 
 PLACEHOLDER = "REDACTED"
 
-# On the web, a user's name may be a token. Elsewhere, as in hf://MODEL@REVISION, it is no secret.
+# In an HTTP URL, the user name may be an access token. In other URLs, such as
+# hf://MODEL@REVISION, what comes before the @ is not secret.
 _WEB_USER = re.compile(r"(https?://)[^\s/?]*@", re.IGNORECASE)
 # A password may hold a slash that was not escaped. A number after the colon is a port.
 _PASSWORD = re.compile(r"(://)[^\s/?:@\[]+:(?!\d+[/?])(?:[^\s/?]*|\S*?)@")
-# The query runs up to a space, but the punctuation that ends it belongs to the text around it.
+# A query ends at a space. Trailing punctuation belongs to the sentence around the URL.
 _QUERY = r"\S*[^\s'\"`,.:;)\]}]"
 _WEB_QUERY = re.compile(rf"(https?://[^\s?]*)\?{_QUERY}", re.IGNORECASE)
 # In a bucket's path, a question mark may be a wildcard. A query starts with NAME=.
@@ -16,7 +17,7 @@ _OTHER_QUERY = re.compile(rf"(://[^\s?]*)\?[\w.-]+={_QUERY}")
 
 
 def redact_text(text: str) -> str:
-    """The text, with PLACEHOLDER for the secrets of every URL in it."""
+    """Replaces the secrets of every URL in the text with PLACEHOLDER."""
     for pattern in (_WEB_USER, _PASSWORD):
         text = pattern.sub(rf"\1{PLACEHOLDER}@", text)
     for pattern in (_WEB_QUERY, _OTHER_QUERY):
@@ -25,7 +26,7 @@ def redact_text(text: str) -> str:
 
 
 def redact(value: str) -> str:
-    """The same for a flag's value or a file's name, in which a space does not end the URL."""
+    """Redacts one value, such as a flag's value or a file name, whose URL may contain spaces."""
     if "://" not in value:
         return value
     escaped = re.sub(r"\s", "%20", value)
@@ -39,4 +40,5 @@ def has_secret(value: str) -> bool:
 
 
 def is_redacted(url: str) -> bool:
+    """Whether a secret has been removed from the URL, so that it can no longer be fetched."""
     return f"://{PLACEHOLDER}@" in url or url.endswith(f"?{PLACEHOLDER}")

@@ -55,7 +55,7 @@ def test_in_a_users_model_each_kernel_begins_a_block(config_of):  # noqa: F811
 
 @pytest.mark.any_stack
 def test_families_list_real_keys_and_a_name_alone_does_not_make_one():
-    listed = {key for family in architectures.FAMILIES.values() for key in family.keys.split()}
+    listed = {key for family in architectures.FAMILIES.values() for key in family.keys}
     assert listed <= set(vars(model_config("toy")))
     assert "model.bn_momentum" in architectures.unused_keys("dinov2-base")
     assert "model.survival_prob" not in architectures.unused_keys("convnext-tiny")
