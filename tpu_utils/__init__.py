@@ -1,3 +1,3 @@
-"""Devices, storage, checkpoint files and Cloud TPU jobs. Importing this loads no TensorFlow."""
+"""Devices, TPU topologies, storage and checkpoint files. Importing this loads no TensorFlow."""
 
 __all__: list[str] = []

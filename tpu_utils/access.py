@@ -1,4 +1,4 @@
-"""Finds out, before any work is done, whether a path can be read or written."""
+"""Checks, before any work is done, that a path can be read or written."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def probe(path: str, write: bool) -> None:
     if path.startswith("gs://"):
         _probe_bucket(path, write)
     elif not storage.is_remote(path):
-        _probe_local(storage.absolute(path), write)
+        if write:
+            _probe_local_write(storage.absolute(path))
+        else:
+            _probe_local_read(storage.absolute(path))
     elif not path.startswith(("ram://", "hf://")):
         raise UserError(
             f"TensorFlow cannot open {urls.redact(path)}. Use a local folder or "
@@ -32,12 +35,12 @@ def probe(path: str, write: bool) -> None:
 
 
 def probe_name() -> str:
-    """A name that nothing has. If a killed probe leaves it, it is cleared as a partial file."""
+    """Returns a unique name for a test file. If one is left behind, it counts as a partial file."""
     return f"{storage.PARTIAL}{uuid.uuid4().hex[:8]}-probe"
 
 
 def split_url(url: str) -> tuple[str, str]:
-    """The bucket, and the folder inside it."""
+    """Splits gs://BUCKET/FOLDER or s3://BUCKET/FOLDER into the bucket and the folder."""
     scheme, _, rest = url.partition("://")
     bucket, _, folder = rest.partition("/")
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]*", bucket):
@@ -50,16 +53,16 @@ def split_url(url: str) -> tuple[str, str]:
 
 
 def refusal(url: str, write: bool, reply: str) -> UserError:
-    """Explains Cloud Storage's 401 or 403. The reply names the account that it really saw."""
+    """Returns the error for a 401 or 403 from Cloud Storage, whose `reply` may name the account."""
     bucket, _ = split_url(url)
-    action = f"{'write to' if write else 'read'} {url}"
+    action = f"write to {url}" if write else f"read {url}"
     if "Anonymous caller" in reply or "Invalid Credentials" in reply:
         return UserError(
             f"There are no valid Google Cloud credentials to {action}. {SIGN_IN}",
             code="no_credentials",
         )
-    named = re.search(r"([\w.+-]+@[\w.-]+) does not have", reply)
-    account = named[1] if named else "ACCOUNT"
+    account_match = re.search(r"([\w.+-]+@[\w.-]+) does not have", reply)
+    account = account_match[1] if account_match else "ACCOUNT"
     kind = "serviceAccount" if account.endswith(".gserviceaccount.com") else "user"
     role = "objectAdmin" if write else "objectViewer"
     grant = (
@@ -67,7 +70,7 @@ def refusal(url: str, write: bool, reply: str) -> UserError:
         f"  gcloud storage buckets add-iam-policy-binding gs://{bucket} "
         f"--member={kind}:{account} --role=roles/storage.{role}"
     )
-    if named:
+    if account_match:
         return UserError(f"{account} may not {action}. {grant}", code="permission_denied")
     return UserError(
         f"Cloud Storage refused to {action}: {' '.join(reply.split())}\n{grant}\n"
@@ -77,19 +80,23 @@ def refusal(url: str, write: bool, reply: str) -> UserError:
 
 
 def missing_bucket(url: str) -> UserError:
+    """Returns the error for a bucket that does not exist."""
     bucket, _ = split_url(url)
-    create = "aws s3 mb s3" if url.startswith("s3://") else "gcloud storage buckets create gs"
+    if url.startswith("s3://"):
+        command = f"aws s3 mb s3://{bucket}"
+    else:
+        command = f"gcloud storage buckets create gs://{bucket}"
     return UserError(
-        f"There is no bucket {bucket}. Check {url}, or create it with: {create}://{bucket}",
+        f"There is no bucket {bucket}. Check {url}, or create it with: {command}",
         code="no_such_bucket",
     )
 
 
 def _probe_bucket(path: str, write: bool) -> None:
-    """TensorFlow has a client of its own, which finds credentials in its own way."""
+    """Checks access through TensorFlow's own client, which finds credentials in its own way."""
     import tensorflow as tf
 
-    split_url(path)
+    split_url(path)  # Refuses a URL without a bucket.
     name = storage.join(path, probe_name())
     try:
         tf.io.gfile.glob(f"{name}/*")  # Unlike `exists`, this fails on a missing bucket.
@@ -108,18 +115,28 @@ def _probe_bucket(path: str, write: bool) -> None:
         ) from error
 
 
-def _probe_local(path: str, write: bool) -> None:
-    nearest = path
-    while not os.path.lexists(nearest):
-        nearest = os.path.dirname(nearest)
-    if not write:
-        needed = os.X_OK if os.path.isdir(nearest) else 0
-        if os.path.exists(nearest) and not os.access(nearest, needed | os.R_OK * (nearest == path)):
-            raise UserError(
-                f"This user may not read {nearest}. Check its permissions.",
-                code="permission_denied",
-            )
-        return
+def _nearest_existing(path: str) -> str:
+    """Returns the path if it exists, else its nearest ancestor that does."""
+    while not os.path.lexists(path):
+        path = os.path.dirname(path)
+    return path
+
+
+def _probe_local_read(path: str) -> None:
+    nearest = _nearest_existing(path)
+    needed = os.F_OK
+    if os.path.isdir(nearest):
+        needed |= os.X_OK
+    if nearest == path:
+        needed |= os.R_OK
+    if os.path.exists(nearest) and not os.access(nearest, needed):
+        raise UserError(
+            f"This user may not read {nearest}. Check its permissions.", code="permission_denied"
+        )
+
+
+def _probe_local_write(path: str) -> None:
+    nearest = _nearest_existing(path)
     if not os.path.isdir(nearest):
         raise UserError(
             f"{path} cannot be written to: {nearest} is not a folder. Choose another.",

@@ -1,4 +1,4 @@
-"""A folder in Cloud Storage or S3, with checksums and without TensorFlow."""
+"""Reads and writes a folder in Cloud Storage or S3, with checksums and without TensorFlow."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def open_folder(url: str) -> Folder:
 
 
 def crc32c(path: str) -> str:
-    """A file's checksum as both services write it: big-endian, in base64."""
+    """Returns a file's CRC32C checksum in the form that both services use: big-endian base64."""
     import google_crc32c
 
     checksum = google_crc32c.Checksum()
@@ -36,7 +36,7 @@ def crc32c(path: str) -> str:
 
 
 class Folder(abc.ABC):
-    """Threads may share one. Every call is retried while the service is unavailable."""
+    """A folder in a bucket. It is thread-safe, and retries while the service is unavailable."""
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
@@ -45,21 +45,23 @@ class Folder(abc.ABC):
 
     @abc.abstractmethod
     def checksums(self) -> dict[str, str | None]:
-        """The CRC32C of each object directly in the folder; None where the service has none."""
+        """Returns the CRC32C of each object directly in the folder, or None if it has none."""
 
     @abc.abstractmethod
     def upload(self, local_path: str, name: str, crc32c: str) -> None:
-        """The service stores the file only if what arrives has this checksum."""
+        """Uploads a file. The service stores it only if what arrives has this checksum."""
 
     @abc.abstractmethod
     def copy(self, name: str, new_name: str) -> None:
-        """The service does it, so nothing is downloaded. The copy keeps the checksum."""
+        """Copies an object and its checksum inside the service, without downloading it."""
 
     @abc.abstractmethod
-    def read(self, name: str) -> bytes | None: ...
+    def read(self, name: str) -> bytes | None:
+        """Returns an object's content, or None if it does not exist."""
 
     @abc.abstractmethod
-    def write(self, name: str, content: bytes) -> None: ...
+    def write(self, name: str, content: bytes) -> None:
+        """Creates or replaces an object."""
 
     @abc.abstractmethod
     def delete(self, name: str) -> None:
@@ -76,6 +78,8 @@ class Folder(abc.ABC):
 
 
 class GcsFolder(Folder):
+    """A folder in Google Cloud Storage."""
+
     def __init__(self, url: str) -> None:
         from google.cloud import storage
         from google.cloud.storage.retry import DEFAULT_RETRY
@@ -84,25 +88,26 @@ class GcsFolder(Folder):
         # Before version 3 the library retries a write only if it has a precondition. Ours can
         # all be repeated safely.
         self._retry = DEFAULT_RETRY
-        with self._explained():
+        with self._translated_errors():
             self._bucket = storage.Client(project=None).bucket(self._bucket_name)
 
     def checksums(self) -> dict[str, str | None]:
-        with self._explained():
+        with self._translated_errors():
             blobs = self._bucket.list_blobs(prefix=self._prefix, delimiter="/", retry=self._retry)
-            found = {blob.name.removeprefix(self._prefix): blob.crc32c for blob in blobs}
-        found.pop("", None)  # The empty object with which TensorFlow marks a folder.
-        return found
+            checksums = {blob.name.removeprefix(self._prefix): blob.crc32c for blob in blobs}
+        checksums.pop("", None)  # The empty object that stands for the folder.
+        return checksums
 
     def upload(self, local_path: str, name: str, crc32c: str) -> None:
         blob = self._blob(name)
         blob.crc32c = crc32c
-        with self._explained(write=True):
+        with self._translated_errors(write=True):
             blob.upload_from_filename(local_path, checksum=None, retry=self._retry)
 
     def copy(self, name: str, new_name: str) -> None:
-        source, target = self._blob(name), self._blob(new_name)
-        with self._explained(write=True):
+        source = self._blob(name)
+        target = self._blob(new_name)
+        with self._translated_errors(write=True):
             token, _, _ = target.rewrite(source, retry=self._retry)
             while token:  # A large object may take several requests.
                 token, _, _ = target.rewrite(source, token, retry=self._retry)
@@ -114,26 +119,30 @@ class GcsFolder(Folder):
         self.write_version(name, content, replacing=None)
 
     def delete(self, name: str, generation: int | None = None) -> None:
+        """Removes an object. With `generation`, only if it still has that generation."""
         from google.api_core.exceptions import NotFound, PreconditionFailed
 
-        with self._explained(write=True), contextlib.suppress(NotFound, PreconditionFailed):
+        with self._translated_errors(write=True), contextlib.suppress(NotFound, PreconditionFailed):
             self._blob(name).delete(if_generation_match=generation, retry=self._retry)
 
     def read_version(self, name: str) -> tuple[bytes | None, int]:
-        """An object's content and generation. A missing object has generation 0."""
+        """Returns an object's content and generation, or (None, 0) if it does not exist."""
         from google.api_core.exceptions import NotFound
 
         blob = self._blob(name)
-        with self._explained(), contextlib.suppress(NotFound):
+        with self._translated_errors(), contextlib.suppress(NotFound):
             return blob.download_as_bytes(retry=self._retry), int(blob.generation)
         return None, 0
 
     def write_version(self, name: str, content: bytes, replacing: int | None) -> int | None:
-        """The new generation, or None if the object's generation was not `replacing`."""
+        """Writes an object if its generation is `replacing`, or always if that is None.
+
+        Returns the new generation, or None if the object had another generation.
+        """
         from google.api_core.exceptions import PreconditionFailed
 
         blob = self._blob(name)
-        with self._explained(write=True), contextlib.suppress(PreconditionFailed):
+        with self._translated_errors(write=True), contextlib.suppress(PreconditionFailed):
             blob.upload_from_string(
                 content, if_generation_match=replacing, checksum="crc32c", retry=self._retry
             )
@@ -144,7 +153,8 @@ class GcsFolder(Folder):
         return self._bucket.blob(self._prefix + name)
 
     @contextlib.contextmanager
-    def _explained(self, write: bool = False) -> Iterator[None]:
+    def _translated_errors(self, write: bool = False) -> Iterator[None]:
+        """Turns the client library's exceptions into our errors."""
         from google.api_core import exceptions as api
         from google.auth import exceptions as auth
         from requests import RequestException
@@ -161,10 +171,12 @@ class GcsFolder(Folder):
         except api.NotFound as error:
             raise access.missing_bucket(self.url) from error
         except (api.GoogleAPIError, auth.TransportError, RequestException) as error:
-            raise _failed(self.url, error) from error
+            raise _request_failed(self.url, error) from error
 
 
 class S3Folder(Folder):
+    """A folder in Amazon S3."""
+
     def __init__(self, url: str) -> None:
         try:
             import boto3
@@ -172,52 +184,57 @@ class S3Folder(Folder):
         except ImportError:
             raise UserError(f"{url} needs boto3: pip install boto3", code="missing_extra") from None
         super().__init__(url)
-        with self._explained():
+        with self._translated_errors():
             config = Config(retries={"mode": "standard", "max_attempts": 8})
             self._client = boto3.Session().client("s3", config=config)
 
     def checksums(self) -> dict[str, str | None]:
-        with self._explained():
+        with self._translated_errors():
             pages = self._client.get_paginator("list_objects_v2").paginate(
                 Bucket=self._bucket_name, Prefix=self._prefix, Delimiter="/"
             )
             keys = [entry["Key"] for page in pages for entry in page.get("Contents", ())]
-            return {  # A listing does not carry the checksums.
-                name: self._call("head_object", name, ChecksumMode="ENABLED").get("ChecksumCRC32C")
-                for key in keys
-                if (name := key.removeprefix(self._prefix))
-            }
+            checksums = {}
+            for key in keys:
+                name = key.removeprefix(self._prefix)
+                if name:  # Not the empty object that stands for the folder.
+                    # A listing has no checksums, so each object needs a request.
+                    metadata = self._call("head_object", name, ChecksumMode="ENABLED")
+                    checksums[name] = metadata.get("ChecksumCRC32C")
+        return checksums
 
     def upload(self, local_path: str, name: str, crc32c: str) -> None:
-        with self._explained(), open(local_path, "rb") as file:
+        with self._translated_errors(), open(local_path, "rb") as file:
             self._call(
                 "put_object", name, Body=file, ChecksumAlgorithm="CRC32C", ChecksumCRC32C=crc32c
             )
 
     def copy(self, name: str, new_name: str) -> None:
         source = {"Bucket": self._bucket_name, "Key": self._prefix + name}
-        with self._explained():
+        with self._translated_errors():
             self._call("copy_object", new_name, CopySource=source)
 
     def read(self, name: str) -> bytes | None:
-        with self._explained(), contextlib.suppress(self._client.exceptions.NoSuchKey):
+        with self._translated_errors(), contextlib.suppress(self._client.exceptions.NoSuchKey):
             return self._call("get_object", name)["Body"].read()
         return None
 
     def write(self, name: str, content: bytes) -> None:
-        with self._explained():
+        with self._translated_errors():
             self._call("put_object", name, Body=content)
 
     def delete(self, name: str) -> None:
-        with self._explained():
+        with self._translated_errors():
             self._call("delete_object", name)
 
     def _call(self, method: str, name: str, **arguments: Any) -> Any:
+        """Calls a method of the S3 client on one object of this folder."""
         call = getattr(self._client, method)
         return call(Bucket=self._bucket_name, Key=self._prefix + name, **arguments)
 
     @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translated_errors(self) -> Iterator[None]:
+        """Turns boto3's exceptions into our errors."""
         from botocore import exceptions as aws
 
         sign_in = "Run `aws configure`, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
@@ -242,13 +259,13 @@ class S3Folder(Folder):
                     f"and s3:DeleteObject on bucket {self._bucket_name}.",
                     code="permission_denied",
                 ) from error
-            raise _failed(self.url, error) from error
+            raise _request_failed(self.url, error) from error
         except aws.BotoCoreError as error:
-            raise _failed(self.url, error) from error
+            raise _request_failed(self.url, error) from error
 
 
-def _failed(url: str, error: Exception) -> Failure:
+def _request_failed(url: str, error: Exception) -> Failure:
     return Failure(
-        f"A request to {url} failed: {error}\nRun the same command again to go on.",
+        f"A request to {url} failed: {error}\nRun the same command again to continue.",
         code="storage_request_failed",
     )

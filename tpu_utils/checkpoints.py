@@ -1,4 +1,7 @@
-"""Checkpoint files: name-based, so that any engine on either stack reads what another wrote."""
+"""Reads and writes checkpoints. Variables are stored by name, so every engine can read them.
+
+A checkpoint is several files that share a prefix, such as `FOLDER/model.ckpt-100`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 STEP = "global_step"
-AVERAGE = "/ExponentialMovingAverage"
+AVERAGE = "/ExponentialMovingAverage"  # A variable's EMA has its name plus this suffix.
 
 _FILE = re.compile(r"model\.ckpt-(\d+)\..+")
 
@@ -29,20 +32,23 @@ def step_of(prefix: str) -> int:
 
 
 def check_folder_name(flag: str, folder: str) -> None:
+    """Refuses a folder whose path has glob characters. `flag` is the flag that gave it."""
     if re.search(r"[*?\[\\]", folder):
         raise UserError(
-            f"--{flag} {folder} holds one of * ? [ \\, which TensorFlow takes for a pattern when "
+            f"--{flag} {folder} contains one of * ? [ \\, which TensorFlow treats as a glob when "
             "it reads checkpoints. Choose a path without them.",
             code="glob_in_path",
         )
 
 
 def steps(folder: str) -> list[int]:
-    """In rising order. TensorFlow writes a checkpoint's index last."""
+    """Returns the steps of the folder's complete checkpoints, in ascending order."""
+    # TensorFlow writes the index last, so a checkpoint that has one is complete.
     return sorted(step for step, name in _files(folder) if name.endswith(".index"))
 
 
 def _files(folder: str) -> list[tuple[int, str]]:
+    """Returns the step and the name of every checkpoint file in the folder."""
     matches = map(_FILE.fullmatch, storage.names_in(folder))
     return [(int(match[1]), match[0]) for match in matches if match]
 
@@ -76,21 +82,22 @@ def restore(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
 
 
 def check_fit(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
+    """Refuses a checkpoint that lacks one of the variables, or has it in another shape."""
     import tensorflow as tf
 
     shapes = tf.train.load_checkpoint(prefix).get_variable_to_shape_map()
     for name, variable in variables.items():
         if shapes.get(name) != list(variable.shape):
             raise UserError(
-                f"{prefix} holds another model: this one needs {name} of shape "
-                f"{list(variable.shape)}, and it has {shapes.get(name, 'none')}. Put the model "
-                "back as it was, or choose a new --model_dir.",
+                f"{prefix} is a checkpoint of another model. This model needs {name} of shape "
+                f"{list(variable.shape)}, and the checkpoint has {shapes.get(name, 'none')}. Undo "
+                "the change to the model, or choose a new --model_dir.",
                 code="checkpoint_mismatch",
             )
 
 
 def damage(prefix: str) -> str | None:
-    """What is wrong with a checkpoint, if anything. Reading a tensor verifies its checksum."""
+    """Returns what is wrong with a checkpoint, or None. Reading a tensor verifies its checksum."""
     import tensorflow as tf
 
     errors = tf.errors
@@ -100,38 +107,40 @@ def damage(prefix: str) -> str | None:
             if not np.isfinite(reader.get_tensor(name)).all():
                 return f"{name} is not finite"
     except (errors.PermissionDeniedError, errors.UnavailableError, errors.AbortedError):
-        raise  # The fault is the way to the file, not the file.
+        raise  # The file could not be reached, which does not mean that it is damaged.
     except (errors.OpError, IndexError, RuntimeError, ValueError) as error:
         return " ".join(str(getattr(error, "message", error)).split())[:200]
     return None
 
 
 def point_at(prefix: str) -> None:
-    """Writes the `checkpoint` file, by which Estimator and other tools find the newest one."""
+    """Writes the `checkpoint` file, from which Estimator and other tools learn the latest one."""
     folder, _, name = prefix.rpartition("/")
     content = f'model_checkpoint_path: "{name}"\nall_model_checkpoint_paths: "{name}"\n'
     storage.write_bytes(storage.join(folder, "checkpoint"), content.encode())
 
 
 def copy(source: str, folder: str) -> str:
+    """Copies the checkpoint with the prefix `source` into `folder`. Returns the copy's prefix."""
     import tensorflow as tf
 
     target = prefix(folder, step_of(source))
     for suffix in (".data-00000-of-00001", ".index"):
-        # Through TensorFlow, so that a checkpoint that has gone raises what reading it would.
+        # With gfile, a deleted checkpoint raises the same NotFoundError as reading it would.
         with storage.atomic(target + suffix) as partial:
             tf.io.gfile.copy(source + suffix, partial, overwrite=True)
     return target
 
 
 def remove(folder: str, step: int) -> None:
-    names = [name for own, name in _files(folder) if own == step]
+    """Removes a checkpoint. The index goes first, so a half-removed one never looks complete."""
+    names = [name for file_step, name in _files(folder) if file_step == step]
     for name in sorted(names, key=lambda name: not name.endswith(".index")):
         storage.remove(storage.join(folder, name))
 
 
 def remove_unfinished(folder: str) -> None:
-    """Clears away what a killed writer left. Only the folder's one writer may call this."""
+    """Removes what a killed writer left. Only the folder's one writer may call this."""
     finished = steps(folder)
     for step, name in _files(folder):
         if step not in finished or ".tempstate" in name:
@@ -140,8 +149,11 @@ def remove_unfinished(folder: str) -> None:
 
 
 def prune(folder: str, newest: int, keep: int, period: Callable[[float], int]) -> None:
-    """Keeps the last `keep` checkpoints up to step `newest`, and the last of each earlier period.
-    `period` numbers the period that a file's time falls in."""
+    """Removes old checkpoints. Those after the step `newest` are left alone.
+
+    Keeps the last `keep` (0 keeps all), and the last one of each earlier period of time. `period`
+    maps a file's modification time to the number of its period.
+    """
     present = [step for step in steps(folder) if step <= newest]
     if not keep or len(present) <= keep:
         return
@@ -152,4 +164,5 @@ def prune(folder: str, newest: int, keep: int, period: Callable[[float], int]) -
 
 
 def modified(path: str) -> float:
+    """Returns a file's modification time, in seconds since the epoch."""
     return storage.stat(path)[1] / 1e9

@@ -1,4 +1,4 @@
-"""Chooses the hardware and the engine from the flags and from what this machine shows.
+"""Chooses the hardware and the engine from the flags and from what this machine has.
 
 Nothing here loads TensorFlow or uses the network: the TPU runtime reads its environment once,
 while TensorFlow is imported, so the choice has to come first. `runtime.connect` acts on it.
@@ -18,8 +18,7 @@ from hparams.errors import UserError
 from tpu_utils import topologies
 
 LOCAL = "local"  # The resolver's name for the chips attached to this machine.
-_INSTALL = "pip install '.[jax]'{} in tputrain's folder, on Python 3.11 or later."
-INSTALL_JAX = _INSTALL.format(" 'jax[tpu]'")
+INSTALL_JAX = "pip install '.[jax]' 'jax[tpu]' in tputrain's folder, on Python 3.11 or later."
 
 _ROOT = Path("/")
 _GOOGLE_PCI_VENDOR = "0x1ae0"
@@ -32,9 +31,15 @@ _TPU_PCI_DEVICES = {
     "0x0076": "tpu7x",
 }
 _ESTIMATOR_GENERATIONS = ("v2", "v3", "v2 or v3", "v4")
-_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tensorflow-tpu", "tf-nightly", "tf-nightly-cpu")
-_PJRT = "NEXT_PLUGGABLE_DEVICE_USE_C_API"
-_PLUGIN = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
+_TENSORFLOW_PACKAGES = (
+    "tensorflow",
+    "tensorflow-cpu",
+    "tensorflow-tpu",
+    "tf-nightly",
+    "tf-nightly-cpu",
+)
+_USE_PJRT_VARIABLE = "NEXT_PLUGGABLE_DEVICE_USE_C_API"
+_PLUGIN_PATH_VARIABLE = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 _TF_CONFIG_EXAMPLE = (
     '{"cluster": {"worker": ["host1:2222", "host2:2222"]}, "task": {"type": "worker", "index": 0}}'
 )
@@ -42,29 +47,33 @@ _TF_CONFIG_EXAMPLE = (
 
 @dataclasses.dataclass(frozen=True)
 class Placement:
-    asked_engine: str = "auto"
+    """The hardware and the engine that a command will use, before anything is connected."""
+
+    asked_engine: str = "auto"  # The value of --engine.
     tpu: str | None = None  # LOCAL, a TPU's name or a grpc:// address.
     zone: str | None = None
     project: str | None = None
     job_name: str | None = None
-    generation: str | None = None  # Of a named TPU, this may be known only on connecting.
+    generation: str | None = None  # For a named TPU, it may be unknown until we connect.
     pjrt: bool = False  # The TPU is known to run PJRT, not the stream executor.
     is_pod: bool = False  # The attached TPU is known to have other hosts.
     gpus: int = 0
-    workers: int = 0  # The tasks that TF_CONFIG lists.
-    rank: int = 0  # This process's place among them. The chief's is 0.
+    workers: int = 0  # The number of tasks in TF_CONFIG.
+    rank: int = 0  # This process's index among those tasks. The chief's is 0.
     chief_address: str | None = None
 
     def __post_init__(self) -> None:
-        if self.asked_engine == "estimator" and (obstacle := self._estimator_obstacle()):
-            other = dataclasses.replace(self, asked_engine="auto").engine
-            raise UserError(
-                f"--engine=estimator cannot run here: {obstacle} Use --engine={other}.",
-                code="engine_unavailable",
-            )
+        if self.asked_engine == "estimator":
+            reason = self._why_not_estimator()
+            if reason:
+                raise UserError(
+                    f"--engine=estimator cannot run here: {reason} "
+                    f"Use --engine={self._default_engine()}.",
+                    code="engine_unavailable",
+                )
         if self.asked_engine == "jax" and self.tpu not in (None, LOCAL):
             raise UserError(
-                f"--engine=jax runs on a TPU's own hosts, so it cannot drive {self.tpu} from here. "
+                f"--engine=jax runs on a TPU's own hosts, so it cannot use {self.tpu} from here. "
                 "Run the command on every host without --tpu, as `tputrain job submit` does.",
                 code="jax_needs_local_tpu",
             )
@@ -75,32 +84,44 @@ class Placement:
 
     @property
     def is_alone(self) -> bool:
-        """Whether no other process waits for this one to connect. If one does, a fault that only
-        this host has must wait too: ending afterwards ends them all."""
+        """Whether this is the job's only process, so that it may exit before it connects.
+
+        If there are others, it must connect first. They would otherwise keep waiting for it.
+        """
         return self.workers < 2 and not self.is_pod
 
     @property
     def engine(self) -> str:
-        if self.asked_engine != "auto":
-            return self.asked_engine
+        """The engine that will run: "estimator", "strategy" or "jax"."""
+        if self.asked_engine == "auto":
+            return self._default_engine()
+        return self.asked_engine
+
+    def _default_engine(self) -> str:
         if self.tpu == LOCAL and self._prefers_jax():
             return "jax"
-        return "strategy" if self.gpus or self._estimator_obstacle() else "estimator"
+        if self.gpus or self._why_not_estimator():
+            return "strategy"
+        return "estimator"
 
     def _prefers_jax(self) -> bool:
         if self.generation == "tpu7x":
             return True
         if self.generation in _ESTIMATOR_GENERATIONS:
-            return _jax_drives_tpus() and not _tensorflow_drives_tpus()
-        return _jax_drives_tpus()
+            return _jax_supports_tpus() and not _tensorflow_supports_tpus()
+        return _jax_supports_tpus()
 
-    def _estimator_obstacle(self) -> str | None:
+    def _why_not_estimator(self) -> str | None:
+        """Returns the reason why TPUEstimator cannot run here, or None if it can."""
         if self.generation and self.generation not in _ESTIMATOR_GENERATIONS:
-            return f"TPUEstimator drives TPU v2 to v4, and this is a TPU {self.generation}."
+            return f"TPUEstimator supports TPU v2 to v4, and this is a TPU {self.generation}."
         if self.workers:
-            return "TF_CONFIG describes a cluster, and TPUEstimator spans only a TPU's hosts."
+            return (
+                "TF_CONFIG describes a cluster, and TPUEstimator supports no cluster but a TPU pod."
+            )
         if self.gpus > 1:
-            return f"it drives one GPU, and {self.gpus} are visible (see CUDA_VISIBLE_DEVICES)."
+            return f"it uses one GPU, and {self.gpus} are visible (see CUDA_VISIBLE_DEVICES)."
+        # An upgrade leaves `tensorflow_estimator` installed, so the version is checked too.
         if _tensorflow_version() > (2, 15) or not importlib.util.find_spec("tensorflow_estimator"):
             return (
                 "TPUEstimator ended with TensorFlow 2.15 "
@@ -119,12 +140,12 @@ def find(
     project: str | None = None,
     job_name: str | None = None,
 ) -> Placement:
-    """What the flags ask for on this machine. It only looks; `prepare` acts."""
+    """Returns the placement that the flags ask for on this machine. It changes nothing."""
     attached = _attached_generation()
     name = _tpu_name(use_tpu, tpu, attached)
     if name and attached and engine == "jax" and not tpu:  # TPU_NAME is for TensorFlow.
         name = LOCAL
-    addresses, rank = _cluster()
+    addresses, rank = _parse_tf_config()
     if name and len(addresses) > 1:
         raise UserError(
             "TF_CONFIG lists several workers, but a TPU's hosts find each other without it. "
@@ -138,18 +159,20 @@ def find(
         project=project,
         job_name=job_name,
         generation=attached if name else None,
-        pjrt=name == LOCAL and os.environ.get(_PJRT, "").lower() in ("true", "1"),
+        pjrt=name == LOCAL and os.environ.get(_USE_PJRT_VARIABLE, "").lower() in ("true", "1"),
         is_pod=name == LOCAL and _is_pod(),
         gpus=0 if name else _visible_gpus(),
         workers=len(addresses),
         rank=rank,
-        chief_address=next(iter(addresses), None),
+        chief_address=addresses[0] if addresses else None,
     )
     if name == LOCAL:
         _check_attached_tpu(placement)
     elif engine == "jax" and not has_jax():
         raise UserError(
-            f"--engine=jax needs JAX 0.10 or later: {_INSTALL.format('')}", code="missing_extra"
+            "--engine=jax needs JAX 0.10 or later: pip install '.[jax]' in tputrain's folder, on "
+            "Python 3.11 or later.",
+            code="missing_extra",
         )
     return placement
 
@@ -157,26 +180,33 @@ def find(
 def prepare(placement: Placement) -> None:
     """Sets the environment that TensorFlow reads. Call it before TensorFlow is imported."""
     if placement.tpu == LOCAL and placement.engine == "jax":
-        for name in (_PJRT, _PLUGIN):  # With these, TensorFlow would take the chips from JAX.
+        for name in (
+            _USE_PJRT_VARIABLE,
+            _PLUGIN_PATH_VARIABLE,
+        ):  # With these, TensorFlow would take the chips from JAX.
             os.environ.pop(name, None)
     elif placement.tpu == LOCAL:
         # Up to TensorFlow 2.16, the older chips run whichever runtime the VM's image chose.
-        is_older = placement.generation in _ESTIMATOR_GENERATIONS
-        if not (is_older and _tensorflow_version() <= (2, 16)) and (library := _libtpu()):
-            os.environ.setdefault(_PJRT, "true")
-            os.environ.setdefault(_PLUGIN, library)
+        is_older_chip = placement.generation in _ESTIMATOR_GENERATIONS
+        keeps_vm_runtime = is_older_chip and _tensorflow_version() <= (2, 16)
+        library = _libtpu_path()
+        if library and not keeps_vm_runtime:
+            os.environ.setdefault(_USE_PJRT_VARIABLE, "true")
+            os.environ.setdefault(_PLUGIN_PATH_VARIABLE, library)
     elif placement.tpu or _attached_generation():
-        # A chip has one owner: a pod's own worker, or the trainer that this process runs beside.
+        # Only one process can use a chip. Leave it to the pod's worker, or to a running trainer.
         os.environ["TPU_LOAD_LIBRARY"] = "0"
 
 
 def stay_off_tpu(engine: str = "auto") -> Placement:
-    """For work that needs no TPU: leaves an attached one to its trainer."""
-    prepare(placement := find(engine, use_tpu=False))
+    """Returns and prepares a placement without a TPU, so that a trainer can use the TPU."""
+    placement = find(engine, use_tpu=False)
+    prepare(placement)
     return placement
 
 
 def _tpu_name(use_tpu: bool | None, flag: str | None, attached: str | None) -> str | None:
+    """Returns the TPU to use: its name or address, LOCAL for the attached one, or None."""
     if use_tpu is False:
         if flag:
             raise UserError(
@@ -190,9 +220,14 @@ def _tpu_name(use_tpu: bool | None, flag: str | None, attached: str | None) -> s
     if attached:
         return LOCAL
     if use_tpu or name:
-        asker = f"--tpu={LOCAL}" if flag else f"TPU_NAME={LOCAL}" if name else "--use_tpu"
+        if flag:
+            setting = f"--tpu={LOCAL}"
+        elif name:
+            setting = f"TPU_NAME={LOCAL}"
+        else:
+            setting = "--use_tpu"
         raise UserError(
-            f"{asker} asks for a TPU, but none is attached to this machine. Run on a TPU VM "
+            f"{setting} asks for a TPU, but none is attached to this machine. Run on a TPU VM "
             "(`tputrain job submit` rents one), name a TPU with --tpu=NAME, or pass "
             "--use_tpu=false to run here without one.",
             code="no_tpu",
@@ -201,7 +236,8 @@ def _tpu_name(use_tpu: bool | None, flag: str | None, attached: str | None) -> s
 
 
 def _attached_generation() -> str | None:
-    """The PCI bus tells a TPU from other accelerators, which also appear as /dev/accel*."""
+    """Returns the generation of the TPU that is attached to this machine, if there is one."""
+    # /dev/accel* would not do, since other accelerators appear there too.
     for device in (_ROOT / "sys/bus/pci/devices").glob("*"):
         with contextlib.suppress(OSError, KeyError):
             if (device / "vendor").read_text().strip() == _GOOGLE_PCI_VENDOR:
@@ -210,17 +246,22 @@ def _attached_generation() -> str | None:
 
 
 def _is_pod() -> bool:
-    if hosts := os.environ.get("TPUTRAIN_TPU_HOSTS"):  # A plain TPU VM has neither of the others.
+    """Whether the attached TPU is part of a pod with several hosts."""
+    # Our jobs set this, because a plain TPU VM has neither of the two variables below.
+    hosts = os.environ.get("TPUTRAIN_TPU_HOSTS")
+    if hosts:
         return hosts != "1"
-    with contextlib.suppress(UserError):  # The platform sets it, and may know other types.
-        if topologies.parse(os.environ.get("TPU_ACCELERATOR_TYPE", "")).hosts > 1:
-            return True
+    # The platform sets this, possibly to a type that we do not know.
+    topology = topologies.lookup(os.environ.get("TPU_ACCELERATOR_TYPE", ""))
+    if topology and topology.hosts > 1:
+        return True
     return "," in os.environ.get("TPU_WORKER_HOSTNAMES", "")
 
 
 def _check_attached_tpu(placement: Placement) -> None:
+    """Refuses a placement whose engine cannot use the attached TPU."""
     if placement.engine == "jax":
-        if not _jax_drives_tpus():
+        if not _jax_supports_tpus():
             raise UserError(
                 f"A TPU {placement.generation} is attached, but JAX for TPUs is not installed: "
                 f"{INSTALL_JAX} To run without the TPU, pass --use_tpu=false.",
@@ -241,47 +282,57 @@ def _check_attached_tpu(placement: Placement) -> None:
 
 
 def has_jax() -> bool:
-    """One new enough for the engine. A notebook's own may be older."""
+    """Whether JAX is installed and new enough. A notebook's preinstalled JAX may be too old."""
     return _version("jax") >= (0, 10)
 
 
-def _jax_drives_tpus() -> bool:
+def _jax_supports_tpus() -> bool:
     has_library = importlib.util.find_spec("libtpu") or os.environ.get("TPU_LIBRARY_PATH")
     return bool(has_jax() and has_library)
 
 
-def _tensorflow_drives_tpus() -> bool:
-    """Whether it may be a TPU build: the package of that name, or a TensorFlow image's own."""
-    is_image = _version("tensorflow") and (_ROOT / "lib/libtpu.so").exists()
-    return bool(_version("tensorflow-tpu") or is_image)
+def _tensorflow_supports_tpus() -> bool:
+    """Whether TensorFlow may be a TPU build: `tensorflow-tpu`, or that of a TPU VM's image."""
+    is_vm_image = _version("tensorflow") and (_ROOT / "lib/libtpu.so").exists()
+    return bool(_version("tensorflow-tpu") or is_vm_image)
 
 
-def _libtpu() -> str | None:
-    """The library that the user names, else the `libtpu` package's, else the VM image's."""
+def _libtpu_path() -> str | None:
+    """Returns the library that the user names, else the `libtpu` package's, else the VM image's."""
+    candidates = [os.environ.get("TPU_LIBRARY_PATH", "")]
     package = importlib.util.find_spec("libtpu")
-    folders = [*(package and package.submodule_search_locations or ()), _ROOT / "lib"]
-    paths = [os.environ.get("TPU_LIBRARY_PATH", "")]
-    paths += [os.path.join(folder, "libtpu.so") for folder in folders]
-    return next(filter(os.path.isfile, paths), None)
+    if package and package.submodule_search_locations:
+        for folder in package.submodule_search_locations:
+            candidates.append(os.path.join(folder, "libtpu.so"))
+    candidates.append(str(_ROOT / "lib/libtpu.so"))
+    for path in candidates:
+        if os.path.isfile(path):
+            return path
+    return None
 
 
 def _visible_gpus() -> int:
-    present = len(list((_ROOT / "dev").glob("nvidia[0-9]*"))) or int((_ROOT / "dev/dxg").exists())
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
+    """Counts the NVIDIA GPUs that CUDA_VISIBLE_DEVICES does not hide."""
+    present = len(list((_ROOT / "dev").glob("nvidia[0-9]*")))
+    if not present and (_ROOT / "dev/dxg").exists():  # WSL shows its GPU as this device.
+        present = 1
+    variable = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if variable is None:
         return present
-    return min(present, sum(entry.strip() not in ("", "-1") for entry in listed.split(",")))
+    listed = [entry for entry in variable.split(",") if entry.strip() not in ("", "-1")]
+    return min(present, len(listed))
 
 
-def _cluster() -> tuple[list[str], int]:
-    """The addresses of TF_CONFIG's tasks, the chief's first, and this process's place in them."""
+def _parse_tf_config() -> tuple[list[str], int]:
+    """Returns the addresses of TF_CONFIG's tasks, the chief's first, and this process's index."""
     text = os.environ.get("TF_CONFIG", "").strip() or "{}"
     try:
         config = json.loads(text)
         jobs = config.get("cluster")
         if not jobs:
             return [], 0
-        job, index = config["task"]["type"], int(config["task"]["index"])
+        job = config["task"]["type"]
+        index = int(config["task"]["index"])
         valid = (
             set(jobs) <= {"chief", "worker"}
             and all(isinstance(tasks, list) for tasks in jobs.values())
@@ -293,16 +344,17 @@ def _cluster() -> tuple[list[str], int]:
         valid = False
     if not valid:
         raise UserError(
-            f"TF_CONFIG is not a cluster of `worker` tasks, with at most one `chief`, that "
-            f"includes this task: {text}\nUnset it, or write it like {_TF_CONFIG_EXAMPLE}",
+            f"TF_CONFIG is not valid: {text}\nIt must list `worker` tasks and at most one `chief`, "
+            f"and `task` must be one of them. Unset it, or write it like {_TF_CONFIG_EXAMPLE}",
             code="bad_tf_config",
         )
     chief = jobs.get("chief", [])
-    return chief + jobs.get("worker", []), index + len(chief) * (job == "worker")
+    rank = len(chief) + index if job == "worker" else index
+    return chief + jobs.get("worker", []), rank
 
 
 def _version(distribution: str) -> tuple[int, ...]:
-    """Major and minor, or nothing if it is not installed."""
+    """Returns a package's (major, minor) version, or () if it is not installed."""
     try:
         return tuple(map(int, importlib.metadata.version(distribution).split(".")[:2]))
     except importlib.metadata.PackageNotFoundError:
@@ -310,5 +362,5 @@ def _version(distribution: str) -> tuple[int, ...]:
 
 
 def _tensorflow_version() -> tuple[int, ...]:
-    """An upgrade leaves `tensorflow_estimator` behind, so that proves nothing."""
-    return max(map(_version, _DISTRIBUTIONS))
+    """Returns TensorFlow's (major, minor) version without importing it."""
+    return max(map(_version, _TENSORFLOW_PACKAGES))

@@ -1,4 +1,4 @@
-"""What ends an unattended run in good order: a signal, a stall, and a record of its error."""
+"""Ends a process cleanly: on a signal, on a stall, and together with a job's other hosts."""
 
 from __future__ import annotations
 
@@ -17,22 +17,23 @@ from hparams.errors import Interrupted
 from tpu_utils import storage
 
 _log = logging.getLogger(__name__)
-# While this process is one of JAX's several: waits for the others, and then parts from them.
+# Set while this process is connected to other JAX hosts. It waits for them, then disconnects.
 disconnect: Callable[[], None] | None = None
-# While another process watches this one for a crash: tells it that this end is none.
+# Set while a crash reporter watches this process. It tells the reporter that the exit is intended.
 stop_crash_reporter: Callable[[], None] | None = None
 
 
 @contextlib.contextmanager
 def ending_together() -> Iterator[None]:
-    """Work that has finished, or that all hosts agreed to stop, ends when it has on every host.
+    """Waits for the other hosts after the block finishes or is interrupted.
 
-    A host that left sooner would abort the chief, which still writes a checkpoint or an export.
+    A host that exited earlier would abort the chief, which may still be writing a checkpoint or an
+    export.
     """
     try:
         yield
     except Interrupted:
-        with stop_requests():  # A pod's hosts get their signals one by one, and some come late.
+        with stop_requests():  # This host's own SIGTERM may still arrive, and must not end it.
             _disconnect()
         raise
     _disconnect()
@@ -46,8 +47,11 @@ def _disconnect() -> None:
 
 
 def leave(code: int) -> NoReturn:
-    """Ends the process. If it is still connected, as after an error or a second Ctrl-C, a normal
-    exit would wait for hosts that are not coming. They end once it is gone."""
+    """Exits the process with this exit code.
+
+    After an error or a second Ctrl-C it may still be connected to other hosts. A normal exit would
+    then wait for them forever, so it exits at once, and they fail in turn.
+    """
     if disconnect:
         sys.stdout.flush()
         sys.stderr.flush()
@@ -62,15 +66,19 @@ def _exit_at_once(code: int) -> NoReturn:
 
 
 def record_error(message: str) -> None:
-    """Gives a program that supervises this one the message as data, in the file that it named."""
-    if path := os.environ.get("TPUTRAIN_RESULT_FILE"):
+    """Writes the message as JSON to $TPUTRAIN_RESULT_FILE, if a supervising program set that."""
+    path = os.environ.get("TPUTRAIN_RESULT_FILE")
+    if path:
         with contextlib.suppress(OSError):  # The error may be a full disk.
             storage.write_bytes(path, json.dumps({"error": message}).encode())
 
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[threading.Event]:
-    """SIGTERM and Ctrl-C set the event instead of ending the process. A second Ctrl-C ends it."""
+    """Yields an event that SIGTERM and Ctrl-C set, instead of ending the process.
+
+    A second Ctrl-C raises KeyboardInterrupt.
+    """
     requested = threading.Event()
 
     def handle(number: int, frame: object) -> None:
@@ -78,9 +86,10 @@ def stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGTERM, signal.SIGINT) if on_main_thread else ()
-    previous = {number: signal.signal(number, handle) for number in numbers}
+    previous = {}
+    if threading.current_thread() is threading.main_thread():  # Only it may set handlers.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            previous[number] = signal.signal(number, handle)
     try:
         yield requested
     finally:
@@ -90,19 +99,24 @@ def stop_requests() -> Iterator[threading.Event]:
 
 @contextlib.contextmanager
 def watchdog(minutes: float, was_preempted: Callable[[], bool]) -> Iterator[Callable[[], None]]:
-    """Ends the process unless the yielded function is called every `minutes`; 0 is never."""
-    last_sign, done = time.monotonic(), threading.Event()
+    """Yields a function to call on progress. Exits the process after `minutes` without a call.
 
-    def alive() -> None:
-        nonlocal last_sign
-        last_sign = time.monotonic()
+    The exit code is 75 if the TPU was preempted, and 1 otherwise. 0 minutes turns the watchdog off.
+    """
+    last_progress = time.monotonic()
+    done = threading.Event()
+    timeout_seconds = minutes * 60
+
+    def report_progress() -> None:
+        nonlocal last_progress
+        last_progress = time.monotonic()
 
     def watch() -> None:
-        while not done.wait(min(10, minutes * 6)):
-            if time.monotonic() - last_sign > minutes * 60:
+        while not done.wait(min(10, timeout_seconds / 10)):
+            if time.monotonic() - last_progress > timeout_seconds:
                 message = (
                     f"no progress for {minutes:g} minutes (runtime.stall_minutes). Check that the "
-                    "data and the TPU can be reached, then run the same command to go on."
+                    "data and the TPU can be reached, then run the same command to resume."
                 )
                 _log.error("Error: %s", message)
                 record_error(message)
@@ -112,6 +126,6 @@ def watchdog(minutes: float, was_preempted: Callable[[], bool]) -> Iterator[Call
     if minutes:
         threading.Thread(target=watch, daemon=True).start()
     try:
-        yield alive
+        yield report_progress
     finally:
         done.set()

@@ -1,4 +1,4 @@
-"""Weights from the Hugging Face Hub, named as `hf://OWNER/MODEL[@REVISION]`."""
+"""Downloads weights from the Hugging Face Hub, named as `hf://OWNER/MODEL[@REVISION]`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from hparams.errors import UserError
 from tpu_utils import storage
 
 PREFIX = "hf://"
-CONFIG, WEIGHTS = FILES = ("config.json", "model.safetensors")
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+FILES = (CONFIG, WEIGHTS)  # Every model needs these.
 PROCESSOR = "preprocessor_config.json"  # A transformers model may have one.
 
 _log = logging.getLogger(__name__)
@@ -23,11 +25,13 @@ def is_hub(location: str) -> bool:
 
 
 def is_transformers(config: Container[str]) -> bool:
-    """transformers can wrap a timm model, and then saves timm's config with a model_type."""
+    """Whether the content of a config.json is in the format of transformers, and not timm's."""
+    # transformers can wrap a timm model. It then saves timm's config, plus a model_type.
     return "model_type" in config and "architecture" not in config
 
 
 def no_weights(location: str) -> UserError:
+    """Returns the error for an --init_from that holds no weights."""
     return UserError(
         f"Found no weights at {location}. Give --init_from a run's model_dir, an EfficientNet "
         f"checkpoint, a folder with the {' and '.join(FILES)} of timm or transformers, "
@@ -37,11 +41,13 @@ def no_weights(location: str) -> UserError:
 
 
 def fetch(location: str, check: Callable[[str], None] = lambda folder: None) -> str:
-    """The local folder that holds the model's `FILES`. Any other location is returned as it is.
+    """Downloads an hf:// model and returns its local folder. Other locations are returned as is.
 
-    A model in the Hugging Face cache is used without asking the network for a newer one, so a run
-    starts offline, and resumes from the weights it began with. `check` gets the folder as soon
-    as it holds `CONFIG`. It may raise, to spare the download.
+    A cached model is used without asking the Hub for a newer one. So a run can start offline, and
+    resumes with the weights that it began with.
+
+    `check` is called with the folder as soon as that holds `CONFIG`. It can raise to avoid
+    downloading the weights.
     """
     if not is_hub(location):
         return location
@@ -56,20 +62,23 @@ def fetch(location: str, check: Callable[[str], None] = lambda folder: None) -> 
     folder = cached(repo, revision) or _download_file(repo, CONFIG, revision)
     commit = os.path.basename(folder)
     check(folder)
-    has_processor = is_transformers(storage.read_json(os.path.join(folder, CONFIG)))
-    for name in [PROCESSOR] * has_processor + [WEIGHTS]:
-        if os.path.exists(os.path.join(folder, name)) or _does_without(repo, name, commit):
+    config = storage.read_json(os.path.join(folder, CONFIG))
+    names = [PROCESSOR, WEIGHTS] if is_transformers(config) else [WEIGHTS]
+    for name in names:
+        if os.path.exists(os.path.join(folder, name)) or _is_absent_optional_file(
+            repo, name, commit
+        ):
             continue
         _log.info("Downloading %s of %s from the Hugging Face Hub.", name, repo)
         try:
             _download_file(repo, name, commit)
         except UserError:
-            if not _does_without(repo, name, commit):
+            if not _is_absent_optional_file(repo, name, commit):
                 raise
     return folder
 
 
-def _does_without(repo: str, name: str, commit: str) -> bool:
+def _is_absent_optional_file(repo: str, name: str, commit: str) -> bool:
     """Whether the file is optional, and the Hub has said that this model lacks it."""
     import huggingface_hub
 
@@ -80,23 +89,23 @@ def _does_without(repo: str, name: str, commit: str) -> bool:
 
 
 def cached(repo: str, revision: str | None = None) -> str | None:
-    """The model's folder in the Hugging Face cache, if all of its files are there."""
+    """Returns the model's folder in the Hugging Face cache, if it holds all of `FILES`."""
     import huggingface_hub
 
     try:
         paths = [huggingface_hub.try_to_load_from_cache(repo, f, revision=revision) for f in FILES]
-    except ValueError:  # Not a valid name, which the download explains.
+    except ValueError:  # The name is not valid. The download will report that.
         return None
     return os.path.dirname(paths[0]) if all(isinstance(path, str) for path in paths) else None
 
 
 def _download_file(repo: str, name: str, revision: str | None) -> str:
-    """Returns the folder that it is in."""
+    """Downloads one file into the Hugging Face cache, and returns the folder that holds it."""
     import huggingface_hub
 
     try:
         return os.path.dirname(huggingface_hub.hf_hub_download(repo, name, revision=revision))
-    except Exception as error:  # The client's errors and its HTTP library's share no base.
+    except Exception as error:  # The client and its HTTP library have no common exception class.
         reason = " ".join(str(error).split())[:300]
         raise UserError(
             f"Could not download {name} of {PREFIX}{repo}: {reason}\nCheck the name and the "

@@ -1,4 +1,4 @@
-"""What this copy of tputrain consists of, and its version."""
+"""The location, the packages and the version of this installation of tputrain."""
 
 import configparser
 import importlib.metadata

@@ -14,15 +14,16 @@ from tpu_utils import guards
 from tpu_utils.devices import INSTALL_JAX, Placement
 
 _log = logging.getLogger(__name__)
-_PATIENCE_SECONDS = 3600  # Hosts install at their own pace, and the chief exports after the rest.
+_JOIN_TIMEOUT_SECONDS = 1200  # Some hosts take longer than others to install.
+_SHUTDOWN_TIMEOUT_SECONDS = 3600  # The chief still exports after the other hosts have finished.
 
 
 def mesh(placement: Placement) -> Mesh:
-    """Every device of every host along one axis, with each host's side by side."""
-    if not placement.gpus:  # Left to itself, JAX takes a TPU that is free, and the CPU otherwise.
+    """Connects to the hosts, and returns a one-axis mesh of all devices, ordered by host."""
+    if not placement.gpus:  # By default JAX takes a free TPU, and silently uses the CPU if not.
         jax.config.update("jax_platforms", "tpu,cpu" if placement.tpu else "cpu")
     if (placement.workers > 1 or placement.is_pod) and not jax.distributed.is_initialized():
-        _join(placement)
+        _join_hosts(placement)
     try:
         devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     except RuntimeError as error:
@@ -41,30 +42,27 @@ def mesh(placement: Placement) -> Mesh:
             code="gpu_unusable",
         )
     if jax.process_count() > 1:
-        # The first collective connects the hosts, and on CPUs it waits for only 30 s. Later the
-        # chief may be far behind, as when it converts images.
+        # The first collective connects the hosts, and on CPUs it times out after 30 s. Run it
+        # now, because later the chief may be far behind, for example while it converts images.
         multihost_utils.sync_global_devices("connected")
     return Mesh(np.array(devices), ("replica",))
 
 
-def _join(placement: Placement) -> None:
+def _join_hosts(placement: Placement) -> None:
     _log.info("Waiting for the other hosts, which must run the same command.")
-    # It would take SIGTERM for itself. The trainer tells the other hosts of a signal.
+    # That service would take over SIGTERM. The trainer handles it, and tells the other hosts.
     jax.config.update("jax_enable_preemption_service", False)
-    # A pod's hosts are found from the TPU VM's own variables and metadata.
-    cluster = (
-        {}
-        if placement.tpu
-        else {
+    cluster = {}
+    if not placement.tpu:  # On a TPU pod, JAX finds the hosts from the VM's metadata.
+        cluster = {
             "coordinator_address": placement.chief_address,
             "num_processes": placement.workers,
             "process_id": placement.rank,
             "cluster_detection_method": "deactivate",
         }
-    )
     jax.distributed.initialize(
-        initialization_timeout=_PATIENCE_SECONDS // 3,
-        shutdown_timeout_seconds=_PATIENCE_SECONDS,
+        initialization_timeout=_JOIN_TIMEOUT_SECONDS,
+        shutdown_timeout_seconds=_SHUTDOWN_TIMEOUT_SECONDS,
         **cluster,
     )
     guards.disconnect = jax.distributed.shutdown

@@ -8,30 +8,37 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _ROOT = Path("/")
-# The file of a control group's limit, by its controller, which has no name in version 2.
-_LIMITS = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-# The least of any TPU: a host of v2 or v3 has 335 GB for its eight replicas.
-_MB_TO_A_TPU_REPLICA = 36 << 10
+# The file that holds a cgroup's memory limit, by controller. In cgroup v2 the controller is "".
+_LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
+# The lowest of any TPU generation: a v2 or v3 host has 335 GB for its eight replicas.
+_HOST_MB_PER_TPU_REPLICA = 36 * 1024
 
 
 def of_this_host() -> int:
-    """The machine's, or its container's or job's. To the nearest GiB, so that like hosts agree."""
+    """Returns this machine's memory in MiB, or the limit of its container or job if that is lower.
+
+    It is rounded to the nearest GiB, so that hosts of the same type get the same number.
+    """
     sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _limit_files():
-        with contextlib.suppress(OSError, ValueError):  # It is absent, or says "max".
+    for path in _cgroup_limit_files():
+        with contextlib.suppress(OSError, ValueError):  # The file is missing, or says "max".
             sizes.append(int(path.read_text()))
-    return max(1, round(min(sizes) / 2**30)) << 10
+    gib = max(1, round(min(sizes) / 2**30))
+    return gib * 1024
 
 
 def of_tpu_host(replicas: int, hosts: int) -> int:
-    """At least, for a host that this process does not run on."""
-    return _MB_TO_A_TPU_REPLICA * replicas // hosts
+    """Returns a lower bound in MiB for the memory of a TPU host that we are not running on."""
+    return _HOST_MB_PER_TPU_REPLICA * replicas // hosts
 
 
-def _limit_files() -> Iterator[Path]:
-    """Of this process's control groups and those above them, as Docker, Slurm and systemd set."""
-    own = _ROOT / "proc/self/cgroup"
-    for line in own.read_text().splitlines() if own.exists() else ():
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Yields the limit files of our cgroups and their parents, which Docker or Slurm may set."""
+    membership = _ROOT / "proc/self/cgroup"
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controller, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents) if controller in _LIMITS else ():
-            yield _ROOT / f"sys/fs/cgroup/{controller}{folder}/{_LIMITS[controller]}"
+        if controller in _LIMIT_FILES:
+            for folder in (Path(group), *Path(group).parents):
+                yield _ROOT / f"sys/fs/cgroup/{controller}{folder}/{_LIMIT_FILES[controller]}"

@@ -17,26 +17,25 @@ from tpu_utils.devices import INSTALL_JAX, LOCAL, Placement
 
 _log = logging.getLogger(__name__)
 
-_WAIT_SECONDS, _POLL_SECONDS = 1200, 15
-_TAKEN_AWAY = ("PREEMPTED", "TERMINATED")
-_NOT_COMING_BACK = (*_TAKEN_AWAY, "STOPPING", "STOPPED", "DELETING")
-_MADE_DATA = (
-    " `train` prepares a TFDS set in that folder, and with --hparam_str=data.ds_name=null it "
-    "writes synthetic images there."
-)
+_WAIT_SECONDS = 1200
+_POLL_SECONDS = 15
+_PREEMPTED_STATES = ("PREEMPTED", "TERMINATED")
+_FINAL_STATES = (*_PREEMPTED_STATES, "STOPPING", "STOPPED", "DELETING")
 
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    engine: str  # estimator, strategy or jax.
-    kind: str = "cpu"  # Or gpu, or tpu.
+    """The connected hardware of a run, and the engine that uses it."""
+
+    engine: str  # "estimator", "strategy" or "jax".
+    kind: str = "cpu"  # "cpu", "gpu" or "tpu".
     description: str = "CPU"
     replicas: int = 1
     hosts: int = 1
     is_chief: bool = True
-    strategy: Any = None  # The strategy engine's.
-    mesh: Any = None  # The JAX engine's.
-    resolver: Any = None
+    strategy: Any = None  # The tf.distribute.Strategy, for the strategy engine.
+    mesh: Any = None  # The jax.sharding.Mesh, for the JAX engine.
+    resolver: Any = None  # TensorFlow's cluster resolver, for a TPU.
     job_name: str | None = None
     host_mb: int = dataclasses.field(default_factory=memory.of_this_host)
 
@@ -46,48 +45,63 @@ class Device:
 
     @classmethod
     def like(cls, topology: topologies.Topology | None, engine: str = "strategy") -> Device:
-        """What `connect` would find on such a TPU, or without one. No address is ever used."""
+        """Describes a TPU of this topology without connecting to one. None describes the CPU."""
         if topology is None:
             return cls(engine)
-        size = topology.replicas, topology.hosts
         device = cls(
-            engine, "tpu", f"TPU {topology.api_name}", *size, host_mb=memory.of_tpu_host(*size)
+            engine,
+            kind="tpu",
+            description=f"TPU {topology.api_name}",
+            replicas=topology.replicas,
+            hosts=topology.hosts,
+            host_mb=memory.of_tpu_host(topology.replicas, topology.hosts),
         )
         if topology.hosts == 1:
             return device
-        hosts = tf.train.ClusterSpec({"worker": ["localhost:0"] * topology.hosts})
-        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(hosts)
+        # Only the number of addresses matters. Nothing connects to them.
+        cluster = tf.train.ClusterSpec({"worker": ["localhost:0"] * topology.hosts})
+        resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster)
         return dataclasses.replace(device, resolver=resolver, job_name="worker")
 
     def check_reachable(self, **paths: str | None) -> None:
-        """Refuses paths that the TPU's hosts cannot open. Each keyword is a flag's name."""
+        """Refuses local paths if the TPU has remote hosts. Each keyword is the name of a flag."""
         if self.resolver is None or not self.resolver.cluster_spec():
             return
         for flag, path in paths.items():
-            if path and not storage.is_remote(path):
-                raise UserError(
-                    f"{path} is on this machine, but the hosts of {self.description} open files "
-                    f"themselves. Use a bucket: --{flag}=gs://BUCKET/FOLDER (`gcloud storage cp "
-                    f"--recursive` copies a folder there).{_MADE_DATA * (flag == 'data_dir')}",
-                    code="path_not_shared",
+            if not path or storage.is_remote(path):
+                continue
+            message = (
+                f"{path} is on this machine, so the hosts of {self.description} cannot open it. "
+                f"Use a bucket: --{flag}=gs://BUCKET/FOLDER (`gcloud storage cp --recursive` "
+                "copies a folder there)."
+            )
+            if flag == "data_dir":
+                message += (
+                    " `train` prepares a TFDS set in that folder, and with "
+                    "--hparam_str=data.ds_name=null it writes synthetic images there."
                 )
+            raise UserError(message, code="path_not_shared")
 
     def was_preempted(self) -> bool:
-        """Whether Google took a named TPU away, which tells preemption from a failure."""
-        api = _api(self.resolver)
+        """Whether Google has preempted the TPU. Only a TPU that was given by name can be asked."""
+        client = _tpu_client(self.resolver)
         try:
-            return api is not None and api.state() in _TAKEN_AWAY
+            return client is not None and client.state() in _PREEMPTED_STATES
         except Exception:  # The caller is handling another error, which this must not hide.
             _log.debug("The TPU's state could not be read.", exc_info=True)
             return False
 
 
 def connect(placement: Placement) -> Device:
-    """Call this before any TensorFlow op runs: a cluster cannot be joined afterwards."""
+    """Connects to the hardware. Call it before any TensorFlow op, or a cluster cannot be joined."""
     if placement.engine == "jax":
         return _connect_jax(placement)
     if placement.tpu:
         return _connect_tpu(placement)
+    return _connect_cpu_or_gpu(placement)
+
+
+def _connect_cpu_or_gpu(placement: Placement) -> Device:
     gpus = len(tf.config.list_physical_devices("GPU"))
     if placement.gpus and not gpus:
         warn(
@@ -105,8 +119,10 @@ def connect(placement: Placement) -> Device:
         # with an error when one dies.
         strategy = tf.distribute.MultiWorkerMirroredStrategy()
         description = f"{placement.workers} workers ({description})"
+    elif gpus > 1:
+        strategy = tf.distribute.MirroredStrategy()
     else:
-        strategy = tf.distribute.MirroredStrategy() if gpus > 1 else tf.distribute.get_strategy()
+        strategy = tf.distribute.get_strategy()
     return Device(
         "strategy",
         kind,
@@ -124,63 +140,79 @@ def _connect_jax(placement: Placement) -> Device:
     if placement.gpus:
         tf.config.set_visible_devices([], "GPU")  # TensorFlow only reads the data, and traces.
     mesh = jax_runtime.mesh(placement)
-    kind, count = mesh.local_devices[0].platform, mesh.size
-    hosts = count // len(mesh.local_devices)
+    kind = mesh.local_devices[0].platform
+    hosts = mesh.size // len(mesh.local_devices)
     if kind == "tpu":
-        description = f"TPU {placement.generation} ({count} core{'s' * (count > 1)})"
+        cores = "1 core" if mesh.size == 1 else f"{mesh.size} cores"
+        description = f"TPU {placement.generation} ({cores})"
+    elif mesh.size == 1:
+        description = kind.upper()
+    elif kind == "gpu":
+        description = f"{mesh.size} GPUs"
     else:
-        plural = f"{count} GPUs" if kind == "gpu" else f"{count} CPU devices"
-        description = plural if count > 1 else kind.upper()
+        description = f"{mesh.size} CPU devices"
     if hosts > 1:
         description += f" on {hosts} hosts"
     is_chief = mesh.local_devices[0].process_index == 0
-    return Device("jax", kind, description, count, hosts, is_chief, mesh=mesh)
+    return Device("jax", kind, description, mesh.size, hosts, is_chief, mesh=mesh)
 
 
 def _connect_tpu(placement: Placement) -> Device:
-    resolver = _resolve(placement)
-    label = placement.generation or placement.tpu
-    if api := _api(resolver):
-        # TPUEstimator's preemption thread polls through this client, which reads flags of its own
-        # from absl's global set. Nothing parses that set, so its defaults stand.
-        sys.modules[type(api).__module__].FLAGS.mark_as_parsed()
-        _wait_until_healthy(api)
-        label = api.accelerator_type()
+    resolver = _cluster_resolver(placement)
+    client = _tpu_client(resolver)
+    if client:
+        # TPUEstimator's preemption thread polls through this client, which reads absl's global
+        # flags. We never parse those, so they are marked as parsed and keep their defaults.
+        sys.modules[type(client).__module__].FLAGS.mark_as_parsed()
+        _wait_until_healthy(client)
+        tpu_type = client.accelerator_type()
         placement = dataclasses.replace(  # Checks the engine again, now that the TPU is known.
             placement,
-            generation=topologies.parse(label).generation,
-            pjrt="pjrt" in (api.runtime_version() or ""),
+            generation=topologies.parse(tpu_type).generation,
+            pjrt="pjrt" in (client.runtime_version() or ""),
         )
-    strategy = None
+
     if placement.engine == "estimator":
+        strategy = None
         with tf.Graph().as_default():  # In eager mode, this would count this machine's devices.
             system = resolver.get_tpu_system_metadata()
-        replicas, hosts = system.num_cores, system.num_hosts
+        replicas = system.num_cores
+        hosts = system.num_hosts
         _require_cores(placement, replicas)
     else:
-        if placement.tpu != LOCAL:
-            join_hosts(resolver)
-        _require_cores(placement, len(tf.config.list_logical_devices("TPU")))
-        tf.tpu.experimental.initialize_tpu_system(resolver)
-        strategy = tf.distribute.TPUStrategy(resolver)
-        replicas, hosts = strategy.num_replicas_in_sync, strategy.extended.num_hosts
+        strategy = _tpu_strategy(placement, resolver)
+        replicas = strategy.num_replicas_in_sync
+        hosts = strategy.extended.num_hosts
+
+    if client:
+        description = f"TPU {tpu_type}"
+    else:
+        description = f"TPU {placement.generation or placement.tpu} ({replicas} cores)"
+    is_attached = placement.tpu == LOCAL
     return Device(
         placement.engine,
         "tpu",
-        f"TPU {label}" if api else f"TPU {label} ({replicas} cores)",
+        description,
         replicas=replicas,
         hosts=hosts,
         strategy=strategy,
         resolver=resolver,
         job_name=placement.job_name,
-        host_mb=(
-            memory.of_this_host() if placement.tpu == LOCAL else memory.of_tpu_host(replicas, hosts)
-        ),
+        host_mb=memory.of_this_host() if is_attached else memory.of_tpu_host(replicas, hosts),
     )
 
 
+def _tpu_strategy(placement: Placement, resolver: Any) -> Any:
+    """Initialises the TPU and returns its TPUStrategy."""
+    if placement.tpu != LOCAL:
+        join_hosts(resolver)
+    _require_cores(placement, len(tf.config.list_logical_devices("TPU")))
+    tf.tpu.experimental.initialize_tpu_system(resolver)
+    return tf.distribute.TPUStrategy(resolver)
+
+
 def join_hosts(resolver: Any) -> None:
-    """From here on, ops run on the cluster's hosts, and each has finished when it returns.
+    """Connects to the cluster's hosts, and makes remote ops synchronous.
 
     By default a remote op is only queued: a checkpoint or a summary is not yet written when the
     call returns, a file may be removed before it is read, and an error comes out of a later op.
@@ -189,7 +221,7 @@ def join_hosts(resolver: Any) -> None:
     tf.config.experimental_connect_to_cluster(resolver)
 
 
-def _resolve(placement: Placement) -> Any:
+def _cluster_resolver(placement: Placement) -> Any:
     try:
         return tf.distribute.cluster_resolver.TPUClusterResolver(
             placement.tpu,
@@ -197,7 +229,7 @@ def _resolve(placement: Placement) -> Any:
             placement.project,
             job_name=placement.job_name or "worker",
         )
-    except OSError as error:  # It asks the metadata server for whichever was not given.
+    except OSError as error:  # It asks the metadata server for a missing zone or project.
         raise UserError(
             f"The zone and project of TPU {placement.tpu} are unknown, since this machine is not "
             "on Google Cloud. Pass --tpu_zone and --gcp_project.",
@@ -205,28 +237,34 @@ def _resolve(placement: Placement) -> Any:
         ) from error
 
 
-def _api(resolver: Any) -> Any:
-    """A named TPU's client, as TensorFlow's own preemption hook gets it: cloud-tpu-client where
-    that is installed, else TensorFlow's copy. Importing the other would define a flag twice."""
-    client = resolver and resolver._cloud_tpu_client
+def _tpu_client(resolver: Any) -> Any:
+    """Returns the Cloud TPU API client of a TPU that was given by name, or None."""
+    if resolver is None:
+        return None
+    # There are two implementations: cloud-tpu-client, and TensorFlow's copy of it. The resolver has
+    # imported one, and importing the other would define an absl flag twice.
+    client = resolver._cloud_tpu_client
     return client if client and client.api_available() else None
 
 
-def _wait_until_healthy(api: Any) -> None:
-    """The client's own `wait_for_healthy` would sit out its 20 minutes on a preempted TPU, and on
-    one that reports no health."""
+def _wait_until_healthy(client: Any) -> None:
+    """Waits until the TPU is ready. Raises at once if it has been stopped or preempted.
+
+    The client's own `wait_for_healthy` would wait its full 20 minutes for a preempted TPU, and for
+    one that reports no health.
+    """
     deadline = time.monotonic() + _WAIT_SECONDS
     while True:
-        state, health = _status(api)
+        state, health = _state_and_health(client)
         if state == "READY" and health in (None, "HEALTHY", "HEALTH_UNSPECIFIED"):
             return
-        if state in _NOT_COMING_BACK:
+        if state in _FINAL_STATES:
             raise UserError(
-                f"TPU {api.name()} is {state}. Start it or create it again, then run the same "
+                f"TPU {client.name()} is {state}. Start it or create it again, then run the same "
                 "command; `tputrain job submit` does that by itself.",
                 code="tpu_not_running",
             )
-        status = f"TPU {api.name()} is {state}, with health {health or 'unknown'}"
+        status = f"TPU {client.name()} is {state}, with health {health or 'unknown'}"
         if time.monotonic() > deadline:
             raise Failure(
                 f"{status}, after {_WAIT_SECONDS // 60} minutes. Create it again.",
@@ -236,18 +274,18 @@ def _wait_until_healthy(api: Any) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def _status(api: Any) -> tuple[str | None, str | None]:
+def _state_and_health(client: Any) -> tuple[str | None, str | None]:
     try:
-        return api.state(), api.health()
+        return client.state(), client.health()
     except RuntimeError as error:  # The client raises this one for missing packages.
         raise UserError(
-            "Finding a TPU by name takes Google's API client: "
+            "Finding a TPU by name needs Google's API client: "
             "pip install google-api-python-client oauth2client",
             code="missing_extra",
         ) from error
     except Exception as error:  # Its HTTP and credential libraries share no base class.
         raise UserError(
-            f"TPU {api.name()} could not be looked up: {error}\nCheck --tpu, --tpu_zone and "
+            f"TPU {client.name()} could not be looked up: {error}\nCheck --tpu, --tpu_zone and "
             "--gcp_project against `gcloud compute tpus tpu-vm list --zone=ZONE`, and that this "
             "account has roles/tpu.viewer (`gcloud auth application-default login` signs in).",
             code="tpu_lookup_failed",
@@ -255,6 +293,7 @@ def _status(api: Any) -> tuple[str | None, str | None]:
 
 
 def _require_cores(placement: Placement, cores: int) -> None:
+    """Raises a UserError that explains why, if TensorFlow found no TPU cores."""
     if cores:
         return
     if placement.tpu != LOCAL:
@@ -266,7 +305,7 @@ def _require_cores(placement: Placement, cores: int) -> None:
     raise UserError(
         f"A TPU {placement.generation} is attached, but TensorFlow cannot use it. Either another "
         "process holds it, or this is the stock `tensorflow` package. For --engine=jax, which "
-        f"drives every TPU: {INSTALL_JAX} For TensorFlow's engines, replace that package with "
+        f"supports every TPU: {INSTALL_JAX} For TensorFlow's engines, replace that package with "
         "tensorflow-tpu. To run without the TPU, pass --use_tpu=false.",
         code="tpu_unusable",
     )

@@ -1,5 +1,8 @@
-"""Files, local or in a bucket. Local ones go through the standard library, so they need no
-TensorFlow. The others go through `tf.io.gfile`, as checkpoints and records do."""
+"""File operations that work on local paths and on URLs such as gs://.
+
+Local paths use the standard library, so they need no TensorFlow. URLs use `tf.io.gfile`, as
+checkpoints and TFRecords do.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,7 @@ PARTIAL = ".partial-"  # Prefix of files that are still being written.
 
 
 def gfile() -> Any:
+    """Returns `tf.io.gfile`. TensorFlow is slow to import, so that waits until it is needed."""
     import tensorflow as tf
 
     return tf.io.gfile
@@ -38,28 +42,39 @@ def join(folder: str, *names: str) -> str:
 
 
 def check_utf8(path: str, what: str = "The name ") -> str:
-    """TensorFlow would refuse such a path only later, once work has been done."""
-    if re.search("[\udc80-\udcff]", path):  # Python's stand-ins for bytes that it cannot decode.
+    """Returns the path, or refuses it if it is not UTF-8. `what` begins the error message.
+
+    TensorFlow would refuse such a path too, but only after work has been done.
+    """
+    if re.search("[\udc80-\udcff]", path):  # Python's surrogate escapes for undecodable bytes.
         raise not_utf8(what, path)
     return path
 
 
 def exists(path: str) -> bool:
-    return (gfile().exists if is_remote(path) else os.path.exists)(check_utf8(path))
+    check_utf8(path)
+    if is_remote(path):
+        return gfile().exists(path)
+    return os.path.exists(path)
 
 
 def is_folder(path: str) -> bool:
-    if not path.startswith("gs://"):
-        return (gfile().isdir if is_remote(path) else os.path.isdir)(check_utf8(path))
-    # `isdir` answers no to a refusal or an outage too, and a run would then look new.
-    return exists(path) and gfile().stat(path).is_directory
+    check_utf8(path)
+    if path.startswith("gs://"):
+        # `isdir` also returns False for a refusal or an outage, and a run would then look new.
+        return exists(path) and gfile().stat(path).is_directory
+    if is_remote(path):
+        return gfile().isdir(path)
+    return os.path.isdir(path)
 
 
 def stat(path: str) -> tuple[int, int]:
-    """A file's size, and the time of its last change in nanoseconds."""
-    if not is_remote(path):
-        return (local := os.stat(path)).st_size, local.st_mtime_ns
-    return (remote := gfile().stat(path)).length, remote.mtime_nsec
+    """Returns a file's size in bytes and its modification time in nanoseconds."""
+    if is_remote(path):
+        remote = gfile().stat(path)
+        return remote.length, remote.mtime_nsec
+    local = os.stat(path)
+    return local.st_size, local.st_mtime_ns
 
 
 def size(path: str) -> int:
@@ -67,16 +82,20 @@ def size(path: str) -> int:
 
 
 def names_in(folder: str) -> list[str]:
-    """Sorted names of a folder's entries; none if it is missing. Unlike a glob, this takes
-    brackets in the folder's name literally."""
+    """Returns the sorted names in a folder, or an empty list if it does not exist.
+
+    Unlike a glob, this treats brackets in the folder's name as ordinary characters.
+    """
     if not is_folder(folder):
         return []
-    names = (gfile() if is_remote(folder) else os).listdir(folder)
+    names = gfile().listdir(folder) if is_remote(folder) else os.listdir(folder)
     return sorted(check_utf8(name.rstrip("/")) for name in names)
 
 
 def open_file(path: str, mode: str = "rb") -> IO[bytes]:
-    return (gfile().GFile if is_remote(path) else open)(path, mode)
+    if is_remote(path):
+        return gfile().GFile(path, mode)
+    return open(path, mode)
 
 
 def read_bytes(path: str) -> bytes:
@@ -90,13 +109,16 @@ def read_json(path: str) -> Any:
 
 @contextlib.contextmanager
 def atomic(path: str) -> Iterator[str]:
-    """Yields a path to write to. Its content becomes `path` whole, or not at all."""
+    """Yields a temporary path to write to, which is renamed to `path` if the block succeeds."""
     folder, name = posixpath.split(check_utf8(path))
     # A bucket needs no folders. It does need the rename: TensorFlow uploads what a failed writer
     # had written so far.
     if not path.startswith("gs://") and not exists(folder or "."):
         with contextlib.suppress(FileExistsError):  # Another writer was quicker.
-            (gfile() if is_remote(path) else os).makedirs(folder)
+            if is_remote(path):
+                gfile().makedirs(folder)
+            else:
+                os.makedirs(folder)
     partial = join(folder, f"{PARTIAL}{uuid.uuid4().hex[:8]}-{name}")
     try:
         yield partial
@@ -109,10 +131,13 @@ def atomic(path: str) -> Iterator[str]:
 
 
 def write_bytes(path: str, content: bytes) -> None:
-    # With the content at hand, an upload is atomic by itself.
-    staged = contextlib.nullcontext(path) if path.startswith("gs://") else atomic(path)
-    with staged as target, open_file(target, "wb") as file:
-        file.write(content)
+    """Writes a file atomically."""
+    if path.startswith("gs://"):  # A single upload is already atomic.
+        with open_file(path, "wb") as file:
+            file.write(content)
+    else:
+        with atomic(path) as partial, open_file(partial, "wb") as file:
+            file.write(content)
 
 
 def json_bytes(value: Any) -> bytes:
@@ -132,21 +157,27 @@ def copy(source: str, target: str) -> None:
 
 
 def remove(path: str) -> None:
-    """Removes a file or a folder, if it is there."""
+    """Removes a file or a folder, if it exists. For a symbolic link, removes only the link."""
     if is_folder(path) and not os.path.islink(path):
-        (gfile() if is_remote(path) else shutil).rmtree(path)
+        if is_remote(path):
+            gfile().rmtree(path)
+        else:
+            shutil.rmtree(path)
     elif exists(path):
-        (gfile() if is_remote(path) else os).remove(path)
+        if is_remote(path):
+            gfile().remove(path)
+        else:
+            os.remove(path)
 
 
 def remove_partial_files(folder: str) -> None:
-    """Clears away what a killed writer left. Only the folder's one writer may call this."""
+    """Removes what a killed writer left. Only the folder's one writer may call this."""
     for name in names_in(folder):
         if name.startswith(PARTIAL):
             remove(join(folder, name))
 
 
 def cache_folder(*names: str) -> str:
-    """A local folder for results that can be computed again. It may not exist yet."""
+    """Returns a local folder for results that can be computed again. It may not exist yet."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(home, "tputrain", *names)
