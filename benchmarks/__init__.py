@@ -1,1 +1,1 @@
-"""Speed and memory against baselines and budgets. See `python -m benchmarks --help`."""
+"""Benchmarks of speed and memory, with their targets. See `python -m benchmarks --help`."""

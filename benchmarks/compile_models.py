@@ -1,9 +1,9 @@
-"""Compiles models with the TPU compiler, and prints what it says of them.
+"""Compiles models with the TPU compiler, and prints their memory and FLOPs.
 
 python -m benchmarks.compile_models families   Every family and optimizer, for v4 and v5e.
 python -m benchmarks.compile_models memory     The main models at their recipes' sizes, for v5e.
 
-Names of models after that choose among the rows. Exits with 1 if a row does not compile and fit.
+Add model names to compile only those. Exits with 1 if a model does not compile or does not fit.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _SMALL = (
 )
 _MIXING = "data.mixup_alpha=0.2,data.cutmix_alpha=0.2"
 _USER_MODEL = str(Path(__file__).with_name("user_model.py"))
-# The options that change the step are spread among the smallest models of the families.
+# The smallest model of each family. Together they use every option that changes the step.
 _OPTIONS = {
     "toy": "train.optimizer=sgd,model.bn_type=gn,data.multiclass=true,runtime.histogram_steps=5",
     "resnet9": f"train.optimizer=nesterov,{_MIXING},train.grad_accum_steps=2,train.ema_decay=0.99",
@@ -41,13 +41,20 @@ _OPTIONS = {
     "dinov2-small-reg": "train.optimizer=adamw,train.layer_decay=0.75,eval.isize=28",
     _USER_MODEL: "train.optimizer=adam,data.mixup_alpha=0.2",
 }
-# Any other family comes with its first model.
-FAMILIES = _OPTIONS | {
-    next(iter(family.models)): ""
-    for name, family in architectures.FAMILIES.items()
-    if name not in map(architectures.family, _OPTIONS)
-}
-# With their recipes, whose batches of 1,024 on 8 cores and 4,096 on 32 both give a core 128.
+
+
+def _family_models() -> dict[str, str]:
+    """Returns `_OPTIONS`, plus the first model of any family that it lacks."""
+    models = dict(_OPTIONS)
+    covered = {architectures.family(model) for model in _OPTIONS}
+    for name, family in architectures.FAMILIES.items():
+        if name not in covered:
+            models[next(iter(family.models))] = ""
+    return models
+
+
+FAMILIES = _family_models()
+# Each model's recipe. Their batches, 1,024 on 8 cores and 4,096 on 32, both give a core 128 images.
 MEMORY = {"resnet50": "resnet", "efficientnetv2-b0": "imagenet", "efficientnetv2-s": "imagenet"}
 
 
@@ -57,27 +64,28 @@ def main() -> int:
     parser.add_argument("table", choices=("families", "memory"))
     parser.add_argument("models", nargs="*")
     arguments = parser.parse_args()
-    rows = {
-        Path(name).name: name for name in (FAMILIES if arguments.table == "families" else MEMORY)
-    }
-    if unknown := set(arguments.models) - set(rows):
-        parser.error(f"{unknown.pop()} is not among {', '.join(rows)}")
+    table = FAMILIES if arguments.table == "families" else MEMORY
+    by_short_name = {Path(model).name: model for model in table}
+    for short_name in arguments.models:
+        if short_name not in by_short_name:
+            parser.error(f"{short_name} is not among {', '.join(by_short_name)}")
     console.owns_process = True
     console.set_up(verbose=False)
     passed = []
-    for name in map(rows.__getitem__, arguments.models or rows):
+    for short_name in arguments.models or by_short_name:
+        name = by_short_name[short_name]
         if arguments.table == "families":
-            passed.append(_family(name))
+            passed.append(_compile_family(name))
         else:
             steps = steps_of(name, MEMORY[name], "train.split=train", "train.batch_size=1024")
-            passed.append(_report(name, "training", steps.named["training"], "v5e"))
+            passed.append(_compile_and_print(name, "training", steps.named["training"], "v5e"))
     return 0 if all(passed) else 1
 
 
 def steps_of(
     model: str, recipe: str, *settings: str, engine: str = "strategy", replicas: int = 8
 ) -> Steps:
-    """On synthetic data."""
+    """Returns a model's steps for a TPU, on synthetic data. `settings` are as in --hparam_str."""
     from tpu_utils.runtime import Device
     from tputrain.checks.lowering import Steps
     from training import planning
@@ -90,28 +98,30 @@ def steps_of(
 
 
 def small_steps(name: str, engine: str, replicas: int = 8) -> Steps:
+    """Returns the steps of a model of `FAMILIES`, on tiny images."""
     return steps_of(name, "auto", _SMALL, FAMILIES[name], engine=engine, replicas=replicas)
 
 
-def _family(name: str) -> bool:
-    passed = [
-        _report(name, what, step, generation)
-        for generation, engine in (("v4", "strategy"), ("v5e", "jax"))
-        for what, step in small_steps(name, engine).named.items()
-    ]
+def _compile_family(name: str) -> bool:
+    """Compiles each of the model's steps for both engines. Returns whether all of them fit."""
+    passed = []
+    for generation, engine in (("v4", "strategy"), ("v5e", "jax")):
+        for step_name, step in small_steps(name, engine).named.items():
+            passed.append(_compile_and_print(name, step_name, step, generation))
     return all(passed)
 
 
-def _report(model: str, what: str, step: Step, generation: str) -> bool:
-    name = f"{Path(model).name:<18} {what:<10} {generation:<4}"
+def _compile_and_print(model: str, step_name: str, step: Step, generation: str) -> bool:
+    """Prints one row of the table. Returns whether the step compiled and fits in memory."""
+    name = f"{Path(model).name:<18} {step_name:<10} {generation:<4}"
     try:
-        found = step.compiled(generation, what)
+        compiled = step.compiled(generation, step_name)
     except Rejected as error:
         print(name, f"REJECTED: {error}", flush=True)
         return False
-    cost = f"{found.flops / 1e9:,.3f} GFLOP" if found.flops else "DOES NOT FIT"
-    print(name, f"{found.hbm_bytes / 2**30:7.3f} GiB  {cost}", flush=True)
-    return found.fits
+    cost = f"{compiled.flops / 1e9:,.3f} GFLOP" if compiled.flops else "DOES NOT FIT"
+    print(name, f"{compiled.hbm_bytes / 2**30:7.3f} GiB  {cost}", flush=True)
+    return compiled.fits
 
 
 if __name__ == "__main__":

@@ -12,10 +12,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
-from benchmarks import growth, http_client, speed, turns, workloads
+from benchmarks import http_client, images, processes, speed, turns, workloads
 from benchmarks.http_client import Call
 from benchmarks.report import Conditions, Measurement, Summary
 from benchmarks.turns import SPEED, ratio
@@ -26,173 +25,189 @@ _FORMATS = {
     "ONNX int8": ("--export_format=onnx", "--quantize=int8"),
     "TFLite int8": ("--export_format=tflite", "--quantize=int8"),
 }
-_SOAK_REQUESTS_TO_A_ROUND, _SOAK_SIZE = 2000, 64
+_SOAK_REQUESTS_PER_ROUND = 2000
+_SOAK_IMAGE_SIZE = 64
 
 
-def serving(setting: Conditions) -> Summary:
+def serving(conditions: Conditions) -> Summary:
     """From JPEG bytes to the answer: each of our formats, and timm with Pillow."""
-    as_a_server = ["env", "-u", "TF_ENABLE_ONEDNN_OPTS"]  # With TensorFlow's default, not ours.
-    commands = {
-        name: [*as_a_server, *_contender("latency", _export(setting, name), setting.photos)]
-        for name in _FORMATS
-    }
-    commands |= speed.timms(setting, "timm", "serving", setting.photos)
-    results = turns.compete(commands, setting.rounds)
-    if not setting.timm_python:
+    commands = {}
+    for name in _FORMATS:
+        command = _contender_command("latency", _export(conditions, name), conditions.photos)
+        # A user's server has TensorFlow's default for oneDNN, not ours.
+        commands[name] = ["env", "-u", "TF_ENABLE_ONEDNN_OPTS", *command]
+    if conditions.timm_python:
+        commands["timm"] = speed.timm_command(conditions.timm_python, "serving", conditions.photos)
+    results = turns.compete(commands, conditions.rounds)
+    if not conditions.timm_python:
         return Summary(results, [])
-    gains = {name: ratio(results, "timm", name, "ms_for_1") for name in _FORMATS}
-    return Summary(
-        results,
-        [
-            Measurement(
-                f"One image, timm's time over that of {name}",
-                gain,
-                least=2 if gain == max(gains.values()) else None,
-            )
-            for name, gain in gains.items()
-        ],
-    )
+
+    speedups = {name: ratio(results, "timm", name, "ms_for_1") for name in _FORMATS}
+    measurements = []
+    for name, speedup in speedups.items():
+        target = 2 if speedup == max(speedups.values()) else None  # Only the fastest has a target.
+        what = f"One image, timm's time / that of {name}"
+        measurements.append(Measurement(what, speedup, minimum=target))
+    return Summary(results, measurements)
 
 
-def server(setting: Conditions) -> Summary:
+def server(conditions: Conditions) -> Summary:
     """`serve` with 16 clients, against its SavedModel called in a loop on the same JPEG files."""
-    export = _export(setting, "SavedModel")
+    export = _export(conditions, "SavedModel")
     with http_client.running(export) as running:
         commands = {
-            "serve": _contender("clients", export, setting.photos, running.url),
-            "bare": _contender("bare", export, setting.photos),
+            "serve": _contender_command("clients", export, conditions.photos, running.url),
+            "bare": _contender_command("bare", export, conditions.photos),
         }
-        results = turns.compete(commands, setting.rounds)
+        results = turns.compete(commands, conditions.rounds)
 
-    def share(of: str) -> float:
-        columns = [f"{of}_in_batches_of_{size}" for size in workloads.BARE_BATCHES]
+    def percent_of_bare_speed(input_kind: str) -> float:
+        columns = [f"{input_kind}_in_batches_of_{size}" for size in workloads.BARE_BATCHES]
         best = max(columns, key=lambda column: turns.median(results, "bare", column))
         return 100 * ratio(results, "serve", "bare", SPEED, best)
 
+    on_files = percent_of_bare_speed("files")
+    on_pixels = percent_of_bare_speed("pixels")
     return Summary(
         results,
         [
-            Measurement("Percent of the best batch size's images/s", share("files"), least=85),
-            Measurement("The same, if the model is spared all decoding", share("pixels")),
+            Measurement("Percent of the SavedModel's best images/s", on_files, minimum=85),
+            Measurement("The same, if the SavedModel is given decoded pixels", on_pixels),
         ],
     )
 
 
-def soak(setting: Conditions) -> Summary:
-    """2,000 good and bad requests to a round, from 16 clients. A version appears a fifth of the
-    way through. The model runs at 64 px, so that the time goes to the server."""
-    export, total = setting.scratch / "soak", _SOAK_REQUESTS_TO_A_ROUND * setting.rounds
-    shutil.copytree(_export(setting, "SavedModel", f"--image_size={_SOAK_SIZE}"), export)
+def soak(conditions: Conditions) -> Summary:
+    """2,000 valid and invalid requests in each round, from 16 clients. A new version appears after
+    a fifth of them. The model runs at 64 px, so that the server does most of the work."""
+    export = conditions.scratch / "soak"
+    shutil.copytree(_export(conditions, "SavedModel", f"--image_size={_SOAK_IMAGE_SIZE}"), export)
     shutil.copytree(export / "1", export / "next")
-    memory, versions, wrong = [], set(), {True: 0, False: 0}
-    answered = itertools.count(1)
+    total = _SOAK_REQUESTS_PER_ROUND * conditions.rounds
+    memory_samples = []  # One for each percent of the requests.
+    versions = set()
+    wrongly_answered = []
+    reply_numbers = itertools.count(1)
 
-    def heard(call: Call, status: int, body: bytes) -> None:
-        wrong[call.status == 200] += status != call.status
+    def on_reply(call: Call, status: int, body: bytes) -> None:
+        if status != call.status:
+            wrongly_answered.append(call.status)
         if status == 200 and call.path == "/predict":
             versions.add(json.loads(body)["version"])
-        if (count := next(answered)) == total // 5:
+        number = next(reply_numbers)
+        if number == total // 5:
             (export / "next").rename(export / "2")
-        if count % (total // 100) == 0:
-            memory.append(running.resident_mib())
+        if number % (total // 100) == 0:
+            memory_samples.append(running.resident_mib())
 
     with http_client.running(export, "--max_body_mb=1") as running:
-        http_client.send(running, itertools.islice(_mixed_calls(setting, export), total), heard)
-    tenths = [statistics.median(memory[i : i + 10]) for i in range(0, 100, 10)]
-    return Summary(
-        {f"To {total * i // 10:,}": [{"resident_MiB": m}] for i, m in enumerate(tenths, 1)},
-        [
-            Measurement("Good requests that failed", wrong[True], most=0),
-            Measurement("Bad requests with another status than theirs", wrong[False], most=0),
-            Measurement("Versions that answered", len(versions), least=2),
-            Measurement(
-                "Percent of memory added over the second half",
-                100 * (tenths[-1] / tenths[4] - 1),
-                most=2,
-            ),
-        ],
-    )
+        calls = itertools.islice(_mixed_calls(conditions, export), total)
+        http_client.send(running.url, calls, on_reply)
 
-
-def large_photos(setting: Conditions) -> Summary:
-    """`predict` on twelve sideways 12-megapixel JPEG files, start-up included."""
-    folder, exif = setting.scratch / "large", Image.Exif()
-    folder.mkdir()
-    exif[ExifTags.Base.Orientation] = 6
-    noise = np.random.default_rng(0).integers(-6, 7, (3000, 4000, 3), np.int16)  # As a sensor's.
-    for number, file in enumerate((workloads.jpeg_files(setting.photos) * 12)[:12]):
-        pixels = np.asarray(Image.open(file).convert("RGB").resize((4000, 3000))) + noise
-        photo = Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
-        photo.save(folder / f"{number}.jpg", quality=92, exif=exif)
-    words = "predict", f"--export_dir={_export(setting, 'SavedModel')}", str(folder)
-    results = {"predict": [growth.run(*words) for _ in range(min(3, setting.rounds))]}
+    tenths = [statistics.median(memory_samples[i : i + 10]) for i in range(0, 100, 10)]
+    results: turns.Results = {}
+    for number, mib in enumerate(tenths, 1):
+        results[f"To {total * number // 10:,}"] = [{"resident_MiB": mib}]
+    failed_valid = wrongly_answered.count(200)
+    wrong_invalid = len(wrongly_answered) - failed_valid
+    growth = 100 * (tenths[-1] / tenths[4] - 1)
     return Summary(
         results,
         [
-            Measurement("CPU seconds", turns.median(results, "predict", "cpu_seconds"), most=12),
-            Measurement("Peak MiB", max(f["peak_MiB"] for f in results["predict"]), most=1430),
+            Measurement("Valid requests that failed", failed_valid, maximum=0),
+            Measurement("Invalid requests that got the wrong status", wrong_invalid, maximum=0),
+            Measurement("Versions that answered", len(versions), minimum=2),
+            Measurement("Percent of memory added over the second half", growth, maximum=2),
         ],
     )
 
 
-def _export(setting: Conditions, name: str, *flags: str) -> Path:
-    """Made once, for all the benchmarks that need it."""
-    folder = setting.scratch / "".join(filter(str.isalnum, name + "".join(flags)))
+def large_photos(conditions: Conditions) -> Summary:
+    """`predict` on twelve rotated 12-megapixel JPEG files, start-up included."""
+    folder = conditions.scratch / "large"
+    for number, file in enumerate(workloads.repeated_jpeg_files(conditions.photos, 12)):
+        images.write_phone_photo(file, folder / f"{number}.jpg", (4000, 3000))
+    arguments = ["predict", f"--export_dir={_export(conditions, 'SavedModel')}", str(folder)]
+    rounds = [processes.run_tputrain(*arguments) for _ in range(min(3, conditions.rounds))]
+    results = {"predict": rounds}
+    return Summary(
+        results,
+        [
+            Measurement("CPU seconds", turns.median(results, "predict", "cpu_seconds"), maximum=12),
+            Measurement("Peak MiB", max(figures["peak_MiB"] for figures in rounds), maximum=1430),
+        ],
+    )
+
+
+def _export(conditions: Conditions, format_name: str, *flags: str) -> Path:
+    """Returns the folder of an export in this format. It is made once, and then reused."""
+    folder = conditions.scratch / "".join(filter(str.isalnum, format_name + "".join(flags)))
     if not folder.exists():
-        flags += _FORMATS[name]
+        flags += _FORMATS[format_name]
         if "--quantize=int8" in flags:
-            flags += (f"--data_dir={_calibration_images(setting)}",)
-        growth.run(
+            flags += (f"--data_dir={_calibration_images(conditions)}",)
+        processes.run_tputrain(
             "export", f"--init_from={workloads.SERVED_WEIGHTS}", f"--export_dir={folder}", *flags
         )
     return folder
 
 
-def _calibration_images(setting: Conditions) -> Path:
-    folder = setting.scratch / "calibration"
-    for number, file in enumerate(workloads.jpeg_files(setting.photos)[:32]):
+def _calibration_images(conditions: Conditions) -> Path:
+    folder = conditions.scratch / "calibration"
+    for number, file in enumerate(workloads.jpeg_files(conditions.photos)[:32]):
         (folder / str(number % 2)).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, folder / str(number % 2) / f"{number}.jpg")
     return folder
 
 
-def _mixed_calls(setting: Conditions, export: Path) -> Iterator[Call]:
-    """Two in three are good."""
-    chance = random.Random(0)
-    files = [file.read_bytes() for file in workloads.jpeg_files(setting.photos)[:200]]
-    files = [file for file in files if len(file) < 300_000]  # Two fit in a body.
+def _mixed_calls(conditions: Conditions, export: Path) -> Iterator[Call]:
+    """Yields requests without end. Two in three are valid."""
+    rng = random.Random(0)
+    files = [path.read_bytes() for path in workloads.jpeg_files(conditions.photos)[:200]]
+    files = [file for file in files if len(file) < 300_000]  # So that two fit in one request.
     small = Image.open(io.BytesIO(files[0])).convert("RGB").resize((300, 200))
-    others = [_encoded(small, name) for name in ("PNG", "WEBP", "GIF", "TIFF")]
+    other_formats = [_encoded(small, name) for name in ("PNG", "WEBP", "GIF", "TIFF")]
     huge = _encoded(Image.new("1", (9000, 9000)), "PNG")
-    # Its segments are in order, so it fails only inside a batch: the scan names no known table.
-    scan = (sound := _encoded(small, "JPEG")).index(b"\xff\xda")
-    damaged = sound[: scan + 6] + b"\x33" + sound[scan + 7 :]
+    damaged = _with_invalid_scan(_encoded(small, "JPEG"))
     while True:
-        one, two = chance.choices(files, k=2)
-        rest = http_client.predict_call(export, one)
-        good = [
-            *[rest, Call("/predict", one)] * 2,
-            http_client.predict_call(export, one, two, key="inputs"),
-            Call("/predict", chance.choice(others)),
+        file, second_file = rng.choices(files, k=2)
+        rest_call = http_client.predict_call(export, file)
+        valid = [
+            rest_call,
+            Call("/predict", file),
+            rest_call,
+            Call("/predict", file),
+            http_client.predict_call(export, file, second_file, key="inputs"),
+            Call("/predict", rng.choice(other_formats)),
         ]
-        bad = [
-            Call("/predict", one[: len(one) // 2], 400),
-            Call("/predict", chance.randbytes(5000), 400),
+        invalid = [
+            Call("/predict", file[: len(file) // 2], 400),
+            Call("/predict", rng.randbytes(5000), 400),
             Call("/predict", huge, 413),
             Call("/predict", bytes(2**20 + 1), 413),
-            Call(rest.path, rest.body[:-9], 400),
-            Call(rest.path, b'{"instances": ["cat.jpg"]}', 400),
-            Call("/v1/models/other:predict", rest.body, 404),
-            http_client.predict_call(export, one, damaged)._replace(status=400),
+            Call(rest_call.path, rest_call.body[:-9], 400),
+            Call(rest_call.path, b'{"instances": ["cat.jpg"]}', 400),
+            Call("/v1/models/other:predict", rest_call.body, 404),
+            http_client.predict_call(export, file, damaged)._replace(status=400),
         ]
-        calls = good + chance.sample(bad, 3)
-        yield from chance.sample(calls, len(calls))
+        calls = valid + rng.sample(invalid, 3)
+        yield from rng.sample(calls, len(calls))
+
+
+def _with_invalid_scan(jpeg: bytes) -> bytes:
+    """Makes the scan refer to a Huffman table that does not exist.
+
+    The file's structure stays valid, so it passes the server's checks and fails inside a batch.
+    """
+    start_of_scan = jpeg.index(b"\xff\xda")
+    return jpeg[: start_of_scan + 6] + b"\x33" + jpeg[start_of_scan + 7 :]
 
 
 def _encoded(image: Image.Image, file_format: str) -> bytes:
-    image.save(stream := io.BytesIO(), file_format)
+    stream = io.BytesIO()
+    image.save(stream, file_format)
     return stream.getvalue()
 
 
-def _contender(name: str, export: Path, *arguments: str) -> list[str]:
+def _contender_command(name: str, export: Path, *arguments: str) -> list[str]:
     return [sys.executable, "-m", "benchmarks.export_side", name, str(export), *arguments]

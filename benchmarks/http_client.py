@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import aiohttp
 
-from benchmarks import turns
+from benchmarks import processes, turns
 
 CLIENTS = 16
 
@@ -26,19 +26,21 @@ class Server(NamedTuple):
     pid: int
 
     def resident_mib(self) -> float:
-        status = Path(f"/proc/{self.pid}/status").read_text()
-        return int(status.partition("VmRSS:")[2].split()[0]) / 1024
+        return processes.memory_mib(self.pid, "VmRSS")
 
 
 class Call(NamedTuple):
+    """One POST request."""
+
     path: str
     body: bytes
-    status: int = 200  # The right one.
+    status: int = 200  # The status that the server should answer with.
 
 
 @contextlib.contextmanager
 def running(export_dir: Path, *flags: str) -> Iterator[Server]:
-    command = [sys.executable, str(turns.ROOT / "main.py"), "serve", f"--export_dir={export_dir}"]
+    """Runs `tputrain serve` on a free port for the length of the block."""
+    command = processes.tputrain_command("serve", f"--export_dir={export_dir}")
     with subprocess.Popen(
         [*command, "--port=0", *flags],
         stdout=subprocess.DEVNULL,
@@ -63,21 +65,27 @@ def running(export_dir: Path, *flags: str) -> Iterator[Server]:
 
 
 def predict_call(export_dir: Path, *files: bytes, key: str = "instances") -> Call:
+    """Returns a request for these image files in TensorFlow Serving's REST format."""
     body = {key: [{"b64": base64.b64encode(file).decode()} for file in files]}
     return Call(f"/v1/models/{export_dir.name}:predict", json.dumps(body).encode())
 
 
-def send(server: Server, calls: Iterator[Call], heard: Callable[[Call, int, bytes], None]) -> None:
-    """Each client sends its next call once its last is answered. No answer is status 0."""
+def send(url: str, calls: Iterator[Call], on_reply: Callable[[Call, int, bytes], None]) -> None:
+    """Sends the calls from CLIENTS clients, each of which waits for one reply at a time.
+
+    `on_reply` gets each call with its status and body. The status is 0 if the connection failed.
+    """
 
     async def client(session: aiohttp.ClientSession) -> None:
         for call in calls:
             try:
-                async with session.post(server.url + call.path, data=call.body) as response:
-                    reply = response.status, await response.read()
+                async with session.post(url + call.path, data=call.body) as response:
+                    status = response.status
+                    body = await response.read()
             except (aiohttp.ClientError, asyncio.TimeoutError):
-                reply = 0, b""
-            heard(call, *reply)
+                status = 0
+                body = b""
+            on_reply(call, status, body)
 
     async def clients() -> None:
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(60)) as session:

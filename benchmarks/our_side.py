@@ -22,13 +22,13 @@ from tputrain.data import throughput
 
 _SHARDS = 4  # Each holds all the images.
 _CIFAR = Facts(50_000, 32, tuple("0123456789"))
-_MIXING = dict.fromkeys(("data.mixup_alpha", "data.cutmix_alpha"), workloads.MIXING_ALPHA)
+_MIXING = {"data.mixup_alpha": workloads.MIXING_ALPHA, "data.cutmix_alpha": workloads.MIXING_ALPHA}
 _INPUT = {
     "train.isize": INPUT_SIZE,
     "train.batch_size": INPUT_BATCH,
     "data.augname": "randaug",
-    "data.ra_num_layers": workloads.LAYERS,
-    "data.ram": workloads.MAGNITUDE,
+    "data.ra_num_layers": workloads.RANDAUG_LAYERS,
+    "data.ram": workloads.RANDAUG_MAGNITUDE,
     **_MIXING,
 }
 _MODES = {
@@ -39,7 +39,9 @@ _MODES = {
 
 
 def pipeline(mode: str, photos: str, scratch: str) -> turns.Turn:
-    config, source = overrides.apply(Config(), _INPUT, _MODES[mode]), _records(photos, scratch)
+    """Our training input pipeline after its first epoch, either streamed or cached."""
+    config = overrides.apply(Config(), _INPUT, _MODES[mode])
+    source = _write_records(photos, scratch)
     batches = iter(train_dataset(config, source, batch_size=INPUT_BATCH))
     for _ in range(0, _SHARDS * len(jpeg_files(photos)), INPUT_BATCH):  # The first epoch.
         next(batches)
@@ -47,7 +49,7 @@ def pipeline(mode: str, photos: str, scratch: str) -> turns.Turn:
 
 
 def floor(photos: str, scratch: str) -> turns.Turn:
-    """No shuffling, no checks and no EXIF, and the pixels are dropped as soon as they exist."""
+    """The lower bound for any pipeline: parse a record and decode a random crop, nothing else."""
     features = {
         IMAGE_KEY: tf.io.FixedLenFeature([], tf.string),
         LABEL_KEY: tf.io.FixedLenFeature([], tf.int64),
@@ -55,12 +57,13 @@ def floor(photos: str, scratch: str) -> turns.Turn:
 
     def crop(index: tf.Tensor, record: tf.Tensor) -> tf.Tensor:
         content = tf.io.parse_single_example(record, features)[IMAGE_KEY]
-        shape, seed = tf.image.extract_jpeg_shape(content)[:2], tf.stack([index, index])
+        shape = tf.image.extract_jpeg_shape(content)[:2]
+        seed = tf.stack([index, index])
         least_area = cropping.LEAST_AREA["default"]
         window = cropping.random_window("default", least_area, INPUT_SIZE, shape, seed)
         return jpeg.decode_window(content, window, INPUT_SIZE)[0, 0, 0]
 
-    split = _records(photos, scratch).train
+    split = _write_records(photos, scratch).train
     assert split
     records = tf.data.TFRecordDataset([shard.path for shard in split.shards]).repeat()
     crops = records.enumerate().map(crop, num_parallel_calls=tf.data.AUTOTUNE)
@@ -69,6 +72,7 @@ def floor(photos: str, scratch: str) -> turns.Turn:
 
 
 def training(model: str, photos: str, scratch: str) -> turns.Turn:
+    """Training steps of a model on one batch in memory."""
     settings = {
         "model.num_classes": workloads.CLASSES,
         "train.isize": workloads.TRAIN_SIZE,
@@ -77,27 +81,33 @@ def training(model: str, photos: str, scratch: str) -> turns.Turn:
         "train.ema_decay": 0,
     }
     config = overrides.apply(resolve.make_config(model), settings)
-    return _steps(config, _one_batch(config, _records(photos, scratch)))
+    return _training_turn(config, _repeated_batch(config, _write_records(photos, scratch)))
 
 
 def cifar_step(extra: str, images: str, scratch: str) -> turns.Turn:
-    """The `auto` recipe's step: on one batch in memory, or with `input`, or with `mixing`."""
-    config, source = resolve.resolve(resolve.Choices(), _CIFAR), _records(images, scratch)
+    """The `auto` recipe's training step on small images.
+
+    `extra` is "bare" for one batch in memory, "mixing" to add Mixup and CutMix to that, or "input"
+    to read from the input pipeline.
+    """
+    config = resolve.resolve(resolve.Choices(), _CIFAR)
+    source = _write_records(images, scratch)
     if extra == "input":
         dataset = train_dataset(config, source, batch_size=config.train.batch_size)
-        return _steps(config, iter(dataset))
-    config = overrides.apply(config, _MIXING if extra == "mixing" else {})
-    return _steps(config, _one_batch(config, source))
+        return _training_turn(config, iter(dataset))
+    if extra == "mixing":
+        config = overrides.apply(config, _MIXING)
+    return _training_turn(config, _repeated_batch(config, source))
 
 
-def _one_batch(config: Config, source: Source) -> Iterator[Batch]:
+def _repeated_batch(config: Config, source: Source) -> Iterator[Batch]:
     plain = {"data.augname": None, "data.preprocessing": config.preprocessing}
     config = overrides.apply(config, plain)  # Augmentation would only slow the start.
     dataset = train_dataset(config, source, batch_size=config.train.batch_size)
     return itertools.repeat(next(iter(dataset)))
 
 
-def _steps(config: Config, batches: Iterator[Batch]) -> turns.Turn:
+def _training_turn(config: Config, batches: Iterator[Batch]) -> turns.Turn:
     from training.replicas import Replica
     from training.state import TrainState
     from training.step import train_step
@@ -110,8 +120,10 @@ def _steps(config: Config, batches: Iterator[Batch]) -> turns.Turn:
     return lambda: turns.timed(lambda: step(next(batches)).numpy(), config.train.batch_size)
 
 
-def _records(images: str, scratch: str) -> Source:
-    files, folder, shards = jpeg_files(images), tempfile.mkdtemp(dir=scratch), []
+def _write_records(images: str, scratch: str) -> Source:
+    files = jpeg_files(images)
+    folder = tempfile.mkdtemp(dir=scratch)
+    shards = []
     for number in range(_SHARDS):
         path = Path(folder, str(number))
         with tf.io.TFRecordWriter(str(path)) as writer:

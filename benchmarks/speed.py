@@ -1,4 +1,4 @@
-"""The benchmarks in which contenders take turns."""
+"""Benchmarks of the input pipeline and the training step."""
 
 from __future__ import annotations
 
@@ -8,58 +8,68 @@ from benchmarks import turns, workloads
 from benchmarks.report import Conditions, Measurement, Summary
 from benchmarks.turns import COST, SPEED, ratio
 
-_MOST_OVER_FLOOR = {"cached": 1.3, "streamed": 2.0}
+# Our CPU time per image may be at most this many times the floor's.
+_MAX_RATIO_TO_FLOOR = {"cached": 1.3, "streamed": 2.0}
 
 
-def input_cost(setting: Conditions) -> Summary:
-    """The host's cost of a training image: our pipeline, the floor and timm's loader."""
-    commands = {
-        **{mode: _ours(setting, "pipeline", mode, setting.photos) for mode in _MOST_OVER_FLOOR},
-        "floor": _ours(setting, "floor", setting.photos),
-        **timms(setting, "timm", "loader", setting.photos),
-    }
-    results = turns.compete(commands, 2 * setting.rounds)
+def input_cost(conditions: Conditions) -> Summary:
+    """CPU time per training image: our pipeline, decoding alone (the floor), and timm's loader."""
+    commands = {}
+    for mode in _MAX_RATIO_TO_FLOOR:
+        commands[mode] = _our_command(conditions, "pipeline", mode, conditions.photos)
+    commands["floor"] = _our_command(conditions, "floor", conditions.photos)
+    if conditions.timm_python:
+        commands["timm"] = timm_command(conditions.timm_python, "loader", conditions.photos)
+    results = turns.compete(commands, 2 * conditions.rounds)
+
     sent = turns.median(results, "streamed", "bytes_per_image")
-    findings = [Measurement("Bytes sent", sent, most=155_000)]
-    for mode, most in _MOST_OVER_FLOOR.items():
+    measurements = [Measurement("Bytes sent", sent, maximum=155_000)]
+    for mode, limit in _MAX_RATIO_TO_FLOOR.items():
         value = ratio(results, mode, "floor", COST)
-        findings.append(Measurement(f"Our cost over the floor's, {mode}", value, most=most))
-        if setting.timm_python:
+        measurements.append(Measurement(f"Our cost / the floor's, {mode}", value, maximum=limit))
+        if conditions.timm_python:
             value = ratio(results, "timm", mode, COST)
-            findings.append(Measurement(f"timm's cost over ours, {mode}", value, least=1.5))
-    return Summary(results, findings)
+            measurements.append(Measurement(f"timm's cost / ours, {mode}", value, minimum=1.5))
+    return Summary(results, measurements)
 
 
-def training(setting: Conditions) -> Summary:
+def training(conditions: Conditions) -> Summary:
     """Training steps on the CPU, against timm's in channels-last."""
     commands = {}
     for model in workloads.MODELS:
-        commands[f"{model}, tputrain"] = _ours(setting, "training", model, setting.photos)
-        commands |= timms(setting, f"{model}, timm", "training", model)
-    results, findings = turns.compete(commands, setting.rounds), []
-    for model in workloads.MODELS if setting.timm_python else ():
-        value = ratio(results, f"{model}, tputrain", f"{model}, timm", SPEED)
-        findings.append(Measurement(f"{model}, our speed over timm's", value, least=1.1))
-    return Summary(results, findings)
+        commands[f"{model}, tputrain"] = _our_command(
+            conditions, "training", model, conditions.photos
+        )
+        if conditions.timm_python:
+            commands[f"{model}, timm"] = timm_command(conditions.timm_python, "training", model)
+    results = turns.compete(commands, conditions.rounds)
+
+    measurements = []
+    if conditions.timm_python:
+        for model in workloads.MODELS:
+            value = ratio(results, f"{model}, tputrain", f"{model}, timm", SPEED)
+            measurements.append(Measurement(f"{model}, our speed / timm's", value, minimum=1.1))
+    return Summary(results, measurements)
 
 
-def step_extras(setting: Conditions) -> Summary:
-    """What input, and what mixing on the device, add to a CIFAR-10 step."""
-    extras = ("bare", "input", "mixing")
-    commands = {extra: _ours(setting, "cifar_step", extra, setting.cifar) for extra in extras}
-    results = turns.compete(commands, 2 * setting.rounds)
+def step_extras(conditions: Conditions) -> Summary:
+    """The CPU time that the input pipeline, and Mixup with CutMix, add to a CIFAR-10 step."""
+    commands = {
+        extra: _our_command(conditions, "cifar_step", extra, conditions.cifar)
+        for extra in ("bare", "input", "mixing")
+    }
+    results = turns.compete(commands, 2 * conditions.rounds)
 
-    def added(extra: str, most: float | None) -> Measurement:
+    def added_time(extra: str, maximum: float | None = None) -> Measurement:
         percent = 100 * (ratio(results, extra, "bare", COST) - 1)
-        return Measurement(f"Percent of CPU time that {extra} adds", percent, most=most)
+        return Measurement(f"Percent of CPU time that {extra} adds", percent, maximum=maximum)
 
-    return Summary(results, [added("input", 10), added("mixing", None)])
-
-
-def _ours(setting: Conditions, *words: str) -> list[str]:
-    return [sys.executable, "-m", "benchmarks.our_side", *words, str(setting.scratch)]
+    return Summary(results, [added_time("input", maximum=10), added_time("mixing")])
 
 
-def timms(setting: Conditions, name: str, *words: str) -> dict[str, list[str]]:
-    python = setting.timm_python
-    return {name: [python, "-m", "benchmarks.timm_side", *words]} if python else {}
+def _our_command(conditions: Conditions, *arguments: str) -> list[str]:
+    return [sys.executable, "-m", "benchmarks.our_side", *arguments, str(conditions.scratch)]
+
+
+def timm_command(python: str, *arguments: str) -> list[str]:
+    return [python, "-m", "benchmarks.timm_side", *arguments]

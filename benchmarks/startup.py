@@ -1,4 +1,4 @@
-"""What the commands that need no TensorFlow cost, against importing it."""
+"""The CPU time of commands that need no TensorFlow, compared with that of importing it."""
 
 from __future__ import annotations
 
@@ -7,57 +7,62 @@ import subprocess
 import sys
 import tempfile
 
-from benchmarks import growth, turns
+from benchmarks import images, turns
 from benchmarks.report import Conditions, Measurement, Summary
 
 _IMAGES = 60
-_IMPORT, _CPU = "import tensorflow", "cpu_seconds"
-_MISTAKE = 2  # The exit code.
+_IMPORT = "import tensorflow"
+_CPU = "cpu_seconds"
+_USER_ERROR = 2  # The exit code.
 
 
-def startup(setting: Conditions) -> Summary:
+def startup(conditions: Conditions) -> Summary:
     """Two mistakes and a conversion of 60 small images, each in a new process."""
-    images, main = growth.class_folders(setting.cifar, _IMAGES, setting), turns.ROOT / "main.py"
+    folder = images.class_folders(conditions.cifar, _IMAGES, conditions)
+    main = turns.ROOT / "main.py"
     train = [main, "train", "--model_dir=run"]
+    # Python's arguments, and the expected exit code.
     commands: dict[str, tuple[list, int]] = {
         _IMPORT: (["-c", _IMPORT], 0),
         "A mistyped model name": (
-            [*train, f"--data_dir={images}", "--model_name=resnt50"],
-            _MISTAKE,
+            [*train, f"--data_dir={folder}", "--model_name=resnt50"],
+            _USER_ERROR,
         ),
-        "A missing folder": ([*train, "--data_dir=missing"], _MISTAKE),
+        "A missing folder": ([*train, "--data_dir=missing"], _USER_ERROR),
         f"Converting {_IMAGES} images": (
-            [main, "convert", f"--input={images}", "--data_dir=data"],
+            [main, "convert", f"--input={folder}", "--data_dir=data"],
             0,
         ),
     }
     results: turns.Results = {name: [] for name in commands}
-    for _ in range(1 + setting.rounds):
-        for name, (words, code) in commands.items():
-            results[name].append(_cost(words, code, setting))
+    for _ in range(1 + conditions.rounds):
+        for name, (arguments, exit_code) in commands.items():
+            results[name].append(_cost(arguments, exit_code, conditions))
     results = {name: rounds[1:] for name, rounds in results.items()}  # The first warms caches.
-    findings = [
+    measurements = [
         Measurement(
-            f"{name}, over the import", turns.ratio(results, name, _IMPORT, _CPU), most=1 / 3
+            f"{name} / the import", turns.ratio(results, name, _IMPORT, _CPU), maximum=1 / 3
         )
         for name in commands
         if name != _IMPORT
     ]
-    return Summary(results, findings)
+    return Summary(results, measurements)
 
 
-def _cost(words: list, code: int, setting: Conditions) -> turns.Figures:
-    """Of Python with these words, in an empty folder. Its worker processes count too."""
-    with tempfile.TemporaryDirectory(dir=setting.scratch) as folder:
+def _cost(arguments: list, exit_code: int, conditions: Conditions) -> turns.Figures:
+    """Times Python with these arguments in an empty folder. Its child processes count too."""
+    with tempfile.TemporaryDirectory(dir=conditions.scratch) as folder:
         before = os.times()
         done = subprocess.run(
-            [sys.executable, *words],
+            [sys.executable, *arguments],
             cwd=folder,
             env=turns.environment(),
             capture_output=True,
             text=True,
         )
-        spent = os.times_result(a - b for a, b in zip(os.times(), before, strict=True))
-    if done.returncode != code:
-        sys.exit(f"{done.stderr}\n{done.args} ended with {done.returncode}, not {code}.")
-    return {"seconds": spent.elapsed, _CPU: spent.children_user + spent.children_system}
+        after = os.times()
+    if done.returncode != exit_code:
+        sys.exit(f"{done.stderr}\n{done.args} ended with {done.returncode}, not {exit_code}.")
+    user_seconds = after.children_user - before.children_user
+    system_seconds = after.children_system - before.children_system
+    return {"seconds": after.elapsed - before.elapsed, _CPU: user_seconds + system_seconds}

@@ -1,4 +1,4 @@
-"""timm's contenders, which run in timm's own environment. Each returns a turn."""
+"""The timm contenders, which run in timm's environment. Each function returns a turn."""
 
 from __future__ import annotations
 
@@ -13,12 +13,21 @@ from timm.data.loader import fast_collate
 from timm.optim import create_optimizer_v2
 
 from benchmarks import turns, workloads
-from benchmarks.workloads import INPUT_BATCH, LAYERS, MAGNITUDE, TRAIN_BATCH, TRAIN_SIZE
+from benchmarks.workloads import (
+    INPUT_BATCH,
+    RANDAUG_LAYERS,
+    RANDAUG_MAGNITUDE,
+    TRAIN_BATCH,
+    TRAIN_SIZE,
+)
 
 
 def loader(photos: str) -> turns.Turn:
-    """timm at its cheapest: uint8 batches, as it hands them to its GPU prefetcher, and no worker
-    processes, so nothing is copied between them. Its images/s is therefore that of one core."""
+    """timm's input pipeline in its cheapest form, on one core.
+
+    It makes uint8 batches, as it does for its GPU prefetcher. There are no worker processes, so
+    nothing is copied between them.
+    """
     torch.set_num_threads(1)
     transform = create_transform(
         workloads.INPUT_SIZE,
@@ -26,7 +35,7 @@ def loader(photos: str) -> turns.Turn:
         scale=(0.05, 1.0),
         interpolation="bilinear",
         # By default timm caps the magnitude at 10, and skips half of the operations.
-        auto_augment=f"rand-n{LAYERS}-m{MAGNITUDE}-mmax{MAGNITUDE}-p1.0",
+        auto_augment=f"rand-n{RANDAUG_LAYERS}-m{RANDAUG_MAGNITUDE}-mmax{RANDAUG_MAGNITUDE}-p1.0",
         use_prefetcher=True,
     )
     files = itertools.cycle(workloads.jpeg_files(photos))
@@ -40,11 +49,11 @@ def loader(photos: str) -> turns.Turn:
 
 
 def training(name: str) -> turns.Turn:
-    """As with timm's --channels-last, its fastest form on a CPU."""
+    """A training step as with timm's --channels-last, which is its fastest on a CPU."""
     layout = torch.channels_last
     # Our EfficientNet has dropout and stochastic depth by default; our ResNet has neither.
-    drops = {"drop_rate": 0.2, "drop_path_rate": 0.2} if name.startswith("efficientnet") else {}
-    model = timm.create_model(workloads.MODELS[name], num_classes=workloads.CLASSES, **drops)
+    dropout = {"drop_rate": 0.2, "drop_path_rate": 0.2} if name.startswith("efficientnet") else {}
+    model = timm.create_model(workloads.MODELS[name], num_classes=workloads.CLASSES, **dropout)
     model = model.to(memory_format=layout)
     optimizer = create_optimizer_v2(model, "momentum", lr=1e-3, weight_decay=1e-5)
     images = torch.randn(TRAIN_BATCH, 3, TRAIN_SIZE, TRAIN_SIZE).to(memory_format=layout)
@@ -59,6 +68,7 @@ def training(name: str) -> turns.Turn:
 
 
 def serving(photos: str) -> turns.Turn:
+    """From JPEG bytes to a class, with Pillow and timm."""
     model = timm.create_model(workloads.MODELS[workloads.SERVED_MODEL]).eval()
     transform = create_transform(workloads.SERVED_SIZE, interpolation="bicubic")
 

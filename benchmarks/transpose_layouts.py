@@ -1,8 +1,8 @@
-"""What the double transpose buys, by the TPU compiler's own estimates.
+"""The memory and the cycles that the double transpose saves, as the TPU compiler estimates them.
 
 python -m benchmarks.transpose_layouts [GENERATION]
 
-Compiles a ResNet stem, forward and back, on 224 px images whose layout is pinned to the order in
+Compiles a ResNet stem, forward and backward, on 224 px images, laid out in the order in
 which the host sends them.
 """
 
@@ -20,7 +20,8 @@ _SIZE = 224
 _ORDERS = {"plain": None, "HWCN": (1, 2, 3, 0), "HWNC": (1, 2, 0, 3)}
 
 
-def stem(batch_size: int, order: tuple[int, ...] | None) -> bytes:
+def stem_hlo(batch_size: int, order: tuple[int, ...] | None) -> bytes:
+    """Returns the HLO of the stem's gradient, for images that arrive with their axes in `order`."""
     nhwc = (batch_size, _SIZE, _SIZE, 3)
 
     @tf.function(jit_compile=True, autograph=False)
@@ -43,10 +44,12 @@ def main(generation: str = "v5e") -> None:
     print("Batch  Input  HBM (MiB)  Thousands of cycles")
     for batch_size in (8, 32, 128):
         for name, order in _ORDERS.items():
-            found = compile_hlo(stem(batch_size, order), generation, 1, name, study_layout=True)
-            assert found.listing
-            cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', found.listing)))
-            figures = f"{found.hbm_bytes / 2**20:>9.1f}  {cycles / 1e3:>8,.0f}"
+            compiled = compile_hlo(
+                stem_hlo(batch_size, order), generation, 1, name, study_layout=True
+            )
+            assert compiled.listing
+            cycles = sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', compiled.listing)))
+            figures = f"{compiled.hbm_bytes / 2**20:>9.1f}  {cycles / 1e3:>8,.0f}"
             print(f"{batch_size:>5}  {name:<5}  {figures}")
 
 

@@ -14,7 +14,7 @@ import aiohttp
 import numpy as np
 from PIL import Image
 
-from benchmarks import http_client
+from benchmarks import http_client, processes
 
 _CLIENTS = 40
 _BODY_BYTES = 28 * 2**20
@@ -38,13 +38,16 @@ def main() -> None:
     print("| Body | Idle, MiB | Peak, MiB | Seconds | Statuses |\n|---|---|---|---|---|")
     for name, (path, content_type, body) in cases.items():
         with http_client.running(export_dir) as server:
-            idle, started = server.resident_mib(), time.perf_counter()
+            idle = server.resident_mib()
+            started = time.perf_counter()
             statuses = asyncio.run(_send(server.url + path, content_type, body))
-            seconds, peak = time.perf_counter() - started, _peak_mib(server.pid)
+            seconds = time.perf_counter() - started
+            peak = processes.memory_mib(server.pid, "VmHWM")
         print(f"| {name} | {idle:,.0f} | {peak:,.0f} | {seconds:.0f} | {statuses} |", flush=True)
 
 
 def _noise_png(num_bytes: int) -> bytes:
+    """Returns an uncompressed PNG file of about this size."""
     side = math.isqrt(num_bytes // 3)
     pixels = np.random.default_rng(0).integers(0, 256, (side, side, 3), np.uint8)
     stream = io.BytesIO()
@@ -53,7 +56,7 @@ def _noise_png(num_bytes: int) -> bytes:
 
 
 async def _send(url: str, content_type: str, body: bytes) -> dict[int, int]:
-    """How many answers had each status."""
+    """Sends the body from every client at once. Returns the number of replies with each status."""
 
     async def post(session: aiohttp.ClientSession) -> int:
         async with session.post(url, data=io.BytesIO(body)) as response:
@@ -63,11 +66,6 @@ async def _send(url: str, content_type: str, body: bytes) -> dict[int, int]:
     async with aiohttp.ClientSession(headers={"Content-Type": content_type}) as session:
         statuses = await asyncio.gather(*(post(session) for _ in range(_CLIENTS)))
     return dict(collections.Counter(statuses))
-
-
-def _peak_mib(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 if __name__ == "__main__":
