@@ -47,7 +47,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         super().finish()
         self.request = self.server.tls.wrap_socket(self.request, server_side=True)
         self.setup()
-        self.scheme, self.close_connection = "https", False
+        self.scheme = "https"
+        self.close_connection = False
 
     def do_GET(self):
         body = self._body()
@@ -90,7 +91,8 @@ def _write_certificate(path):
 
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "tputrain tests")])
-    now, day = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=1)
+    now = datetime.datetime.now(datetime.timezone.utc)
+    day = datetime.timedelta(days=1)
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
         .add_extension(x509.SubjectAlternativeName(list(map(x509.DNSName, _HOSTS))), False)

@@ -172,7 +172,7 @@ class _Lease(Claim):
             )
 
     def _acquire(self) -> None:
-        """Takes the lease if it is free or has expired. Raises if its holder is still renewing it."""
+        """Takes the lease if it is free or has expired. Raises if its holder still renews it."""
         content, generation = self._folder.read_version(NAME)
         if content is not None and not _holder_is_dead(content):
             _log.info(

@@ -8,12 +8,10 @@ from hparams import make_config, overrides, validate
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
-from tests.conftest import ROOT
+from tests.conftest import ROOT, raises
 from tputrain import cli
 from tputrain.commands.common import settings
 from training import schedules, stages
-
-pytestmark = pytest.mark.any_stack
 
 IMAGENET = Facts(1_256_144, 400, tuple(map(str, range(1000))), device="tpu", replicas=32)
 PHOTOS = Facts(800, 240, ("a", "b", "c"))
@@ -44,7 +42,7 @@ def test_upstreams_command_line_gives_upstreams_values():
 
 def test_later_layers_win():
     words = ["train", "--dataset_cfg=cifar10ft", "--model_name=efficientnetv2-m"]
-    words += ["--hparam_str=train.epochs=2,train.lr_base=0.5", "--sweeps=train.epochs=3"]
+    words += ["--hparam_str=train.epochs=2,train.lr_base=0.5", "--hparam_str=train.epochs=3"]
     config = resolve(settings.choices(cli.parse(words).request), PHOTOS)
     assert (config.eval.isize, config.data.augname) == (480, "ft")  # The model's, the recipe's.
     assert (config.train.lr_base, config.train.epochs) == (0.5, 3)
@@ -53,11 +51,14 @@ def test_later_layers_win():
 
 
 def test_stages_are_upstreams():
-    found = stages.stages(make_config("efficientnetv2-m", "train.epochs=10"), 409_600)
-    assert [(stage.end, stage.config.train_size) for stage in found] == [
-        *((250, 192), (500, 256), (750, 320), (1000, 384))
+    run_stages = stages.stages(make_config("efficientnetv2-m", "train.epochs=10"), 409_600)
+    assert [(stage.end, stage.config.train_size) for stage in run_stages] == [
+        (250, 192),
+        (500, 256),
+        (750, 320),
+        (1000, 384),
     ]
-    data = [stage.config.data for stage in found]
+    data = [stage.config.data for stage in run_stages]
     assert [d.ram for d in data] == pytest.approx([5, 8.33, 11.67, 15], abs=0.01)
     assert [d.cutmix_alpha for d in data] == pytest.approx([0, 0.067, 0.133, 0.2], abs=0.001)
 
@@ -94,17 +95,30 @@ def test_the_evaluation_batch_is_rounded_up_to_the_cores():
     assert resolved("eval.batch_size=33", IMAGENET).eval.batch_size == 64
 
 
-def test_a_key_without_effect_is_warned_of(logged):
-    resolved("model.growth_rate=12,train.lr_decay_factor=0.5,train.seed=1")
-    resolved("train.stages=2,data.ibase=500,train.sched=false")
-    assert [message.split()[0] for message in logged] == [
-        *("model.growth_rate", "train.lr_decay_factor", "train.stages", "data.ibase")
-    ]
+@pytest.mark.parametrize(
+    ("text", "unused"),
+    [
+        ("train.seed=1,train.gclip=1", []),
+        (
+            "model.growth_rate=12,train.lr_decay_factor=0.5",
+            ["model.growth_rate", "train.lr_decay_factor"],
+        ),
+        ("train.stages=2,data.ibase=500,train.sched=false", ["train.stages", "data.ibase"]),
+        ("model.bn_type=gn,model.bn_momentum=0.5,model.gn_groups=2", ["model.bn_momentum"]),
+        ("train.weight_decay=0,train.weight_decay_inc=1", ["train.weight_decay_inc"]),
+        ("data.cache=false,data.cache_mb=5", ["data.cache_mb"]),
+        ("train.probe=only,train.gclip=1,train.seed=1,data.label_key=label", ["train.gclip"]),
+    ],
+)
+def test_a_key_without_effect_gets_a_warning(text, unused, logged, warned):
+    resolved(text)
+    assert warned == ["unused_key"] * len(unused)
+    assert [message.split()[0] for message in logged] == unused
 
 
 def test_autos_stages_grow():
-    found = stages.stages(resolved("train.stages=4"), PHOTOS.num_images)
-    assert [stage.config.train_size for stage in found] == [80, 96, 112, 128]
+    run_stages = stages.stages(resolved("train.stages=4"), PHOTOS.num_images)
+    assert [stage.config.train_size for stage in run_stages] == [80, 96, 112, 128]
 
 
 def test_auto_leaves_several_images_to_a_pass():
@@ -127,7 +141,7 @@ def test_a_family_that_is_asked_for_replaces_that_of_the_weights(recipe, augname
 
 
 @pytest.mark.parametrize(
-    ("recipe", "of_weights", "antialias"),
+    ("recipe", "from_weights", "antialias"),
     [
         ("auto", None, True),
         ("auto", {}, True),  # As from upstream's checkpoint.
@@ -140,9 +154,9 @@ def test_a_family_that_is_asked_for_replaces_that_of_the_weights(recipe, augname
         ("resnet", {"data.antialias": True}, False),
     ],
 )
-def test_new_runs_antialias_and_upstreams_recipes_keep_their_own(recipe, of_weights, antialias):
-    user = {} if of_weights is None else {"train.ft_init_ckpt": "weights"}
-    assert resolve(Choices(recipe, user, of_weights or {}), IMAGENET).data.antialias is antialias
+def test_new_runs_antialias_and_upstreams_recipes_keep_their_own(recipe, from_weights, antialias):
+    user = {} if from_weights is None else {"train.ft_init_ckpt": "weights"}
+    assert resolve(Choices(recipe, user, from_weights or {}), IMAGENET).data.antialias is antialias
 
 
 def test_antialiasing_can_be_turned_off():
@@ -150,24 +164,26 @@ def test_antialiasing_can_be_turned_off():
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "named"),
     [
-        ("train.batch_size=1000,train.epochs=1", "do not fill one batch"),
-        ("train.isize=0.01", "is a ratio"),
-        ("data.augname=randaugment", "Unknown data.augname"),
-        ("train.varsexp=(", "not a regular expression"),
-        ("model.data_format=channels_first", "CPU kernels"),
-        ("eval.best_metric=global_ap", "multi-label"),
-        ("train.isize=22400", r"must lie in \(0, 8192\]"),
-        ("train.isize=8000", "over the limit of 715,827,882 pixels"),
-        ("eval.batch_size=1000000", "Lower eval.isize or eval.batch_size"),
-        ("model.width_coefficient=1e6", "must lie in"),
-        ("model.model_name=resnet5", "Did you mean resnet"),
+        ("train.batch_size=1000,train.epochs=1", "no_full_batch", "train.batch_size"),
+        ("train.batch_size=10,train.grad_accum_steps=4", "batch_not_divisible", "4"),
+        ("train.isize=0.01", "bad_config_value", "train.isize"),
+        ("data.augname=randaugment", "unknown_name", "randaugment"),
+        ("train.varsexp=(", "bad_config_value", "train.varsexp"),
+        ("model.data_format=channels_first", "channels_first_on_cpu", "channels_last"),
+        ("eval.best_metric=global_ap", "bad_config_value", "eval.best_metric"),
+        ("train.isize=22400", "bad_config_value", "(0, 8192]"),
+        ("train.isize=8000", "batch_too_large", "715,827,882"),
+        ("eval.batch_size=1000000", "batch_too_large", "eval.batch_size"),
+        ("model.width_coefficient=1e6", "bad_config_value", "model.width_coefficient"),
+        ("model.model_name=resnet5", "unknown_name", "resnet50"),
     ],
 )
-def test_what_cannot_run_is_refused(text, message):
-    with pytest.raises(UserError, match=message):
+def test_what_cannot_run_is_refused(text, code, named):
+    with raises(code) as raised:
         resolved(text)
+    assert named in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -178,12 +194,13 @@ def test_make_config_refuses_what_the_commands_refuse(text):
         resolved(text)
     with pytest.raises(UserError) as by_function:
         make_config("resnet18", text)
-    assert str(by_function.value).split()[:2] == str(by_command.value).split()[:2]
+    assert by_function.value.code == by_command.value.code
+    assert text.partition("=")[0] in str(by_function.value)
 
 
-def test_make_config_warns_of_a_key_without_effect(logged):
+def test_make_config_warns_of_a_key_without_effect(warned):
     make_config("resnet18", "model.growth_rate=12")
-    assert logged == ["model.growth_rate has no effect: resnet18 does not use it."]
+    assert warned == ["unused_key"]
 
 
 @pytest.mark.parametrize("side", [32, 240])
@@ -191,7 +208,8 @@ def test_autos_rate_is_continuous_and_a_named_recipes_is_unchanged(side):
     text = "model.model_name=resnet9,train.epochs=10,train.batch_size=8"
     config = resolved(text, Facts(800, side, ("a", "b")))
     rates = schedules.learning_rate(config, 800, np.arange(1001)).numpy()
-    peak, warmup = config.train.lr_base * 8 / 256, config.train.lr_warmup_epoch * 100
+    peak = config.train.lr_base * 8 / 256
+    warmup = config.train.lr_warmup_epoch * 100
     assert rates.max() == pytest.approx(peak) and rates.argmax() == warmup
     assert np.abs(np.diff(rates)).max() <= 1.001 * peak / warmup and rates[-1] < 1e-6 * peak
     assert not make_config("resnet50", "", "imagenet21k").train.lr_decay_after_warmup
@@ -215,8 +233,9 @@ def test_a_run_keeps_its_pixel_range():
         == validate.checked(config, PHOTOS, {}).data.pixel_range
         == (0, 4095)
     )
-    with pytest.raises(UserError, match="Convert it with --pixel_range=0,4095"):
+    with raises("pixel_range_mismatch") as raised:
         validate.checked(config, dataclasses.replace(facts, pixel_range=(0, 16383)), {})
+    assert "--pixel_range=0,4095" in str(raised.value)
 
 
 def test_the_configuration_page_is_current():

@@ -8,10 +8,9 @@ from hypothesis import strategies as st
 
 from hparams import Config, overrides
 from hparams.errors import UserError
+from tests.conftest import raises
 from tputrain import cli
 from tputrain.commands.common import settings
-
-pytestmark = pytest.mark.any_stack
 
 WORDS = st.text("abcXYZ019_-./é", min_size=1).filter(lambda word: word.lower() != "none")
 SETTINGS = st.fixed_dictionaries(
@@ -45,7 +44,7 @@ def test_any_value_is_typed_or_refused(key, value):
     try:
         result = overrides.parse_pairs(f"{key}={value}")[key]
     except UserError as error:
-        assert str(error)
+        assert error.code in ("bad_config_value", "bad_override", "unknown_name")
     else:
         spec = overrides.KEYS[key]
         assert result is None or isinstance(result, tuple if spec.is_list else spec.kind)
@@ -86,37 +85,40 @@ def test_ordinary_spellings_of_yaml(content, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "named"),
     [
-        (b"train:\n  epochs: 1\ntrain:\n  seed: 2\n", "line 3 repeats 'train'"),
-        (b"train.seed: 1\n---\ntrain.seed: 2\n", "several documents"),
-        (b"- train\n", "sections"),
-        (b"train: {epochs: [", "not valid YAML"),
-        (b"train: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("train:\n  epochs: 1\ntrain:\n  seed: 2\n", "line 3"),
+        ("train.seed: 1\n---\ntrain.seed: 2\n", "---"),
+        ("- train\n", "mine.yaml"),
+        ("train: {epochs: [", "mine.yaml"),
+        ("train: !!python/object/apply:os.getcwd []", "os.getcwd"),
     ],
 )
-def test_faulty_yaml(content, message):
-    with pytest.raises(UserError, match=message):
-        overrides.parse_yaml(content.decode(), "file")
+def test_faulty_yaml(content, named):
+    with raises("bad_yaml") as raised:
+        overrides.parse_yaml(content, "mine.yaml")
+    assert named in str(raised.value)
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code", "named"),
     [
-        ("train.epoch=3", "Did you mean train.epochs"),
-        ("batch_size=3", "train.batch_size or eval.batch_size"),
-        ("train=3", "is a section"),
-        ("train.epochs", "KEY=VALUE"),
-        ("train.epochs=3,train.seed", "has no value"),
-        ("train.epochs=nan", "takes a number"),
-        ("train.batch_size=2.5", "a whole number"),
-        ("train.ema_decay=1", r"must lie in \[0, 1\)"),
-        ("train.optimizer=adamv", "Did you mean adam"),
+        ("train.epoch=3", "unknown_name", "train.epochs"),
+        ("batch_size=3", "unknown_name", "train.batch_size or eval.batch_size"),
+        ("train=3", "key_is_section", "train.KEY=VALUE"),
+        ("train.epochs", "bad_override", "train.epochs"),
+        ("train.epochs=3,train.seed", "bad_override", "train.seed=VALUE"),
+        ("train.epochs=nan", "bad_config_value", "nan"),
+        ("train.batch_size=2.5", "bad_config_value", "2.5"),
+        ("data.flip=maybe", "bad_config_value", "maybe"),
+        ("train.ema_decay=1", "bad_config_value", "[0, 1)"),
+        ("train.optimizer=adamv", "unknown_name", "adam?"),
     ],
 )
-def test_faulty_pairs(text, message):
-    with pytest.raises(UserError, match=message):
+def test_faulty_pairs(text, code, named):
+    with raises(code) as raised:
         overrides.parse_pairs(text)
+    assert named in str(raised.value)
 
 
 def nested_aliases(first, form):
@@ -126,22 +128,22 @@ def nested_aliases(first, form):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "code"),
     [
-        (nested_aliases("[x]", "[%s]"), "limit of 200,000 keys"),
-        (nested_aliases("[]", "[%s]"), "limit of 200,000 keys"),
-        (nested_aliases("{x: y}", "{<<: [%s]}"), "limit of 200,000 keys"),
-        (f"data.class_names: [&a {'x' * 10_001}{', *a' * 1000}]", "10,000,000 characters"),
-        ("train: &a {x: *a}", "inside its own anchor"),
-        ("train: &a {<<: *a}", "inside its own anchor"),
-        ("data.class_names: &a [*a]", "inside its own anchor"),
-        ("train: " + "{a: " * 50 + "}" * 50, "limit of 50 levels"),
-        ("- " * 5000, "limit of 50 levels"),
+        (nested_aliases("[x]", "[%s]"), "yaml_too_large"),
+        (nested_aliases("[]", "[%s]"), "yaml_too_large"),
+        (nested_aliases("{x: y}", "{<<: [%s]}"), "yaml_too_large"),
+        (f"data.class_names: [&a {'x' * 10_001}{', *a' * 1000}]", "yaml_too_large"),
+        ("train: &a {x: *a}", "yaml_too_deep"),
+        ("train: &a {<<: *a}", "yaml_too_deep"),
+        ("data.class_names: &a [*a]", "yaml_too_deep"),
+        ("train: " + "{a: " * 50 + "}" * 50, "yaml_too_deep"),
+        ("- " * 5000, "yaml_too_deep"),
     ],
     ids=lambda text: text[:30],
 )
-def test_yaml_past_a_limit_is_refused(text, message):
-    with pytest.raises(UserError, match=message):
+def test_yaml_past_a_limit_is_refused(text, code):
+    with raises(code):
         overrides.parse_yaml(text, "file")
 
 
@@ -149,6 +151,9 @@ def test_anchors_and_merges_work():
     text = "train: &both {<<: {isize: 1, batch_size: 8}, isize: &side 64}\n"
     text += "eval: {<<: *both, batch_size: 4}\ndata.ibase: *side"
     assert overrides.parse_yaml(text, "file") == {
-        **{"train.isize": 64, "train.batch_size": 8},
-        **{"eval.isize": 64, "eval.batch_size": 4, "data.ibase": 64},
+        "train.isize": 64,
+        "train.batch_size": 8,
+        "eval.isize": 64,
+        "eval.batch_size": 4,
+        "data.ibase": 64,
     }

@@ -2,8 +2,6 @@ import pytest
 
 from hparams import urls
 
-pytestmark = pytest.mark.any_stack
-
 
 @pytest.mark.parametrize(
     "value, expected",

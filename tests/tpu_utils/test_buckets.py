@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hparams.errors import Failure, UserError
 from tests.cloud_storage import gcs, s3  # noqa: F401
+from tests.conftest import raises
 from tests.gcs_api import ACCOUNT
 from tpu_utils import access, buckets, storage
 
@@ -51,8 +51,9 @@ def test_a_folder_stores_lists_reads_and_deletes(service, tmp_path):
 def test_a_missing_bucket_is_named(service):
     folder = buckets.open_folder(service.url("data").replace(service.bucket, "absent"))
     for call in (folder.probe, folder.checksums):
-        with pytest.raises(UserError, match="There is no bucket absent"):
+        with raises("no_such_bucket") as raised:
             call()
+        assert "absent" in str(raised.value)
 
 
 def test_threads_upload_through_503s(gcs, tmp_path):
@@ -71,36 +72,36 @@ def test_threads_upload_through_503s(gcs, tmp_path):
 def test_an_upload_damaged_on_the_way_is_not_stored(gcs, tmp_path):
     gcs.corrupt_uploads = True
     folder = buckets.open_folder(gcs.url("data"))
-    with pytest.raises(Failure, match="CRC32C"):
+    with raises("storage_request_failed"):
         upload(folder, tmp_path, "shard", b"records")
-    with pytest.raises(Failure, match="CRC32C"):
+    with raises("storage_request_failed"):
         folder.write("manifest.json", b"{}")
     assert gcs.objects == {}
 
 
 @pytest.mark.parametrize("url", ["gs://", "gs:///data", "gs://My Bucket/x", "s3://", "/data"])
 def test_a_url_without_a_bucket_is_refused(url):
-    with pytest.raises(UserError, match="://BUCKET/FOLDER"):
+    with raises("bad_bucket_url"):
         buckets.open_folder(url)
 
 
-def test_missing_google_credentials_name_the_fix(gcs, monkeypatch, tmp_path):
+def test_missing_google_credentials_are_reported(gcs, monkeypatch, tmp_path):
     monkeypatch.delenv("STORAGE_EMULATOR_HOST")
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "missing.json"))
-    with pytest.raises(UserError, match="gcloud auth application-default login"):
+    with raises("no_credentials"):
         buckets.open_folder(gcs.url("data"))
 
 
-def test_missing_aws_credentials_name_the_fix(s3, monkeypatch):
+def test_missing_aws_credentials_are_reported(s3, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    with pytest.raises(UserError, match="aws configure"):
+    with raises("no_credentials"):
         buckets.open_folder(s3.url("data")).probe()
 
 
-def test_missing_boto3_names_the_extra(monkeypatch):
+def test_missing_boto3_is_reported(monkeypatch):
     monkeypatch.setitem(sys.modules, "boto3", None)
-    with pytest.raises(UserError, match="pip install boto3"):
+    with raises("missing_extra"):
         buckets.open_folder("s3://bucket/data")
 
 
@@ -113,31 +114,33 @@ def test_a_refusal_names_the_bucket_the_account_and_the_grant(gcs, probe):
     probe(gcs.url("run"))
     assert gcs.written and gcs.objects == {}
     gcs.access = "read"
-    with pytest.raises(UserError) as refusal:
+    with raises("permission_denied") as refusal:
         probe(gcs.url("run"))
     assert str(refusal.value).endswith(
         f"gcloud storage buckets add-iam-policy-binding gs://{gcs.bucket} "
         f"--member=serviceAccount:{ACCOUNT} --role=roles/storage.objectAdmin"
     )
     gcs.access = "anonymous"
-    with pytest.raises(UserError, match="gcloud auth application-default login"):
+    with raises("no_credentials"):
         probe(gcs.url("run"))
 
 
 def test_a_refusal_that_names_no_account_keeps_its_reason():
     error = access.refusal("gs://pets/run", True, "Provided scope(s) are not authorized")
     assert "Provided scope(s) are not authorized" in str(error)
-    assert "cloud-platform access scope" in str(error)
+    assert error.code == "permission_denied"
 
 
+@pytest.mark.both_stacks
 def test_the_read_probe_needs_only_read_access(gcs):
     gcs.access = "read"
     access.probe(gcs.url("data"), write=False)
-    with pytest.raises(UserError, match="There is no bucket absent"):
+    with raises("no_such_bucket"):
         access.probe("gs://absent/data", write=False)
     gcs.access = "none"
-    with pytest.raises(UserError, match=f"(?s){ACCOUNT} may not read.*storage.objectViewer"):
+    with raises("permission_denied") as refusal:
         access.probe(gcs.url("data"), write=False)
+    assert f"{ACCOUNT} --role=roles/storage.objectViewer" in str(refusal.value)
 
 
 def test_a_local_probe_leaves_nothing(tmp_path):
@@ -150,21 +153,23 @@ def test_paths_that_cannot_be_written_are_refused(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "link").symlink_to(tmp_path / "nowhere")
     for path in ("file", "file/run", "link/run"):
-        with pytest.raises(UserError, match="is not a folder"):
+        with raises("not_a_folder"):
             access.probe(str(tmp_path / path), write=True)
-    with pytest.raises(UserError, match="TensorFlow cannot open s3://"):
+    with raises("unsupported_url"):
         access.probe("s3://bucket/data", write=False)
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may read and write anywhere")
 def test_local_permissions_are_probed(tmp_path):
     (tmp_path / "closed").mkdir(mode=0)
-    for write in (False, True):
-        with pytest.raises(UserError, match="closed"):
-            access.probe(str(tmp_path / "closed" / "run"), write)
+    with raises("permission_denied"):
+        access.probe(str(tmp_path / "closed" / "run"), write=False)
+    with raises("not_writable"):
+        access.probe(str(tmp_path / "closed" / "run"), write=True)
     (tmp_path / "closed").chmod(0o700)
 
 
+@pytest.mark.both_stacks
 def test_storage_works_through_tensorflows_client(gcs, tmp_path):
     content = random.Random(0).randbytes(3 << 20)
     storage.write_bytes(gcs.url("run[1]/large"), content)
@@ -180,6 +185,7 @@ def test_storage_works_through_tensorflows_client(gcs, tmp_path):
     assert gcs.objects == {}
 
 
+@pytest.mark.both_stacks
 def test_a_folder_that_cannot_be_listed_does_not_look_empty(gcs):
     import tensorflow as tf
 
@@ -189,6 +195,7 @@ def test_a_folder_that_cannot_be_listed_does_not_look_empty(gcs):
         storage.names_in(gcs.url("run"))
 
 
+@pytest.mark.both_stacks
 def test_a_failed_copy_leaves_the_target_as_it_was(gcs):
     import tensorflow as tf
 

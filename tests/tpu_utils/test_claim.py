@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from hparams.errors import Failure, UserError
+from hparams.errors import UserError
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import ROOT
+from tests.conftest import ROOT, raises
 from tpu_utils import claim
 
 ELSEWHERE = json.dumps({"host": "vm-2", "pid": 1, "since": "noon", "machine": "vm-2"}).encode()
@@ -46,8 +46,9 @@ def test_a_second_holder_is_refused_and_changes_nothing(place):
     folder, files = place
     with claim.claimed(folder) as first:
         before = files()
-        with pytest.raises(UserError, match=f"process {os.getpid()} on "), claim.claimed(folder):
+        with raises("folder_in_use") as raised, claim.claimed(folder):
             pass
+        assert str(os.getpid()) in str(raised.value)
         assert files() == before != {}
         first.check()
     assert files() == {}
@@ -87,11 +88,11 @@ def test_one_of_many_contenders_wins(place):
 
 def test_a_mistake_leaves_no_new_folder_and_loses_no_file(tmp_path):
     with pytest.raises(UserError), claim.claimed(str(tmp_path / "runs" / "first")):
-        raise UserError("bad flag")
+        raise UserError("bad flag", code="bad_flag_value")
     assert os.listdir(tmp_path) == []
     with pytest.raises(UserError), claim.claimed(str(tmp_path / "run")):
         (tmp_path / "run" / "config.yaml").touch()
-        raise UserError("bad record")
+        raise UserError("bad record", code="bad_label")
     assert os.listdir(tmp_path / "run") == ["config.yaml"]
 
 
@@ -100,8 +101,9 @@ def test_a_plain_flock_excludes_and_is_excluded(tmp_path):
     with open(tmp_path / claim.NAME, "a+b", buffering=0) as theirs:
         fcntl.flock(theirs, fcntl.LOCK_EX)
         theirs.write(ELSEWHERE)
-        with pytest.raises(UserError, match="process 1 on vm-2"), claim.claimed(str(tmp_path)):
+        with raises("folder_in_use") as raised, claim.claimed(str(tmp_path)):
             pass
+        assert "vm-2" in str(raised.value)
     with claim.claimed(str(tmp_path)), open(tmp_path / claim.NAME, "a+b") as theirs:
         assert json.loads((tmp_path / claim.NAME).read_bytes())["pid"] == os.getpid()
         with pytest.raises(BlockingIOError):
@@ -109,16 +111,14 @@ def test_a_plain_flock_excludes_and_is_excluded(tmp_path):
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
-def test_a_file_system_without_locks_works_and_warns(tmp_path, monkeypatch, code):
+def test_a_file_system_without_locks_works_and_warns(tmp_path, monkeypatch, warned, code):
     def refuse(*_):
         raise OSError(code, os.strerror(code))
 
-    warnings = []
     monkeypatch.setattr(fcntl, "flock", refuse)
-    monkeypatch.setattr(claim._log, "warning", lambda text, *_: warnings.append(text))
     (tmp_path / claim.NAME).write_bytes(ELSEWHERE)  # A dead holder's.
     with claim.claimed(str(tmp_path)):
-        assert "no file locks" in warnings[0]
+        assert warned == ["no_file_locks"]
     assert os.listdir(tmp_path) == []
 
 
@@ -130,12 +130,12 @@ def test_a_lock_that_cannot_be_opened_is_an_error(tmp_path):
 
 def test_a_file_cannot_be_claimed(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(UserError, match="not a folder"), claim.claimed(str(tmp_path / "file")):
+    with raises("not_a_folder"), claim.claimed(str(tmp_path / "file")):
         pass
 
 
-@pytest.mark.parametrize("left", [ELSEWHERE, b"", b"[1]"], ids=["whole", "empty", "foreign"])
-def test_a_silent_claim_from_elsewhere_lapses(gcs, monkeypatch, left):
+@pytest.mark.parametrize("left", [ELSEWHERE, b"", b"[1]"], ids=["complete", "empty", "foreign"])
+def test_a_lease_that_is_not_renewed_expires(gcs, monkeypatch, left):
     monkeypatch.setattr(claim, "_LEASE_SECONDS", 0.1)
     gcs.put("run/.claim", left)
     with claim.claimed(gcs.url("run")):
@@ -145,7 +145,7 @@ def test_a_silent_claim_from_elsewhere_lapses(gcs, monkeypatch, left):
 def test_a_holder_whose_claim_was_taken_stops_and_leaves_it(gcs):
     with claim.claimed(gcs.url("run")) as held:
         gcs.put("run/.claim", ELSEWHERE)
-        with pytest.raises(Failure, match="taken over by process 1 on vm-2"):
+        with raises("folder_taken_over"):
             held.check()
     assert gcs.objects == {"run/.claim": ELSEWHERE}
 

@@ -31,6 +31,10 @@ def run(gcs, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []  # os.path would have made a local folder named gs:
 
 
+def up_to_step(step, flags):
+    return flags | {"hparam_str": [flags["hparam_str"], f"train.max_steps={step}"]}
+
+
 @pytest.mark.slow
 def test_from_images_to_predictions_in_a_bucket(gcs, run):
     for split, count in (("train", 6), ("validation", 3)):
@@ -59,17 +63,20 @@ def test_from_images_to_predictions_in_a_bucket(gcs, run):
 
     train = {"data_dir": data, "model_dir": model, "model_name": "toy"}
     train["hparam_str"] = gcs.url("settings.yaml")
-    gcs.access, before = "none", gcs.written
-    assert f"{ACCOUNT} may not read" in run("inspect", data_dir=data).error
+    before = gcs.written
+    gcs.access = "none"
+    assert run("inspect", data_dir=data).refusal == "permission_denied"
     assert "add-iam-policy-binding" in run("train", **train | {"hparam_str": ""}).error
     assert "add-iam-policy-binding" in run("eval", model_dir=model).error
     gcs.access = "read"
-    assert f"{ACCOUNT} may not write to {model}" in run("train", **train).error
+    refused = run("train", **train)
+    assert refused.refusal == "permission_denied"
+    assert ACCOUNT in refused.error and model in refused.error
     assert gcs.written == before
     gcs.access = "write"
-    assert flaky("train", **train, sweeps="train.max_steps=2").json["step"] == 2
-    resumed = flaky("train", **train, sweeps="train.max_steps=4")
-    assert resumed.json["step"] == 4 and "from step 2" in resumed.err
+    assert flaky("train", **up_to_step(2, train)).json["step"] == 2
+    resumed = flaky("train", **up_to_step(4, train))
+    assert resumed.json["step"] == 4 and "step 2" in resumed.err
     assert {"config.yaml", "model.ckpt-4.index"} <= set(gcs.names("run"))
 
     scores = flaky("eval", model_dir=model).json
@@ -87,5 +94,5 @@ def test_from_images_to_predictions_in_a_bucket(gcs, run):
     assert [row["file"] for row in saved] == [row["file"] for row in rows]
 
     tuned = train | {"model_dir": gcs.url("tuned"), "init_from": model}
-    assert flaky("train", **tuned, sweeps="train.max_steps=2").json["step"] == 2
+    assert flaky("train", **up_to_step(2, tuned)).json["step"] == 2
     assert not [name for name in gcs.names() if ".claim" in name or ".partial" in name]

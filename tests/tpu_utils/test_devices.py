@@ -11,12 +11,12 @@ import types
 
 import pytest
 
-from hparams.errors import UserError
-from tests.conftest import HAS_ESTIMATOR, ROOT
+from tests.conftest import HAS_ESTIMATOR, ROOT, raises
 from tpu_utils import devices
 
 PCI = {"v3": "0x0027", "v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f"}
-PJRT, LIBRARY = "NEXT_PLUGGABLE_DEVICE_USE_C_API", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
+PJRT = "NEXT_PLUGGABLE_DEVICE_USE_C_API"
+LIBRARY = "TF_PLUGGABLE_DEVICE_LIBRARY_PATH"
 
 
 def tf_config(job="worker", index=0, **cluster):
@@ -30,7 +30,10 @@ def machine(tmp_path, monkeypatch):
 
     def describe(pci=None, gpus=0, tensorflow="tensorflow==2.15.1", libtpu=False, jax=None, **env):
         # Google's network card is on the bus of every VM.
-        for slot, device in enumerate(["0x0042", *filter(None, [PCI.get(pci, pci)])]):
+        pci_devices = ["0x0042"]
+        if pci:
+            pci_devices.append(PCI.get(pci, pci))
+        for slot, device in enumerate(pci_devices):
             folder = tmp_path / "sys/bus/pci/devices" / f"0000:00:0{slot}.0"
             folder.mkdir(parents=True)
             (folder / "vendor").write_text("0x1ae0\n")
@@ -42,7 +45,9 @@ def machine(tmp_path, monkeypatch):
         package = importlib.machinery.ModuleSpec("libtpu", None)
         package.submodule_search_locations = [str(tmp_path)]
         specs = {"tensorflow_estimator": object(), "libtpu": package if libtpu or jax else None}
-        installed = dict([tensorflow.split("=="), *[("jax", jax)] * bool(jax)])
+        installed = dict([tensorflow.split("==")])
+        if jax:
+            installed["jax"] = jax
 
         def version(name):
             if name not in installed:
@@ -61,6 +66,7 @@ def machine(tmp_path, monkeypatch):
     return describe
 
 
+@pytest.mark.both_stacks
 def test_finding_loads_no_tensorflow_and_sees_the_installed_one():
     code = (
         "import sys; from tpu_utils import devices; "
@@ -91,22 +97,23 @@ def test_auto_takes_the_estimator_where_it_suits(machine, described, tpu):
 @pytest.mark.parametrize(
     ("described", "reason"),
     [
-        ({"pci": "v5e"}, "this is a TPU v5e"),
-        ({"pci": "v5p"}, "this is a TPU v5p"),
-        ({"pci": "v6e", "TPU_NAME": "my-pod"}, "this is a TPU v6e"),
-        ({"pci": "v4", PJRT: "true"}, "runs PJRT"),
-        ({"tensorflow": "tensorflow==2.16.1"}, "ended with TensorFlow 2.15"),
-        ({"tensorflow": "tensorflow-cpu==2.22.0rc1"}, "ended with TensorFlow 2.15"),
-        ({"tensorflow": "tensorflow-tpu==2.19.1"}, "ended with TensorFlow 2.15"),
-        ({"gpus": 4, "CUDA_VISIBLE_DEVICES": "0,3"}, "2 are visible"),
+        ({"pci": "v5e"}, "v5e"),
+        ({"pci": "v5p"}, "v5p"),
+        ({"pci": "v6e", "TPU_NAME": "my-pod"}, "v6e"),
+        ({"pci": "v4", PJRT: "true"}, "PJRT"),
+        ({"tensorflow": "tensorflow==2.16.1"}, "2.15"),
+        ({"tensorflow": "tensorflow-cpu==2.22.0rc1"}, "2.15"),
+        ({"tensorflow": "tensorflow-tpu==2.19.1"}, "2.15"),
+        ({"gpus": 4, "CUDA_VISIBLE_DEVICES": "0,3"}, "CUDA_VISIBLE_DEVICES"),
         ({"TF_CONFIG": tf_config()}, "TF_CONFIG"),
     ],
 )
 def test_the_estimator_is_refused_where_it_cannot_run(machine, described, reason):
     machine(**described)
     assert devices.find().engine == "strategy"
-    with pytest.raises(UserError, match=f"{reason}.*Use --engine=strategy"):
+    with raises("engine_unavailable") as raised:
         devices.find("estimator")
+    assert reason in str(raised.value) and "--engine=strategy" in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +142,8 @@ def test_tensorflow_is_kept_off_the_tpu_that_jax_drives(machine):
     env = machine(
         pci="v5e", jax="0.10.2", TPU_NAME="my-pod", **{PJRT: "true", LIBRARY: "/libtpu.so"}
     )
-    devices.prepare(placement := devices.find("jax"))
+    placement = devices.find("jax")
+    devices.prepare(placement)
     assert placement.tpu == "local" and env == {"TPU_NAME": "my-pod"}
 
 
@@ -145,26 +153,32 @@ def test_one_gpu_suits_either_engine(machine):
 
 
 @pytest.mark.parametrize(
-    ("described", "flags", "message"),
+    ("described", "flags", "code", "named"),
     [
-        ({}, {"use_tpu": True}, "--use_tpu asks for a TPU, but none is attached"),
-        ({}, {"tpu": "local"}, "--tpu=local asks for a TPU"),
-        ({"TPU_NAME": "local"}, {}, "TPU_NAME=local asks for a TPU"),
-        ({}, {"use_tpu": False, "tpu": "my-pod"}, "contradicts"),
-        ({"pci": "0x0076"}, {"engine": "strategy"}, "TPU7x. Use --engine=jax"),
-        ({"pci": "0x0076"}, {}, r"pip install '.\[jax\]' 'jax\[tpu\]'"),
-        ({"pci": "v4"}, {"engine": "jax"}, r"'jax\[tpu\]'"),
-        ({}, {"engine": "jax"}, r"needs JAX 0.10 or later: pip install '.\[jax\]' in"),
-        ({"pci": "v6e", "jax": "0.10.2"}, {"engine": "jax", "tpu": "my-pod"}, "on every host"),
-        ({"pci": "v4", "TPU_ACCELERATOR_TYPE": "v4-32"}, {}, "one host of a TPU pod"),
-        ({"pci": "v5e", "TPU_WORKER_HOSTNAMES": "a,b"}, {}, "--tpu=NAME"),
-        ({"pci": "v4", "TF_CONFIG": tf_config()}, {}, "Unset TF_CONFIG"),
+        ({}, {"use_tpu": True}, "no_tpu", "--use_tpu "),
+        ({}, {"tpu": "local"}, "no_tpu", "--tpu=local"),
+        ({"TPU_NAME": "local"}, {}, "no_tpu", "TPU_NAME=local"),
+        ({}, {"use_tpu": False, "tpu": "my-pod"}, "conflicting_flags", "my-pod"),
+        ({"pci": "0x0076"}, {"engine": "strategy"}, "engine_unavailable", "--engine=jax"),
+        ({"pci": "0x0076"}, {}, "missing_extra", "pip install '.[jax]' 'jax[tpu]'"),
+        ({"pci": "v4"}, {"engine": "jax"}, "missing_extra", "'jax[tpu]'"),
+        ({}, {"engine": "jax"}, "missing_extra", "pip install '.[jax]' in"),
+        (
+            {"pci": "v6e", "jax": "0.10.2"},
+            {"engine": "jax", "tpu": "my-pod"},
+            "jax_needs_local_tpu",
+            "my-pod",
+        ),
+        ({"pci": "v4", "TPU_ACCELERATOR_TYPE": "v4-32"}, {}, "pod_needs_name", "--tpu=NAME"),
+        ({"pci": "v5e", "TPU_WORKER_HOSTNAMES": "a,b"}, {}, "pod_needs_name", "--tpu=NAME"),
+        ({"pci": "v4", "TF_CONFIG": tf_config()}, {}, "tf_config_with_tpu", "TF_CONFIG"),
     ],
 )
-def test_a_tpu_that_cannot_be_had_is_an_error(machine, described, flags, message):
+def test_a_tpu_that_cannot_be_used_is_an_error(machine, described, flags, code, named):
     machine(**described)
-    with pytest.raises(UserError, match=message):
+    with raises(code) as raised:
         devices.find(**flags)
+    assert named in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -207,9 +221,9 @@ def test_the_users_library_is_kept(machine):
 )
 def test_a_cluster_has_one_chief(machine, config, workers, rank, address):
     machine(TF_CONFIG=config)
-    found = devices.find()
-    assert (found.workers, found.rank, found.chief_address) == (workers, rank, address)
-    assert found.is_chief == (rank == 0)
+    placement = devices.find()
+    assert (placement.workers, placement.rank, placement.chief_address) == (workers, rank, address)
+    assert placement.is_chief == (rank == 0)
 
 
 @pytest.mark.parametrize(
@@ -228,5 +242,5 @@ def test_a_cluster_has_one_chief(machine, config, workers, rank, address):
 )
 def test_a_wrong_tf_config_is_explained(machine, config):
     machine(TF_CONFIG=config)
-    with pytest.raises(UserError, match="(?s)TF_CONFIG is not.*write it like"):
+    with raises("bad_tf_config"):
         devices.find()

@@ -9,10 +9,14 @@ import types
 
 import pytest
 
-from hparams.errors import Failure, UserError
-from tests.conftest import ROOT
+from tests.conftest import ROOT, raises
 from tests.tpu_utils.test_devices import tf_config
 from tpu_utils import devices
+
+TENSORFLOW_ENGINES = [
+    pytest.param("estimator", marks=pytest.mark.estimator),
+    pytest.param("strategy", marks=pytest.mark.both_stacks),
+]
 
 
 @pytest.fixture
@@ -20,6 +24,7 @@ def runtime():
     return importlib.import_module("tpu_utils.runtime")
 
 
+@pytest.mark.parametrize("engine", TENSORFLOW_ENGINES)
 def test_a_cpu_connects_again_and_again(runtime, engine):
     for _ in range(2):
         device = runtime.connect(devices.find(engine))
@@ -29,8 +34,9 @@ def test_a_cpu_connects_again_and_again(runtime, engine):
         device.check_reachable(model_dir="/runs/first")
 
 
+@pytest.mark.parametrize("engine", TENSORFLOW_ENGINES)
 def test_a_tpu_that_tensorflow_cannot_see_is_not_a_cpu_run(runtime, engine):
-    with pytest.raises(UserError, match="TPU v4 is attached.*tensorflow-tpu"):
+    with raises("tpu_unusable"):
         runtime.connect(devices.Placement(engine, tpu="local", generation="v4"))
 
 
@@ -54,7 +60,8 @@ def pod(runtime, monkeypatch):
 
     def sleep(seconds):
         clock.now += seconds
-        del answers[: len(answers) > 1]
+        if len(answers) > 1:
+            del answers[0]
 
     clock.sleep = sleep
     monkeypatch.setattr(runtime, "time", clock)
@@ -74,8 +81,9 @@ def test_a_pod_is_waited_for_described_and_watched(runtime, pod):
     assert (device.replicas, device.hosts) == (16, 4)
     assert device.resolver.master() == "grpc://127.0.0.1:1"
     device.check_reachable(data_dir="gs://pets/data", export_dir=None)
-    with pytest.raises(UserError, match="/runs/first is on this machine.*--model_dir=gs://"):
+    with raises("path_not_shared") as raised:
         device.check_reachable(data_dir="gs://pets/data", model_dir="/runs/first")
+    assert "--model_dir=gs://" in str(raised.value)
     assert not device.was_preempted()
     pod[:] = [{"state": "PREEMPTED"}]
     assert device.was_preempted()
@@ -103,22 +111,23 @@ def test_estimators_preemption_thread_outlives_a_healthy_poll(runtime, pod, monk
 )
 def test_a_named_tpu_can_rule_the_estimator_out(runtime, pod, node):
     pod[:] = [node]
-    with pytest.raises(UserError, match="Use --engine=strategy"):
+    with raises("engine_unavailable"):
         runtime.connect(named("estimator"))
 
 
+@pytest.mark.both_stacks
 def test_a_tpu_that_will_not_be_ready_ends_the_wait(runtime, pod):
     pod[:] = [{"state": "PREEMPTED"}]
-    with pytest.raises(UserError, match="my-pod is PREEMPTED"):
+    with raises("tpu_not_running"):
         runtime.connect(named())
     pod[:] = [{"state": "REPAIRING"}]
-    with pytest.raises(Failure, match="REPAIRING.*after 20 minutes"):
+    with raises("tpu_not_ready"):
         runtime.connect(named())
 
 
 @pytest.mark.skipif(importlib.util.find_spec("oauth2client"), reason="the client is installed")
 def test_a_missing_api_client_is_named(runtime):
-    with pytest.raises(UserError, match="pip install google-api-python-client oauth2client"):
+    with raises("missing_extra"):
         runtime.connect(named())
 
 

@@ -8,8 +8,6 @@ import pytest
 
 from tests.conftest import ROOT, tputrain
 
-pytestmark = pytest.mark.any_stack
-
 
 @pytest.fixture
 def result(tmp_path, monkeypatch):
@@ -17,15 +15,15 @@ def result(tmp_path, monkeypatch):
     return tmp_path / "result.json"
 
 
-def test_a_mistake_is_recorded_whole(result):
-    outcome = tputrain("train", "--json", model_dri="x")
-    assert (outcome.code, outcome.out) == (2, "")
+def test_a_user_errors_message_is_recorded(result):
+    outcome = tputrain("train", model_dri="x")
+    assert outcome.code == 2
     assert outcome.err == f"Error: {json.loads(result.read_bytes())['error']}\n"
 
 
 def test_a_record_that_cannot_be_written_changes_nothing(result):
     result.mkdir()
-    assert "Did you mean" in tputrain("trian").error
+    assert tputrain("trian").refusal == "unknown_name"
 
 
 def test_a_stall_is_recorded(result):
@@ -34,4 +32,4 @@ def test_a_stall_is_recorded(result):
         "with guards.watchdog(0.002, lambda: False): threading.Event().wait()"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, timeout=60).returncode == 1
-    assert json.loads(result.read_bytes())["error"].startswith("no progress for 0.002 minutes")
+    assert "0.002 minutes" in json.loads(result.read_bytes())["error"]

@@ -1,4 +1,4 @@
-"""How JAX's processes meet and part, when one of them is late or leaves early."""
+"""How JAX's hosts connect and disconnect, when one of them is late or exits early."""
 
 import os
 import socket
@@ -11,7 +11,7 @@ from tests.conftest import ROOT
 
 pytestmark = pytest.mark.jax
 
-# A stand-in for the action of `train`, which needs no TensorFlow.
+# A stand-in for the `train` command, which needs no TensorFlow.
 ACTION = """
 import os, time
 from hparams.errors import Interrupted, UserError
@@ -64,29 +64,29 @@ def test_a_second_ctrl_c_does_not_wait_for_the_other_host(hosts):
 
 @pytest.mark.slow
 def test_a_stopped_host_waits_for_the_chiefs_checkpoint(hosts):
-    stop = "raise Interrupted('Stopped.')"
-    assert [each.wait(120) for each in hosts(COMMAND, stop, f"time.sleep(5); {stop}")] == [75, 75]
+    stop = "raise Interrupted('Stopped.', code='interrupted')"
+    assert [host.wait(120) for host in hosts(COMMAND, stop, f"time.sleep(5); {stop}")] == [75, 75]
 
 
 @pytest.mark.slow
 def test_a_late_signal_to_a_stopped_host_spares_the_chiefs_checkpoint(hosts):
-    stop = "raise Interrupted('Stopped.')"
+    stop = "raise Interrupted('Stopped.', code='interrupted')"
     late = "os.system(f'(sleep 2; kill -TERM {os.getpid()}) &')"
     started = hosts(COMMAND, f"{late}; {stop}", f"time.sleep(8); {stop}")
-    assert [each.wait(120) for each in started] == [75, 75]
+    assert [host.wait(120) for host in started] == [75, 75]
 
 
 @pytest.mark.slow
 def test_the_api_waits_for_a_chief_that_exports_for_long(hosts):
-    assert [each.wait(120) for each in hosts(API, "pass", "time.sleep(15)")] == [0, 0]
+    assert [host.wait(120) for host in hosts(API, "pass", "time.sleep(15)")] == [0, 0]
 
 
 @pytest.mark.slow
 def test_the_api_reports_one_hosts_error(hosts):
-    _, other = hosts(API, "time.sleep(20)", "raise UserError('Only here.')")
+    _, other = hosts(API, "time.sleep(20)", "raise UserError('Only here.', code='no_data')")
     assert other.wait(120) == 2
 
 
 @pytest.mark.slow
 def test_a_host_waits_for_a_chief_that_converts_for_long(hosts):
-    assert [each.wait(120) for each in hosts(API, "time.sleep(35); meet()", "meet()")] == [0, 0]
+    assert [host.wait(120) for host in hosts(API, "time.sleep(35); meet()", "meet()")] == [0, 0]

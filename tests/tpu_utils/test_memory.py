@@ -1,4 +1,3 @@
-import logging
 import re
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from tpu_utils import memory, topologies
 from tpu_utils.runtime import Device
 from training import advice
 from training.plan import Plan
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.mark.skipif(not Path("/proc/meminfo").exists(), reason="only Linux has /proc/meminfo")
@@ -37,17 +34,18 @@ def test_a_control_group_s_limit_counts(tmp_path, monkeypatch, group, file, limi
 
 
 @pytest.mark.parametrize(("name", "gigabytes"), [("v3-8", 335), ("v3-32", 335), ("v5e-1", 48)])
-def test_a_distant_host_is_taken_for_no_more_than_it_has(name, gigabytes):
+def test_the_estimate_for_a_remote_host_is_a_lower_bound(name, gigabytes):
     assert 0.75 < Device.like(topologies.parse(name)).host_mb * 2**20 / (gigabytes * 1e9) < 1
 
 
 @pytest.mark.parametrize(("device", "cache_mb"), [("cpu", 100_000), ("tpu", 200_000)])
-def test_auto_fits_the_cache_to_the_host_and_a_smaller_one_is_warned(device, cache_mb, caplog):
+def test_auto_fits_the_cache_to_the_host_and_warns_on_a_smaller_one(device, cache_mb, warned):
     facts = Facts(10**6, 400, ("a", "b"), device=device, host_mb=400_000)
-    config, split = resolve(Choices(), facts), Split("train", (Shard("a", range(10**6), 10**11),))
+    config = resolve(Choices(), facts)
     assert config.data.cache_mb == cache_mb
+    split = Split("train", (Shard("a", range(10**6), 10**11),))
     plan = Plan(config, Source(RecordFormat("", ""), ("a", "b"), split, None, 400), "auto")
-    for host_mb, is_warned in ((400_000, False), (16_000, True)):
-        with caplog.at_level(logging.WARNING):
-            advice.on_cache(plan, Device("jax", host_mb=host_mb))
-        assert ("data.cache_mb=4000" in caplog.text) == is_warned
+    advice.on_cache(plan, Device("jax", host_mb=400_000))
+    assert warned == []
+    advice.on_cache(plan, Device("jax", host_mb=16_000))
+    assert warned == ["cache_exceeds_memory"]

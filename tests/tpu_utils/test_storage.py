@@ -6,11 +6,8 @@ import sys
 
 import pytest
 
-from hparams.errors import UserError
-from tests.conftest import ROOT
+from tests.conftest import ROOT, raises
 from tpu_utils import storage
-
-pytestmark = pytest.mark.any_stack
 
 EVERY_CALL = """
 import os, sys
@@ -57,6 +54,6 @@ def test_removing_a_link_spares_its_folder(tmp_path):
 
 
 def test_nothing_is_written_where_tensorflow_could_not_read_it(tmp_path):
-    with pytest.raises(UserError, match=r"caf\\xe9/file is not UTF-8"):
+    with raises("not_utf8"):
         storage.write_bytes(str(tmp_path / os.fsdecode(b"caf\xe9/file")), b"")
     assert os.listdir(tmp_path) == []

@@ -1,9 +1,7 @@
 import pytest
 
-from hparams.errors import UserError
+from tests.conftest import raises
 from tpu_utils import topologies
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.mark.parametrize(
@@ -23,10 +21,10 @@ pytestmark = pytest.mark.any_stack
     ],
 )
 def test_what_a_type_stands_for(tpu_type, api_name, hosts, replicas, hbm_gib):
-    found = topologies.parse(tpu_type)
-    assert (found.api_name, found.hosts, found.replicas) == (api_name, hosts, replicas)
-    assert found.hbm_bytes == hbm_gib * 2**30
-    assert found.runs_estimator == (tpu_type[:2] in ("v2", "v3", "v4"))
+    topology = topologies.parse(tpu_type)
+    assert (topology.api_name, topology.hosts, topology.replicas) == (api_name, hosts, replicas)
+    assert topology.hbm_bytes == hbm_gib * 2**30
+    assert topology.runs_estimator == (tpu_type[:2] in ("v2", "v3", "v4"))
 
 
 @pytest.mark.parametrize(
@@ -34,5 +32,6 @@ def test_what_a_type_stands_for(tpu_type, api_name, hosts, replicas, hbm_gib):
     ["", "v4", "v5-8", "tpu7x-4", "v4-0", "v4-4", "v3-9", "v5e-2", "v5e-12", "v6e-512", "v2-16"],
 )
 def test_a_type_that_does_not_exist(tpu_type):
-    with pytest.raises(UserError, match="such as|Sizes of"):
+    with raises("unknown_tpu_type"):
         topologies.parse(tpu_type)
+    assert topologies.lookup(tpu_type) is None
