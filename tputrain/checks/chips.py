@@ -1,4 +1,4 @@
-"""What Google publishes of each TPU generation's speed, hosts and price."""
+"""The speed, host size and price that Google publishes for each TPU generation."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ PRICE_DATE = "2026-10"
 
 
 class Chip(NamedTuple):
-    dollars: tuple[float, float]  # A chip-hour's list price on demand: the least and the most.
+    dollars_per_hour: tuple[float, float]  # The lowest and highest on-demand list price.
     flops_per_second: float  # In bfloat16.
-    bytes_per_second: float  # Of its HBM.
-    vcpus: dict[int, int]  # Of a host, by the chips that it has.
+    bytes_per_second: float  # The bandwidth of its memory (HBM).
+    host_vcpus: dict[int, int]  # From the number of chips in a host to that host's vCPUs.
 
 
 CHIPS = {
@@ -27,6 +27,7 @@ CHIPS = {
 }
 
 
-def vcpus(topology: Topology) -> int:
-    """Of all its hosts."""
-    return CHIPS[topology.generation].vcpus[topology.chips // topology.hosts] * topology.hosts
+def total_vcpus(topology: Topology) -> int:
+    """The number of vCPUs in all of the TPU's hosts together."""
+    chips_per_host = topology.chips // topology.hosts
+    return CHIPS[topology.generation].host_vcpus[chips_per_host] * topology.hosts

@@ -1,6 +1,6 @@
-"""How long a run would take on a TPU, and what that would cost. docs/preflight.md has the basis.
+"""Predicts a run's time and cost on a TPU. docs/preflight.md explains the numbers.
 
-A range is an array of the least and the most.
+Every prediction is a range, held as an array of two numbers: the lowest and the highest value.
 """
 
 from __future__ import annotations
@@ -14,77 +14,91 @@ import numpy as np
 from hparams.config import PROBE_STEP
 from tpu_utils.topologies import Topology
 from tputrain.checks import chips
-from tputrain.checks.arithmetic import Work
 from tputrain.checks.lowering import EVALUATION, PROBE, TRAINING
+from tputrain.checks.step_cost import StepCost
 from training import stages
 from training.monitor import checkpoint_interval
 from training.plan import Plan
 from training.probe import fitting
 
-_OVER_ROOFLINE = np.array([2, 6])  # Published runs took 3 to 5 times the roofline's time.
-_OVER_HOST_COST = np.array([0.7, 2])  # Another processor, and threads that share its cores.
-_CPU_FLOPS = np.array([50e9, 15e9])  # A second, of one core.
-# The rest are seconds, and are assumed.
-_STEP = np.array([0.0002, 0.002])  # Cross-replica sums and small ops.
-_PAUSE = np.array([1, 10])  # To write a checkpoint, or to begin an evaluation.
-_BOOT = np.array([180, 600])  # The VM's start, and the install.
-_CPU_START = np.array([15, 60])  # Of `train` on this machine: to load TensorFlow, and to trace.
-_COMPILE = np.array([20, 180])  # Of each program.
+# Real time over the roofline time. Published runs took 3 to 5 times as long.
+_ROOFLINE_FACTOR = np.array([2, 6])
+# A TPU host's CPU time over this machine's. Its processor differs, and two vCPUs share a core.
+_HOST_CPU_FACTOR = np.array([0.7, 2])
+# What one CPU core achieves, in the fast and the slow case.
+_CPU_FLOPS_PER_SECOND = np.array([50e9, 15e9])
+
+# These times are assumptions, not measurements.
+_STEP_OVERHEAD_SECONDS = np.array([0.0002, 0.002])  # All-reduces and small ops.
+_PAUSE_SECONDS = np.array([1, 10])  # To write a checkpoint, or to start an evaluation.
+_VM_START_SECONDS = np.array([180, 600])  # To boot, and to install the packages.
+_LOCAL_START_SECONDS = np.array([15, 60])  # For `train` here to load TensorFlow and trace.
+_COMPILE_SECONDS = np.array([20, 180])  # For each program.
 
 
-class Part(NamedTuple):
-    """Images that go through one program."""
+class InputCost(NamedTuple):
+    """The CPU time that the input pipeline takes for one image."""
 
-    work: Work
+    first_epoch_ms: float  # Evaluation always costs this much too.
+    later_epoch_ms: float  # Lower, if decoded images are cached.
+
+
+class Phase(NamedTuple):
+    """A part of a run that uses one compiled program: the probe, a stage, or evaluation."""
+
+    cost: StepCost
     images: int
-    scale: float = 1  # Their pixels, over those of the images that `work` was counted for.
+    pixel_ratio: float = 1  # Pixels per image, relative to the size that `cost` was counted at.
 
     @property
     def core_steps(self) -> float:
-        return self.images * self.scale / self.work.images
+        """How many times `cost` is paid, summed over all cores."""
+        return self.images * self.pixel_ratio / self.cost.batch_size
 
 
 class Workload(NamedTuple):
-    """What a run has left to do."""
+    """The work that a run has left to do."""
 
-    parts: list[Part]
+    phases: list[Phase]
     steps: int
-    pauses: int
-    cpu_ms_per_image: float  # On average.
+    pauses: int  # The number of checkpoints and evaluations.
+    cpu_ms_per_image: float  # The input pipeline's average.
 
     @property
     def images(self) -> int:
-        return sum(part.images for part in self.parts)
+        return sum(phase.images for phase in self.phases)
 
     @property
     def flops(self) -> float:
-        return sum(part.work.flops * part.core_steps for part in self.parts)
+        return sum(phase.cost.flops * phase.core_steps for phase in self.phases)
 
     @property
     def input_seconds(self) -> float:
-        """Of one core of this machine."""
+        """The input pipeline's total time on one core of this machine."""
         return self.images * self.cpu_ms_per_image / 1000
 
-    def cpu_seconds(self, cores: int) -> np.ndarray:
-        return _CPU_START + (self.flops / _CPU_FLOPS + self.input_seconds) / cores
+    def seconds_on_cpu(self, cores: int) -> np.ndarray:
+        """How long the run would take on this machine, without a TPU."""
+        core_seconds = self.flops / _CPU_FLOPS_PER_SECOND + self.input_seconds
+        return _LOCAL_START_SECONDS + core_seconds / cores
 
 
 class Forecast(NamedTuple):
     topology: Topology
-    chip_price: np.ndarray
-    # Seconds. The chips and the hosts work at the same time.
-    start_up: np.ndarray
-    chips: np.ndarray
-    hosts: np.ndarray
-    pauses: np.ndarray
+    chip_price: np.ndarray  # Dollars per chip-hour.
+    start_up_seconds: np.ndarray
+    chip_seconds: np.ndarray  # To run the model.
+    host_seconds: np.ndarray  # To run the input pipeline.
+    pause_seconds: np.ndarray
 
     @property
-    def training(self) -> np.ndarray:
-        return np.maximum(self.chips, self.hosts) + self.pauses
+    def training_seconds(self) -> np.ndarray:
+        # The chips and the hosts work at the same time.
+        return np.maximum(self.chip_seconds, self.host_seconds) + self.pause_seconds
 
     @property
     def seconds(self) -> np.ndarray:
-        return self.start_up + self.training
+        return self.start_up_seconds + self.training_seconds
 
     @property
     def dollars(self) -> np.ndarray:
@@ -92,57 +106,75 @@ class Forecast(NamedTuple):
 
     @property
     def limited_by(self) -> str:
-        return "host" if middle(self.hosts) > middle(self.chips) else "chips"
+        return "host" if typical(self.host_seconds) > typical(self.chip_seconds) else "chips"
 
 
-def middle(ends: np.ndarray) -> float:
-    return math.sqrt(ends[0] * ends[1])
+def typical(value_range: np.ndarray) -> float:
+    """One number that stands for a range: its geometric mean."""
+    return math.sqrt(value_range[0] * value_range[1])
 
 
-def workload(
-    plan: Plan,
-    start: int,
-    works: Mapping[str, Work],
-    first_ms: float,
-    later_ms: float,
-    *,
-    engine: str,
+def remaining_work(
+    plan: Plan, start_step: int, costs: Mapping[str, StepCost], input_cost: InputCost, engine: str
 ) -> Workload:
-    """From step `start` on. `works` is by the names of `Steps.named`. An image costs its host
-    `later_ms` in training once the input has run for an epoch, and otherwise `first_ms`."""
-    config, last = plan.config, plan.last_step
-    due = stages.evaluation_steps(config, plan.num_images, plan.num_eval_images)
-    pauses = sum(each > start or each == last for each in due)  # The last is always scored anew.
-    parts, step, later = [], start, 0
-    if config.train.probe and start < PROBE_STEP:
-        parts.append(Part(works[PROBE], (1 + fitting.tries_both_views(config)) * plan.num_images))
+    """Adds up the work from `start_step` to the end. `costs` has the keys of `Steps.named`."""
+    config = plan.config
+    eval_steps = stages.evaluation_steps(config, plan.num_images, plan.num_eval_images)
+    phases = []
+    step = start_step
+    if config.train.probe and step < PROBE_STEP:
+        preprocessings = 2 if fitting.tries_both_views(config) else 1
+        phases.append(Phase(costs[PROBE], preprocessings * plan.num_images))
         step = PROBE_STEP
+
+    # The input pipeline starts afresh at each stage, and in Estimator after each evaluation too.
+    input_restarts = list(eval_steps) if engine == "estimator" else []
+    later_epoch_images = 0
     for stage in stages.stages(config, plan.num_images):
-        if (end := min(stage.end, last)) > step:
-            scale = (stage.config.train_size / config.train_size) ** 2
-            parts.append(Part(works[TRAINING], (end - step) * config.train.batch_size, scale))
-            restarts = [each for each in due if step < each < end and engine == "estimator"]
-            spans = np.diff([step, *restarts, end]) * config.train.batch_size
-            later += np.maximum(spans - plan.num_images, 0).sum()
-            step = end
-    if pauses:
-        parts.append(Part(works[EVALUATION], pauses * plan.num_eval_images))
-    pauses += (step - start) // checkpoint_interval(config)
-    share = float(later / max(1, sum(part.images for part in parts)))
-    return Workload(parts, step - start, pauses, first_ms + share * (later_ms - first_ms))
+        end_step = min(stage.end, plan.last_step)
+        if end_step <= step:
+            continue
+        images = (end_step - step) * config.train.batch_size
+        pixel_ratio = (stage.config.train_size / config.train_size) ** 2
+        phases.append(Phase(costs[TRAINING], images, pixel_ratio))
+        later_epoch_images += _images_after_first_epoch(plan, step, end_step, input_restarts)
+        step = end_step
+    num_steps = step - start_step
+
+    # The last step is evaluated even by a run that has already reached it.
+    evaluations = sum(due > start_step or due == plan.last_step for due in eval_steps)
+    if evaluations:
+        phases.append(Phase(costs[EVALUATION], evaluations * plan.num_eval_images))
+    pauses = evaluations + num_steps // checkpoint_interval(config)
+
+    later_share = later_epoch_images / max(1, sum(phase.images for phase in phases))
+    first_ms, later_ms = input_cost
+    return Workload(phases, num_steps, pauses, first_ms + later_share * (later_ms - first_ms))
 
 
-def forecast(load: Workload, topology: Topology, chip_price: float | None = None) -> Forecast:
+def _images_after_first_epoch(
+    plan: Plan, start_step: int, end_step: int, input_restarts: list[int]
+) -> int:
+    """Counts the images read between two steps by a pipeline that has already run for an epoch."""
+    restarts = [step for step in input_restarts if start_step < step < end_step]
+    images_per_start = np.diff([start_step, *restarts, end_step]) * plan.config.train.batch_size
+    return int(np.maximum(images_per_start - plan.num_images, 0).sum())
+
+
+def forecast(work: Workload, topology: Topology, chip_price: float | None = None) -> Forecast:
+    """Predicts the time and cost on this TPU, at the list price unless `chip_price` is given."""
     chip = chips.CHIPS[topology.generation]
-    roofline = sum(
-        part.core_steps * part.work.least_seconds(chip.flops_per_second, chip.bytes_per_second)
-        for part in load.parts
+    roofline_seconds = sum(
+        phase.core_steps * phase.cost.roofline_seconds(chip.flops_per_second, chip.bytes_per_second)
+        for phase in work.phases
     )
+    model_seconds = roofline_seconds / topology.chips * _ROOFLINE_FACTOR
+    prices = chip.dollars_per_hour if chip_price is None else (chip_price, chip_price)
     return Forecast(
-        topology,
-        np.array(chip.dollars if chip_price is None else (chip_price, chip_price)),
-        start_up=_BOOT + len(load.parts) * _COMPILE,
-        chips=roofline / topology.chips * _OVER_ROOFLINE + load.steps * _STEP,
-        hosts=load.input_seconds / chips.vcpus(topology) * _OVER_HOST_COST,
-        pauses=load.pauses * _PAUSE,
+        topology=topology,
+        chip_price=np.array(prices),
+        start_up_seconds=_VM_START_SECONDS + len(work.phases) * _COMPILE_SECONDS,
+        chip_seconds=model_seconds + work.steps * _STEP_OVERHEAD_SECONDS,
+        host_seconds=work.input_seconds / chips.total_vcpus(topology) * _HOST_CPU_FACTOR,
+        pause_seconds=work.pauses * _PAUSE_SECONDS,
     )

@@ -1,116 +1,150 @@
-"""Checks of how a run is laid out on a TPU: its batches, steps, files and paths."""
+"""Checks how a run is laid out on a TPU: its steps, batches, files, paths and input pipeline."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 from hparams.errors import UserError
 from input_pipeline.source import UNEVEN, count
 from tpu_utils import access
 from tpu_utils.runtime import Device
 from tputrain.api.requests import Preflight
-from tputrain.checks.checks import Check, failure
+from tputrain.checks.findings import Findings
+from tputrain.checks.forecast import InputCost
 from tputrain.data import throughput
 from tputrain.serving.export import Destination
 from training import stages
 from training.plan import Plan
 
-_ROWS, _LANES = 8, 128  # A TPU keeps arrays in tiles of this shape.
-_MEASURED_BATCH, _MEASURED_SECONDS = 32, 1.0
-_RATE_OF_A_CORE = 1000  # Images/s, where the user names no rate.
+# A TPU stores arrays in tiles of 8 x 128, and pads a batch to fill them.
+_TILE_ROWS = 8
+_TILE_COLUMNS = 128
+
+_MEASURED_BATCH_SIZE = 32
+_MEASURED_SECONDS = 1.0
+_DEFAULT_RATE_PER_CORE = 1000  # Images per second, without --target_rate.
 
 
-def batch(plan: Plan, device: Device) -> Check:
+def describe_plan(findings: Findings, plan: Plan) -> None:
+    """Reports the model, the number of steps, and the image size of each stage."""
+    config = plan.config
+    earlier_stages = stages.stages(config, plan.num_images)[:-1]
+    sizes = [f"{stage.config.train_size} px to step {stage.end:,}" for stage in earlier_stages]
+    sizes.append(f"{config.train_size} px")
+    findings.add_pass(
+        "plan",
+        f"{config.model.model_name} with the {plan.recipe} recipe: {plan.last_step:,} steps, "
+        f"{config.steps_per_epoch(plan.num_images):,.4g} per epoch, at {', '.join(sizes)}.",
+    )
+
+
+def check_batch_padding(findings: Findings, plan: Plan, device: Device) -> None:
+    """Warns if the TPU would pad each core's batch, which wastes its time."""
     train = plan.config.train
     per_core = train.batch_size // device.replicas
-    micro = per_core // train.grad_accum_steps
-    detail = f"{train.batch_size:,} images a step, {per_core:,} a core"
-    if micro < per_core:
-        detail += f" in {train.grad_accum_steps} passes of {micro}"
-    tile = _LANES if micro > _LANES else _ROWS
-    padded = math.ceil(micro / tile) * tile
-    if padded == micro:
-        return Check("batch", "passed", f"{detail}: a multiple of {tile}, which avoids padding.")
-    return Check(
+    micro_batch = per_core // train.grad_accum_steps
+    detail = f"{train.batch_size:,} images per step, {per_core:,} per core"
+    if micro_batch < per_core:
+        detail += f" in {train.grad_accum_steps} micro-batches of {micro_batch}"
+    multiple = _TILE_COLUMNS if micro_batch > _TILE_COLUMNS else _TILE_ROWS
+    padded = math.ceil(micro_batch / multiple) * multiple
+    if padded == micro_batch:
+        findings.add_pass("batch", f"{detail}: a multiple of {multiple}, which avoids padding.")
+        return
+    findings.add_warning(
         "batch",
-        "warning",
-        f"{detail}, which tiles of {tile} pad to {padded} ({1 - micro / padded:.0%} idle).",
-        f"train.batch_size={train.batch_size // micro * padded} fills them.",
+        f"{detail}. The TPU pads that to {padded}, a multiple of {multiple}, which wastes "
+        f"{1 - micro_batch / padded:.0%} of its work.",
+        f"train.batch_size={train.batch_size // micro_batch * padded} avoids the padding.",
+        code="padded_batch",
     )
 
 
-def steps(plan: Plan) -> Check:
-    config = plan.config
-    detail = (
-        f"{config.model.model_name} by the {plan.recipe} recipe: {plan.last_step:,} steps, "
-        f"{config.steps_per_epoch(plan.num_images):,.4g} to an epoch, at "
-    )
-    each = stages.stages(config, plan.num_images)
-    sizes = [f"{stage.config.train_size} px to step {stage.end:,}" for stage in each[:-1]]
-    return Check("plan", "passed", detail + ", ".join([*sizes, f"{config.train_size} px."]))
-
-
-def files(plan: Plan, device: Device) -> Check:
+def check_files(findings: Findings, plan: Plan, device: Device) -> None:
+    """Checks that the training files divide evenly among the hosts."""
     split = plan.source.train
     assert split is not None
-    shares = [split.host_shards(host, device.hosts) for host in range(device.hosts)]
-    shards, records = sorted(map(len, shares)), sorted(map(count, shares))
-    detail = f"Each host reads {_span(shards)} training file(s), with {_span(records)} images."
-    fix = f"Convert the data with --num_shards a multiple of {device.hosts}."
-    if not records[0]:
-        detail = f"{split.num_examples} training images cannot feed {device.hosts} hosts."
-        return Check("files", "failed", detail, "Use a smaller TPU.")
+    host_shards = [split.host_shards(host, device.hosts) for host in range(device.hosts)]
+    file_counts = [len(shards) for shards in host_shards]
+    image_counts = [count(shards) for shards in host_shards]
+    if min(image_counts) == 0:
+        detail = f"{split.num_examples} training images are too few for {device.hosts} hosts."
+        findings.add_failure("files", detail, "Use a smaller TPU.", code="fewer_images_than_hosts")
+        return
+
+    detail = (
+        f"Each host reads {_format_range(file_counts)} training file(s), with "
+        f"{_format_range(image_counts)} images."
+    )
+    fix = f"Convert the data with --num_shards set to a multiple of {device.hosts}."
     if len(split.shards) < device.hosts:
-        detail += " With fewer files than hosts, each reads every file to keep its share."
-        return Check("files", "warning", detail, fix)
-    if records[-1] > UNEVEN * records[0]:
-        detail += " The hosts with fewer repeat theirs more often."
-        return Check("files", "warning", detail, fix)
-    return Check("files", "passed", detail)
-
-
-def _span(ordered: list[int]) -> str:
-    return " to ".join(f"{number:,}" for number in sorted({ordered[0], ordered[-1]}))
-
-
-def paths(request: Preflight, device: Device, data_folder: str | None) -> Iterator[Check]:
-    written = {"model_dir": str(request.model_dir), "export_dir": str(request.export_dir)}
-    faults = []
-    for flag, path in {**written, "data_dir": data_folder}.items():
-        try:
-            if path and flag == "export_dir":
-                Destination(path, request.export_format, device.engine)
-            elif path:
-                device.check_reachable(**{flag: path})
-            if path and flag == "model_dir":
-                access.probe(path, write=True)
-        except UserError as error:
-            faults.append(failure("paths", error))
-    found = [f"This user can write to --{flag}." for flag, path in written.items() if path]
-    if device.hosts == 1:
-        found.insert(0, "A TPU with one host opens its own disk and gs://.")
+        detail += " With fewer files than hosts, each host reads every file and keeps its share."
+        findings.add_warning("files", detail, fix, code="fewer_shards_than_hosts")
+    elif max(image_counts) > UNEVEN * min(image_counts):
+        detail += " Hosts with fewer images repeat them more often."
+        findings.add_warning("files", detail, fix, code="uneven_shards")
     else:
-        found.insert(0, "No path is out of the hosts' reach.")
-    yield from faults or [Check("paths", "passed", " ".join(found))]
+        findings.add_pass("files", detail)
 
 
-def host_cores(plan: Plan, device: Device, rate: int | None) -> Iterator[Check]:
-    """Runs the input pipeline for a moment, at the last stage, where an image costs the most."""
-    size = min(_MEASURED_BATCH, plan.config.train.batch_size // device.replicas)
-    epochs = throughput.of_training(plan.config, plan.source, size, _MEASURED_SECONDS, device.hosts)
-    first, cost = epochs.first.cpu_ms_per_image, epochs.later.cpu_ms_per_image
-    rate = rate or _RATE_OF_A_CORE * device.replicas
-    cached = (
-        f" That is with {epochs.cached_share:.0%} of the images cached; in the first epoch an "
-        f"image costs {first:.3g} ms."
+def _format_range(counts: list[int]) -> str:
+    if min(counts) == max(counts):
+        return f"{counts[0]:,}"
+    return f"{min(counts):,} to {max(counts):,}"
+
+
+def check_paths(
+    findings: Findings, request: Preflight, device: Device, data_folder: str | None
+) -> None:
+    """Checks that the TPU's hosts can reach the folders, and that the outputs can be written."""
+    if device.hosts == 1:
+        sentences = ["A TPU with one host can use its own disk and gs://."]
+    else:
+        sentences = ["Every host can reach every path."]
+
+    if request.model_dir:
+        try:
+            device.check_reachable(model_dir=str(request.model_dir))
+            access.probe(str(request.model_dir), write=True)
+            sentences.append("This user can write to --model_dir.")
+        except UserError as error:
+            findings.add_exception("paths", error)
+    if request.export_dir:
+        try:
+            # The constructor checks the folder, just as it will when the run exports.
+            Destination(str(request.export_dir), request.export_format, device.engine)
+            sentences.append("This user can write to --export_dir.")
+        except UserError as error:
+            findings.add_exception("paths", error)
+    if data_folder:
+        try:
+            device.check_reachable(data_dir=data_folder)
+        except UserError as error:
+            findings.add_exception("paths", error)
+
+    if not findings.has_failed("paths"):
+        findings.add_pass("paths", " ".join(sentences))
+
+
+def measure_input(
+    findings: Findings, plan: Plan, device: Device, target_rate: int | None
+) -> InputCost:
+    """Times the input pipeline briefly, at the last stage, where the images are largest."""
+    batch_size = min(_MEASURED_BATCH_SIZE, plan.config.train.batch_size // device.replicas)
+    epochs = throughput.of_training(
+        plan.config, plan.source, batch_size, _MEASURED_SECONDS, device.hosts
     )
-    yield Check(
-        "input",
-        "passed",
-        f"An image costs {cost:.2g} ms of CPU here, so {rate:,} images/s (--target_rate) needs "
-        f"about {math.ceil(rate / device.hosts * cost / 1000)} such core(s) on each host."
-        + cached
-        * bool(epochs.cached_share),
-        figures={"cpu_ms_per_image": cost, "first_epoch_cpu_ms_per_image": first},
+    cost = InputCost(epochs.first.cpu_ms_per_image, epochs.later.cpu_ms_per_image)
+    rate = target_rate or _DEFAULT_RATE_PER_CORE * device.replicas
+    cores_per_host = math.ceil(rate / device.hosts * cost.later_epoch_ms / 1000)
+    detail = (
+        f"An image takes {cost.later_epoch_ms:.2g} ms of CPU here, so {rate:,} images/s "
+        f"(--target_rate) needs about {cores_per_host} such core(s) on each host."
     )
+    if epochs.cached_share:
+        detail += (
+            f" That is with {epochs.cached_share:.0%} of the images cached; in the first epoch an "
+            f"image takes {cost.first_epoch_ms:.3g} ms."
+        )
+    findings.add_pass("input", detail)
+    return cost

@@ -1,4 +1,4 @@
-"""Lowers the engines' own steps for a TPU. Nothing is run, and neither JAX nor libtpu is needed."""
+"""Traces a run's steps and lowers them to XLA's HLO for a TPU. Nothing is run."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from hparams import Config, overrides
 from input_pipeline.datasets import eval_dataset, eval_steps, train_dataset
 from input_pipeline.source import Source
 from tpu_utils.runtime import Device
-from tputrain.checks import arithmetic
-from tputrain.checks.compiler.client import MOST_REPLICAS, Compiled, Loop, compile_hlo
+from tputrain.checks import step_cost
+from tputrain.checks.compiler.client import MAX_REPLICAS, Compiled, JaxLoop, compile_hlo
 from training.device_settings import on_device
 from training.engines import tracing
 from training.plan import Plan
@@ -20,62 +20,88 @@ from training.state import TrainState, model_for
 if TYPE_CHECKING:
     from jax.stages import Lowered
 
-PROBE, TRAINING, EVALUATION = "the probe", "training", "evaluation"
+# The names of a run's steps, as messages use them.
+PROBE = "the probe"
+TRAINING = "training"
+EVALUATION = "evaluation"
 
 
 class Step(NamedTuple):
+    """One step, lowered for one TPU core."""
+
     hlo: tracing.Hlo
     replicas: int
-    images: int  # Of one core.
-    passes: int
-    loop: Loop | None  # The JAX engine's, around the step.
+    batch_size: int  # Per core.
+    accum_steps: int  # Of gradient accumulation.
+    jax_loop: JaxLoop | None  # None unless the engine is JAX.
 
-    def work(self) -> arithmetic.Work:
-        return arithmetic.count(self.hlo.program, self.images, self.passes)
+    def cost(self) -> step_cost.StepCost:
+        return step_cost.from_hlo(self.hlo.program, self.batch_size, self.accum_steps)
 
-    def lowered(self) -> Lowered:
-        """The JAX engine's program, lowered for TPUs that are not there. This needs JAX."""
+    def lower_with_jax(self) -> Lowered:
+        """Lowers the JAX engine's loop around this step. This needs JAX, but no TPU."""
         import jax
 
         from training.engines import jax_programs
 
-        assert self.loop
+        assert self.jax_loop
         jax.config.update("jax_platforms", "cpu")  # Or JAX may claim this machine's TPU or GPU.
         mesh = jax.sharding.AbstractMesh((self.replicas,), (jax_programs.AXIS,))
-        program, arguments = jax_programs.with_arguments(self.hlo, mesh, *self.loop)
+        program, arguments = jax_programs.with_arguments(self.hlo, mesh, *self.jax_loop)
         return program.trace(*arguments).lower(lowering_platforms=("tpu",))
 
-    def compiled(self, generation: str, what: str) -> Compiled:
-        title = f"Compiling {what} for {generation}"
-        loop = self.loop and (self.hlo[1:], self.loop)
-        found = compile_hlo(self.hlo.program, generation, self.replicas, title, looped=loop)
-        # The passes are a loop, whose body the compiler counts once.
-        return found._replace(flops=found.flops and found.flops * self.passes)
+    def compiled(self, generation: str, name: str) -> Compiled:
+        """Runs the TPU compiler on this step. `name` is shown in the progress bar."""
+        compiled = compile_hlo(
+            self.hlo.program,
+            generation,
+            self.replicas,
+            f"Compiling {name} for {generation}",
+            jax_loop=self.jax_loop,
+            signature=self.hlo[1:],
+        )
+        if compiled.flops is None:
+            return compiled
+        # Gradient accumulation is a loop, and the compiler counts a loop's body only once.
+        return compiled._replace(flops=compiled.flops * self.accum_steps)
 
 
 class Steps:
-    """A run's steps as one of `replicas` TPU cores runs them: in its precision, and with
-    cross-replica sums. The training step is the last stage's, whose images are the largest."""
+    """A run's steps as a TPU core runs them: in the TPU's precision, and with all-reduces.
+
+    Each is lowered when it is first used. The training step is that of the last stage, which has
+    the largest images.
+    """
 
     def __init__(self, plan: Plan, device: Device, replicas: int | None = None) -> None:
-        self._plan, self._device = plan, device
-        self._replicas = replicas or device.replicas
+        """`replicas` lowers for fewer cores than `device` has, with the same batch per core."""
+        self._plan = plan
+        self._device = device
         self._is_jax = device.engine == "jax"
+        self.replicas = replicas or device.replicas
         self.config: Config = on_device(plan.config, device)
 
     def for_compiler(self) -> Steps:
-        if self._replicas <= MOST_REPLICAS:
+        """The same steps, for no more cores than the compiler is run with."""
+        if self.replicas <= MAX_REPLICAS:
             return self
-        return Steps(self._plan, self._device, MOST_REPLICAS)
+        return Steps(self._plan, self._device, MAX_REPLICAS)
+
+    @property
+    def named(self) -> dict[str, Step]:
+        """The steps that this run has, by name."""
+        steps = {PROBE: self.probe, TRAINING: self.train, EVALUATION: self.eval}
+        return {name: step for name, step in steps.items() if step}
 
     @functools.cached_property
-    def _state(self) -> TrainState:
-        return TrainState(self.config)
+    def costs(self) -> dict[str, step_cost.StepCost]:
+        return {name: step.cost() for name, step in self.named.items()}
 
     @property
     def state_bytes(self) -> int:
-        """The memory that no batch size changes: weights, optimizer slots and averages."""
-        return sum(v.shape.num_elements() * v.dtype.size for v in self._state.saved.values())
+        """The size of the weights, the optimizer's state and the moving averages."""
+        variables = self._state.saved.values()
+        return sum(variable.shape.num_elements() * variable.dtype.size for variable in variables)
 
     @functools.cached_property
     def train(self) -> Step | None:
@@ -85,43 +111,49 @@ class Steps:
             return None
         return self.train_at(train.batch_size // self._device.replicas, train.grad_accum_steps)
 
-    def train_at(self, images: int, passes: int) -> Step:
-        plan, config = self._plan, overrides.apply(self.config, {"train.grad_accum_steps": passes})
-        spec = train_dataset(config, plan.source, batch_size=images).element_spec
-        traced = tracing.train(
-            config, plan.num_images, self._state, self._replicas, spec, self._is_jax
-        )
-        return self._step(traced, images, passes, Loop(config.runtime.iterations_per_loop))
-
     @functools.cached_property
     def eval(self) -> Step | None:
-        return self._forward(self._plan.source) if self._plan.evaluates else None
+        if not self._plan.evaluates:
+            return None
+        return self._forward_step(self._plan.source)
 
     @functools.cached_property
     def probe(self) -> Step | None:
-        return self._forward(for_probe(self._plan.source)) if self.config.train.probe else None
+        if not self.config.train.probe:
+            return None
+        return self._forward_step(probe_source(self._plan.source))
 
-    @property
-    def named(self) -> dict[str, Step]:
-        steps = {PROBE: self.probe, TRAINING: self.train, EVALUATION: self.eval}
-        return {name: step for name, step in steps.items() if step}
+    def train_at(self, batch_size: int, accum_steps: int) -> Step:
+        """The training step, with this batch size per core and this gradient accumulation."""
+        config = overrides.apply(self.config, {"train.grad_accum_steps": accum_steps})
+        batch_spec = train_dataset(config, self._plan.source, batch_size=batch_size).element_spec
+        traced = tracing.train(
+            config, self._plan.num_images, self._state, self.replicas, batch_spec, self._is_jax
+        )
+        jax_loop = JaxLoop(config.runtime.iterations_per_loop) if self._is_jax else None
+        return Step(traced.hlo, self.replicas, batch_size, accum_steps, jax_loop)
 
-    def _forward(self, source: Source) -> Step:
-        config, split = self.config, source.eval
+    def _forward_step(self, source: Source) -> Step:
+        config = self.config
+        split = source.eval
         assert split is not None
-        images = config.eval.batch_size // self._device.replicas
-        spec = eval_dataset(config, source, batch_size=images).element_spec
+        batch_size = config.eval.batch_size // self._device.replicas
+        batch_spec = eval_dataset(config, source, batch_size=batch_size).element_spec
         model = model_for(config, config.eval.isize)
-        traced = tracing.evaluation(config, split.num_examples, model, spec, self._is_jax)
-        steps = eval_steps(config, split, self._device.hosts)
-        loop = Loop(config.runtime.iterations_per_loop, tuple(traced.is_rows), steps)
-        return self._step(traced, images, 1, loop)
+        traced = tracing.evaluation(config, split.num_examples, model, batch_spec, self._is_jax)
+        jax_loop = None
+        if self._is_jax:
+            num_steps = eval_steps(config, split, self._device.hosts)
+            jax_loop = JaxLoop(config.runtime.iterations_per_loop, tuple(traced.is_rows), num_steps)
+        return Step(traced.hlo, self.replicas, batch_size, accum_steps=1, jax_loop=jax_loop)
 
-    def _step(self, traced: tracing.Traced, images: int, passes: int, loop: Loop) -> Step:
-        return Step(traced.hlo, self._replicas, images, passes, loop if self._is_jax else None)
+    @functools.cached_property
+    def _state(self) -> TrainState:
+        return TrainState(self.config)
 
 
-def for_probe(source: Source) -> Source:
-    """A probe evaluates the training split, and keeps its features."""
+def probe_source(source: Source) -> Source:
+    """The data as a probe reads it: it evaluates the training split, and keeps the features."""
     assert source.train is not None
-    return dataclasses.replace(source, eval=dataclasses.replace(source.train, keeps_features=True))
+    split = dataclasses.replace(source.train, keeps_features=True)
+    return dataclasses.replace(source, eval=split)

@@ -1,9 +1,8 @@
-"""All of preflight's checks, the cheap ones first."""
+"""Runs preflight's checks in order, the cheap ones first."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator
 
 import tensorflow as tf
 
@@ -14,115 +13,152 @@ from input_pipeline import sources
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from tputrain.api.requests import Preflight
-from tputrain.checks import compiling, forecast, graphs, layout, renting
-from tputrain.checks.checks import Check, failure, guarded
+from tputrain.checks import estimate, forecast, layout, memory, programs
 from tputrain.checks.compiler import environment
+from tputrain.checks.cpu_step import check_cpu_step
+from tputrain.checks.findings import Findings
 from tputrain.checks.lowering import Steps
-from tputrain.checks.setting import Setting
+from tputrain.checks.target import Target
 from tputrain.data.inspection import inspect
 from training import planning
+from training.plan import Plan
 from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
-_MEND_MODEL = "Mend the model."
-_MEND_JAX = "Mend the model, or upgrade JAX to what tputrain's `jax` extra asks for."
-_MOST_PROBLEMS = 8
+_FIX_MODEL = "Fix the model."
+_FIX_MODEL_OR_JAX = "Fix the model, or upgrade JAX to the version of tputrain's `jax` extra."
+_MAX_DATA_PROBLEMS = 8
 
 
-def run(request: Preflight, choices: Choices, setting: Setting) -> list[Check]:
+def run_checks(findings: Findings, request: Preflight, choices: Choices, target: Target) -> None:
+    """Adds each check's outcome to `findings`. Stops at a failure that later checks depend on."""
     with tf.device("CPU"):
-        return list(_checks(request, choices, setting))
+        _Suite(findings, request, target).run(choices)
 
 
-def _checks(request: Preflight, choices: Choices, setting: Setting) -> Iterator[Check]:
-    topology, device = setting.topology, Device.like(setting.topology, setting.engine)
-    folder = Run(request.model_dir) if request.model_dir else None
-    config = resolve.data_config(choices)
-    _log.info("Checking the data.")
-    try:
-        plan = planning.make(choices, device, folder, download=False)
-    except UserError as error:
-        if isinstance(error, OtherClasses) and "data.class_names" not in choices.user:
-            error = error.of_run()
-        yield from _paths(request, setting, _data_folder(config))
-        # The plan stops at the data's first fault, and the inspection lists them all. A run that
-        # has begun may have named its data only in its own config.
-        names_data = config.data.data_dir or config.data.ds_name != "auto"
-        data = list(_data(config)) if names_data or not folder else []
-        yield from data
-        if not _any_failed(data):
-            yield failure("plan", error)
-        return
-    yield from _paths(request, setting, plan.source.folder)
-    basics = [*_data(plan.config), layout.steps(plan)]
-    basics += [layout.batch(plan, device), layout.files(plan, device)]
-    yield from basics
-    if _any_failed(basics):
-        return
-    (supply,) = guarded("input", layout.host_cores(plan, device, request.target_rate))
-    yield supply
+class _Suite:
+    def __init__(self, findings: Findings, request: Preflight, target: Target) -> None:
+        self._findings = findings
+        self._request = request
+        self._target = target
+        self._device = Device.like(target.topology, target.engine)
+        self._run = Run(request.model_dir) if request.model_dir else None
 
-    _log.info("Running one step on the CPU.")
-    stepped = list(guarded("CPU step", graphs.cpu_step(plan, device, folder), _MEND_MODEL))
-    yield from stepped
-    if _any_failed(stepped):
-        return
-    _log.info("Tracing the steps for the TPU.")
-    steps = Steps(plan, device)
-    (lowered,) = guarded("lowering", compiling.lowering(steps), _MEND_MODEL)
-    yield lowered
-    if _any_failed([lowered]):
-        return
-    yield from guarded("TPU graph", graphs.estimator_graphs(plan, device), _MEND_MODEL)
-    if device.engine == "jax":
-        yield from guarded("JAX program", compiling.jax_programs(steps), _MEND_JAX)
-    works = {name: step.work() for name, step in steps.named.items()}
-    if environment.find():
-        compiled = compiling.compiled(steps, topology, request.find_batch_size)
-        yield from guarded("compiler", compiled, _MEND_MODEL)
-    else:
-        yield from compiling.estimated(works, topology)
-    if not _any_failed([supply]):
-        start = (
-            checkpoints.step_of(folder.checkpoint("last")) if folder and folder.has_trained() else 0
+    def run(self, choices: Choices) -> None:
+        findings = self._findings
+        _log.info("Checking the data.")
+        plan = self._make_plan(choices)
+        if plan is None:
+            return
+        self._check_paths(plan.source.folder)
+        _check_data(findings, plan.config)
+        layout.describe_plan(findings, plan)
+        layout.check_batch_padding(findings, plan, self._device)
+        layout.check_files(findings, plan, self._device)
+        if findings.has_failed("data") or findings.has_failed("files"):
+            return
+
+        input_cost = None
+        with findings.catching("input"):
+            target_rate = self._request.target_rate
+            input_cost = layout.measure_input(findings, plan, self._device, target_rate)
+
+        _log.info("Running one step on the CPU.")
+        with findings.catching("CPU step", _FIX_MODEL):
+            check_cpu_step(findings, plan, self._device, self._run)
+        if findings.has_failed("CPU step"):
+            return
+
+        _log.info("Tracing the steps for the TPU.")
+        steps = Steps(plan, self._device)
+        with findings.catching("lowering", _FIX_MODEL):
+            programs.check_lowering(findings, steps)
+        if findings.has_failed("lowering"):
+            return
+        self._check_engine(plan, steps)
+        self._check_memory(steps)
+        if input_cost is not None:
+            self._estimate(plan, steps, input_cost)
+
+    def _make_plan(self, choices: Choices) -> Plan | None:
+        """Plans the run. If that fails, reports why and returns None."""
+        config = resolve.data_config(choices)
+        try:
+            return planning.make(choices, self._device, self._run, download=False)
+        except UserError as error:
+            if isinstance(error, OtherClasses) and "data.class_names" not in choices.user:
+                error = error.of_run()
+            self._check_paths(_data_folder(config))
+            # Planning stops at the data's first problem, while the data check lists them all.
+            # But a resumed run may have its data only in its stored config, not in this one.
+            names_data = config.data.data_dir or config.data.ds_name != "auto"
+            if names_data or self._run is None:
+                _check_data(self._findings, config)
+            if not self._findings.has_failed("data"):
+                self._findings.add_exception("plan", error)
+            return None
+
+    def _check_paths(self, data_folder: str | None) -> None:
+        if self._target.stages_data:
+            data_folder = None  # The TPU will read the job's copy instead.
+        layout.check_paths(self._findings, self._request, self._device, data_folder)
+
+    def _check_engine(self, plan: Plan, steps: Steps) -> None:
+        findings = self._findings
+        if self._device.engine == "estimator":
+            with findings.catching("TPU graph", _FIX_MODEL):
+                programs.check_estimator_graphs(findings, plan, self._device)
+        elif self._device.engine == "jax":
+            with findings.catching("JAX program", _FIX_MODEL_OR_JAX):
+                programs.check_jax_programs(findings, steps)
+
+    def _check_memory(self, steps: Steps) -> None:
+        findings = self._findings
+        topology = self._target.topology
+        if environment.find():
+            with findings.catching("compiler", _FIX_MODEL):
+                memory.check_with_compiler(findings, steps, topology, self._request.find_batch_size)
+        else:
+            memory.check_by_estimate(findings, steps.costs, topology)
+
+    def _estimate(self, plan: Plan, steps: Steps, input_cost: forecast.InputCost) -> None:
+        start_step = 0
+        if self._run and self._run.has_trained():
+            start_step = checkpoints.step_of(self._run.checkpoint("last"))
+        target = self._target
+        work = forecast.remaining_work(plan, start_step, steps.costs, input_cost, target.engine)
+        estimate.check_time_and_cost(
+            self._findings, plan, work, target.topology, self._request.chip_price, target.max_hours
         )
-        costs = (supply.figures[f"{when}cpu_ms_per_image"] for when in ("first_epoch_", ""))
-        load = forecast.workload(plan, start, works, *costs, engine=device.engine)
-        yield from renting.check(plan, load, topology, request.chip_price, setting.max_hours)
 
 
 def _data_folder(config: Config) -> str | None:
-    """Synthetic data and TFDS sets have a folder even where the user names none."""
+    """The folder with the data. Synthetic data and TFDS sets have one even without --data_dir."""
     if config.data.data_dir:
         return config.data.data_dir
     try:
         return sources.open_source(config, download=False).folder
-    except UserError:  # The check of the data reports it.
+    except UserError:  # The data check reports it.
         return None
 
 
-def _paths(request: Preflight, setting: Setting, data_folder: str | None) -> Iterator[Check]:
-    device = Device.like(setting.topology, setting.engine)
-    return layout.paths(request, device, None if setting.stages_data else data_folder)
-
-
-def _data(config: Config) -> Iterator[Check]:
+def _check_data(findings: Findings, config: Config) -> None:
+    """Inspects a sample of the data."""
     report = inspect(config, sample=True)
     if report.ok:
         shards = sum(split.shards for split in report.details.values())
         decoded = sum(split.images_decoded for split in report.details.values())
-        yield Check(
+        findings.add_pass(
             "data",
-            "passed",
-            f"{len(report.classes):,} classes in {shards:,} file(s). A sample's labels are in "
-            f"range, and {decoded:,} images decode. `tputrain inspect` reads all of them.",
+            f"{len(report.classes):,} classes in {shards:,} file(s). In a sample, the labels are "
+            f"in range and {decoded:,} images decode. `tputrain inspect` reads all of the data.",
         )
-    for problem in report.problems[:_MOST_PROBLEMS]:
-        is_error = problem.severity == "error"
-        yield Check("data", "failed" if is_error else "warning", problem.message, problem.fix)
-    if more := report.problems[_MOST_PROBLEMS:]:
-        yield Check("data", "warning", f"{len(more):,} more problems.", "Run `tputrain inspect`.")
-
-
-def _any_failed(checks: list[Check]) -> bool:
-    return any(check.status == "failed" for check in checks)
+    for problem in report.problems[:_MAX_DATA_PROBLEMS]:
+        if problem.severity == "error":
+            findings.add_failure("data", problem.message, problem.fix, code=problem.kind)
+        else:
+            findings.add_warning("data", problem.message, problem.fix, code=problem.kind)
+    num_unlisted = len(report.problems) - _MAX_DATA_PROBLEMS
+    if num_unlisted > 0:
+        detail = f"{num_unlisted:,} more problems."
+        findings.add_warning("data", detail, "Run `tputrain inspect`.", code="more_data_problems")

@@ -1,4 +1,4 @@
-"""Builds TPUEstimator's graphs for a TPU that is not there."""
+"""Builds TPUEstimator's graphs for a TPU, on a machine that has none."""
 
 from __future__ import annotations
 
@@ -19,34 +19,48 @@ from training.engines.estimator_engine import estimator, eval_params
 def build(
     config: Config, source: Source, device: Device, mode: str, feed: Callable[..., Any] = input_fn
 ) -> tf.Graph:
-    """The graph that `train` or `evaluate` would run, at the moment before it opens a session."""
-    hook = _StopWhenBuilt()
-    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_Built):
-        params = {"source": source} if mode == "train" else eval_params(config, device, source)
-        built = estimator(config, device, folder, summary_dir=folder, **params)
-        # TPUEstimator has no argument for this. It asks the TPU once and keeps the answer, so
-        # giving this one instance its answer leaves TensorFlow itself as it is.
-        built._ctx._lazy_tpu_system_metadata_dict[built.config.master] = (
-            tf.tpu.experimental.TPUSystemMetadata(
-                num_cores=device.replicas,
-                num_hosts=device.hosts,
-                num_of_cores_per_host=device.replicas // device.hosts,
-                topology=None,
-                devices=(),
-            )
-        )
+    """Returns the graph that TPUEstimator would run in `mode`, which is "train" or "eval".
+
+    `feed` is the input function.
+    """
+    if mode == "train":
+        params = {"source": source}
+    else:
+        params = eval_params(config, device, source)
+    hook = _CaptureGraph()
+    with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_GraphCaptured):
+        tpu_estimator = estimator(config, device, folder, summary_dir=folder, **params)
+        _describe_tpu(tpu_estimator, device)
         if mode == "train":
-            built.train(feed, hooks=[hook], max_steps=1)
+            tpu_estimator.train(feed, hooks=[hook], max_steps=1)
         else:
-            built.evaluate(feed, hooks=[hook], steps=1)
+            tpu_estimator.evaluate(feed, hooks=[hook], steps=1)
     return hook.graph
 
 
-class _Built(Exception):
+def _describe_tpu(tpu_estimator: Any, device: Device) -> None:
+    """Tells the estimator the TPU's size, so that it does not connect to a TPU to ask.
+
+    TPUEstimator has no argument for this. It caches the answer, so filling this one instance's
+    cache works without patching TensorFlow.
+    """
+    metadata = tf.tpu.experimental.TPUSystemMetadata(
+        num_cores=device.replicas,
+        num_hosts=device.hosts,
+        num_of_cores_per_host=device.replicas // device.hosts,
+        topology=None,
+        devices=(),
+    )
+    tpu_estimator._ctx._lazy_tpu_system_metadata_dict[tpu_estimator.config.master] = metadata
+
+
+class _GraphCaptured(Exception):
     pass
 
 
-class _StopWhenBuilt(tf.compat.v1.train.SessionRunHook):
+class _CaptureGraph(tf.compat.v1.train.SessionRunHook):
+    """Keeps the finished graph, and stops the estimator before it opens a session."""
+
     def begin(self) -> None:
         self.graph = tf.compat.v1.get_default_graph()
-        raise _Built
+        raise _GraphCaptured

@@ -1,7 +1,11 @@
 """Training as a job on a Cloud TPU VM.
 
-Two parties share a job through files in its bucket (`ledger`). The `agent` on the VM installs,
-trains and deletes its own TPU, so nothing is left running when the user's machine is off. The
-`supervisor`, on any machine with gcloud, rents the TPU, from `cloud_tpu` or `compute_engine`, and
-replaces it after a preemption.
+Two programs share a job's state through files in its bucket (ledger.py):
+
+- The agent (agent/) runs on the VM. It installs tputrain, trains, and deletes its own TPU, so
+  nothing is left running when the user's machine is off.
+- The supervisor (supervisor.py) runs on any machine with gcloud. It rents the TPU, from the Cloud
+  TPU API or from Compute Engine, and replaces it after a preemption.
+
+An "attempt" is one TPU of a job. The first is number 0, and each preemption starts the next.
 """

@@ -1,4 +1,7 @@
-"""The Cloud TPU API: v2 to v6e, pods included, with a queue."""
+"""Rents TPUs from the Cloud TPU API, which has v2 to v6e, pods, and a queue.
+
+The API calls a TPU a "node", and a request in its queue a "queued resource".
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,27 @@ from typing import Any
 
 from hparams.errors import UserError
 from tputrain.jobs import gcloud
-from tputrain.jobs.gcloud import Tpu
+from tputrain.jobs.gcloud import PermanentError
+from tputrain.jobs.provider import Provider, Tpu
 
-_ADVICE = {
-    r"SERVICE_DISABLED": "Run `gcloud services enable tpu.googleapis.com`.",
-    r"PERMISSION_DENIED": "Check --gcp_project and --tpu_zone, and that you have the roles "
-    "roles/tpu.admin and roles/iam.serviceAccountUser.",
-    r"INVALID_ARGUMENT|NOT_FOUND": "Check --tpu_zone, --tpu_type and --runtime_version against "
-    "`gcloud compute tpus tpu-vm accelerator-types list` and `... versions list`.",
-}
-# The states of TPUs and of queued resources. Any other is on its way to one of these.
+_API_ERRORS = (
+    PermanentError(
+        r"SERVICE_DISABLED", "Run `gcloud services enable tpu.googleapis.com`.", code="api_disabled"
+    ),
+    PermanentError(
+        r"PERMISSION_DENIED",
+        "Check --gcp_project and --tpu_zone, and that you have the roles roles/tpu.admin and "
+        "roles/iam.serviceAccountUser.",
+        code="permission_denied",
+    ),
+    PermanentError(
+        r"INVALID_ARGUMENT|NOT_FOUND",
+        "Check --tpu_zone, --tpu_type and --runtime_version against "
+        "`gcloud compute tpus tpu-vm accelerator-types list` and `... versions list`.",
+        code="bad_tpu_request",
+    ),
+)
+# From the states of nodes and queued resources to our phases. Any other state is "starting".
 _PHASES = {
     "ACCEPTED": "queued",
     "WAITING_FOR_RESOURCES": "queued",
@@ -25,91 +39,124 @@ _PHASES = {
     "TERMINATED": "preempted",  # By maintenance.
     "UNKNOWN": "preempted",  # After a failed repair.
     "FAILED": "failed",
-    **dict.fromkeys(("STOPPED", "DELETING", "SUSPENDING", "SUSPENDED"), "gone"),
+    "STOPPED": "gone",
+    "DELETING": "gone",
+    "SUSPENDING": "gone",
+    "SUSPENDED": "gone",
 }
-_IN_TRANSIT = ("PROVISIONING", "SUSPENDING", "DELETING")  # The service refuses to delete these.
+_UNDELETABLE_STATES = ("PROVISIONING", "SUSPENDING", "DELETING")
 
 
-class CloudTpu(gcloud.Api):
+class CloudTpu(Provider):
     def tpus(self) -> dict[str, Tpu]:
-        job, found = self.job, {}
+        job = self.job
+        tpus = {}
         if job.queued:
-            requests = _list("queued-resources", job.project, job.zone)
-            states = {name: each["state"] for name, each in requests.items() if job.created(name)}
-            found = {name: self._from_request(state) for name, state in states.items()}
-            if not any(state["state"] == "ACTIVE" for state in states.values()):
-                return found
-        # A request stays ACTIVE for a while after a preemption, so the TPU has the last word.
+            statuses = self._request_statuses()
+            tpus = {name: self._tpu_from_request(status) for name, status in statuses.items()}
+            if not any(status["state"] == "ACTIVE" for status in statuses.values()):
+                return tpus
+        # A request stays ACTIVE for a while after a preemption, so the node's state decides.
         for name, node in _list("tpu-vm", job.project, job.zone).items():
-            if job.created(name) or name == job.borrowed_tpu:
-                request = found.get(name, Tpu("starting"))
+            if job.owns(name) or name == job.borrowed_tpu:
+                request = tpus.get(name, Tpu("starting"))
                 if request.phase == "starting":
-                    found[name] = Tpu(_phase(node), request.deletable and _is_settled(node))
-        return found
+                    tpus[name] = Tpu(_phase(node), request.deletable and _is_deletable(node))
+        return tpus
 
-    def was_taken(self, name: str) -> bool:
-        return False  # What Google takes stays listed.
+    def was_preempted(self, name: str) -> bool:
+        return False  # In this API a preempted TPU is never gone: it stays listed.
 
     def start_commands(self, attempt: int) -> list[list[str]]:
-        job, name = self.job, self.job.tpu_name(attempt)
-        if job.borrowed_tpu:  # One host at a time, since each reads the script as its input.
-            flags = ["--command=sudo bash -s", *gcloud.optional(internal_ip=job.internal_ips)]
-            hosts = range(job.trainers)
-            return [self._command("tpu-vm", "ssh", name, f"--worker={n}", *flags) for n in hosts]
-        # Only gcloud's alpha track names a reservation: this takes from all of a project's.
+        job = self.job
+        name = job.tpu_name(attempt)
+        if job.borrowed_tpu:
+            return self._ssh_commands(name)
         flags = [
             f"--accelerator-type={job.tpu_type}",
-            *self._vm_flags(),
-            *gcloud.optional(spot=job.spot, reserved=bool(job.reservation)),
-            *gcloud.optional(subnetwork=job.subnetwork, internal_ips=job.internal_ips),
+            *self._common_create_flags(),
+            *gcloud.optional_flags(
+                spot=job.spot,
+                # Only gcloud's alpha commands can name a reservation. This may use any of them.
+                reserved=bool(job.reservation),
+                subnetwork=job.subnetwork,
+                internal_ips=job.internal_ips,
+            ),
         ]
         if not job.queued:
-            flags = [f"--version={job.runtime_version}", *flags]
-            return [self._command("tpu-vm", "create", name, *flags)]
+            version = f"--version={job.runtime_version}"
+            return [self._command("tpu-vm", "create", name, version, *flags)]
         deadline = datetime.fromtimestamp(job.deadline, timezone.utc)
         flags = [
             f"--node-id={name}",
             f"--runtime-version={job.runtime_version}",
             f"--valid-until-time={deadline:%Y-%m-%dT%H:%M:%SZ}",
             *flags,
-            *gcloud.optional(reservation_host_project=job.reservation_owner),
+            *gcloud.optional_flags(reservation_host_project=job.reservation_owner),
         ]
         return [self._command("queued-resources", "create", name, *flags)]
 
-    def _deletion(self, name: str) -> list[str]:
+    def _ssh_commands(self, name: str) -> list[list[str]]:
+        """One command per host, since each host reads the startup script from standard input."""
+        job = self.job
+        flags = ["--command=sudo bash -s", *gcloud.optional_flags(internal_ip=job.internal_ips)]
+        return [
+            self._command("tpu-vm", "ssh", name, f"--worker={host}", *flags)
+            for host in range(job.num_trainers)
+        ]
+
+    def _delete_command(self, name: str) -> list[str]:
         if self.job.queued:
             return self._command("queued-resources", "delete", name, "--force")
         return self._command("tpu-vm", "delete", name)
 
-    def _advice(self) -> dict[str, str]:
-        topology, spot = self.job.topology, self.job.spot
-        quota = f"the Cloud TPU API's quota of {'preemptible ' * spot}{topology.generation} cores"
-        if topology.generation == "v5e" and topology.hosts == 1:
-            name = f"{'Preemptible ' * spot}TPU v5 lite pod cores for serving per project per zone"
-            quota = f'"{name}", which a v5e of up to 8 chips draws on even for training,'
-        remedy = (
-            f"Ask for {quota} on the console's Quotas page, delete unused TPUs and queued "
-            "resources, or try another zone or type."
+    def _permanent_errors(self) -> list[PermanentError]:
+        fix = (
+            f"On the console's Quotas page, ask for {self._quota_name()}. Or delete unused TPUs "
+            "and queued resources, or try another zone or type."
         )
-        return {r"(?i)quota": remedy, **_ADVICE}
+        no_quota = PermanentError(r"(?i)quota", fix, code="quota_exceeded")
+        return [*gcloud.COMMON_ERRORS, no_quota, *_API_ERRORS]
 
-    def _from_request(self, state: dict[str, Any]) -> Tpu:
-        taken = state["state"].startswith("SUSPEND") and state.get("stateInitiator") == "SERVICE"
-        error = state.get("failedData", {}).get("error", {}).get("message", "")
-        phase = "preempted" if taken else _phase(state)
-        return Tpu(phase, _is_settled(state), gcloud.advised(error, self._advice()))
+    def _quota_name(self) -> str:
+        """Describes the quota that this job's TPU counts against."""
+        topology = self.job.topology
+        if topology.generation == "v5e" and topology.hosts == 1:
+            name = "TPU v5 lite pod cores for serving per project per zone"
+            if self.job.spot:
+                name = f"Preemptible {name}"
+            return f'"{name}", which a v5e of up to 8 chips uses even for training'
+        if self.job.spot:
+            return f"the Cloud TPU API's quota of preemptible {topology.generation} cores"
+        return f"the Cloud TPU API's quota of {topology.generation} cores"
+
+    def _request_statuses(self) -> dict[str, dict[str, Any]]:
+        """The `state` object of each of the job's queued resources, by name."""
+        job = self.job
+        requests = _list("queued-resources", job.project, job.zone)
+        return {name: request["state"] for name, request in requests.items() if job.owns(name)}
+
+    def _tpu_from_request(self, status: dict[str, Any]) -> Tpu:
+        phase = _phase(status)
+        if status["state"].startswith("SUSPEND") and status.get("stateInitiator") == "SERVICE":
+            phase = "preempted"
+        message = status.get("failedData", {}).get("error", {}).get("message", "")
+        permanent = gcloud.find_permanent_error(message, self._permanent_errors())
+        if permanent:
+            message += f"\n{permanent.fix}"
+        return Tpu(phase, _is_deletable(status), message)
 
     def _command(self, *words: str) -> list[str]:
-        return _in_zone(self.job.project, self.job.zone, *words)
+        return _tpus_command(self.job.project, self.job.zone, *words)
 
 
-def describe(name: str, project: str, zone: str) -> tuple[str, str]:
-    """The type and the runtime version of a TPU that is ready for work."""
+def type_and_runtime(name: str, project: str, zone: str) -> tuple[str, str]:
+    """Looks up the type and the runtime version of the user's own TPU, which must be ready."""
     node = _list("tpu-vm", project, zone).get(name)
     if node is None:
         raise UserError(
-            f"There is no TPU {name} in {zone} of {project}, in the Cloud TPU API. Leave out --tpu "
-            "to rent one.",
+            f"The Cloud TPU API has no TPU {name} in the zone {zone} of the project {project}. "
+            "Leave out --tpu to rent one.",
             code="no_such_tpu",
         )
     if node["state"] != "READY":
@@ -124,13 +171,14 @@ def _phase(resource: dict[str, Any]) -> str:
     return _PHASES.get(resource.get("state", ""), "starting")
 
 
-def _is_settled(resource: dict[str, Any]) -> bool:
-    return resource.get("state") not in _IN_TRANSIT
+def _is_deletable(resource: dict[str, Any]) -> bool:
+    return resource.get("state") not in _UNDELETABLE_STATES
 
 
-def _list(group: str, project: str, zone: str) -> dict[str, dict[str, Any]]:
-    return gcloud.listed(_in_zone(project, zone, group, "list"), _ADVICE)
+def _list(kind: str, project: str, zone: str) -> dict[str, dict[str, Any]]:
+    command = _tpus_command(project, zone, kind, "list")
+    return gcloud.list_resources(command, gcloud.COMMON_ERRORS + _API_ERRORS)
 
 
-def _in_zone(project: str, zone: str, *words: str) -> list[str]:
-    return gcloud.compute(project, "tpus", *words, f"--zone={zone}")
+def _tpus_command(project: str, zone: str, *words: str) -> list[str]:
+    return gcloud.compute_command(project, "tpus", *words, f"--zone={zone}")

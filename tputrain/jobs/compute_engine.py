@@ -1,121 +1,167 @@
-"""Compute Engine: single hosts of v5p, v6e and TPU7x, which Google deletes at a set time."""
+"""Rents TPUs from Compute Engine: single hosts of v5p, v6e and TPU7x.
+
+Compute Engine has no queue. It does have a time limit, after which Google deletes the VM.
+"""
 
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from hparams.errors import Failure, UserError
+from hparams.errors import UserError
 from tpu_utils.topologies import Topology
 from tputrain.jobs import agent, gcloud
-from tputrain.jobs.gcloud import Tpu
+from tputrain.jobs.gcloud import PermanentError
+from tputrain.jobs.provider import NoCapacity, Provider, Tpu
 
-MAX_HOURS = 119 * 24  # A run-time limit may be 120 days.
-_MACHINES = {"v5p": "ct5p-hightpu", "v6e": "ct6e-standard", "tpu7x": "tpu7x-standard"}
+MAX_HOURS = 119 * 24  # Google allows a time limit of up to 120 days.
+_MACHINE_FAMILIES = {"v5p": "ct5p-hightpu", "v6e": "ct6e-standard", "tpu7x": "tpu7x-standard"}
 _IMAGE_PROJECT = "ubuntu-os-accelerator-images"
-_ADVICE = {
-    r"(?i)quota": "Ask for this TPU's quota under Compute Engine API on the console's Quotas page "
-    "(the Cloud TPU API's does not count, and spot TPUs have their own), or try another zone.",
-    r"SERVICE_DISABLED|has not been used in project": "Run `gcloud services enable "
-    "compute.googleapis.com`.",
-    r"(?i)permission|does not have access": "Check --gcp_project, and that you have the roles "
-    "roles/compute.instanceAdmin.v1 and roles/iam.serviceAccountUser.",
-    r"Invalid value|was not found": "Check --gcp_project, --tpu_zone, --tpu_type and "
-    "--runtime_version against `gcloud compute machine-types list` and `gcloud compute images "
-    f"list --project={_IMAGE_PROJECT}`.",
-}
-_NO_CAPACITY = r"RESOURCE_POOL_EXHAUSTED|does not have enough resources"
-_PHASES = {"RUNNING": "ready", **dict.fromkeys(("TERMINATED", "STOPPED", "SUSPENDED"), "gone")}
-# It is being deleted or stopped, and the next look tells which.
-_IN_TRANSIT = ("PENDING_STOP", "STOPPING", "DEPROVISIONING")
-_TAKINGS = [
-    f"compute.instances.{x}" for x in ("preempted", "terminateOnHostMaintenance", "hostError")
+_NO_CAPACITY = PermanentError(
+    r"RESOURCE_POOL_EXHAUSTED|does not have enough resources",
+    "Try another zone, or leave out --noqueued to wait for a free TPU.",
+    code="no_capacity",
+)
+_PERMANENT_ERRORS = [
+    _NO_CAPACITY,
+    *gcloud.COMMON_ERRORS,
+    PermanentError(
+        r"(?i)quota",
+        "Ask for this TPU's quota under Compute Engine API on the console's Quotas page, or try "
+        "another zone. The Cloud TPU API's quota does not count, and spot TPUs have their own.",
+        code="quota_exceeded",
+    ),
+    PermanentError(
+        r"SERVICE_DISABLED|has not been used in project",
+        "Run `gcloud services enable compute.googleapis.com`.",
+        code="api_disabled",
+    ),
+    PermanentError(
+        r"(?i)permission|does not have access",
+        "Check --gcp_project, and that you have the roles roles/compute.instanceAdmin.v1 and "
+        "roles/iam.serviceAccountUser.",
+        code="permission_denied",
+    ),
+    PermanentError(
+        r"Invalid value|was not found",
+        "Check --gcp_project, --tpu_zone, --tpu_type and --runtime_version against `gcloud compute "
+        f"machine-types list` and `gcloud compute images list --project={_IMAGE_PROJECT}`.",
+        code="bad_tpu_request",
+    ),
 ]
+# From an instance's status to our phases. Any other status is "starting".
+_PHASES = {"RUNNING": "ready", "TERMINATED": "gone", "STOPPED": "gone", "SUSPENDED": "gone"}
+# The instance is being deleted or stopped. Only a later listing tells which.
+_STOPPING_STATES = ("PENDING_STOP", "STOPPING", "DEPROVISIONING")
+_PREEMPTION_OPERATIONS = (
+    "compute.instances.preempted",
+    "compute.instances.terminateOnHostMaintenance",
+    "compute.instances.hostError",
+)
 
 
-def machine_type(topology: Topology) -> str:
-    if topology.generation not in _MACHINES:
+def check_available(topology: Topology) -> None:
+    """Refuses a TPU type that a job cannot rent from Compute Engine."""
+    if topology.generation not in _MACHINE_FAMILIES:
         raise UserError(
-            f"Compute Engine has TPU {', '.join(_MACHINES)}, and not {topology.api_name}. Leave "
-            "out --compute_engine.",
+            f"Compute Engine has TPU {', '.join(_MACHINE_FAMILIES)}, but not {topology.api_name}. "
+            "Leave out --compute_engine.",
             code="not_on_compute_engine",
         )
     if topology.hosts > 1:
-        remedy = "Use tpu7x-8" if topology.generation == "tpu7x" else "Leave out --compute_engine"
+        fix = "Use tpu7x-8." if topology.generation == "tpu7x" else "Leave out --compute_engine."
         raise UserError(
             f"{topology.api_name} has {topology.hosts} hosts, and a job rents only single hosts "
-            f"from Compute Engine. {remedy}.",
+            f"from Compute Engine. {fix}",
             code="pod_on_compute_engine",
         )
-    return f"{_MACHINES[topology.generation]}-{topology.chips}t"
 
 
-class ComputeEngine(gcloud.Api):
+class ComputeEngine(Provider):
     def tpus(self) -> dict[str, Tpu]:
         instances = self._list("instances", f"labels.tputrain-job={self.job.name}")
-        return {
-            name: Tpu(_PHASES.get(each["status"], "starting"), each["status"] not in _IN_TRANSIT)
-            for name, each in instances.items()
-            if self.job.created(name)
-        }
+        tpus = {}
+        for name, instance in instances.items():
+            if self.job.owns(name):
+                phase = _PHASES.get(instance["status"], "starting")
+                tpus[name] = Tpu(phase, deletable=instance["status"] not in _STOPPING_STATES)
+        return tpus
 
-    def was_taken(self, name: str) -> bool:
-        """A preempted VM is deleted, so only the zone's operations remember it."""
-        return any(
-            each["operationType"] in _TAKINGS and each["targetLink"].endswith(f"/{name}")
-            for each in self._list("operations", f"targetLink~/{name}$").values()
-        )
+    def was_preempted(self, name: str) -> bool:
+        # A preempted VM is deleted, so the only record of it is the zone's list of operations.
+        for operation in self._list("operations", f"targetLink~/{name}$").values():
+            is_preemption = operation["operationType"] in _PREEMPTION_OPERATIONS
+            if is_preemption and operation["targetLink"].endswith(f"/{name}"):
+                return True
+        return False
 
     def start_commands(self, attempt: int) -> list[list[str]]:
         job = self.job
-        image = [f"--image-family={job.runtime_version}", f"--image-project={_IMAGE_PROJECT}"]
-        machine = machine_type(job.topology)
         flags = [
-            f"--machine-type={machine}",
-            *["--threads-per-core=1"] * (machine == "ct6e-standard-8t"),  # Google requires it.
-            *([f"--image={job.runtime_version}"] if "/" in job.runtime_version else image),
+            *self._machine_flags(),
+            *self._image_flags(),
             "--boot-disk-size=100GB",  # The image's own 10 GB would not hold the packages.
             "--instance-termination-action=DELETE",
             "--maintenance-policy=TERMINATE",
-            "--no-restart-on-failure",  # A restart would set the limit's clock back.
-            *self._vm_flags(),
-            *gcloud.optional(subnet=job.subnetwork, no_address=job.internal_ips),
-            *gcloud.optional(provisioning_model=job.spot and "SPOT"),
+            "--no-restart-on-failure",  # A restart would reset the time limit.
+            *self._common_create_flags(),
+            *gcloud.optional_flags(subnet=job.subnetwork, no_address=job.internal_ips),
         ]
+        if job.spot:
+            flags.append("--provisioning-model=SPOT")
         if job.reservation:
-            # Google documents no run-time limit for these, and bills a reservation used or not.
-            flags += ["--reservation-affinity=specific", f"--reservation={job.reservation}"]
-            flags += ["--provisioning-model=RESERVATION_BOUND"]
-        else:  # The agent gets the time to end the job in good order first.
-            seconds = math.ceil(max(0, job.deadline - time.time()) + 2 * agent.GRACE_SECONDS)
-            flags += [f"--max-run-duration={seconds}s"]
+            # Google documents no time limit for these, and bills a reservation even when unused.
+            flags += [
+                "--reservation-affinity=specific",
+                f"--reservation={job.reservation}",
+                "--provisioning-model=RESERVATION_BOUND",
+            ]
+        else:
+            # The limit is a little after the deadline, so that the agent can end the job first.
+            seconds_left = max(0, job.deadline - time.time())
+            flags.append(f"--max-run-duration={math.ceil(seconds_left + 2 * agent.GRACE_SECONDS)}s")
         return [self._command("create", job.tpu_name(attempt), *flags)]
 
     def start(self, attempt: int, scripts: Mapping[str, str]) -> None:
         try:
             super().start(attempt, scripts)
-        except (Failure, UserError) as error:
-            if not re.search(_NO_CAPACITY, str(error)):
+        except UserError as error:
+            if error.code != _NO_CAPACITY.code:
                 raise
-            message = f"{self.job.zone} has no {self.job.tpu_type} free."
+            message = f"The zone {self.job.zone} has no free {self.job.tpu_type}."
             if self.job.queued:
-                raise gcloud.NoCapacity(message) from None
-            raise UserError(
-                f"{message} Try another zone, or leave out --noqueued.", code="no_capacity"
-            ) from None
+                raise NoCapacity(message) from None
+            raise UserError(f"{message} {_NO_CAPACITY.fix}", code=error.code) from None
 
-    def _deletion(self, name: str) -> list[str]:
+    def _machine_flags(self) -> list[str]:
+        topology = self.job.topology
+        machine_type = f"{_MACHINE_FAMILIES[topology.generation]}-{topology.chips}t"
+        flags = [f"--machine-type={machine_type}"]
+        if machine_type == "ct6e-standard-8t":
+            flags.append("--threads-per-core=1")  # Google requires it for this type.
+        return flags
+
+    def _image_flags(self) -> list[str]:
+        image = self.job.runtime_version
+        if "/" in image:
+            return [f"--image={image}"]
+        return [f"--image-family={image}", f"--image-project={_IMAGE_PROJECT}"]
+
+    def _delete_command(self, name: str) -> list[str]:
         return self._command("delete", name)
 
-    def _advice(self) -> dict[str, str]:
-        return _ADVICE
+    def _permanent_errors(self) -> list[PermanentError]:
+        return _PERMANENT_ERRORS
 
     def _command(self, *words: str) -> list[str]:
-        return gcloud.compute(self.job.project, "instances", *words, f"--zone={self.job.zone}")
+        job = self.job
+        return gcloud.compute_command(job.project, "instances", *words, f"--zone={job.zone}")
 
-    def _list(self, group: str, wanted: str) -> dict[str, dict[str, Any]]:
-        flags = (f"--zones={self.job.zone}", f"--filter={wanted}")
-        return gcloud.listed(gcloud.compute(self.job.project, group, "list", *flags), _ADVICE)
+    def _list(self, kind: str, filter_expression: str) -> dict[str, dict[str, Any]]:
+        job = self.job
+        command = gcloud.compute_command(
+            job.project, kind, "list", f"--zones={job.zone}", f"--filter={filter_expression}"
+        )
+        return gcloud.list_resources(command, _PERMANENT_ERRORS)

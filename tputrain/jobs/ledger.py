@@ -1,20 +1,22 @@
-"""A job's state, as files in its bucket.
+"""A job's ledger: its state, kept as files in its bucket.
 
-    job.json            the latest submission of this name
-    ID/N-requested      TPU number N was asked for
-    ID/N-ready          when a supervisor first saw it running
-    ID/N-report.json    its agent's heartbeat
-    ID/N-log.txt        its output
-    ID/N-log-H.txt      that of its host number H, where every host trains
-    ID/N-installed-H    that host is ready to train
-    ID/N-trained-H      its trainer has succeeded
-    ID/N-done-H         it has ended for good, in whatever way
-    ID/N-tpu_logs/H/    libtpu's own logs
-    ID/N-preempted      it was lost, and N + 1 is due
-    ID/outcome.json     how the job ended; an agent that finds this stops
+ID is one submission of the job, N is an attempt, and H is a host's number.
 
-Files are added and never removed, so a writer that is killed, or a second supervisor, cannot set
-the job back. The agent, which cannot import this module, uses the same names.
+    job.json            the settings of the latest submission with this name
+    ID/N-requested      the TPU was requested
+    ID/N-ready          when a supervisor first saw the TPU running
+    ID/N-report.json    the agent's heartbeat
+    ID/N-log.txt        the first host's output
+    ID/N-log-H.txt      another host's output, if every host trains
+    ID/N-installed-H    the host is ready to train
+    ID/N-trained-H      the host's trainer has succeeded
+    ID/N-done-H         the host has stopped, for any reason
+    ID/N-tpu_logs/H/    libtpu's logs
+    ID/N-preempted      the TPU was lost, and attempt N + 1 should start
+    ID/outcome.json     how the job ended; an agent that finds this file stops
+
+Files are never removed, so neither a killed writer nor a second supervisor can move the job back
+to an earlier state. The agent cannot import this module, but uses the same file names.
 """
 
 from __future__ import annotations
@@ -31,90 +33,102 @@ from hparams.errors import UserError
 from tpu_utils import buckets, storage
 from tputrain.jobs import spec
 from tputrain.jobs.spec import JobSpec
-from training.run import archive
+from tputrain.jobs.upgrade import upgrade
 
 
 class LedgerState(NamedTuple):
+    """The current attempt, and the content of its files. A missing file is None."""
+
     attempt: int
     requested: bool
     ready: dict[str, Any] | None
-    report: dict[str, Any] | None
+    heartbeat: dict[str, Any] | None
     outcome: dict[str, Any] | None
 
 
 class Ledger:
     def __init__(self, job: JobSpec) -> None:
         self._files = buckets.GcsFolder(job.folder)
-        self._model_dir = job.model_dir
 
     def read(self) -> LedgerState:
-        names = self._files.checksums()
+        names = self._files.checksums().keys()
         attempt = 0
         while f"{attempt}-preempted" in names:
             attempt += 1
-        wanted = (f"{attempt}-ready", f"{attempt}-report.json", "outcome.json")
-        ready, report, outcome = (_read(self._files, n) if n in names else None for n in wanted)
-        requested = f"{attempt}-requested" in names or report is not None
-        return LedgerState(attempt, requested, ready, report, outcome)
 
-    def mark(self, attempt: int, event: str) -> None:
-        self._add(f"{attempt}-{event}")
+        def read_if_listed(name: str) -> Any:
+            return read_json(self._files, name) if name in names else None
+
+        ready = read_if_listed(f"{attempt}-ready")
+        heartbeat = read_if_listed(f"{attempt}-report.json")
+        outcome = read_if_listed("outcome.json")
+        requested = f"{attempt}-requested" in names or heartbeat is not None
+        return LedgerState(attempt, requested, ready, heartbeat, outcome)
+
+    def add_event(self, attempt: int, event: str) -> None:
+        """Records that an attempt's TPU was "requested", "ready" or "preempted"."""
+        self._create(f"{attempt}-{event}")
 
     def end(self, state: str, reason: str, exit_code: int = 1) -> None:
-        self._add("outcome.json", state=state, reason=reason, exit_code=exit_code)
+        """Records the job's outcome, unless it already has one."""
+        self._create("outcome.json", state=state, reason=reason, exit_code=exit_code)
 
     def log(self, last_attempt: int) -> str:
-        parts = (self._files.read(f"{n}-log.txt") or b"" for n in range(last_attempt + 1))
-        return b"".join(parts).decode(errors="replace")
+        """Returns the first host's output, from every attempt up to `last_attempt`."""
+        logs = [self._read_text(f"{attempt}-log.txt") for attempt in range(last_attempt + 1)]
+        return "".join(logs)
 
-    def other_hosts_logs(self) -> str:
-        found = (re.fullmatch(r"(\d+)-log-(\d+)\.txt", name) for name in self._files.checksums())
-        logs = sorted((int(each[1]), int(each[2]), each[0]) for each in found if each)
-        return "".join(
-            f"\n==> Host {host} of TPU number {attempt} <==\n"
-            + (self._files.read(name) or b"").decode(errors="replace")
-            for attempt, host, name in logs
-        )
+    def logs_of_all_hosts(self) -> str:
+        """Returns the first host's output, and then each other host's under a heading."""
+        text = self.log(self.read().attempt)
+        other_logs = []
+        for name in self._files.checksums():
+            if match := re.fullmatch(r"(\d+)-log-(\d+)\.txt", name):
+                other_logs.append((int(match[1]), int(match[2]), name))
+        for attempt, host, name in sorted(other_logs):
+            text += f"\n==> Host {host} of TPU number {attempt} <==\n{self._read_text(name)}"
+        return text
 
-    def training(self) -> dict[str, Any]:
-        """The newest checkpoint's step, and the scores of the run's model so far."""
-        run = buckets.open_folder(self._model_dir)
-        step = re.search(rb'^model_checkpoint_path: ".*-(\d+)"', run.read("checkpoint") or b"")
-        evaluations = (_read(run, "metrics.json") or {}).get("evaluations") or [None]
-        best = _read(buckets.open_folder(storage.join(self._model_dir, "archive")), "best.json")
-        is_chosen = best and archive.chooses_model(best["split"])
-        scores = best if is_chosen else evaluations[-1]
-        return {"step": int(step[1]) if step else None, "eval": scores}
+    def _read_text(self, name: str) -> str:
+        return (self._files.read(name) or b"").decode(errors="replace")
 
-    def _add(self, name: str, **fields: Any) -> None:
-        """The first writer wins."""
+    def _create(self, name: str, **fields: Any) -> None:
+        """Writes a JSON file with these fields and the time, unless the file exists."""
         content = json.dumps({**fields, "time": time.time()}).encode()
         self._files.write_version(name, content, replacing=0)
 
 
-def save(job: JobSpec) -> None:
+def save_job(job: JobSpec) -> None:
+    """Stores a new job's record in its bucket, and remembers on this machine where that is."""
+    record = dataclasses.asdict(job)
+    del record["vm_arguments"]  # For a new job, they are the same as `arguments`.
     home = buckets.open_folder(spec.home(job.name, job.model_dir))
-    home.write("job.json", json.dumps(dataclasses.asdict(job), indent=2).encode())
-    with contextlib.suppress(OSError):  # Without the reminder, the user passes --model_dir.
-        _reminder(job.name).parent.mkdir(parents=True, exist_ok=True)
-        _reminder(job.name).write_text(job.model_dir, encoding="utf-8")
+    home.write("job.json", json.dumps(record, indent=2).encode())
+
+    pointer = _local_pointer(job.name)
+    with contextlib.suppress(OSError):  # Without the pointer, the user can still give --model_dir.
+        pointer.parent.mkdir(parents=True, exist_ok=True)
+        pointer.write_text(job.model_dir, encoding="utf-8")
 
 
-def find(name: str, model_dir: str) -> JobSpec | None:
-    fields = _read(buckets.open_folder(spec.home(name, model_dir)), "job.json")
-    return JobSpec(**fields) if fields else None
+def find_job(name: str, model_dir: str) -> JobSpec | None:
+    """Returns the latest job of this name in the bucket of `model_dir`, or None."""
+    stored = read_json(buckets.open_folder(spec.home(name, model_dir)), "job.json")
+    return JobSpec(**upgrade(stored)) if stored else None
 
 
-def load(name: str, model_dir: str | None) -> JobSpec:
-    if not model_dir and _reminder(name).exists():
-        model_dir = _reminder(name).read_text(encoding="utf-8")
+def load_job(name: str, model_dir: str | None) -> JobSpec:
+    """Returns a job that must exist. One that was submitted from here needs no `model_dir`."""
+    pointer = _local_pointer(name)
+    if not model_dir and pointer.exists():
+        model_dir = pointer.read_text(encoding="utf-8")
     if not model_dir:
         raise UserError(
             f"No job {name} was submitted from this machine. Check --name, or add the job's "
             "--model_dir=gs://... to find it in its bucket.",
             code="no_job",
         )
-    job = find(name, model_dir)
+    job = find_job(name, model_dir)
     if job is None:
         raise UserError(
             f"There is no job at {spec.home(name, model_dir)}. Check --name and --model_dir.",
@@ -123,10 +137,12 @@ def load(name: str, model_dir: str | None) -> JobSpec:
     return job
 
 
-def _reminder(name: str) -> Path:
-    """Holds the `model_dir` of a job submitted from this machine."""
+def read_json(folder: buckets.Folder, name: str) -> Any:
+    """Returns a JSON file's content, or None if there is no such file."""
+    content = folder.read(name)
+    return json.loads(content) if content else None
+
+
+def _local_pointer(name: str) -> Path:
+    """The local file that holds the `model_dir` of a job submitted from this machine."""
     return Path(storage.cache_folder("jobs", name))
-
-
-def _read(folder: buckets.Folder, name: str) -> Any:
-    return json.loads(folder.read(name) or b"null")

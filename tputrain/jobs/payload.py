@@ -1,7 +1,7 @@
-"""What travels to the VM: two scripts, and the code that is running here as a wheel.
+"""Builds what is sent to the VM: its startup and shutdown scripts, and tputrain as a wheel.
 
-The project may have been installed with no checkout, and no index has it, so the wheel is made
-from the installed files.
+tputrain may be installed without its repository, and it is on no package index, so the wheel is
+built from the installed files.
 """
 
 from __future__ import annotations
@@ -18,79 +18,126 @@ from typing import Any
 from wheel.wheelfile import WheelFile
 
 from tpu_utils.installation import PACKAGES, ROOT
-from tputrain.jobs import agent, gcloud, pins, runtimes
+from tputrain.jobs import agent, pins, runtimes
 from tputrain.jobs.spec import JobSpec
 
 WHEEL = "tputrain-0-py3-none-any.whl"
-SERVER_PORT = 8470  # Of the TensorFlow server on each host of a pod.
+STARTUP_SCRIPT = "startup.sh"
+SHUTDOWN_SCRIPT = "shutdown.sh"
+SERVER_PORT = 8470  # The port of the TensorFlow server on each host of a pod.
+
 _HERE = Path(__file__).parent
+_TENSORFLOW_REQUIREMENT = re.compile(r"tensorflow(-cpu|-tpu)?(?![\w.-])")
 
 
 def scripts(job: JobSpec, attempt: int) -> dict[str, str]:
-    paths = [_HERE / "install.sh", *sorted(_HERE.glob("agent/*.py"))]
-    files = {path.relative_to(_HERE).as_posix(): path.read_text("utf-8") for path in paths}
-    files["job.json"] = json.dumps(_settings(job, attempt))
-    table = [f"files[{name}]={shlex.quote(text)}" for name, text in files.items()]
-    wait = f"shutdown_seconds={10 * job.poll_seconds}"
+    """Returns the text of the startup and shutdown scripts, by file name."""
+    startup_variables = [f"shutdown_seconds={10 * job.poll_seconds}", "declare -A files"]
+    for name, text in _embedded_files(job, attempt).items():
+        startup_variables.append(f"files[{name}]={shlex.quote(text)}")
+    shutdown_variables = [f"grace_seconds={agent.GRACE_SECONDS}"]
     return {
-        gcloud.STARTUP: _script(gcloud.STARTUP, job, wait, "declare -A files", *table),
-        gcloud.SHUTDOWN: _script(gcloud.SHUTDOWN, job, f"grace_seconds={agent.GRACE_SECONDS}"),
+        STARTUP_SCRIPT: _script(STARTUP_SCRIPT, job, startup_variables),
+        SHUTDOWN_SCRIPT: _script(SHUTDOWN_SCRIPT, job, shutdown_variables),
     }
 
 
-def install_arguments(stack: str, packages: list[str] | None = None) -> list[str]:
-    """Those of install.sh that follow its folder."""
-    python = "image" if pins.STACKS[stack].is_on_image else pins.STACKS[stack].python
-    return [python, WHEEL, *(packages or pins.read(stack))]
+def _script(name: str, job: JobSpec, variables: list[str]) -> str:
+    """Returns a script of this folder, preceded by the lines that set its variables."""
+    body = (_HERE / name).read_text("utf-8")
+    return "\n".join(["#!/bin/bash", f"job_id={shlex.quote(job.id)}", *variables, body])
 
 
-def _settings(job: JobSpec, attempt: int) -> dict[str, Any]:
-    tpu = job.tpu_name(attempt)
-    collection = "instances" if job.compute_engine else "queuedResources" if job.queued else "nodes"
-    kept = ("folder", "project", "zone", "compute_engine", "internal_ips", "engine", "trainers")
+def _embedded_files(job: JobSpec, attempt: int) -> dict[str, str]:
+    """The files that the startup script writes on the VM, by relative path."""
+    paths = [_HERE / "install.sh", *sorted(_HERE.glob("agent/*.py"))]
+    files = {path.relative_to(_HERE).as_posix(): path.read_text("utf-8") for path in paths}
+    files["job.json"] = json.dumps(_agent_settings(job, attempt))
+    return files
+
+
+def _agent_settings(job: JobSpec, attempt: int) -> dict[str, Any]:
+    """The dictionary that the agent's code calls `job`."""
+    stack = runtimes.require_stack(job.runtime_version, job.engine)
     return {
         "attempt": attempt,
-        "tpu": tpu,
-        "resource": f"{collection}/{tpu}" if job.created(tpu) else None,  # What it may delete.
+        "tpu": job.tpu_name(attempt),
+        "resource": _deletable_resource(job, attempt),
         "command": job.train_command(),
         "server_port": SERVER_PORT,
         "wheel": WHEEL,
-        "install": install_arguments(runtimes.stack(job.runtime_version, job.engine), job.packages),
-        **{x: getattr(job, x) for x in (*kept, "deadline", "max_restarts", "poll_seconds")},
+        "install": install_arguments(stack, job.packages),
+        "folder": job.folder,
+        "project": job.project,
+        "zone": job.zone,
+        "compute_engine": job.compute_engine,
+        "internal_ips": job.internal_ips,
+        "engine": job.engine,
+        "trainers": job.num_trainers,
+        "deadline": job.deadline,
+        "max_restarts": job.max_restarts,
+        "poll_seconds": job.poll_seconds,
     }
 
 
-def _script(name: str, job: JobSpec, *variables: str) -> str:
-    start = ["#!/bin/bash", f"job_id={shlex.quote(job.id)}", *variables]
-    return "\n".join([*start, (_HERE / name).read_text("utf-8")])
+def _deletable_resource(job: JobSpec, attempt: int) -> str | None:
+    """The API path by which the VM deletes its TPU. None for the user's own TPU."""
+    name = job.tpu_name(attempt)
+    if not job.owns(name):
+        return None
+    if job.compute_engine:
+        return f"instances/{name}"
+    if job.queued:
+        return f"queuedResources/{name}"
+    return f"nodes/{name}"
+
+
+def install_arguments(stack_name: str, packages: list[str]) -> list[str]:
+    """Returns the arguments of install.sh that follow its FOLDER."""
+    stack = pins.STACKS[stack_name]
+    python = "image" if stack.is_on_image else stack.python
+    return [python, WHEEL, *packages]
 
 
 def wheel() -> bytes:
-    paths = [ROOT / "main.py", *(p for name in PACKAGES for p in (ROOT / name).rglob("*"))]
-    info = {
-        "METADATA": ["Metadata-Version: 2.1", "Name: tputrain", "Version: 0"]
-        + [f"Requires-Dist: {requirement}" for requirement in requirements()],
+    """Packs the running copy of tputrain as a wheel."""
+    with tempfile.TemporaryDirectory() as scratch:
+        wheel_path = Path(scratch, WHEEL)
+        with WheelFile(wheel_path, "w") as archive:
+            for path in _source_files():
+                archive.writestr(path.relative_to(ROOT).as_posix(), path.read_bytes())
+            for name, lines in _wheel_metadata().items():
+                archive.writestr(f"{archive.dist_info_path}/{name}", "\n".join(lines) + "\n")
+        return wheel_path.read_bytes()
+
+
+def _source_files() -> list[Path]:
+    paths = [ROOT / "main.py"]
+    for package in PACKAGES:
+        paths += (ROOT / package).rglob("*")
+    return sorted(path for path in paths if path.is_file() and "__pycache__" not in path.parts)
+
+
+def _wheel_metadata() -> dict[str, list[str]]:
+    """The lines of each file in the wheel's dist-info folder."""
+    requires = [f"Requires-Dist: {requirement}" for requirement in requirements()]
+    return {
+        "METADATA": ["Metadata-Version: 2.1", "Name: tputrain", "Version: 0", *requires],
         "WHEEL": ["Wheel-Version: 1.0", "Root-Is-Purelib: true", "Tag: py3-none-any"],
         "entry_points.txt": ["[console_scripts]", "tputrain = main:run"],
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        with WheelFile(Path(scratch, WHEEL), "w") as archive:
-            for path in sorted(paths):
-                if path.is_file() and "__pycache__" not in path.parts:
-                    archive.writestr(path.relative_to(ROOT).as_posix(), path.read_bytes())
-            for name, lines in info.items():
-                archive.writestr(f"{archive.dist_info_path}/{name}", "\n".join([*lines, ""]))
-        return Path(scratch, WHEEL).read_bytes()
 
 
 def requirements() -> list[str]:
-    """tputrain's, less TensorFlow: which build a VM takes is for its pins to say."""
-    return [r for r in _declared() if not re.match(r"tensorflow(-cpu|-tpu)?(?![\w.-])", r)]
+    """Returns tputrain's requirements except TensorFlow, whose build the VM's pins choose."""
+    return [line for line in _declared_requirements() if not _TENSORFLOW_REQUIREMENT.match(line)]
 
 
-def _declared() -> list[str]:
+def _declared_requirements() -> list[str]:
+    """Reads them from setup.cfg in a checkout, and otherwise from the installed metadata."""
     setup = configparser.ConfigParser(interpolation=None)
     setup.read(ROOT / "setup.cfg", encoding="utf-8")
     if setup.get("metadata", "name", fallback="") == "tputrain":
         return setup["options"]["install_requires"].strip().splitlines()
-    return [r for r in importlib.metadata.requires("tputrain") or [] if "extra ==" not in r]
+    installed = importlib.metadata.requires("tputrain") or []
+    return [line for line in installed if "extra ==" not in line]

@@ -1,10 +1,10 @@
-"""Copies to the bucket what the trainer needs and only this machine has."""
+"""Stages a job's inputs: copies the local files that the trainer needs to the job's bucket."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -12,137 +12,206 @@ from typing import NamedTuple
 from hparams import architectures, overrides
 from hparams.errors import UserError
 from tpu_utils import buckets, hub, model_code, neighbours, progress, storage
+from tputrain.jobs import spec
 from training.run import history
 from training.run.folder import MODEL_CODE, Run, run_at
 
-_CHECKPOINT_FILE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
-# Weights are read along with those of these that lie beside them.
-_COMPANIONS = ("config.yaml", history.FILE_NAME, hub.CONFIG, hub.PROCESSOR)
+_CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
+# Loading a file of weights also reads these files, if they are in the same folder.
+_WEIGHTS_METADATA = ("config.yaml", history.FILE_NAME, hub.CONFIG, hub.PROCESSOR)
 
 
 class Upload(NamedTuple):
-    source: str
+    flag: str
+    source: str  # A local path, or a model on the Hugging Face Hub.
     url: str
 
 
-def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upload]]:
-    """The flags' values as the VM must see them, and the uploads that make them true.
+class _Folder(NamedTuple):
+    """A folder in the bucket, and the local files that it should hold."""
 
-    An address depends on the file's name alone, so a run that is submitted again finds its
-    settings unchanged.
+    url: str
+    files: list[Path]
+
+
+def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upload]]:
+    """Returns the flags' values with local paths replaced by URLs, and the uploads needed.
+
+    A URL depends only on the flag and the file's name, so a run that is submitted again sees the
+    same settings.
     """
-    staged, uploads = dict(values), []
+    staged = dict(values)
+    uploads = []
     for flag, value in values.items():
-        path, suffix = _path_in(flag, value)
+        path = _path_in_value(flag, value)
         if not path or path.startswith("gs://"):
             continue
-        if storage.is_remote(path) and not (flag == "init_from" and hub.is_hub(path)):
-            raise UserError(
-                f"A TPU cannot read --{flag}={value}. Copy it to gs://BUCKET/FOLDER.",
-                code="unreachable_path",
-            )
-        source = storage.absolute(path)
-        ours = run_at(source) if flag == "init_from" else None
-        if ours:
-            _check_run(*ours, has_model_name="model_name" in values)
-        elif not (
-            hub.is_hub(source) or os.path.exists(source) or os.path.exists(f"{source}.index")
-        ):
-            raise UserError(
-                f"There is no {source} on this machine. Check --{flag}.", code="no_such_file"
-            )
+        upload = _plan_upload(flag, path, spec.input_folder(home, flag))
+        run_and_checkpoint = _run_to_stage(upload)
+        if run_and_checkpoint:
+            run, checkpoint = run_and_checkpoint
+            _check_run(run, checkpoint, has_model_name="model_name" in values)
+        else:
+            _check_exists(upload)
         if flag == "model_name":
-            neighbours.refuse_any(Path(source))
-        url = storage.join(home, "inputs", flag, os.path.basename(source))
-        staged[flag] = url + suffix
-        uploads.append(Upload(source, url))
+            neighbours.refuse_any(Path(upload.source))
+        staged[flag] = upload.url + value.removeprefix(path)  # Keeps a model's `:function`.
+        uploads.append(upload)
+    return staged, uploads
+
+
+def plan_overrides(texts: Sequence[str], home: str) -> tuple[list[str], list[Upload]]:
+    """Like `plan`, for the values of --hparam_str. They keep their order."""
+    staged = []
+    uploads = []
+    file_number = 0
+    for text in texts:
+        if overrides.is_yaml_file(text):
+            file_number += 1
+            if not text.startswith("gs://"):
+                folder = spec.input_folder(home, "hparam_str", file_number)
+                upload = _plan_upload("hparam_str", text, folder)
+                _check_exists(upload)
+                uploads.append(upload)
+                text = upload.url
+        staged.append(text)
     return staged, uploads
 
 
 def send(upload: Upload) -> None:
-    """Sends only the files that the bucket lacks, so it goes on where it stopped."""
-    for url, paths in _folders(upload):
-        _mirror(paths, buckets.open_folder(url))
+    """Uploads only new and changed files, so an interrupted upload resumes."""
+    for folder in _folders(upload):
+        _sync(folder)
 
 
-def _path_in(flag: str, value: str) -> tuple[str | None, str]:
-    """The path in a flag's value, if it has one, and what follows it."""
-    if flag == "model_name" and (file := architectures.model_file(value)):
-        return file[0], value.removeprefix(file[0])
-    if flag == "hparam_str" and overrides.is_yaml_file(value):
-        return value, ""
-    if flag in ("init_from", "class_names") or (flag == "data_dir" and value != "null"):
-        return value, ""
-    return None, ""
+def _path_in_value(flag: str, value: str) -> str | None:
+    """Returns the path that a flag's value starts with, or None if it has no path."""
+    if flag == "model_name":
+        file_and_function = architectures.model_file(value)
+        return file_and_function[0] if file_and_function else None
+    if flag == "data_dir":
+        return None if value == "null" else value  # `null` means synthetic data.
+    if flag in ("init_from", "class_names"):
+        return value
+    return None
 
 
-def _check_run(run: Run, which: str | None, has_model_name: bool) -> None:
-    run.unread_checkpoint(which)
-    config = run.read().config
-    name = config.model.model_name
-    is_out_of_reach = not (run.has_model_code(config) or name.startswith("gs://"))
-    if architectures.model_file(name) and is_out_of_reach and not has_model_name:
+def _plan_upload(flag: str, path: str, folder_url: str) -> Upload:
+    is_hub_model = flag == "init_from" and hub.is_hub(path)
+    if storage.is_remote(path) and not is_hub_model:
         raise UserError(
-            f"{run.folder} has no copy of its model's file. Add --model_name={name} to stage it.",
+            f"A TPU cannot read --{flag}={path}. Copy it to gs://BUCKET/FOLDER.",
+            code="unreachable_path",
+        )
+    source = storage.absolute(path)
+    return Upload(flag, source, storage.join(folder_url, os.path.basename(source)))
+
+
+def _check_exists(upload: Upload) -> None:
+    source = upload.source
+    is_checkpoint = os.path.exists(f"{source}.index")
+    if not (hub.is_hub(source) or os.path.exists(source) or is_checkpoint):
+        raise UserError(
+            f"There is no {source} on this machine. Check --{upload.flag}.", code="no_such_file"
+        )
+
+
+def _run_to_stage(upload: Upload) -> tuple[Run, str | None] | None:
+    """If --init_from names one of our runs, returns it, and which checkpoint was named, if any."""
+    return run_at(upload.source) if upload.flag == "init_from" else None
+
+
+def _check_run(run: Run, checkpoint: str | None, has_model_name: bool) -> None:
+    """Checks that the VM will have the run's checkpoint, and the code of its model."""
+    run.unread_checkpoint(checkpoint)  # Refuses a checkpoint that does not exist.
+    config = run.read().config
+    model_name = config.model.model_name
+    if has_model_name or not architectures.model_file(model_name):
+        return
+    if not run.has_model_code(config) and not model_name.startswith("gs://"):
+        raise UserError(
+            f"{run.folder} has no copy of its model's file. Add --model_name={model_name} to "
+            "upload it.",
             code="no_model_file",
         )
 
 
-def _run_folders(run: Run, which: str | None, url: str) -> Iterator[tuple[str, list[Path]]]:
-    """A run with one checkpoint, which is thus its model, its best and its last."""
-    # The address of an archive or of a checkpoint lies inside that of its run.
-    root = url if which is None else url.rpartition("/")[0]
-    records = [Path(run.folder, name) for name in ("config.yaml", history.FILE_NAME)]
-    prefix = Path(run.unread_checkpoint(which))
-    files = [path for path in prefix.parent.iterdir() if _prefix_of(path) == prefix.name]
-    yield root, files + [path for path in records if path.exists()]
-    yield storage.join(root, "archive"), []  # An earlier submission's best would be the model.
-    config = run.read().config
-    if run.has_model_code(config):
-        code = [Path(MODEL_CODE, name) for name in model_code.files(config.model.model_name)]
-        for folder in sorted({path.parent for path in code}):
-            paths = [Path(run.folder, path) for path in code if path.parent == folder]
-            yield storage.join(root, *folder.parts), paths
-
-
-def _prefix_of(path: Path) -> str:
-    return _CHECKPOINT_FILE.sub("", path.name)
-
-
-def _folders(upload: Upload) -> Iterator[tuple[str, list[Path]]]:
-    is_weights = upload.url.split("/")[-2] == "init_from"
-    ours = run_at(upload.source) if is_weights else None
-    if ours:
-        yield from _run_folders(*ours, upload.url)
+def _folders(upload: Upload) -> Iterator[_Folder]:
+    run_and_checkpoint = _run_to_stage(upload)
+    if run_and_checkpoint:
+        run, checkpoint = run_and_checkpoint
+        # A checkpoint or an archive lies inside its run's folder, here and in the bucket.
+        run_url = upload.url if checkpoint is None else _parent_url(upload.url)
+        yield from _run_folders(run, checkpoint, run_url)
         return
     source = Path(hub.fetch(upload.source))
     if source.is_dir():
-        for folder, subfolders, names in os.walk(source, followlinks=True):
-            subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-            url = storage.join(upload.url, *Path(folder).relative_to(source).parts)
-            yield url, [Path(folder, name) for name in names if not name.startswith(".")]
-        return
-    paths = [source]
-    prefix = _prefix_of(source)
-    if source.suffix == ".safetensors" or source.with_name(f"{prefix}.index").exists():
-        paths = [
-            path
-            for path in source.parent.iterdir()
-            if _prefix_of(path) == prefix or path.name in _COMPANIONS
-        ]
-    yield upload.url.rpartition("/")[0], paths
+        yield from _tree_folders(source, upload.url)
+    else:
+        yield _Folder(_parent_url(upload.url), _with_related_files(source))
 
 
-def _mirror(paths: list[Path], folder: buckets.Folder) -> None:
-    present = folder.checksums()
-    for stale in present.keys() - {path.name for path in paths}:
-        folder.delete(stale)  # An earlier submission's shards would be read along with these.
+def _run_folders(run: Run, checkpoint: str | None, url: str) -> Iterator[_Folder]:
+    """Yields a copy of the run with a single checkpoint, which is then its best and its last."""
+    prefix = Path(run.unread_checkpoint(checkpoint))
+    files = [path for path in prefix.parent.iterdir() if _checkpoint_name(path) == prefix.name]
+    for name in ("config.yaml", history.FILE_NAME):
+        if Path(run.folder, name).exists():
+            files.append(Path(run.folder, name))
+    yield _Folder(url, files)
+    # The archive is emptied, or an earlier submission's best checkpoint would be loaded instead.
+    yield _Folder(storage.join(url, "archive"), [])
 
-    def send_file(path: Path) -> None:
+    config = run.read().config
+    if run.has_model_code(config):
+        code_files = [Path(MODEL_CODE, name) for name in model_code.files(config.model.model_name)]
+        for folder in sorted({path.parent for path in code_files}):
+            files = [Path(run.folder, path) for path in code_files if path.parent == folder]
+            yield _Folder(storage.join(url, *folder.parts), files)
+
+
+def _tree_folders(root: Path, url: str) -> Iterator[_Folder]:
+    """Yields a folder and all of its subfolders, without hidden files."""
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        files = [Path(folder, name) for name in names if not name.startswith(".")]
+        yield _Folder(storage.join(url, *Path(folder).relative_to(root).parts), files)
+
+
+def _with_related_files(source: Path) -> list[Path]:
+    """Returns the file, and for weights also the checkpoint's other parts and the metadata."""
+    name = _checkpoint_name(source)
+    is_weights = source.suffix == ".safetensors" or source.with_name(f"{name}.index").exists()
+    if not is_weights:
+        return [source]
+    return [
+        path
+        for path in source.parent.iterdir()
+        if _checkpoint_name(path) == name or path.name in _WEIGHTS_METADATA
+    ]
+
+
+def _checkpoint_name(path: Path) -> str:
+    """For example, model.ckpt-5 for model.ckpt-5.index. Other files keep their names."""
+    return _CHECKPOINT_SUFFIX.sub("", path.name)
+
+
+def _parent_url(url: str) -> str:
+    return url.rpartition("/")[0]
+
+
+def _sync(folder: _Folder) -> None:
+    """Makes the bucket's folder hold exactly these files."""
+    remote = buckets.open_folder(folder.url)
+    checksums = remote.checksums()
+    for stale_name in checksums.keys() - {path.name for path in folder.files}:
+        remote.delete(stale_name)  # Or an earlier submission's shards would be read too.
+
+    def upload_if_changed(path: Path) -> None:
         checksum = buckets.crc32c(str(path))
-        if present.get(path.name) != checksum:
-            folder.upload(str(path), path.name, checksum)
+        if checksums.get(path.name) != checksum:
+            remote.upload(str(path), path.name, checksum)
 
-    with ThreadPoolExecutor(8) as pool, progress.bar("Staging", len(paths), "file") as bar:
-        for _ in pool.map(send_file, paths):
+    with ThreadPoolExecutor(8) as pool, progress.bar("Staging", len(folder.files), "file") as bar:
+        for _ in pool.map(upload_if_changed, folder.files):
             bar.update()

@@ -1,5 +1,5 @@
-# The end of a job's startup script, which runs as root on every host, at every boot.
-# payload.py sets the variables.
+# The body of a job's startup script, which runs as root on every host, at every boot.
+# payload.py adds the lines that set job_id, files and shutdown_seconds.
 set -eu
 export HOME=${HOME:-/root}
 mkdir -p "$HOME/.tputrain/$job_id"
@@ -12,8 +12,9 @@ for name in "${!files[@]}"; do
   printf '%s' "${files[$name]}" >"$name"
 done
 
-# However the agent ends, the TPU is deleted. If it was cut short the machine may be going down,
-# and the wait lets that happen first: a reboot resumes the job, and a preemption stays one.
+# The TPU is deleted no matter how the agent ends. If the agent failed, the machine may be shutting
+# down, so the deletion first waits for shutdown_seconds ($0 below). A reboot then resumes the job,
+# and a preemption is still seen as a preemption.
 setsid bash -c '
   trap "" HUP TERM
   (

@@ -1,4 +1,4 @@
-"""Brings the cloud in line with a job's ledger: rents, replaces and deletes TPUs.
+"""Rents, replaces and deletes a job's TPUs, so that the cloud matches the job's ledger.
 
 Nothing is kept in memory between steps, so any machine can take over at any moment.
 """
@@ -11,17 +11,17 @@ import time
 from typing import NamedTuple
 
 from hparams.errors import Failure, UserError, warn
-from tputrain.jobs import agent, gcloud, payload
+from tputrain.jobs import agent, payload
 from tputrain.jobs.cloud_tpu import CloudTpu
 from tputrain.jobs.compute_engine import ComputeEngine
-from tputrain.jobs.gcloud import Tpu
 from tputrain.jobs.ledger import Ledger, LedgerState
+from tputrain.jobs.provider import NoCapacity, Provider, Tpu
 from tputrain.jobs.spec import JobSpec
 
 _log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 20 * 60  # A running TPU whose agent says nothing for this long is given up.
-MAX_FAILURES = 20  # Steps in a row.
+HEARTBEAT_TIMEOUT_SECONDS = 20 * 60  # A running TPU that is silent for this long is deleted.
+MAX_CONSECUTIVE_FAILURES = 20
 
 
 class Status(NamedTuple):
@@ -29,122 +29,146 @@ class Status(NamedTuple):
     reason: str | None
     exit_code: int | None  # None until the job has ended.
     attempt: int
-    tpus: list[str]  # Those that the job still holds or waits for.
+    tpus: list[str]  # The TPUs that the job still has, or is waiting for.
 
     @property
-    def settled(self) -> bool:
+    def is_over(self) -> bool:
+        """Whether the job has ended and its TPUs are gone."""
         return self.exit_code is not None and not self.tpus
 
 
-def api_of(job: JobSpec) -> gcloud.Api:
+def provider_for(job: JobSpec) -> Provider:
     return ComputeEngine(job) if job.compute_engine else CloudTpu(job)
 
 
 class Supervisor:
     def __init__(self, job: JobSpec) -> None:
         self.job = job
-        self.api = api_of(job)
+        self.provider = provider_for(job)
         self.ledger = Ledger(job)
 
     def step(self, rent: bool) -> Status:
-        """Records what has happened, deletes what is not needed and, if `rent`, rents what is."""
-        before = self.ledger.read()
-        tpus = self.api.tpus()
-        # An agent writes its outcome before it deletes its TPU, so this second reading explains
-        # a TPU that is missing. If the job has moved on meanwhile, the list is too old to judge by.
-        record = self.ledger.read()
-        unmoved = (record.attempt, record.requested) == (before.attempt, before.requested)
-        if unmoved and not record.outcome:
-            self._judge(record, tpus.get(self.job.tpu_name(record.attempt)))
-            record = self.ledger.read()
-        held = [name for name, tpu in tpus.items() if self._keep_or_delete(record, name, tpu)]
-        current = self.job.tpu_name(record.attempt)
-        # A replacement waits for the old TPU to go, since that one counts against the quota.
-        is_due = not (record.outcome or record.requested) and set(held) <= {self.job.borrowed_tpu}
-        if rent and is_due and record.attempt <= self._replacements:
-            if not self._start(record.attempt):
-                return self.step(rent=False)  # A refused request can leave something behind.
-            record, held = record._replace(requested=True), [current]
-        if ending := record.outcome:
-            attempt = min(record.attempt, self._replacements)
-            return Status(ending["state"], ending["reason"], ending["exit_code"], attempt, held)
-        return Status(_state(record, tpus.get(current)), None, None, record.attempt, held)
+        """Records what has happened and deletes unneeded TPUs. With `rent`, rents a needed one."""
+        state, tpus = self._observe()
+        held = self._release_unneeded(state, tpus)
+        tpu_name = self.job.tpu_name(state.attempt)
+        if rent and self._needs_tpu(state, held):
+            if not self._start(state.attempt):
+                return self.step(rent=False)  # A refused request may leave something to delete.
+            state = state._replace(requested=True)
+            held = [tpu_name]
+
+        outcome = state.outcome
+        if outcome:
+            attempt = min(state.attempt, self._max_restarts)
+            return Status(outcome["state"], outcome["reason"], outcome["exit_code"], attempt, held)
+        name = _unfinished_state_name(state, tpus.get(tpu_name))
+        return Status(name, reason=None, exit_code=None, attempt=state.attempt, tpus=held)
 
     def watch(self, show_log: bool = True) -> Status:
         """Supervises until the job has ended and its TPUs are gone."""
-        state, shown, failures = "", 0, 0
+        last_state = ""
+        shown_characters = 0
         while True:
-            try:
-                status = self.step(rent=True)
-                log = self.ledger.log(status.attempt) if show_log else ""
-            except Failure as error:
-                failures += 1
-                if failures == MAX_FAILURES:
-                    raise Failure(
-                        f"{error}\n`tputrain job status --name={self.job.name} --watch` goes on.",
-                        code=error.code,
-                    ) from error
-                warn(f"{error} Trying again.", code="retrying")
-            else:
-                sys.stderr.write(log[shown:])
-                if status.settled:
-                    return status
-                if status.state != state:
-                    waiting = "" if status.exit_code is None else "; waiting for its TPU"
-                    _log.info("Job %s: %s%s.", self.job.name, status.state, waiting)
-                state, shown, failures = status.state, max(shown, len(log)), 0
+            status, log = self._step_with_retries(show_log)
+            sys.stderr.write(log[shown_characters:])
+            shown_characters = max(shown_characters, len(log))
+            if status.is_over:
+                return status
+            if status.state != last_state:
+                note = "" if status.exit_code is None else "; waiting for its TPU to be released"
+                _log.info("Job %s: %s%s.", self.job.name, status.state, note)
+                last_state = status.state
             time.sleep(self.job.poll_seconds)
 
     def stop(self) -> Status:
+        """Ends the job, and waits until its TPUs are gone."""
         self.ledger.end("stopped", "Stopped by `tputrain job stop`.")
         return self.watch(show_log=False)
 
     @property
-    def _replacements(self) -> int:
+    def _max_restarts(self) -> int:
         return 0 if self.job.borrowed_tpu else self.job.max_restarts
 
-    def _judge(self, record: LedgerState, tpu: Tpu | None) -> None:
-        name = self.job.tpu_name(record.attempt)
+    def _step_with_retries(self, read_log: bool) -> tuple[Status, str]:
+        """Returns the status and the log so far. Waits out failures of the API or the bucket."""
+        failures = 0
+        while True:
+            try:
+                status = self.step(rent=True)
+                log = self.ledger.log(status.attempt) if read_log else ""
+                return status, log
+            except Failure as error:
+                failures += 1
+                if failures == MAX_CONSECUTIVE_FAILURES:
+                    raise Failure(
+                        f"{error}\nTo go on supervising, run `tputrain job status "
+                        f"--name={self.job.name} --watch`.",
+                        code=error.code,
+                    ) from error
+                warn(f"{error} Trying again.", code="retrying")
+            time.sleep(self.job.poll_seconds)
+
+    def _observe(self) -> tuple[LedgerState, dict[str, Tpu]]:
+        """Lists the TPUs, records their news in the ledger, and returns both."""
+        before = self.ledger.read()
+        tpus = self.provider.tpus()
+        # An agent writes its outcome before it deletes its TPU, so reading the ledger again
+        # explains a TPU that is missing from the list.
+        state = self.ledger.read()
+        # If another supervisor has moved the job on meanwhile, the list is out of date.
+        is_list_current = state.attempt == before.attempt and state.requested == before.requested
+        if is_list_current and not state.outcome:
+            self._update_ledger(state, tpus.get(self.job.tpu_name(state.attempt)))
+            state = self.ledger.read()
+        return state, tpus
+
+    def _update_ledger(self, state: LedgerState, tpu: Tpu | None) -> None:
+        """Records a timeout, a preemption or a failure. `tpu` is the current attempt's."""
+        name = self.job.tpu_name(state.attempt)
         if time.time() > self.job.deadline:
             self.ledger.end("timed_out", agent.TIMED_OUT)
-        elif record.attempt > self._replacements:
+        elif state.attempt > self._max_restarts:
             self.ledger.end(
                 "failed",
-                f"The TPU was preempted, and no restart is left of {self._replacements}. Submit "
-                "the job again to go on from its last checkpoint.",
+                f"The TPU was preempted, and the limit of {self._max_restarts} restart(s) is "
+                "reached. Submit the job again to resume from its last checkpoint.",
             )
-        elif not record.requested:
-            # Its submitter died before saying so. One that is starting may yet be refused.
+        elif not state.requested:
+            # If the TPU exists, a supervisor requested it and was killed before recording that.
+            # A TPU that is only starting does not count, since it may still be refused.
             if tpu and tpu.phase != "starting" and not self.job.borrowed_tpu:
-                self.ledger.mark(record.attempt, "requested")
+                self.ledger.add_event(state.attempt, "requested")
         elif self._was_preempted(name, tpu):
             warn(f"The TPU {name} was preempted.", code="tpu_preempted")
-            self.ledger.mark(record.attempt, "preempted")
+            self.ledger.add_event(state.attempt, "preempted")
         elif tpu is None or tpu.phase == "gone":
             self.ledger.end(
                 "failed",
-                f"The TPU {name} went away without a word. Someone deleted or stopped it, or its "
-                f"service account cannot write to {self.job.folder}.",
+                f"The TPU {name} is gone, and reported no result. Someone deleted or stopped it, "
+                f"or its service account cannot write to {self.job.folder}.",
             )
         elif tpu.phase == "failed":
             self.ledger.end("failed", f"The request for {name} failed: {tpu.error}")
         elif tpu.phase == "ready":
-            self._listen(record, name)
+            self._check_heartbeat(state, name)
 
     def _was_preempted(self, name: str, tpu: Tpu | None) -> bool:
         if tpu is None or tpu.phase == "gone":
-            return self.api.was_taken(name)
+            return self.provider.was_preempted(name)
         return tpu.phase == "preempted"
 
-    def _listen(self, record: LedgerState, name: str) -> None:
-        heard = record.report or record.ready
-        if not heard:
-            self.ledger.mark(record.attempt, "ready")
-        elif time.time() - heard["time"] < SILENCE_SECONDS:
+    def _check_heartbeat(self, state: LedgerState, name: str) -> None:
+        """Gives up on a running TPU whose agent has not reported for too long."""
+        last_sign_of_life = state.heartbeat or state.ready
+        if not last_sign_of_life:
+            self.ledger.add_event(state.attempt, "ready")  # The timeout counts from here.
             return
-        elif record.report:
-            warn(f"The TPU {name} has gone silent, and counts as preempted.", code="tpu_silent")
-            self.ledger.mark(record.attempt, "preempted")
+        if time.time() - last_sign_of_life["time"] < HEARTBEAT_TIMEOUT_SECONDS:
+            return
+        if state.heartbeat:
+            warn(f"The TPU {name} stopped reporting, and counts as preempted.", code="tpu_silent")
+            self.ledger.add_event(state.attempt, "preempted")
         else:
             self.ledger.end(
                 "failed",
@@ -152,39 +176,59 @@ class Supervisor:
                 f"{self.job.folder}.",
             )
 
-    def _keep_or_delete(self, record: LedgerState, name: str, tpu: Tpu) -> bool:
-        """Whether the job still holds the TPU afterwards."""
-        if name == self.job.tpu_name(record.attempt):
-            if not record.outcome:
-                return True
-            busy = tpu.phase == "ready" and record.report and record.report["state"] != "idle"
-            if busy and time.time() < record.outcome["time"] + agent.GRACE_SECONDS:
-                return True  # The trainer is writing its last checkpoint.
-        if not self.job.created(name):
+    def _release_unneeded(self, state: LedgerState, tpus: dict[str, Tpu]) -> list[str]:
+        """Deletes the TPUs that the job no longer needs, and returns those that it still holds."""
+        held = []
+        for name, tpu in tpus.items():
+            if self._is_needed(state, name, tpu):
+                held.append(name)
+            elif not self.job.owns(name):
+                continue
+            elif tpu.deletable:
+                _log.info("Deleting the TPU %s.", name)
+                self.provider.delete(name)
+            else:
+                held.append(name)  # A later step will delete it.
+        return held
+
+    def _is_needed(self, state: LedgerState, name: str, tpu: Tpu) -> bool:
+        if name != self.job.tpu_name(state.attempt):
             return False
-        if tpu.deletable:
-            _log.info("Deleting the TPU %s.", name)
-            self.api.delete(name)
-        return not tpu.deletable
+        if not state.outcome:
+            return True
+        # The job has ended, but the trainer may still be writing its last checkpoint.
+        if tpu.phase != "ready" or not state.heartbeat or state.heartbeat["state"] == "idle":
+            return False
+        return time.time() < state.outcome["time"] + agent.GRACE_SECONDS
+
+    def _needs_tpu(self, state: LedgerState, held: list[str]) -> bool:
+        if state.outcome or state.requested or state.attempt > self._max_restarts:
+            return False
+        # A replacement waits until the old TPU is gone, since that one counts against the quota.
+        return not any(self.job.owns(name) for name in held)
 
     def _start(self, attempt: int) -> bool:
-        verb = "Starting on" if self.job.borrowed_tpu else "Asking for"
+        """Starts an attempt, and returns whether the service accepted the request."""
+        verb = "Starting on" if self.job.borrowed_tpu else "Requesting"
         _log.info("%s the %s TPU %s.", verb, self.job.tpu_type, self.job.tpu_name(attempt))
         try:
-            self.api.start(attempt, payload.scripts(self.job, attempt))
-        except gcloud.NoCapacity as lack:
-            _log.info("%s A supervisor asks again until --max_hours.", lack)
+            self.provider.start(attempt, payload.scripts(self.job, attempt))
+        except NoCapacity as error:
+            _log.info("%s While the job is watched, it asks again until --max_hours.", error)
             return False
-        except UserError as refusal:
-            self.ledger.end("failed", str(refusal), exit_code=2)
+        except UserError as error:
+            self.ledger.end("failed", str(error), exit_code=2)
             return False
-        self.ledger.mark(attempt, "requested")
+        self.ledger.add_event(attempt, "requested")
         return True
 
 
-def _state(record: LedgerState, tpu: Tpu | None) -> str:
-    if not record.requested:
-        return "preempted" if record.attempt else "pending"
-    if record.report:
-        return record.report["state"]
-    return "queued" if tpu and tpu.phase == "queued" else "starting"
+def _unfinished_state_name(state: LedgerState, tpu: Tpu | None) -> str:
+    """The state that `job status` shows for a job that has not ended."""
+    if not state.requested:
+        return "preempted" if state.attempt > 0 else "pending"
+    if state.heartbeat:
+        return state.heartbeat["state"]
+    if tpu and tpu.phase == "queued":
+        return "queued"
+    return "starting"

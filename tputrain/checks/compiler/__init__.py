@@ -1,5 +1,5 @@
-"""The real TPU compiler, libtpu, on a machine without a TPU.
+"""Runs the real TPU compiler, libtpu, on a machine without a TPU.
 
-It is reached through JAX, whose NumPy rules out TensorFlow 2.15. So it has an environment of its
-own (environment.py), and runs in a process of its own (client.py starts worker.py).
+The compiler is called through JAX, which needs a newer NumPy than TensorFlow 2.15 allows. So it has
+its own Python environment (environment.py) and its own process (client.py starts worker.py).
 """

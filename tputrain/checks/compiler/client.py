@@ -1,4 +1,4 @@
-"""Hands a program to the compiler's process, and reads its answer."""
+"""Sends a program to the compiler's process, and reads its answer."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from hparams.errors import Failure, UserError
 from tpu_utils import progress, storage
 from tputrain.checks.compiler import environment
 
-MOST_REPLICAS = 8  # Of the slices below. A larger one changes only the cross-replica sums.
+# The number of cores in each of the slices below. A larger slice changes only the all-reduces.
+MAX_REPLICAS = 8
 
 _WORKER = Path(__file__).with_name("worker.py")
 _SLICES = {
@@ -27,9 +28,9 @@ _SLICES = {
     "v6e": "v6e:2x4",
     "tpu7x": "tpu7x:2x2x1",
 }
-# Settings for a real TPU, or for another JAX, would change the answer or load another library.
-_FOREIGN_SETTINGS = ("TPU_", "LIBTPU_", "JAX_", "XLA_", "PJRT_", "MEGASCALE_")
-_SETTINGS = {
+# The worker does not inherit these. They would change the answer, or load another library.
+_REMOVED_VARIABLE_PREFIXES = ("TPU_", "LIBTPU_", "JAX_", "XLA_", "PJRT_", "MEGASCALE_")
+_WORKER_VARIABLES = {
     "JAX_PLATFORMS": "cpu",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
     "TPU_LOG_DIR": "disabled",
@@ -45,19 +46,21 @@ class Rejected(Exception):
 
 
 class Compiled(NamedTuple):
+    """The compiler's answer. All figures are per core."""
+
     fits: bool
-    hbm_bytes: int  # Of one core.
-    limit_bytes: int  # What the compiler may use of it.
-    flops: float | None = None  # Of one core. Unknown if the program does not fit.
+    hbm_bytes: int  # The memory that the program needs.
+    limit_bytes: int  # The memory that a program may use.
+    flops: float | None = None  # None if the program does not fit.
     cached: bool = False
-    listing: str | None = None
+    listing: str | None = None  # The optimised HLO as text, with `study_layout`.
 
 
-class Loop(NamedTuple):
-    """What `jax_programs.with_arguments` takes, after the step and the mesh."""
+class JaxLoop(NamedTuple):
+    """The JAX engine's loop around a step: the last arguments of `jax_programs.with_arguments`."""
 
-    steps: int
-    is_rows: tuple[bool, ...] = ()
+    steps: int  # Per call.
+    is_rows: tuple[bool, ...] = ()  # For each result of evaluation, whether it is per example.
     eval_steps: int = 0
 
 
@@ -65,15 +68,17 @@ def compile_hlo(
     hlo: bytes,
     generation: str,
     replicas: int,
-    title: str,
+    description: str,
     *,
-    looped: tuple[tuple, Loop] | None = None,
+    jax_loop: JaxLoop | None = None,
+    signature: tuple = (),
     study_layout: bool = False,
 ) -> Compiled:
     """Compiles a serialised HLO module, or finds the answer in the cache.
 
-    With `looped`, the rest of its `tracing.Hlo` and a loop, it compiles the JAX engine's program.
-    `study_layout` pins uint8 arguments to the host's row-major order, and asks for the listing.
+    `description` is shown in the progress bar. With `jax_loop`, the JAX engine's whole loop is
+    compiled, which needs `signature`: the fields of `tracing.Hlo` that follow the program.
+    `study_layout` forces uint8 arguments into row-major order, and also returns the listing.
     """
     python = environment.find()
     if python is None:
@@ -83,7 +88,8 @@ def compile_hlo(
     request = {
         "slice": _SLICES[generation],
         "replicas": replicas,
-        "looped": looped,
+        "jax_loop": jax_loop,
+        "signature": signature if jax_loop else None,
         "study_layout": study_layout,
         "cache": storage.cache_folder("compiled"),
     }
@@ -91,43 +97,49 @@ def compile_hlo(
         folder = Path(scratch)
         (folder / "program.pb").write_bytes(hlo)
         (folder / "request.json").write_text(json.dumps(request))
-        _run(python, folder, title)
+        _run_worker(python, folder, description)
         answer = json.loads((folder / "answer.json").read_text())
     if "rejected" in answer:
-        raise Rejected(f"The TPU compiler refused it: {textwrap.shorten(answer['rejected'], 600)}")
+        reason = textwrap.shorten(answer["rejected"], 600)
+        raise Rejected(f"The TPU compiler rejected the program: {reason}")
     return Compiled(**answer)
 
 
-def _run(python: str, folder: Path, title: str) -> None:
-    env = {
-        name: text for name, text in os.environ.items() if not name.startswith(_FOREIGN_SETTINGS)
+def _run_worker(python: str, folder: Path, description: str) -> None:
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(_REMOVED_VARIABLE_PREFIXES)
     }
-    command, log = [python, "-I", str(_WORKER), str(folder)], folder / "log"
+    env = inherited | _WORKER_VARIABLES
+    command = [python, "-I", str(_WORKER), str(folder)]
+    log_path = folder / "log"
     with (
-        log.open("wb") as output,
-        subprocess.Popen(command, env=env | _SETTINGS, stdout=output, stderr=output) as process,
-        progress.bar(title, None, "s", bar_format="{desc}: {elapsed}", leave=False) as bar,
+        log_path.open("wb") as log,
+        subprocess.Popen(command, env=env, stdout=log, stderr=log) as process,
+        progress.bar(description, None, "s", bar_format="{desc}: {elapsed}", leave=False) as bar,
     ):
         try:
-            while not _has_ended(process):
+            while not _ends_within_a_second(process):
                 bar.update()
         finally:
-            process.kill()  # After Ctrl-C. The compiler's threads would not notice for minutes.
+            process.kill()  # For Ctrl-C, which the compiler's threads would ignore for minutes.
     if process.returncode == -signal.SIGKILL:
         raise Failure(
-            "The compiler was killed, likely for want of memory. Free some and try again.",
+            "The compiler was killed, probably because this machine ran out of memory. Free some "
+            "memory and try again.",
             code="compiler_killed",
         )
     if process.returncode:
-        words = " ".join(log.read_text(errors="replace").splitlines()[-3:])
+        last_lines = " ".join(log_path.read_text(errors="replace").splitlines()[-3:])
         raise Failure(
-            f"The compiler in {python} ended with code {process.returncode}: {words}\n"
+            f"The compiler in {python} exited with code {process.returncode}: {last_lines}\n"
             f"Unset {environment.VARIABLE} if it is set, and run `{environment.INSTALL}`.",
             code="compiler_crashed",
         )
 
 
-def _has_ended(process: subprocess.Popen) -> bool:
+def _ends_within_a_second(process: subprocess.Popen) -> bool:
     try:
         process.wait(timeout=1)
     except subprocess.TimeoutExpired:

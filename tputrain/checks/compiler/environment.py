@@ -1,4 +1,4 @@
-"""Finds the compiler's Python environment, or makes it."""
+"""Finds or installs the Python environment of the TPU compiler."""
 
 from __future__ import annotations
 
@@ -19,28 +19,32 @@ INSTALL = "tputrain preflight --install_compiler"
 
 _log = logging.getLogger(__name__)
 _REQUIREMENTS = Path(__file__).with_name("requirements.txt")
-_MINORS = (11, 12, 13, 14)  # The versions of Python 3 that the pinned JAX accepts.
-_READY = "ready"  # Written last, so that an interrupted install is never used.
+_PYTHON_MINOR_VERSIONS = (11, 12, 13, 14)  # Those that the pinned JAX supports.
+_READY_FILE = "ready"  # Written last, so that an interrupted install is never used.
 
 
 def find() -> str | None:
-    """The compiler's interpreter: the one that the user names, else the one that `install` made."""
-    if named := os.environ.get(VARIABLE):
-        if found := shutil.which(os.path.expanduser(named)):
-            return os.path.abspath(found)
-        raise UserError(
-            f"{VARIABLE}={named} is not a program. Name an environment's bin/python, or unset it "
-            f"and run `{INSTALL}`.",
-            code="bad_compiler_python",
-        )
-    return str(_folder() / "bin/python") if (_folder() / _READY).exists() else None
+    """Returns the compiler's Python: the one in `VARIABLE`, else the installed one, else None."""
+    configured = os.environ.get(VARIABLE)
+    if configured:
+        python = shutil.which(os.path.expanduser(configured))
+        if python is None:
+            raise UserError(
+                f"{VARIABLE}={configured} is not a program. Set it to an environment's bin/python, "
+                f"or unset it and run `{INSTALL}`.",
+                code="bad_compiler_python",
+            )
+        return os.path.abspath(python)
+    if (_folder() / _READY_FILE).exists():
+        return str(_folder() / "bin/python")
+    return None
 
 
 def install() -> str:
-    """Makes the environment unless it is there, and returns its interpreter."""
+    """Installs the environment if it is missing, and returns the path of its Python."""
     folder = _folder()
     python = str(folder / "bin/python")
-    if (folder / _READY).exists() and os.path.exists(python):
+    if (folder / _READY_FILE).exists() and os.path.exists(python):
         return python
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise UserError(
@@ -49,10 +53,9 @@ def install() -> str:
             code="unsupported_platform",
         )
     _log.info("Installing the TPU compiler (1.2 GB) in %s.", folder)
-    for command in (
-        [_base_python(), "-m", "venv", "--clear", str(folder)],
-        [python, "-I", "-m", "pip", "install", "--quiet", "--no-compile", "-r", str(_REQUIREMENTS)],
-    ):
+    create = [_base_python(), "-m", "venv", "--clear", str(folder)]
+    pip = [python, "-I", "-m", "pip", "install", "--quiet", "--no-compile"]
+    for command in (create, [*pip, "-r", str(_REQUIREMENTS)]):
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         if done.returncode:
             shutil.rmtree(folder, ignore_errors=True)
@@ -60,23 +63,27 @@ def install() -> str:
                 f"The TPU compiler could not be installed:\n{done.stdout[-2000:].strip()}",
                 code="compiler_install_failed",
             )
-    (folder / _READY).touch()
+    (folder / _READY_FILE).touch()
     return python
 
 
 def _folder() -> Path:
-    pins = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:8]
-    return Path(storage.cache_folder(f"compiler-{pins}"))
+    """The environment's folder. Its name changes whenever the requirements do."""
+    digest = hashlib.sha256(_REQUIREMENTS.read_bytes()).hexdigest()[:8]
+    return Path(storage.cache_folder(f"compiler-{digest}"))
 
 
 def _base_python() -> str:
-    if sys.version_info.minor in _MINORS:
+    """Finds a Python from which the environment can be created."""
+    if sys.version_info.minor in _PYTHON_MINOR_VERSIONS:
         return sys.executable
-    for minor in _MINORS:
-        if found := shutil.which(f"python3.{minor}"):
-            return found
+    for minor in _PYTHON_MINOR_VERSIONS:
+        python = shutil.which(f"python3.{minor}")
+        if python:
+            return python
     raise UserError(
-        f"The TPU compiler needs Python 3.{_MINORS[0]} to 3.{_MINORS[-1]}, and none is on the "
-        "PATH. Install one beside this Python, and run the command again.",
+        f"The TPU compiler needs Python 3.{_PYTHON_MINOR_VERSIONS[0]} to "
+        f"3.{_PYTHON_MINOR_VERSIONS[-1]}, and none is on the PATH. Install one in addition to this "
+        "Python, and run the command again.",
         code="unsupported_python",
     )

@@ -1,13 +1,17 @@
-"""Runs on the TPU VM: `python3 -m agent run` installs and trains, and `delete` gives the TPU back.
+"""Runs on the TPU VM. `python3 -m agent run` installs and trains; `delete` deletes the TPU.
 
-This package travels in the startup script and uses the standard library alone, so the TPU is
-deleted even if the bucket cannot be read, the install fails or the image's gcloud is not there yet.
-There it stands outside tputrain, hence the relative imports. ledger.py describes its files.
+This package is embedded in the startup script and uses only the standard library. So the TPU is
+deleted even if the bucket cannot be read, the install fails or gcloud is missing. On the VM it is
+not inside tputrain, which is why its imports are relative.
 
-Every host of a pod runs it. With JAX each one trains, and with TensorFlow only the first. The first
-speaks for the job and deletes the TPU. The others stand by to delete it, should that host die.
+Its `job` dictionary comes from payload.py, and ledger.py describes the files that it writes.
+
+Every host of a pod runs the agent. With JAX every host trains, and with TensorFlow only the first.
+The first host reports the job's state and deletes the TPU. The others wait, and delete the TPU if
+the first host has died.
 """
 
-GRACE_SECONDS = 300  # For the trainer to write a checkpoint once told to stop.
-TIMED_OUT = "The job passed --max_hours. Submit it again to go on from its last checkpoint."
-POD_FLAG = "--tpu=grpc://HOSTS"  # In the trainer's command, until the hosts' addresses are known.
+GRACE_SECONDS = 300  # The time that the trainer gets to write a checkpoint when told to stop.
+TIMED_OUT = "The job exceeded --max_hours. Submit it again to resume from its last checkpoint."
+# Stands in the trainer's command until the agent knows the hosts' addresses.
+POD_FLAG_PLACEHOLDER = "--tpu=grpc://HOSTS"

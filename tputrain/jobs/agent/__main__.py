@@ -5,5 +5,8 @@ from pathlib import Path
 from . import deletion, work
 
 if __name__ == "__main__":
-    action = work.run if sys.argv[1] == "run" else deletion.delete
-    action(json.loads(Path("job.json").read_text()))
+    job = json.loads(Path("job.json").read_text())
+    if sys.argv[1] == "run":
+        work.run(job)
+    else:
+        deletion.delete_tpu(job)

@@ -1,4 +1,4 @@
-"""The VM deletes its own TPU."""
+"""Lets the VM delete its own TPU."""
 
 from __future__ import annotations
 
@@ -11,32 +11,52 @@ from . import logs
 from .cloud import Cloud
 
 
-def delete(job: dict[str, Any]) -> None:
-    """Never gives up: a request that is still being provisioned refuses at first, and a deletion
-    that was accepted can still fail. One that succeeds ends this process with its VM."""
+def delete_tpu(job: dict[str, Any]) -> None:
+    """Deletes the TPU, and retries until that succeeds. Success also ends this process.
+
+    The API refuses while a request is being provisioned, and an accepted deletion can still fail.
+    """
+    if not job["resource"]:  # The TPU is the user's own.
+        return
     cloud = Cloud(job)
-    while job["resource"]:
+    while True:
         try:
-            force = "?force=true" if job["resource"].startswith("queued") else ""
-            operation = cloud.api("DELETE", job["resource"] + force)
-            if operation is None:
-                return
-            while operation and not (operation.get("done") or operation.get("status") == "DONE"):
-                time.sleep(job["poll_seconds"] / 3)
-                operation = cloud.api("GET", f"operations/{operation['name'].rpartition('/')[2]}")
-            if operation and "error" not in operation:
-                return
-            problem = operation["error"] if operation else "the operation is lost"
+            problem = _try_to_delete(job, cloud)
         except Exception as error:
             problem = repr(error)
-        with contextlib.suppress(OSError):  # Nor does a full disk stop it.
+        if problem is None:
+            return
+        with contextlib.suppress(OSError):  # A full disk must not stop the retries.
             logs.add(f"could not delete the TPU: {problem}")
         time.sleep(job["poll_seconds"])
 
 
-def missing_grant(job: dict[str, Any], cloud: Cloud) -> str | None:
-    """The command that lets the VM's account delete its TPU, if it may not."""
-    try:  # Deleting what does not exist answers 404 with the permission, and 403 without.
+def _try_to_delete(job: dict[str, Any], cloud: Cloud) -> str | None:
+    """Asks for the deletion and waits for it. Returns what went wrong, or None on success."""
+    path = job["resource"]
+    if path.startswith("queuedResources/"):
+        path += "?force=true"  # Deletes the request's TPU too.
+    operation = cloud.api("DELETE", path)
+    if operation is None:  # It is already gone.
+        return None
+    while not _is_done(operation):
+        time.sleep(job["poll_seconds"] / 3)
+        operation_id = operation["name"].rpartition("/")[2]
+        operation = cloud.api("GET", f"operations/{operation_id}")
+        if not operation:
+            return "the API no longer knows the operation"
+    return str(operation["error"]) if "error" in operation else None
+
+
+def _is_done(operation: dict[str, Any]) -> bool:
+    # The Cloud TPU API has `done`, and Compute Engine has `status`.
+    return bool(operation.get("done")) or operation.get("status") == "DONE"
+
+
+def missing_permission_fix(job: dict[str, Any], cloud: Cloud) -> str | None:
+    """If the VM may not delete its TPU, returns the gcloud command that grants the permission."""
+    try:
+        # Deleting a TPU that does not exist gives 404 with the permission, and 403 without it.
         cloud.api("DELETE", f"{job['resource']}-absent")
     except HTTPError as error:
         if error.code == 403:

@@ -1,4 +1,4 @@
-"""One host's side of the ledger: what it reports, whom it waits for, and when it must stop."""
+"""One host of the TPU: reports to the ledger, waits for other hosts, and notices when to stop."""
 
 from __future__ import annotations
 
@@ -12,46 +12,57 @@ from typing import Any
 from . import GRACE_SECONDS, TIMED_OUT, logs
 from .cloud import NETWORK_ERRORS, Cloud
 
-_WAIT_SECONDS = 40 * 60  # For a pod's other hosts. Their install may take 30 minutes.
+_HOST_TIMEOUT_SECONDS = 40 * 60  # For a pod's other hosts, whose install may take 30 minutes.
 
 
 class Ended(Exception):
+    """Ends this attempt. Unless the state is "preempted", it ends the job too."""
+
     def __init__(self, state: str, reason: str = "", exit_code: int = 1) -> None:
-        self.state, self.reason, self.exit_code = state, reason, exit_code
+        self.state = state
+        self.reason = reason
+        self.exit_code = exit_code
 
 
 class Host:
     def __init__(self, job: dict[str, Any]) -> None:
-        self.job, self.cloud = job, Cloud(job)
+        self.job = job
+        self.cloud = Cloud(job)
         self.shutting_down = False
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "shutting_down", True))
+        signal.signal(signal.SIGTERM, self._on_sigterm)
         self.number = int(self.cloud.metadata("attributes/agent-worker-number") or 0)
-        self.is_first, self.trains = self.number == 0, self.number < job["trainers"]
-        self._uploaded_bytes = 0
+        self.is_first = self.number == 0
+        self.runs_trainer = self.number < job["trainers"]
+        self._uploaded_log_bytes = 0
 
-    def check_ending(self) -> None:
-        self.check_shutdown()
+    def _on_sigterm(self, *_: object) -> None:
+        self.shutting_down = True
+
+    def raise_if_ended(self) -> None:
+        """Raises `Ended` if the job has timed out or was stopped, or the attempt was preempted."""
+        self.exit_if_shutting_down()
         if time.time() > self.job["deadline"]:
             raise Ended("timed_out", TIMED_OUT)
         with contextlib.suppress(*NETWORK_ERRORS):
             if self.cloud.read("outcome.json"):
                 raise Ended("stopped", "The job was ended from outside.")
-            if self.cloud.read(self._of_attempt("preempted")):
+            if self.cloud.read(self._attempt_file("preempted")):
                 raise Ended("preempted")
 
-    def check_shutdown(self) -> None:
-        """A preemption or a reboot: neither ends the job."""
+    def exit_if_shutting_down(self) -> None:
+        """Exits on a preemption or a reboot, without ending the job."""
         if not self.shutting_down:
             return
         with contextlib.suppress(*NETWORK_ERRORS):
             if self.cloud.metadata("preempted") == "TRUE":
-                if self.trains:
-                    self._write(self._of_attempt("preempted"))
-                else:  # The trainer's checkpoint needs this host's TensorFlow server.
-                    self._wait_for_files([self._of_attempt("preempted")])
+                if self.runs_trainer:
+                    self._write_json(self._attempt_file("preempted"))
+                else:  # The trainer needs this host's TensorFlow server to write its checkpoint.
+                    self._wait_for_files([self._attempt_file("preempted")])
         raise SystemExit(1)
 
     def is_preempted(self) -> bool:
+        """Asks Google whether the TPU is preempted or under repair. False if it cannot be asked."""
         with contextlib.suppress(*NETWORK_ERRORS):
             if self.job["compute_engine"]:
                 return self.cloud.metadata("preempted") == "TRUE"
@@ -61,80 +72,95 @@ class Host:
         return False
 
     def sleep(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
+        """Sleeps, but wakes early on a shutdown or when `until()` is true."""
         end = time.time() + seconds
         while time.time() < end and not (self.shutting_down or until()):
             time.sleep(0.1)
 
     def barrier(self, state: str, event: str) -> None:
-        """Waits until `event` has happened on every host that trains."""
+        """Waits until every host that trains has reached `event`. Reports `state` meanwhile."""
         if self.job["trainers"] > 1:
-            self._write(self._marks(event)[self.number])
-            self.wait_for_hosts(state, self._marks(event), self.cloud.read)
+            event_files = self._event_files(event)
+            self._write_json(event_files[self.number])
+            self.wait_for_hosts(state, event_files, self.cloud.read)
 
     def wait_for_hosts(
         self, state: str, hosts: Sequence[Any], is_ready: Callable[[Any], object]
     ) -> None:
-        limit = time.time() + _WAIT_SECONDS
+        """Waits until `is_ready(host)` is true for each host. Reports `state` meanwhile."""
+        deadline = time.time() + _HOST_TIMEOUT_SECONDS
         for host in hosts:
             while True:
                 with contextlib.suppress(*NETWORK_ERRORS):
                     if is_ready(host):
                         break
-                if time.time() > limit:
+                if time.time() > deadline:
                     raise Ended("failed", f"A host of the pod never answered: {host}.")
                 self.poll(state)
                 self.sleep(self.job["poll_seconds"] / 3)
 
     def poll(self, state: str) -> None:
-        self.check_ending()
+        """Stops if the attempt has ended, and otherwise tries to report."""
+        self.raise_if_ended()
         with contextlib.suppress(*NETWORK_ERRORS):
             self.report(state)
 
     def report(self, state: str) -> None:
+        """Uploads the log if it has grown. The first host also writes the job's heartbeat."""
         log = logs.LOG.read_bytes()
-        if len(log) > self._uploaded_bytes:
+        if len(log) > self._uploaded_log_bytes:
             name = "log.txt" if self.is_first else f"log-{self.number}.txt"
-            self.cloud.write(self._of_attempt(name), log)
-            self._uploaded_bytes = len(log)
+            self.cloud.write(self._attempt_file(name), log)
+            self._uploaded_log_bytes = len(log)
         if self.is_first:
-            self._write(self._of_attempt("report.json"), state=state)
+            self._write_json(self._attempt_file("report.json"), state=state)
 
-    def keep_tpu_logs(self, since: float, crashed: bool) -> None:
-        for file_name, content in logs.of_libtpu(since):
-            name = self._of_attempt(f"tpu_logs/{self.number}/{file_name}")
+    def upload_libtpu_logs(self, since: float, crashed: bool) -> None:
+        """Uploads libtpu's logs. After a crash, also copies their last lines to this host's log."""
+        for file_name, content in logs.read_libtpu_logs(since):
+            name = self._attempt_file(f"tpu_logs/{self.number}/{file_name}")
             if crashed:
-                logs.quote(f"{self.job['folder']}/{name}", content)
+                logs.add_last_lines(f"{self.job['folder']}/{name}", content)
             self.cloud.write(name, content)
 
-    def end(self, ended: Ended) -> None:
-        """The first host's success stands, and else the first word from anyone."""
-        outcome = vars(ended)
-        with contextlib.suppress(*NETWORK_ERRORS):  # The TPU must go, bucket or no bucket.
+    def record_end(self, ended: Ended) -> None:
+        """Writes to the ledger how this host's work ended.
+
+        If the first host succeeds, that is the job's outcome. Otherwise the earliest outcome is.
+        """
+        # The TPU must be deleted even if the bucket cannot be reached.
+        with contextlib.suppress(*NETWORK_ERRORS):
+            done_files = self._event_files("done")
             if ended.state == "preempted":
-                self._write(self._of_attempt("preempted"))
+                self._write_json(self._attempt_file("preempted"))
             elif self.is_first:
                 if ended.state == "finished" or not self.cloud.read("outcome.json"):
-                    self._write("outcome.json", **outcome)
-                self._wait_for_files(self._marks("done")[1:])  # Any host may write the checkpoint.
+                    self._write_outcome(ended, ended.reason)
+                self._wait_for_files(done_files[1:])  # Any host may be writing the checkpoint.
             elif ended.state == "failed" and not self.cloud.read("outcome.json"):
-                reason = f"On host {self.number}: {ended.reason}"
-                self._write("outcome.json", **outcome | {"reason": reason})
+                self._write_outcome(ended, f"On host {self.number}: {ended.reason}")
             self.report("idle")
             if not self.is_first:
-                self._write(self._marks("done")[self.number])
+                self._write_json(done_files[self.number])
+
+    def _write_outcome(self, ended: Ended, reason: str) -> None:
+        self._write_json(
+            "outcome.json", state=ended.state, reason=reason, exit_code=ended.exit_code
+        )
 
     def _wait_for_files(self, names: list[str]) -> None:
-        limit = time.time() + GRACE_SECONDS
+        """Waits until these files exist, but no longer than `GRACE_SECONDS` in all."""
+        deadline = time.time() + GRACE_SECONDS
         for name in names:
-            while not self.cloud.read(name) and time.time() < limit:
+            while not self.cloud.read(name) and time.time() < deadline:
                 time.sleep(self.job["poll_seconds"] / 10)
 
-    def _marks(self, event: str) -> list[str]:
-        """For each host that trains, the file by which it tells the others."""
-        return [self._of_attempt(f"{event}-{host}") for host in range(self.job["trainers"])]
+    def _event_files(self, event: str) -> list[str]:
+        """For each host that trains, the file that it writes when it reaches `event`."""
+        return [self._attempt_file(f"{event}-{host}") for host in range(self.job["trainers"])]
 
-    def _of_attempt(self, name: str) -> str:
+    def _attempt_file(self, name: str) -> str:
         return f"{self.job['attempt']}-{name}"
 
-    def _write(self, name: str, **fields: Any) -> None:
+    def _write_json(self, name: str, **fields: Any) -> None:
         self.cloud.write(name, json.dumps({**fields, "time": time.time()}).encode())

@@ -1,4 +1,4 @@
-"""A host's log, and libtpu's."""
+"""Writes this host's log, and reads libtpu's logs."""
 
 from __future__ import annotations
 
@@ -9,26 +9,29 @@ from pathlib import Path
 
 LOG = Path("log.txt")
 TPU_LOGS = Path("tpu_logs")
-_TPU_LOG_BYTES = 4 << 20
+_MAX_TPU_LOG_BYTES = 4 * 2**20
 _QUOTED_LINES = 20
 
 
 def add(text: str) -> None:
+    """Appends a line with the time to this host's log."""
+    now = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime())
     with LOG.open("a", encoding="utf-8") as log:
-        log.write(f"[{time.strftime('%Y-%m-%d %H:%M:%S', time.gmtime())} UTC] {text}\n")
+        log.write(f"[{now} UTC] {text}\n")
 
 
-def quote(url: str, content: bytes) -> None:
+def add_last_lines(url: str, content: bytes) -> None:
+    """Appends the last lines of another log, which is stored at `url`."""
     lines = content.decode(errors="replace").splitlines()[-_QUOTED_LINES:]
     add("\n".join([f"The end of {url}:", *lines]))
 
 
-def of_libtpu(since: float) -> Iterator[tuple[str, bytes]]:
-    """The name and the end of each. The trainer's are where it was told to put them, and a
-    TensorFlow server's in /tmp."""
-    folders = (TPU_LOGS, Path(tempfile.gettempdir(), "tpu_logs"))
-    for path in sorted(path for folder in folders for path in folder.glob("*")):
+def read_libtpu_logs(since: float) -> Iterator[tuple[str, bytes]]:
+    """Yields the name and the last bytes of each libtpu log that has changed since that time."""
+    trainer_logs = TPU_LOGS.glob("*")
+    tensorflow_server_logs = Path(tempfile.gettempdir(), "tpu_logs").glob("*")
+    for path in sorted([*trainer_logs, *tensorflow_server_logs]):
         if path.is_file() and not path.is_symlink() and path.stat().st_mtime > since - 1:
             with path.open("rb") as file:
-                file.seek(max(0, path.stat().st_size - _TPU_LOG_BYTES))
+                file.seek(max(0, path.stat().st_size - _MAX_TPU_LOG_BYTES))
                 yield path.name, file.read()
