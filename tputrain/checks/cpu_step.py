@@ -57,6 +57,6 @@ def _batch_size(plan: Plan, device: Device) -> int:
     """A small batch size that the gradient accumulation steps divide."""
     train = plan.config.train
     wanted = min(train.batch_size // device.replicas, _MAX_BATCH_SIZE)
-    # Batch normalisation needs at least two images.
+    # A batch of one image is very slow on CPUs that lack a oneDNN kernel for it.
     micro_batch = max(math.ceil(wanted / train.grad_accum_steps), 2)
     return micro_batch * train.grad_accum_steps

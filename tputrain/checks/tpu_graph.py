@@ -23,10 +23,7 @@ def build(
 
     `feed` is the input function.
     """
-    if mode == "train":
-        params = {"source": source}
-    else:
-        params = eval_params(config, device, source)
+    params = {"source": source} if mode == "train" else eval_params(config, device, source)
     hook = _CaptureGraph()
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(_GraphCaptured):
         tpu_estimator = estimator(config, device, folder, summary_dir=folder, **params)

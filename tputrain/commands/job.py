@@ -75,10 +75,8 @@ def _submit(request: Job) -> JobStatus | JobPlan:
         _stage(job, uploads)
 
     supervisor = Supervisor(job)
-    if request.watch is False:  # The default, None, means to watch.
-        status = supervisor.step(rent=True)
-    else:
-        status = _watch(supervisor)
+    watches = request.watch is not False  # For `submit`, the default of None means to watch.
+    status = _watch(supervisor) if watches else supervisor.step(rent=True)
     return _job_status(supervisor, status, checks)
 
 

@@ -40,7 +40,7 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
     values = spec.values_by_flag(stored["arguments"])
     values = _merge_sweeps(values, spec.home(stored["name"], stored["model_dir"]))
     values["hparam_str"] = _without_removed_keys(values["hparam_str"])
-    current["arguments"] = spec.to_arguments(_without_idle_flags(values))
+    current["arguments"] = spec.to_arguments(_without_needless_flags(values))
     current["vm_arguments"] = stored["arguments"]
     if "packages" not in stored:
         stack = runtimes.find_stack(stored["runtime_version"], values["engine"][0])
@@ -76,7 +76,7 @@ def _without_removed_keys(texts: list[str]) -> list[str]:
     return kept
 
 
-def _without_idle_flags(values: dict[str, list[str]]) -> dict[str, list[str]]:
+def _without_needless_flags(values: dict[str, list[str]]) -> dict[str, list[str]]:
     """Drops removed flags, and flags at their default, which only the first release stored."""
     defaults = {
         name: [str(field.default)]
