@@ -1,4 +1,4 @@
-"""What a run says, unasked, of a quicker or safer way to its model."""
+"""Hints and warnings at the start of a run, where other settings would be quicker or safer."""
 
 from __future__ import annotations
 
@@ -9,82 +9,93 @@ from hparams import auto, errors
 from hparams.config import PROBE_STEP
 from input_pipeline import cache
 from tpu_utils.runtime import Device
-from training.plan import Plan
-from training.stages import PASSES_TO_A_STEP
+from training.planning import Plan
+from training.stages import FORWARD_PASSES_PER_STEP
 
 _log = logging.getLogger(__name__)
-_FEW_IMAGES = 10_000
-_LONG_SECONDS = 30 * 60
-_TIMED_SECONDS = 5
-_MOST_OF_MEMORY = 0.75
+_SMALL_DATA_SET = 10_000  # Images.
+_SLOW_TRAINING_SECONDS = 30 * 60
+_SECONDS_TO_MEASURE = 5
+_MAX_CACHE_FRACTION = 0.75  # Of a host's memory.
 
 
 def on_few_images(plan: Plan) -> None:
-    is_few = plan.num_images < _FEW_IMAGES and plan.config.data.ds_name != "null"
-    if plan.recipe == "auto" and is_few and not auto.is_pretrained(plan.config):
+    """Suggests pretrained weights to a user who trains from scratch on a small data set."""
+    is_small = plan.num_images < _SMALL_DATA_SET and plan.config.data.ds_name != "null"
+    if plan.recipe == "auto" and is_small and not auto.is_pretrained(plan.config):
         _log.info(
-            "With %s images, published weights will do much better than training from scratch. "
+            "With %s images, pretrained weights will do much better than training from scratch. "
             "Try --init_from=%s --dataset_cfg=probe, which downloads 88 MB.",
-            *(f"{plan.num_images:,}", auto.SUGGESTED_WEIGHTS),
+            f"{plan.num_images:,}",
+            auto.SUGGESTED_WEIGHTS,
         )
 
 
 def on_cache(plan: Plan, device: Device) -> None:
-    """A run keeps its budget when it resumes, perhaps on a smaller machine."""
+    """Warns if the image cache may not fit in a host's memory.
+
+    This can happen because a run keeps its cache size when it resumes on a smaller machine.
+    """
     assert plan.source.train is not None
-    if not (shards := plan.source.train.host_shards(0, device.hosts)):
+    shards = plan.source.train.host_shards(0, device.hosts)
+    if not shards:
         return
-    budget = cache.budget(plan.config, plan.source, shards)
-    if budget.num_bytes >> 20 > _MOST_OF_MEMORY * device.host_mb:
+    cache_mb = cache.budget(plan.config, plan.source, shards).num_bytes // 2**20
+    if cache_mb > _MAX_CACHE_FRACTION * device.host_mb:
         errors.warn(
-            (
-                "The image cache may grow to %s MiB, and a host has about %s. If the run is killed for "
-                "lack of memory, run it again with --hparam_str=data.cache_mb=%d. It then "
-                "goes on with slightly other pixels, and perhaps in another order."
-            )
-            % (*(f"{budget.num_bytes >> 20:,}", f"{device.host_mb:,}", device.host_mb // 4),),
+            f"The image cache may grow to {cache_mb:,} MiB, and a host has about "
+            f"{device.host_mb:,} MiB of memory. If the run is killed for lack of memory, run it "
+            f"again with --hparam_str=data.cache_mb={device.host_mb // 4}. It then resumes, with "
+            "slightly different pixels and perhaps in a different order.",
             code="cache_exceeds_memory",
         )
 
 
 class Pace:
-    """Times the probe's first forward passes on a CPU, and warns if tuning will take long."""
+    """Times the probe's first forward passes on a CPU, and warns if fine-tuning will be slow."""
 
     def __init__(self, plan: Plan, device: Device, probe_command: str) -> None:
-        self._plan, self._command = plan, probe_command
-        self._is_timing = device.kind == "cpu"
-        self._mark: float | None = None
-        self._seconds, self._images = 0.0, 0
+        self._plan = plan
+        self._probe_command = probe_command
+        self._is_measuring = device.kind == "cpu"
+        self._last_loop_end: float | None = None
+        self._seconds = 0.0
+        self._num_images = 0
 
     def pause(self) -> None:
-        """Leaves out the time to the next loop's end: a pass's first also traces and compiles."""
-        self._mark = None
+        """Excludes the next loop from the measurement, since it also traces and compiles."""
+        self._last_loop_end = None
 
     def after_loop(self, steps: int) -> None:
-        before, self._mark = self._mark, time.monotonic()
-        if before is None or not self._is_timing:
+        loop_start = self._last_loop_end
+        self._last_loop_end = time.monotonic()
+        if loop_start is None or not self._is_measuring:
             return
-        self._seconds += self._mark - before
-        self._images += steps * self._plan.config.eval.batch_size
-        if self._seconds >= _TIMED_SECONDS:
-            self._is_timing = False
-            self._warn(self._seconds / self._images)
+        self._seconds += self._last_loop_end - loop_start
+        self._num_images += steps * self._plan.config.eval.batch_size
+        if self._seconds >= _SECONDS_TO_MEASURE:
+            self._is_measuring = False
+            self._warn_if_slow(seconds_per_image=self._seconds / self._num_images)
 
-    def _warn(self, seconds_per_image: float) -> None:
-        plan, config = self._plan, self._plan.config
-        images = (plan.last_step - PROBE_STEP) * config.train.batch_size
-        cost = PASSES_TO_A_STEP * (config.train_size / config.eval.isize) ** 2
-        if (tuning := images * cost * seconds_per_image) >= _LONG_SECONDS:
-            probing = (plan.num_images + plan.num_eval_images) * seconds_per_image
-            errors.warn(
-                (
-                    "Tuning will take about %s on this CPU. A probe alone takes about %s, and is often "
-                    "as good: %s"
-                )
-                % (*(_duration(tuning), _duration(probing), self._command),),
-                code="slow_fine_tuning",
-            )
+    def _warn_if_slow(self, seconds_per_image: float) -> None:
+        plan = self._plan
+        config = plan.config
+        images_to_train = (plan.last_step - PROBE_STEP) * config.train.batch_size
+        # The cost of training on one image, in forward passes at the size that was timed.
+        relative_cost = FORWARD_PASSES_PER_STEP * (config.train_size / config.eval.isize) ** 2
+        tuning_seconds = images_to_train * relative_cost * seconds_per_image
+        if tuning_seconds < _SLOW_TRAINING_SECONDS:
+            return
+        probe_seconds = (plan.num_images + plan.num_eval_images) * seconds_per_image
+        errors.warn(
+            f"Fine-tuning will take about {_format_duration(tuning_seconds)} on this CPU. A linear "
+            f"probe alone takes about {_format_duration(probe_seconds)}, and is often as good: "
+            f"{self._probe_command}",
+            code="slow_fine_tuning",
+        )
 
 
-def _duration(seconds: float) -> str:
-    return f"{seconds / 3600:,.1f} hours" if seconds >= 5400 else f"{max(1, seconds / 60):.0f} min"
+def _format_duration(seconds: float) -> str:
+    if seconds >= 90 * 60:
+        return f"{seconds / 3600:,.1f} hours"
+    return f"{max(1, seconds / 60):.0f} min"

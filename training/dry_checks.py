@@ -1,4 +1,7 @@
-"""Those of planning's checks that need no data, no weights and no TensorFlow."""
+"""Checks of a training command that need no data, no weights and no TensorFlow.
+
+`planning` repeats them. They run first so that a mistake is reported at once.
+"""
 
 from __future__ import annotations
 
@@ -14,28 +17,32 @@ from training.run.folder import Run
 
 
 def training_config(choices: Choices, run: Run | None) -> Config:
-    """The config of `run` if that has begun, or else as much of a new one's as needs no data."""
+    """Validates and returns the config with which `run` would resume.
+
+    For a new run, the config lacks the settings that depend on the data.
+    """
     with without_warnings():
         if run:
             access.probe(run.folder, write=False)
         if run and run.has_trained():
             config = resuming.resumed(run, choices).config
         else:
-            if run and run.exists():
-                run.read()  # Refuses another program's config.yaml.
+            if run:
+                run.check_config_is_ours()
             config = resolve.data_config(choices)
-            if name := choices.user.get("model.model_name"):
-                architectures.defaults(name)
+            model_name = choices.user.get("model.model_name")
+            if model_name:
+                architectures.defaults(model_name)  # Raises for an unknown name.
         validate.check_settings(config, {})
     return config
 
 
 @contextlib.contextmanager
 def without_warnings() -> Iterator[None]:
-    """For checks that are made again later, and will then say all else."""
-    before = logging.root.manager.disable
+    """Silences logs and warnings in a check that is repeated later, so each is shown once."""
+    previous_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         yield
     finally:
-        logging.disable(before)
+        logging.disable(previous_level)

@@ -1,88 +1,219 @@
-"""The weights that a run starts from."""
+"""The weights that a run starts from: pretrained, or random with a fitted whitening layer."""
 
 from __future__ import annotations
 
+import collections
 import logging
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
 
 import keras
+import numpy as np
+import tensorflow as tf
 
 from hparams import Config, architectures, overrides
 from hparams.keys import Affects
+from input_pipeline.datasets import train_dataset
+from input_pipeline.normalization import normalize
 from input_pipeline.source import Source
 from models import registry
 from models.airbench import WHITENING_KERNEL
+from models.initializers import whitening_kernel
+from models.parts import CLASSIFIER_BIAS
 from models.weights import pretrained
 from models.weights.pretrained import Pretrained
 from tpu_utils import checkpoints
-from training import known_classes, whitening
 from training.run import history
-from training.run.folder import run_at
+from training.run.folder import Run, run_at
 from training.state import TrainState
 
 _log = logging.getLogger(__name__)
+_WHITENING_IMAGES = 1024
+_WHITENING_BATCH_SIZE = 16
+# Reads no more images than the sample needs, and leaves their colours unchanged.
+_WHITENING_INPUT = {
+    "data.cache": False,
+    "data.shuffle_mb": 1,
+    "data.augname": None,
+    "data.erase_prob": 0,
+    "runtime.transpose_input": False,
+}
+
+
+def state(config: Config, weights: Pretrained | None, source: Source | None = None) -> TrainState:
+    """Builds the training state of step 0.
+
+    The trainer saves it as a checkpoint, so every engine and worker starts by restoring it.
+    Without `weights`, a model's whitening layer is fitted to the training images of `source`.
+    """
+    train_state = TrainState(config)
+    if weights:
+        restore(config, train_state.model, weights)
+    elif source and architectures.family(config.model.model_name) == "airbench":
+        _fit_whitening_layer(train_state.weights[WHITENING_KERNEL], config, source)
+    else:
+        return train_state
+    # The moving averages were copied from the random weights that have just been replaced.
+    for name, average in train_state.averages.items():
+        average.assign(train_state.weights[name])
+    return train_state
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
-    """Reads one of our runs, or one checkpoint of it, or else published weights."""
-    if not (ours := run_at(location)):
+    """Reads what --init_from names: one of our runs, one of its checkpoints, or others' weights."""
+    run_and_checkpoint = run_at(location)
+    if run_and_checkpoint is None:
         return pretrained.load(location, prefer_ema)
-    run, which = ours
-    config, values = run.read().config, checkpoints.read(run.checkpoint(which))
-    suffix = checkpoints.AVERAGE if prefer_ema else ""
-    kept = [key for key in overrides.KEYS if key.startswith("model.")]
-    kept += [*overrides.keys_affecting(Affects.EXPORT), "train.isize"]
+    run, which = run_and_checkpoint
+    return _load_from_run(run, which, prefer_ema)
+
+
+def _load_from_run(run: Run, which: str | None, prefer_ema: bool) -> Pretrained:
+    config = run.read().config
+    values = checkpoints.read(run.checkpoint(which))
+
+    weights = {}
+    for name, value in values.items():
+        # Optimizer slots and moving averages are named WEIGHT/SUFFIX.
+        is_slot_or_average = name.rpartition("/")[0] in values
+        if name == checkpoints.STEP or is_slot_or_average:
+            continue
+        weights[name] = values.get(name + checkpoints.AVERAGE, value) if prefer_ema else value
+
+    inherited_keys = [key for key in overrides.KEYS if key.startswith("model.")]
+    inherited_keys += overrides.keys_affecting(Affects.EXPORT)
+    inherited_keys.append("train.isize")
+    settings = {key: overrides.get(config, key) for key in inherited_keys}
+    settings["data.preprocessing"] = config.preprocessing
     return Pretrained(
-        overrides={key: overrides.get(config, key) for key in kept}
-        | {"data.preprocessing": config.preprocessing},
-        weights={
-            name: values.get(name + suffix, value)
-            for name, value in values.items()
-            # Slots and averages are named after the weight that they belong to.
-            if name != checkpoints.STEP and name.rpartition("/")[0] not in values
-        },
+        overrides=settings,
+        weights=weights,
         num_classes=config.model.num_classes,
         class_names=config.data.class_names,
     )
 
 
 def inherited_history(location: str | None) -> history.History:
-    """What one of our runs had trained on. Published weights bring no record of their images."""
-    if not (ours := location and run_at(location)):
+    """Returns the images that the weights at `location` were trained on.
+
+    Only our own runs record them. For other weights, the history is empty.
+    """
+    run_and_checkpoint = run_at(location) if location else None
+    if run_and_checkpoint is None:
         return history.History()
-    run, which = ours
-    return history.read(run.folder).before(checkpoints.step_of(run.checkpoint(which))).inherited()
+    run, which = run_and_checkpoint
+    step = checkpoints.step_of(run.checkpoint(which))
+    return history.read(run.folder).before(step).inherited()
 
 
 def restore(config: Config, model: keras.Model, weights: Pretrained) -> None:
-    rows, count = known_classes.rows(config, weights), config.model.num_classes
-    is_same = weights.num_classes == count and rows == {index: index for index in range(count)}
-    loaded, reset = pretrained.restore(model, weights, keep_classifier=is_same)
-    variables, new = registry.variables(model), ", ".join(reset) or "none"
-    if rows and not is_same:
+    """Loads pretrained weights. The classifier keeps its values for the classes in common."""
+    num_classes = config.model.num_classes
+    shared = shared_classes(config, weights)
+    same_order = {index: index for index in range(num_classes)}
+    has_same_classes = weights.num_classes == num_classes and shared == same_order
+    loaded, reset = pretrained.restore(model, weights, keep_classifier=has_same_classes)
+
+    what_was_reset = ", ".join(reset) or "none"
+    if shared and not has_same_classes:
+        variables = registry.variables(model)
         for name in reset:
-            variables[name].assign(
-                known_classes.filled(variables[name].numpy(), weights, name, rows)
-            )
-        new = f"the classifier for {count - len(rows):,} of the {count:,} classes"
-        new += f", and kept its rows for the {len(rows):,} that the weights know by name"
+            _copy_shared_classes(variables[name], weights, name, shared)
+        what_was_reset = (
+            f"the classifier for {num_classes - len(shared):,} of the {num_classes:,} classes, "
+            f"and kept it for the {len(shared):,} whose names the weights also have"
+        )
     _log.info(
         "Loaded %d variables (%s to %s) from %s; reset %s.",
-        *(len(loaded), loaded[0], loaded[-1], config.train.ft_init_ckpt, new),
+        len(loaded),
+        loaded[0],
+        loaded[-1],
+        config.train.ft_init_ckpt,
+        what_was_reset,
     )
 
 
-def state(config: Config, weights: Pretrained | None, source: Source | None = None) -> TrainState:
-    """Step 0 is saved as a checkpoint, so that every engine and worker starts by restoring it.
+def shared_classes(config: Config, weights: Pretrained) -> dict[int, int]:
+    """Maps the index of each class that the pretrained classifier also has to its index there.
 
-    Without `weights`, a model's whitening layer is fitted to the training images of `source`.
+    If the pretrained classes have no names, they count as ours if there are equally many.
     """
-    fresh = TrainState(config)
-    if weights:
-        restore(config, fresh.model, weights)
-    elif source and architectures.family(config.model.model_name) == "airbench":
-        whitening.fit(fresh.weights[WHITENING_KERNEL], config, source)
-    else:
-        return fresh
-    for name, average in fresh.averages.items():
-        average.assign(fresh.weights[name])
-    return fresh
+    if weights.class_names is not None:
+        return match_class_names(config.data.class_names or (), weights.class_names)
+    if weights.num_classes == config.model.num_classes:
+        return {index: index for index in range(config.model.num_classes)}
+    return {}
+
+
+def match_class_names(names: Sequence[str], pretrained_names: Sequence[str]) -> dict[int, int]:
+    """Maps indexes of `names` to indexes of `pretrained_names`.
+
+    It tries an exact match, then one that ignores case and separators, then one of the
+    comma-separated synonyms of a pretrained class. A name that matches several classes is left out.
+    """
+    if tuple(names) == tuple(pretrained_names):  # Even if a name repeats, as ImageNet's "crane".
+        return {index: index for index in range(len(names))}
+
+    by_exact_name = collections.defaultdict(set)
+    by_normalized_name = collections.defaultdict(set)
+    by_synonym = collections.defaultdict(set)
+    for index, name in enumerate(pretrained_names):
+        by_exact_name[name].add(index)
+        by_normalized_name[_normalize_name(name)].add(index)
+        for synonym in name.split(","):
+            by_synonym[_normalize_name(synonym)].add(index)
+
+    matches = {}
+    for index, name in enumerate(names):
+        candidates = by_exact_name[name]
+        if not candidates:
+            candidates = by_normalized_name[_normalize_name(name)]
+        if not candidates:
+            candidates = by_synonym[_normalize_name(name)]
+        if len(candidates) == 1:
+            matches[index] = min(candidates)
+    return matches
+
+
+def _normalize_name(name: str) -> str:
+    lower_case = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"[\s_-]+", " ", lower_case).strip()
+
+
+def _copy_shared_classes(
+    variable: tf.Variable, weights: Pretrained, name: str, shared: dict[int, int]
+) -> None:
+    """Copies the pretrained values of the shared classes into a new classifier's kernel or bias."""
+    pretrained_values = weights.weights[name][..., list(shared.values())]
+    values = variable.numpy().copy()
+    if name == CLASSIFIER_BIAS:
+        # Trained biases may all be far below 0, and a new class would then always win.
+        values[:] = pretrained_values.mean()
+    values[..., list(shared)] = pretrained_values
+    variable.assign(values)
+
+
+def _fit_whitening_layer(kernel: tf.Variable, config: Config, source: Source) -> None:
+    """Sets the kernel of a frozen first convolution so that it whitens the training patches."""
+    assert source.train is not None
+    config = overrides.apply(config, _WHITENING_INPUT, {"data.preprocessing": config.preprocessing})
+    num_images = min(_WHITENING_IMAGES, source.train.num_examples)
+    num_batches = math.ceil(num_images / _WHITENING_BATCH_SIZE)
+    dataset = train_dataset(config, source, batch_size=_WHITENING_BATCH_SIZE)
+    patch_size = kernel.shape[0]
+
+    second_moments = []
+    for features, _ in dataset.take(num_batches):
+        images = normalize(tf.cast(features["image"], tf.float32), config.model.normalization)
+        patches = tf.image.extract_patches(
+            images,
+            sizes=[1, patch_size, patch_size, 1],
+            strides=[1, 1, 1, 1],
+            rates=[1, 1, 1, 1],
+            padding="VALID",
+        )
+        vectors = patches.numpy().reshape(-1, patches.shape[-1]).astype(np.float64)
+        second_moments.append(vectors.T @ vectors / len(vectors))
+    kernel.assign(whitening_kernel(np.mean(second_moments, axis=0), kernel.shape))

@@ -1,7 +1,7 @@
-"""Keeps a batch of one image away from oneDNN.
+"""Avoids batches of one image, which can be very slow with oneDNN.
 
-For one image, TensorFlow 2.22 leaves a convolution's weights in a layout for which oneDNN has no
-AVX2 kernel. Its fallback takes seconds where two images take milliseconds.
+For a batch of one, TensorFlow 2.22 leaves a convolution's weights in a layout for which oneDNN has
+no AVX2 kernel. Its fallback takes seconds, where a batch of two takes milliseconds.
 """
 
 from __future__ import annotations
@@ -16,23 +16,25 @@ from hparams import errors
 from tpu_utils.runtime import Device
 
 
-def paired(answer: Callable[[tf.Tensor], Any], batch: Any) -> Any:
-    """`answer(batch)`, where a lone image goes in twice."""
+def paired(predict: Callable[[tf.Tensor], Any], batch: Any) -> Any:
+    """Returns `predict(batch)`. A single image is duplicated, and the copy's outputs dropped."""
     if len(batch) > 1:
-        return answer(tf.convert_to_tensor(batch))
-    return tf.nest.map_structure(lambda both: both[:1], answer(tf.concat([batch, batch], 0)))
+        return predict(tf.convert_to_tensor(batch))
+    outputs = predict(tf.concat([batch, batch], axis=0))
+    return tf.nest.map_structure(lambda output: output[:1], outputs)
 
 
-def warn(device: Device, images: int, fix: str) -> None:
-    """For a step whose size the user chose: `images` to a pass, over all replicas."""
-    at_risk = os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1" and device.kind == "cpu"
-    at_risk &= device.engine != "jax"  # XLA has kernels of its own.
-    if at_risk and images == device.replicas and not tf.__version__.startswith("2.15"):
+def warn(device: Device, batch_size: int, fix: str) -> None:
+    """Warns if the user's `batch_size` gives each replica one image, where that is slow."""
+    uses_onednn = (
+        os.environ.get("TF_ENABLE_ONEDNN_OPTS") == "1"
+        and device.kind == "cpu"
+        and device.engine != "jax"  # XLA has kernels of its own.
+    )
+    is_affected_version = not tf.__version__.startswith("2.15")
+    if uses_onednn and is_affected_version and batch_size == device.replicas:
         errors.warn(
-            (
-                "On some processors, one image at a time is hundreds of times slower than two. "
-                "%s, or set TF_ENABLE_ONEDNN_OPTS=0."
-            )
-            % (fix,),
+            "On some processors, a batch of one image is hundreds of times slower than a batch of "
+            f"two. {fix}, or set TF_ENABLE_ONEDNN_OPTS=0.",
             code="slow_batch_of_one",
         )

@@ -1,4 +1,4 @@
-"""From logits to losses and probabilities. `train.loss_type` decides both, so they agree."""
+"""Losses and probabilities from logits. `train.loss_type` decides both, so that they agree."""
 
 from __future__ import annotations
 
@@ -8,20 +8,24 @@ from hparams import Config
 
 
 def multi_hot(labels: tf.Tensor, num_classes: int) -> tf.Tensor:
-    """[B, K] labels, padded with -1, as [B, classes] zeros and ones."""
+    """Converts [batch, max_labels] class ids, padded with -1, to [batch, classes] of 0 and 1."""
     return tf.reduce_max(tf.one_hot(labels, num_classes), axis=1)
 
 
-def per_example(config: Config, logits: tf.Tensor, hot: tf.Tensor, smoothing: float) -> tf.Tensor:
-    kind = config.train.loss_type
-    if kind == "custom":
-        return tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(hot, logits), -1)
-    if kind == "sigmoid":
-        targets = hot * (1 - smoothing) + smoothing / 2
-        return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), -1)
-    targets = hot / tf.maximum(tf.reduce_sum(hot, -1, keepdims=True), 1)
-    targets = targets * (1 - smoothing) + smoothing / hot.shape[-1]
-    return -tf.reduce_sum(targets * tf.nn.log_softmax(logits), -1)
+def per_example(
+    config: Config, logits: tf.Tensor, targets: tf.Tensor, smoothing: float
+) -> tf.Tensor:
+    """Returns each example's cross-entropy. `targets` are multi-hot, before label smoothing."""
+    loss_type = config.train.loss_type
+    if loss_type == "custom":  # Upstream's name for a sigmoid loss that is summed over the classes.
+        return tf.reduce_sum(tf.nn.sigmoid_cross_entropy_with_logits(targets, logits), -1)
+    if loss_type == "sigmoid":
+        smoothed = targets * (1 - smoothing) + smoothing / 2
+        return tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(smoothed, logits), -1)
+    # With softmax, an example's labels share the probability equally.
+    distribution = targets / tf.maximum(tf.reduce_sum(targets, -1, keepdims=True), 1)
+    smoothed = distribution * (1 - smoothing) + smoothing / targets.shape[-1]
+    return -tf.reduce_sum(smoothed * tf.nn.log_softmax(logits), -1)
 
 
 def uses_sigmoid(config: Config) -> bool:

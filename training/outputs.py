@@ -1,4 +1,4 @@
-"""What a served model answers, whichever engine exports it."""
+"""The signatures of an exported model and their outputs. They are the same for every engine."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ EMBED = "embeddings"
 def by_signature(
     config: Config, model: keras.Model, images: tf.Tensor, head: Callable[..., dict] | None = None
 ) -> dict[str, dict[str, tf.Tensor]]:
-    """`model` gives logits and embeddings; `images` are uint8, at the evaluation size. `head`
-    takes the config and those two, and gives the probabilities and any further outputs."""
+    """Runs the model, and returns the named outputs of each signature.
+
+    `model` returns logits and embeddings. `images` are uint8, at the evaluation size.
+    `head(config, logits, embeddings)`, if given, returns the probabilities and any extra outputs.
+    """
     logits, embeddings = metrics.forward(config, model, images)
     classes = tf.argmax(logits, -1)
-    names = config.data.class_names or [str(i) for i in range(config.model.num_classes)]
-    scores = {"probabilities": losses.probabilities(config, logits)}
-    return {
-        CLASSIFY: {
-            "classes": classes,
-            "class_names": tf.gather(tf.constant(names), classes),
-            **(head(config, logits, embeddings) if head else scores),
-        },
-        EMBED: {"embeddings": embeddings},
-    }
+    numbers = [str(index) for index in range(config.model.num_classes)]
+    class_names = tf.constant(config.data.class_names or numbers)
+    classification = {"classes": classes, "class_names": tf.gather(class_names, classes)}
+    if head:
+        classification.update(head(config, logits, embeddings))
+    else:
+        classification["probabilities"] = losses.probabilities(config, logits)
+    return {CLASSIFY: classification, EMBED: {"embeddings": embeddings}}

@@ -1,218 +1,180 @@
-"""Settles a run's config and data before anything is written, so that a mistake costs nothing."""
+"""The plan of a run: its config, its data and its initial weights.
+
+The plan is made and checked before anything is written, so a mistake in a command costs nothing.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
 import logging
 
 import numpy as np
 
 from hparams import Config, architectures, overrides, resolve, validate
-from hparams.config import PROBE_STEP
+from hparams.config import BASE_BATCH_SIZE, PROBE_STEP
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from input_pipeline import manifest, sources
+from input_pipeline.preprocessing import evaluation_crops
 from input_pipeline.source import Source
+from input_pipeline.sources import identity
 from models import registry, user_trial
 from models.weights.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import data_checks, device_settings, dry_checks, initial
-from training.plan import Plan, Work, weights_id
+from training import data_checks, device_settings, dry_checks, initial, stages
 from training.run import finished, resuming
 from training.run.folder import Run, Saved
 
 _log = logging.getLogger(__name__)
 
 
+class Work(enum.Enum):
+    """What `train` has to do in its --model_dir."""
+
+    TRAIN = enum.auto()  # From the start, or from the last checkpoint.
+    REPLACE_PROBE = enum.auto()  # The folder holds a probe that is out of date.
+    NOTHING = enum.auto()  # The run is up to date, so it is only evaluated.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    source: Source
+    recipe: str  # The value of --dataset_cfg.
+    weights: Pretrained | None = None  # Those of --init_from.
+    work: Work = Work.TRAIN
+
+    @functools.cached_property
+    def data_set_id(self) -> str:
+        """A hash of the training images and their labels."""
+        assert self.source.train is not None
+        return identity.data_set_id(self.source, self.source.train)
+
+    @functools.cached_property
+    def weights_id(self) -> str | None:
+        return _hash_weights(self.weights) if self.weights else None
+
+    @property
+    def num_images(self) -> int:
+        assert self.source.train is not None
+        return self.source.train.num_examples
+
+    @property
+    def num_eval_images(self) -> int:
+        return self.source.eval.num_examples if self.source.eval else 0
+
+    @property
+    def last_step(self) -> int:
+        return self.config.last_step(self.num_images)
+
+    @property
+    def evaluates(self) -> bool:
+        return self.source.eval is not None and self.config.eval.every_steps != 0
+
+    @property
+    def image_sizes(self) -> set[int]:
+        """Every image size at which the run builds its model."""
+        sizes = {stage.config.train_size for stage in stages.stages(self.config, self.num_images)}
+        if self.evaluates:
+            sizes.add(self.config.eval.isize)
+        return sizes
+
+
 def make(choices: Choices, device: Device, run: Run | None = None, download: bool = True) -> Plan:
-    """The plan of a new run, or of `run` if that has begun."""
-    if run:
-        access.probe(run.folder, write=False)
-    if run and run.holds_probe():
-        return _probe_again(choices, device, run, download)
-    if run and run.has_trained():
-        return _resumed(choices, device, run, download)
-    if run and run.exists():
-        run.read()  # Refuses another program's config.yaml.
-        if checkpoints.steps(run.archive.folder):  # They would pass for the new run's.
-            raise UserError(
-                f"{run.folder} has lost its checkpoints, but for the best ones in archive/. Choose "
-                f"a new --model_dir; --init_from={run.folder} starts from this run's model.",
-                code="lost_checkpoints",
-            )
-    return _new(choices, device, download)
+    """Plans to resume `run` if it has trained already, and otherwise to start a new run."""
+    if run is None:
+        return _plan_new_run(choices, device, download)
+    access.probe(run.folder, write=False)
+    if run.holds_probe():
+        return _plan_existing_probe(choices, device, run, download)
+    if run.has_trained():
+        return _plan_resume(choices, device, run, download)
+    run.check_config_is_ours()
+    # A new run would take the old archived checkpoints for its own.
+    if run.exists() and checkpoints.steps(run.archive.folder):
+        raise UserError(
+            f"{run.folder} has lost its checkpoints, except for the best ones in archive/. Choose "
+            f"a new --model_dir; --init_from={run.folder} starts from this run's model.",
+            code="lost_checkpoints",
+        )
+    return _plan_new_run(choices, device, download)
 
 
 def check_without_data(choices: Choices, run: Run) -> None:
-    """Finds those of `make`'s mistakes that need no data. `make` will say all else."""
-    train = dry_checks.training_config(choices, run).train
-    if train.ft_init_ckpt and not run.has_trained():
+    """Raises those errors of `make` that do not depend on the data. It gives no warnings."""
+    config = dry_checks.training_config(choices, run)
+    if not run.has_trained():
         with dry_checks.without_warnings():
-            initial.load(train.ft_init_ckpt, train.ft_init_ema)
+            _load_initial_weights(config)
 
 
-def _new(choices: Choices, device: Device, download: bool) -> Plan:
+# A new run.
+
+
+def _plan_new_run(choices: Choices, device: Device, download: bool) -> Plan:
     data_config = resolve.data_config(choices)
     source = sources.open_source(data_config, download=download)
-    weights = _starting_weights(data_config)
+    weights = _load_initial_weights(data_config)
     if weights:
-        choices = dataclasses.replace(choices, pretrained=_brought_by(weights, choices.user))
-    config = resolve.resolve(choices, _facts(source, device, weights))
+        pretrained_settings = _pretrained_settings(weights, choices.user)
+        choices = dataclasses.replace(choices, pretrained=pretrained_settings)
+    config = resolve.resolve(choices, _collect_facts(source, device, weights))
     if architectures.model_file(config.model.model_name):
-        config = _suited_to_users_model(config, choices)
+        config = _adapt_to_custom_model(config, choices)
     plan = Plan(config, source, choices.recipe, weights)
     data_checks.check(plan, device.hosts)
     return plan
 
 
-def _brought_by(weights: Pretrained, user: Overrides) -> Overrides:
-    """A user's model file takes the place of the one that the weights were trained with, so that
-    it can freeze other layers, say. The weights must still fit."""
-    asked = user.get("model.model_name", "")
-    theirs = weights.overrides["model.model_name"]
-    if architectures.model_file(asked) and architectures.model_file(theirs):
-        return {**weights.overrides, "model.model_name": asked}
-    return weights.overrides
-
-
-def _suited_to_users_model(config: Config, choices: Choices) -> Config:
-    name = config.model.model_name
-    with dry_checks.without_warnings():
-        model = registry.build_model(device_settings.portable(config).model, config.eval.isize)
-    adding = user_trial.layers_that_add_losses(model) if config.train.probe != "only" else []
-    if adding:
-        raise UserError(
-            f"{name} adds a term to the loss in its {adding[0]} layer, and tputrain would train "
-            "without that term. Remove the add_loss call or the weight's regularizer; "
-            "train.weight_decay penalises large weights.",
-            code="model_adds_loss",
-        )
-    is_settled = "model.normalization" in {**choices.pretrained, **choices.user}
-    if is_settled or not user_trial.takes_grey_levels(model):
-        return config
-    _log.info("%s scales its own input, so it gets 0 to 255: model.normalization=none.", name)
-    return overrides.apply(config, {"model.normalization": "none"})
-
-
-def _resumed(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
-    saved, config = run.read(), resuming.resumed(run, choices).config
-    source = sources.open_source(config, download=download)
-    config = validate.checked(config, _facts(source, device), choices.user)
-    plan = Plan(config, source, saved.recipe)
-    with dry_checks.without_warnings():  # The trainer names any damaged checkpoints.
-        step = checkpoints.step_of(run.checkpoint("last"))
-    if step < plan.last_step and finished.may_train_further(saved, config, step):
-        _log_changes(saved.config, config, choices)
-        return plan
-    plan = dataclasses.replace(plan, weights=_weights_to_compare(choices, saved))
-    differences = finished.differences(run, saved, plan, step)
-    if step < plan.last_step and not differences:
-        differences = ["the number of training images"]
-    if differences:
-        raise finished.FinishedRun(
-            f"{run.folder} is at step {step:,}, where this command's training would end, so it "
-            f"would learn nothing of what has changed: {'; '.join(differences)}. Raise --epochs to "
-            "train it further, or go on from it in a new --model_dir, with --init_from.",
-            code="finished_run",
-        )
-    if finished.may_have_other_labels(run, saved, plan, step):
-        raise finished.FinishedRun(
-            f"{run.folder} has finished, and an earlier release kept no record of its labels, so "
-            "they may have changed. `tputrain eval` and `tputrain export` take it as it is. To "
-            "train on, raise --epochs, or go on from it in a new --model_dir, with --init_from.",
-            code="finished_run_unknown_labels",
-        )
-    return dataclasses.replace(plan, work=Work.NOTHING)
-
-
-def _probe_again(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
-    """Settings that the command leaves out keep their stored values, unless it has new weights
-    or a changed model file, whose architecture and preprocessing may be others."""
-    saved, config = run.read(), resuming.resumed(run, choices).config
-    weights = _weights_to_compare(choices, saved)
-    if weights and saved.weights_id:
-        has_other_weights = weights_id(weights) != saved.weights_id
-    else:
-        has_other_weights = resuming.names_other_weights(choices, saved)
-    # The run of --init_from may have been trained again, from other code.
-    brought = weights.overrides if weights else {}
-    if has_other_weights or resuming.names_other_code(run, saved, {**brought, **choices.user}):
-        user = {"data.data_dir": saved.config.data.data_dir, **choices.user}
-        user.setdefault("train.ft_init_ckpt", saved.config.train.ft_init_ckpt)
-        plan = _new(dataclasses.replace(choices, user=user), device, download)
-        _log.info("Fitting the probe again, with other weights or another model file.")
-        return dataclasses.replace(plan, work=Work.REPLACE_PROBE)
-
-    config = _without_stored_classes(config, choices.user)
-    source = sources.open_source(config, download=download)
-    facts = _facts(source, device)
-    config = validate.checked(_with_classes(config, facts, choices.user), facts, choices.user)
-    plan = Plan(config, source, saved.recipe, weights)
-    differences = finished.differences(run, saved, plan, PROBE_STEP)
-    if differences:
-        _log.info("Fitting the probe again, since these have changed: %s.", "; ".join(differences))
-    elif saved.data_set_id_at(PROBE_STEP) is None:
-        _log.info("Fitting the probe again, since it has no record of its labels.")
-    elif architectures.model_file(config.model.model_name):
-        _log.info("Fitting the probe again, since the model's file may bring other weights.")
-    else:
-        return dataclasses.replace(plan, work=Work.NOTHING)
-    weights = weights or _starting_weights(config)
-    return dataclasses.replace(plan, weights=weights, work=Work.REPLACE_PROBE)
-
-
-def _starting_weights(config: Config) -> Pretrained | None:
+def _load_initial_weights(config: Config) -> Pretrained | None:
     if not config.train.ft_init_ckpt:
         return None
     return initial.load(config.train.ft_init_ckpt, config.train.ft_init_ema)
 
 
-def _weights_to_compare(choices: Choices, saved: Saved) -> Pretrained | None:
-    """Those that the command names, to tell whether the run started from them."""
-    location = choices.user.get("train.ft_init_ckpt")
-    if not location:
-        return None
-    prefer_ema = choices.user.get("train.ft_init_ema", saved.config.train.ft_init_ema)
-    try:
-        return initial.load(location, prefer_ema)
-    except UserError:
-        if resuming.names_other_weights(choices, saved):
-            raise
-        return None  # A run outlives the weights that it started from.
+def _pretrained_settings(weights: Pretrained, user: Overrides) -> Overrides:
+    """Returns the settings that come with pretrained weights, such as their architecture.
+
+    If the weights were trained with a model file, the user may name another file in its place, for
+    example to freeze other layers. The weights must still fit it.
+    """
+    requested_model = user.get("model.model_name", "")
+    pretrained_model = weights.overrides["model.model_name"]
+    if architectures.model_file(requested_model) and architectures.model_file(pretrained_model):
+        return {**weights.overrides, "model.model_name": requested_model}
+    return weights.overrides
 
 
-def _without_stored_classes(config: Config, user: Overrides) -> Config:
-    """A probe takes the data's classes anew, where the data names them."""
-    written = manifest.read(config.data.data_dir) if config.data.data_dir else None
-    numbers = [str(index) for index in range(config.model.num_classes)]
-    unset = []
-    if written and written.class_names != numbers:
-        unset += ["data.class_names", "data.num_classes"]
-    if not config.data.multiclass:  # True stays: it may have been chosen for single labels.
-        unset.append("data.multiclass")
-    return overrides.apply(config, {name: user.get(name) for name in unset})
+def _adapt_to_custom_model(config: Config, choices: Choices) -> Config:
+    """Checks the model in a user's file, and turns normalisation off if it does its own."""
+    name = config.model.model_name
+    with dry_checks.without_warnings():
+        model = registry.build_model(device_settings.portable(config).model, config.eval.isize)
+    if config.train.probe != "only":
+        layers = user_trial.layers_that_add_losses(model)
+        if layers:
+            raise UserError(
+                f"{name} adds a term to the loss in its {layers[0]} layer, and tputrain would "
+                "train without that term. Remove the add_loss call or the weight's regularizer; "
+                "train.weight_decay penalises large weights.",
+                code="model_adds_loss",
+            )
+    if "model.normalization" in choices.pretrained or "model.normalization" in choices.user:
+        return config
+    if not user_trial.takes_grey_levels(model):
+        return config
+    _log.info("%s scales its own input, so it gets 0 to 255: model.normalization=none.", name)
+    return overrides.apply(config, {"model.normalization": "none"})
 
 
-def _with_classes(config: Config, facts: Facts, user: Overrides) -> Config:
-    of_data = dict(resolve.of_data(facts, config))
-    if facts.multi_label and not config.data.multiclass and "train.loss_type" not in user:
-        of_data["train.loss_type"] = "custom"
-    return overrides.apply(config, of_data)
-
-
-def _log_changes(before: Config, after: Config, choices: Choices) -> None:
-    for name in sorted({*choices.user, "train.lr_base"} - {"train.max_steps"}):
-        old, new = overrides.get(before, name), overrides.get(after, name)
-        if old != new:
-            _log.info("Changing %s from %s to %s.", name, old, new)
-
-
-def _facts(source: Source, device: Device, weights: Pretrained | None = None) -> Facts:
+def _collect_facts(source: Source, device: Device, weights: Pretrained | None = None) -> Facts:
+    """Gathers what the config's automatic settings depend on."""
     assert source.train is not None
-    kernels = [each for each in weights.weights.values() if each.ndim == 4] if weights else []
     return Facts(
         num_images=source.train.num_examples,
         image_side=source.image_side,
@@ -222,6 +184,219 @@ def _facts(source: Source, device: Device, weights: Pretrained | None = None) ->
         replicas=device.replicas,
         num_eval_images=source.eval.num_examples if source.eval else 0,
         pixel_range=source.pixel_range,
-        kernel_rms=float(np.median([np.sqrt(np.mean(each**2)) for each in kernels] or 0)),
+        kernel_rms=_median_kernel_rms(weights) if weights else 0.0,
         host_mb=device.host_mb,
     )
+
+
+def _median_kernel_rms(weights: Pretrained) -> float:
+    """Returns the median root mean square of the convolution kernels, or 0 if there are none."""
+    kernels = [weight for weight in weights.weights.values() if weight.ndim == 4]
+    if not kernels:
+        return 0.0
+    return float(np.median([np.sqrt(np.mean(kernel**2)) for kernel in kernels]))
+
+
+# A run that has trained already.
+
+
+def _plan_resume(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
+    """Plans to train `run` further, or to do nothing if it is finished and up to date."""
+    saved = run.read()
+    config = resuming.resumed(run, choices).config
+    source = sources.open_source(config, download=download)
+    config = validate.checked(config, _collect_facts(source, device), choices.user)
+    plan = Plan(config, source, saved.recipe)
+    with dry_checks.without_warnings():  # The trainer will warn of damaged checkpoints.
+        step = checkpoints.step_of(run.checkpoint("last"))
+    if step < plan.last_step and finished.may_train_further(saved, config, step):
+        _log_changed_settings(saved.config, config, choices)
+        return plan
+    weights = _load_requested_weights(choices, saved)
+    plan = dataclasses.replace(plan, weights=weights, work=Work.NOTHING)
+    finished.check_up_to_date(run, saved, plan, step)
+    return plan
+
+
+def _log_changed_settings(before: Config, after: Config, choices: Choices) -> None:
+    names = set(choices.user)
+    names.add("train.lr_base")  # --lr changes it too.
+    names.discard("train.max_steps")  # It applies to one command only.
+    for name in sorted(names):
+        old = overrides.get(before, name)
+        new = overrides.get(after, name)
+        if old != new:
+            _log.info("Changing %s from %s to %s.", name, old, new)
+
+
+def _plan_existing_probe(choices: Choices, device: Device, run: Run, download: bool) -> Plan:
+    """Plans to fit the probe in `run` again, or to do nothing if it is up to date.
+
+    Settings that the command leaves out keep their stored values. With other weights or another
+    model file they are chosen anew, since the architecture and the preprocessing may differ.
+    """
+    saved = run.read()
+    config = resuming.resumed(run, choices).config
+    weights = _load_requested_weights(choices, saved)
+    if _has_other_backbone(run, saved, choices, weights):
+        user = {
+            "data.data_dir": saved.config.data.data_dir,
+            "train.ft_init_ckpt": saved.config.train.ft_init_ckpt,
+            **choices.user,
+        }
+        plan = _plan_new_run(dataclasses.replace(choices, user=user), device, download)
+        _log.info("Fitting the probe again, with other weights or another model file.")
+        return dataclasses.replace(plan, work=Work.REPLACE_PROBE)
+
+    config = _clear_stored_classes(config, choices.user)
+    source = sources.open_source(config, download=download)
+    facts = _collect_facts(source, device)
+    config = _set_classes_from_data(config, facts, choices.user)
+    config = validate.checked(config, facts, choices.user)
+    plan = Plan(config, source, saved.recipe, weights)
+
+    reason = finished.reason_to_refit_probe(run, saved, plan)
+    if reason is None:
+        return dataclasses.replace(plan, work=Work.NOTHING)
+    _log.info("Fitting the probe again, since %s.", reason)
+    if weights is None:
+        weights = _load_initial_weights(config)
+    return dataclasses.replace(plan, weights=weights, work=Work.REPLACE_PROBE)
+
+
+def _has_other_backbone(
+    run: Run, saved: Saved, choices: Choices, weights: Pretrained | None
+) -> bool:
+    """Whether the command names other weights or other model code than the probe was fitted on."""
+    if weights and saved.weights_id:
+        has_other_weights = _hash_weights(weights) != saved.weights_id
+    else:
+        has_other_weights = resuming.requests_other_weights(choices, saved)
+    if has_other_weights:
+        return True
+    # The run that --init_from names may have been trained again, from other code.
+    pretrained_settings = weights.overrides if weights else {}
+    return resuming.requests_other_code(run, saved, {**pretrained_settings, **choices.user})
+
+
+def _load_requested_weights(choices: Choices, saved: Saved) -> Pretrained | None:
+    """Loads this command's --init_from, to compare it with the weights that the run began with."""
+    location = choices.user.get("train.ft_init_ckpt")
+    if not location:
+        return None
+    prefer_ema = choices.user.get("train.ft_init_ema", saved.config.train.ft_init_ema)
+    try:
+        return initial.load(location, prefer_ema)
+    except UserError:
+        if resuming.requests_other_weights(choices, saved):
+            raise
+        return None  # The run stays usable after its initial weights have been deleted.
+
+
+def _hash_weights(weights: Pretrained) -> str:
+    """Returns an id of the weights' values, classes and settings, but not of their location."""
+    # Defaults are left out, so that a new key does not change the ids that runs have stored.
+    settings = {
+        name: value
+        for name, value in overrides.typed(weights.overrides).items()
+        if value != overrides.get(Config(), name) and name != "model.model_name"
+    }
+    names = sorted(weights.weights)
+    header = repr((names, weights.class_names, sorted(settings.items()))).encode()
+    arrays = [weights.weights[name].tobytes() for name in names]
+    return identity.short_hash([header, *arrays])
+
+
+def _clear_stored_classes(config: Config, user: Overrides) -> Config:
+    """Unsets a probe's stored classes, so that the data's current classes are used.
+
+    They are kept if the data has no class names, since the user must have given those.
+    """
+    data_manifest = manifest.read(config.data.data_dir) if config.data.data_dir else None
+    numbers = [str(index) for index in range(config.model.num_classes)]
+    names_to_clear = []
+    if data_manifest and data_manifest.class_names != numbers:
+        names_to_clear += ["data.class_names", "data.num_classes"]
+    if not config.data.multiclass:  # True is kept: the user may have set it for single labels.
+        names_to_clear.append("data.multiclass")
+    return overrides.apply(config, {name: user.get(name) for name in names_to_clear})
+
+
+def _set_classes_from_data(config: Config, facts: Facts, user: Overrides) -> Config:
+    """Sets the classes, and switches to a sigmoid loss if the data has become multi-label."""
+    changes = dict(resolve.of_data(facts, config))
+    if facts.multi_label and not config.data.multiclass and "train.loss_type" not in user:
+        changes["train.loss_type"] = "custom"
+    return overrides.apply(config, changes)
+
+
+# A plan as text.
+
+
+def describe(plan: Plan) -> str:
+    """Formats the plan as the table that is printed before training."""
+    config = plan.config
+    rows = {
+        "recipe": plan.recipe,
+        "data": f"{plan.num_images:,} images of {config.model.num_classes:,} classes",
+    }
+    if config.train.probe == "only":
+        region = "the centre of each image" if evaluation_crops(config) else "each whole image"
+        rows["model"] = f"{config.model.model_name}, frozen, on {region} at {config.eval.isize} px"
+        rows["classifier"] = "logistic regression, with its L2 penalty chosen by cross-validation"
+    else:
+        ema = config.train.ema_decay or "off"
+        rows["model"] = _describe_model(config)
+        rows["length"] = _describe_length(plan)
+        rows["optimizer"] = _describe_optimizer(config)
+        rows["augmentation"] = _describe_augmentation(config)
+        rows["averages"] = f"batch norm {config.model.bn_momentum:g}, EMA {ema}"
+    return "\n".join(f"  {name:<13}{text}" for name, text in rows.items())
+
+
+def _describe_model(config: Config) -> str:
+    text = f"{config.model.model_name}, trained at {config.train_size} px"
+    if config.train.stages > 1:
+        text += f" (in {config.train.stages} stages)"
+    return f"{text}, evaluated at {config.eval.isize} px"
+
+
+def _describe_length(plan: Plan) -> str:
+    train = plan.config.train
+    steps = plan.config.total_steps(plan.num_images)
+    epochs = steps * train.batch_size / plan.num_images
+    text = f"{steps:,} steps of {train.batch_size} images ({epochs:.3g} epochs)"
+    if train.probe:
+        text += ", starting with a linear probe"
+    return text
+
+
+def _describe_optimizer(config: Config) -> str:
+    train = config.train
+    peak_rate = train.lr_base * train.batch_size / BASE_BATCH_SIZE
+    text = (
+        f"{train.optimizer}, peak rate {peak_rate:.3g}, "
+        f"{train.lr_sched} after {train.lr_warmup_epoch:g} warm-up epochs, "
+        f"weight decay {train.weight_decay:g}"
+    )
+    if train.layer_decay < 1:
+        text += f", layer decay {train.layer_decay:g}"
+    return text
+
+
+def _describe_augmentation(config: Config) -> str:
+    data = config.data
+    parts = [f"{config.preprocessing} family"]
+    if data.whole_image:
+        parts.append("no cropping")
+    if data.augname and "randaug" in data.augname:
+        parts.append(f"{data.augname} {data.ram:g}")
+    elif data.augname:
+        parts.append(data.augname)
+    if data.mixup_alpha:
+        parts.append(f"mixup {data.mixup_alpha:g}")
+    if data.cutmix_alpha:
+        parts.append(f"CutMix {data.cutmix_alpha:g}")
+    if data.erase_prob:
+        parts.append(f"erasing {data.erase_prob:g}")
+    return ", ".join(parts)

@@ -1,4 +1,4 @@
-"""What a step needs from whatever replicates it. Each engine supplies one of these."""
+"""How the training step averages across replicas. Each engine gives the step a `Replica`."""
 
 from __future__ import annotations
 
@@ -11,48 +11,56 @@ import tensorflow as tf
 from hparams.model_config import ModelConfig
 
 Mean = Callable[[tf.Tensor], tf.Tensor]
-Sum = Callable[[tf.Tensor, list[list[int]]], tf.Tensor]  # Within each of these groups of cores.
+# Sums a tensor across replicas, separately within each of the given groups of replica ids.
+CrossReplicaSum = Callable[[tf.Tensor, list[list[int]]], tf.Tensor]
 
 
 @dataclass(frozen=True)
 class Replica:
-    """The default is the only replica there is."""
+    """One copy of the model in data-parallel training. The defaults describe a single device."""
 
     id: tf.Tensor | int = 0
-    # The mean over all replicas, of each tensor of a list.
+    # Averages each tensor of a list across all replicas.
     mean: Callable[[list[tf.Tensor]], list[tf.Tensor]] = list
-    # The mean over those that share batch statistics; None if this one shares with no other.
+    # Averages across the replicas that share batch norm statistics. None if they are not shared.
     group_mean: Mean | None = None
-    can_loop: bool = True  # Whether those means may stand inside a while loop.
+    # Whether these two functions may be called inside a `tf.while_loop`.
+    supports_while_loop: bool = True
 
 
 def on_tpu(
     model: ModelConfig,
-    count: int,
-    add: Sum = tf.compat.v1.tpu.cross_replica_sum,
+    num_replicas: int,
+    cross_replica_sum: CrossReplicaSum = tf.compat.v1.tpu.cross_replica_sum,
     replica_id: tf.Tensor | None = None,
 ) -> Replica:
-    """One of `count` TPU cores, or of JAX's devices. Call it inside the replicated computation."""
+    """Returns the current TPU core or JAX device. Call it inside the replicated computation."""
     from tensorflow.compiler.tf2xla.python import xla
 
-    if count == 1:
+    if num_replicas == 1:
         return Replica()
 
-    def mean_over(size: int) -> Mean:
-        groups = np.arange(count).reshape(-1, size).tolist()
-        return lambda x: add(x, groups) / size
+    def mean_in_groups(tensor: tf.Tensor, size: int) -> tf.Tensor:
+        groups = np.arange(num_replicas).reshape(-1, size).tolist()
+        return cross_replica_sum(tensor, groups) / size
 
-    limit = 1 if model.bn_type == "local" else model.bn_group_size
-    group_size = max(size for size in range(1, limit + 1) if count % size == 0)
-    return Replica(
-        id=tf.reshape(xla.replica_id(), []) if replica_id is None else replica_id,
-        mean=lambda tensors: list(map(mean_over(count), tensors)),
-        group_mean=mean_over(group_size) if group_size > 1 else None,
-    )
+    # Batch norm groups are as large as allowed, but must divide the replicas evenly.
+    max_size = 1 if model.bn_type == "local" else model.bn_group_size
+    group_size = max(size for size in range(1, max_size + 1) if num_replicas % size == 0)
+
+    def mean(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [mean_in_groups(tensor, num_replicas) for tensor in tensors]
+
+    def group_mean(tensor: tf.Tensor) -> tf.Tensor:
+        return mean_in_groups(tensor, group_size)
+
+    if replica_id is None:
+        replica_id = tf.reshape(xla.replica_id(), [])
+    return Replica(id=replica_id, mean=mean, group_mean=group_mean if group_size > 1 else None)
 
 
 def mirrored(model: ModelConfig) -> Replica:
-    """The current replica of a tf.distribute strategy over CPUs or GPUs."""
+    """Returns the current replica of a tf.distribute strategy over CPUs or GPUs."""
     context = tf.distribute.get_replica_context()
     if context.num_replicas_in_sync == 1:
         return Replica()
@@ -64,5 +72,5 @@ def mirrored(model: ModelConfig) -> Replica:
         id=context.replica_id_in_sync_group,
         mean=mean,
         group_mean=None if model.bn_type == "local" else mean,
-        can_loop=False,
+        supports_while_loop=False,
     )

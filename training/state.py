@@ -1,4 +1,4 @@
-"""Everything that training changes, and the name of each part in a checkpoint."""
+"""The variables that training updates, and their names in a checkpoint."""
 
 from __future__ import annotations
 
@@ -17,17 +17,26 @@ from tpu_utils import checkpoints
 from tpu_utils.checkpoints import AVERAGE, STEP
 from training import optimizers
 
-# What the latest step measured, by TensorBoard tag.
+# The TensorBoard tags of the scalars that each training step reports.
 READINGS = (
-    *("loss/xent", "loss/l2reg", "train/acc_top1", "train/lr", "train/epoch"),
-    *("train/weight_decay", "train/gnorm", "train/gnormmax", "input/starved"),
+    "loss/xent",
+    "loss/l2reg",
+    "train/acc_top1",
+    "train/lr",
+    "train/epoch",
+    "train/weight_decay",
+    "train/gnorm",
+    "train/gnormmax",
+    "input/starved",  # 1 if the step had to wait for its batch.
 )
 
 
 class TrainState:
-    """Make it where its variables belong: in a strategy's scope, or under `tf.init_scope`.
+    """The model, the optimizer's state, the moving averages (EMA) and the step.
 
-    `on_cpu` says that TensorFlow's own CPU kernels will run the step.
+    Create it where its variables belong: in a strategy's scope, or under `tf.init_scope`.
+    Set `on_cpu` if TensorFlow's own CPU kernels will run the step, rather than XLA.
+    All dictionaries are keyed by the weight's name.
     """
 
     def __init__(
@@ -35,108 +44,132 @@ class TrainState:
     ) -> None:
         train = config.train
         self.model = model_for(config, config.train_size)
+        # What the step calls. It shares its variables with `model`.
         self.forward = cpu_layers.for_cpu(self.model) if on_cpu else self.model
         self.step = _variable(tf.constant(0, tf.int64)) if step is None else step
+
         self.weights = registry.variables(self.model)
-        self.trained = _trained(self.model, train.varsexp)
-        self.rate_scales = _rate_scales(self.model, train)
+        self.trained = _variables_to_train(self.model, train.varsexp)
+        self.rate_scales = _learning_rate_scales(self.model, train)
         self.statistics = {
             name: weight
             for name, weight in self.weights.items()
             if name.endswith(("/moving_mean", "/moving_variance"))
         }
-        self.optimizers = {
-            name: optimizers.for_variable(train.optimizer, name, weight.shape)
-            for name, weight in self.trained.items()
-        }
-        self.slots = {
-            name: {
-                f"{name}/{suffix}": _variable(tf.fill(weight.shape, start))
-                for suffix, start in self.optimizers[name].slots.items()
+
+        self.optimizers = {}
+        self.slots = {}
+        for name, weight in self.trained.items():
+            optimizer = optimizers.for_variable(train.optimizer, name, weight.shape)
+            self.optimizers[name] = optimizer
+            self.slots[name] = {
+                f"{name}/{suffix}": _variable(tf.fill(weight.shape, initial_value))
+                for suffix, initial_value in optimizer.slots.items()
             }
-            for name, weight in self.trained.items()
-        }
-        self.averages = {
-            name: _variable(weight.read_value() if tf.executing_eagerly() else weight.initial_value)
-            for name, weight in self.weights.items()
-            if train.ema_decay and weight.dtype.is_floating
-        }
-        # The rest is how a loop of many steps reports to Python. It is not saved.
+
+        self.averages = {}
+        for name, weight in self.weights.items():
+            if _has_moving_average(config, weight):
+                value = weight.read_value() if tf.executing_eagerly() else weight.initial_value
+                self.averages[name] = _variable(value)
+
+        # Through the variables below, a loop of many steps reports to Python. They are not saved.
         self.readings = _variable(tf.zeros([len(READINGS)]))
-        self.diverged_at = _variable(tf.constant(-1, tf.int64))
-        self.gradients = {
-            name: _variable(tf.zeros(weight.shape))
-            for name, weight in self.trained.items()
-            if config.runtime.histogram_steps
-        }
+        self.diverged_at = _variable(tf.constant(-1, tf.int64))  # The first step with a NaN or inf.
+        self.gradients = {}
+        if config.runtime.histogram_steps:
+            for name, weight in self.trained.items():
+                self.gradients[name] = _variable(tf.zeros(weight.shape))
 
     @property
     def saved(self) -> dict[str, tf.Variable]:
-        slots = {name: slot for group in self.slots.values() for name, slot in group.items()}
-        averages = {name + AVERAGE: average for name, average in self.averages.items()}
-        return {STEP: self.step, **self.weights, **slots, **averages}
+        """The variables that go into a checkpoint, by their names there."""
+        variables = {STEP: self.step, **self.weights}
+        for slots in self.slots.values():
+            variables.update(slots)
+        for name, average in self.averages.items():
+            variables[name + AVERAGE] = average
+        return variables
 
 
 def model_for(config: Config, image_size: int) -> keras.Model:
+    """Builds the config's model, with random weights."""
     bfloat16 = bool(config.runtime.mixed_precision)
     return build_model(config.model, image_size, seed=config.train.seed, bfloat16=bfloat16)
 
 
 def check_one_model(config: Config, sizes: Collection[int]) -> None:
-    """Refuses a user's model whose weights at one image size would not fit it at another."""
+    """Refuses a user's model whose weights have different shapes at different image sizes."""
     if architectures.family(config.model.model_name) != "custom" or len(sizes) < 2:
         return
-    ends = min(sizes), max(sizes)
-    small, large = (
-        {name: weight.shape for name, weight in registry.variables(model_for(config, size)).items()}
-        for size in ends
-    )
-    for name in {**small, **large}:
-        if small.get(name) != large.get(name):
+    small_shapes = _weight_shapes(config, min(sizes))
+    large_shapes = _weight_shapes(config, max(sizes))
+    for name in [*small_shapes, *large_shapes]:
+        if small_shapes.get(name) != large_shapes.get(name):
             raise UserError(
-                f"The run uses images of {ends[0]} and of {ends[1]} px, but the shape of {name} "
-                "depends on their size. Pool before the classifier, in place of flattening, or "
-                "keep one size with train.isize=None,train.stages=0.",
+                f"The run uses images of {min(sizes)} and of {max(sizes)} px, but the shape of "
+                f"{name} depends on their size. Pool before the classifier instead of flattening, "
+                "or keep one size with train.isize=None,train.stages=0.",
                 code="weights_depend_on_image_size",
             )
 
 
 def scored_variables(config: Config, model: keras.Model) -> dict[str, tf.Variable]:
-    """A model's variables, by the checkpoint names that evaluation and serving fill them from."""
-    return {
-        name + (AVERAGE if config.train.ema_decay and weight.dtype.is_floating else ""): weight
-        for name, weight in registry.variables(model).items()
-    }
+    """Maps checkpoint names to the model's variables, for evaluation and serving.
+
+    If the run keeps moving averages (EMA), the variables are restored from those.
+    """
+    variables = {}
+    for name, weight in registry.variables(model).items():
+        suffix = AVERAGE if _has_moving_average(config, weight) else ""
+        variables[name + suffix] = weight
+    return variables
 
 
 def restored_model(config: Config, prefix: str) -> keras.Model:
-    """The model at the evaluation size, with a checkpoint's scored weights."""
+    """Builds the model at the evaluation size, and restores it from a checkpoint."""
     model = model_for(config, config.eval.isize)
-    checkpoints.check_fit(prefix, scored_variables(config, model))
-    checkpoints.restore(prefix, scored_variables(config, model))
+    variables = scored_variables(config, model)
+    checkpoints.check_fit(prefix, variables)
+    checkpoints.restore(prefix, variables)
     return model
 
 
-def _trained(model: keras.Model, pattern: str | None) -> dict[str, tf.Variable]:
-    weights, names = registry.variables(model), registry.trainable_names(model)
-    trained = {name: weights[name] for name in names if re.match(pattern or "", name)}
-    if not trained:
+def _has_moving_average(config: Config, weight: tf.Variable) -> bool:
+    return bool(config.train.ema_decay) and weight.dtype.is_floating
+
+
+def _weight_shapes(config: Config, image_size: int) -> dict[str, tf.TensorShape]:
+    variables = registry.variables(model_for(config, image_size))
+    return {name: weight.shape for name, weight in variables.items()}
+
+
+def _variables_to_train(model: keras.Model, pattern: str | None) -> dict[str, tf.Variable]:
+    """Returns the trainable variables whose names match `train.varsexp`, or all without it."""
+    weights = registry.variables(model)
+    names = registry.trainable_names(model)
+    selected = {name: weights[name] for name in names if re.match(pattern or "", name)}
+    if not selected:
         raise UserError(
-            f"train.varsexp={pattern!r} matches the start of no trainable variable's name. "
-            f"The names run from {', '.join(names[:2])} to {', '.join(names[-2:])}.",
+            f"train.varsexp={pattern!r} selects no variable to train. It must match the start of a "
+            f"variable's name. The first names are {', '.join(names[:2])}, and the last are "
+            f"{', '.join(names[-2:])}.",
             code="no_trainable_variables",
         )
-    return trained
+    return selected
 
 
-def _rate_scales(model: keras.Model, train: TrainConfig) -> dict[str, float]:
-    """Each variable's learning rate, over the schedule's."""
+def _learning_rate_scales(model: keras.Model, train: TrainConfig) -> dict[str, float]:
+    """Returns the factor on each variable's learning rate, for layer-wise decay and the head."""
     depths = registry.depths(model)
-    top = depths[CLASSIFIER_KERNEL]
-    return {
-        name: train.lr_head_scale if depth == top else train.layer_decay ** (top - depth)
-        for name, depth in depths.items()
-    }
+    head_depth = depths[CLASSIFIER_KERNEL]
+    scales = {}
+    for name, depth in depths.items():
+        if depth == head_depth:
+            scales[name] = train.lr_head_scale
+        else:
+            scales[name] = train.layer_decay ** (head_depth - depth)
+    return scales
 
 
 def _variable(value: tf.Tensor) -> tf.Variable:

@@ -19,11 +19,11 @@ from training.replicas import Replica
 from training.state import READINGS, TrainState
 
 
-class _Pass(NamedTuple):
-    """What a forward and backward pass finds. Each part averages over micro-batches and cores."""
+class _PassResult(NamedTuple):
+    """The result of a forward and backward pass. It is averaged over micro-batches and replicas."""
 
     gradients: list[tf.Tensor]
-    statistics: list[tf.Tensor]  # Batch norm's next moving values.
+    statistics: list[tf.Tensor]  # The next values of batch norm's moving means and variances.
     loss: tf.Tensor
     accuracy: tf.Tensor
 
@@ -32,153 +32,209 @@ class _Pass(NamedTuple):
 def train_step(
     config: Config, num_images: int, state: TrainState, replica: Replica, batch: Batch
 ) -> tf.Tensor:
-    """Makes one update from this replica's batch, and returns its `READINGS`."""
+    """Updates `state` with this replica's batch. Returns the values that `READINGS` names."""
     step = state.step.read_value()
-    features, labels = batch
-    examples = images_of(config, batch, config.train_size), labels, features["weight"]
-    count = config.train.grad_accum_steps
+    features, _ = batch
+    result = _compute_gradients(config, state, replica, batch, step)
 
-    def micro_pass(index: tf.Tensor | int, *micro_batch: tf.Tensor) -> _Pass:
-        draw = step * count + tf.cast(index, step.dtype)
-        inner = context.Context(config.train.seed, draw, replica.id, replica.group_mean)
-        return _forward_and_back(config, state, inner, *micro_batch)
+    # Average across the replicas, with one call for all tensors.
+    local = (result, features["starved"][0])
+    result, starved = tf.nest.pack_sequence_as(local, replica.mean(tf.nest.flatten(local)))
 
-    if count == 1:
-        found = micro_pass(0, *examples)
-    else:
-        found = _accumulated(micro_pass, examples, count, state, replica.can_loop)
-    shared = found, features["starved"][0]
-    found, starved = tf.nest.pack_sequence_as(shared, replica.mean(tf.nest.flatten(shared)))
-
-    readings = _update(config, num_images, state, found.gradients, step)
-    for statistic, value in zip(state.statistics.values(), found.statistics, strict=True):
+    readings = _apply_gradients(config, num_images, state, result.gradients, step)
+    for statistic, value in zip(state.statistics.values(), result.statistics, strict=True):
         statistic.assign(value)
-    _average(config, state, step + 1)
+    _update_moving_averages(config, state, num_updates=step + 1)
 
-    readings |= {
-        "loss/xent": found.loss,
-        "train/acc_top1": found.accuracy,
-        "train/epoch": tf.cast(step + 1, tf.float32) / config.steps_per_epoch(num_images),
-        "input/starved": starved,
-    }
-    vector = tf.stack([readings[tag] for tag in READINGS])
-    first_fault = ~tf.reduce_all(tf.math.is_finite(vector)) & (state.diverged_at < 0)
-    state.diverged_at.assign(tf.where(first_fault, step, state.diverged_at))
-    state.readings.assign(vector)
+    readings["loss/xent"] = result.loss
+    readings["train/acc_top1"] = result.accuracy
+    readings["train/epoch"] = tf.cast(step + 1, tf.float32) / config.steps_per_epoch(num_images)
+    readings["input/starved"] = starved
+    values = tf.stack([readings[tag] for tag in READINGS])
+    diverges_now = ~tf.reduce_all(tf.math.is_finite(values)) & (state.diverged_at < 0)
+    state.diverged_at.assign(tf.where(diverges_now, step, state.diverged_at))
+    state.readings.assign(values)
     state.step.assign(step + 1)
-    return vector
+    return values
 
 
-def _forward_and_back(
+def _compute_gradients(
+    config: Config, state: TrainState, replica: Replica, batch: Batch, step: tf.Tensor
+) -> _PassResult:
+    """Runs this replica's batch, in micro-batches if gradients are accumulated."""
+    features, labels = batch
+    inputs = [images_of(config, batch, config.train_size), labels, features["weight"]]
+    num_micro_batches = config.train.grad_accum_steps
+
+    def run_micro_batch(index: tf.Tensor | int, micro_batch: list[tf.Tensor]) -> _PassResult:
+        # Each micro-batch needs random numbers of its own, for dropout and mixup.
+        micro_step = step * num_micro_batches + tf.cast(index, step.dtype)
+        layer_context = context.Context(
+            config.train.seed, micro_step, replica.id, replica.group_mean
+        )
+        images, labels, example_weights = micro_batch
+        return _forward_and_backward(config, state, layer_context, images, labels, example_weights)
+
+    if num_micro_batches == 1:
+        return run_micro_batch(0, inputs)
+    return _accumulate(run_micro_batch, inputs, num_micro_batches, state, replica)
+
+
+def _forward_and_backward(
     config: Config,
     state: TrainState,
-    inner: context.Context,
+    layer_context: context.Context,
     images: tf.Tensor,
     labels: tf.Tensor,
-    weights: tf.Tensor,
-) -> _Pass:
+    example_weights: tf.Tensor,
+) -> _PassResult:
     images = normalize(tf.cast(images, tf.float32), config.model.normalization)
-    hot = losses.multi_hot(labels, config.model.num_classes)
-    targets = [(hot, weights)]
+    targets = losses.multi_hot(labels, config.model.num_classes)
+    weighted_targets = [(targets, example_weights)]
     if mixing.is_on(config.data):
-        # Every loss is linear in its target, so mixing the labels is mixing two losses.
-        images, share, partners = mixing.mix(images, config.data, inner.key)
-        theirs = tf.gather(hot, partners), tf.gather(weights, partners) * (1 - share)
-        targets = [(hot, weights * share), theirs]
+        # Mixup and CutMix. Each loss is linear in its target, so it can be mixed in their place.
+        images, own_fraction, partners = mixing.mix(images, config.data, layer_context.key)
+        partner_targets = tf.gather(targets, partners)
+        partner_weights = tf.gather(example_weights, partners) * (1 - own_fraction)
+        weighted_targets = [
+            (targets, example_weights * own_fraction),
+            (partner_targets, partner_weights),
+        ]
 
     variables = list(state.trained.values())
-    with tf.GradientTape(watch_accessed_variables=False) as tape, context.entered(inner):
+    with tf.GradientTape(watch_accessed_variables=False) as tape, context.entered(layer_context):
         tape.watch(variables)
         logits = state.forward(images, training=True)
-        smoothing = config.train.label_smoothing
-        terms = [w * losses.per_example(config, logits, t, smoothing) for t, w in targets]
-        loss = tf.reduce_mean(tf.add_n(terms))
+        loss_terms = [
+            weight * losses.per_example(config, logits, target, config.train.label_smoothing)
+            for target, weight in weighted_targets
+        ]
+        loss = tf.reduce_mean(tf.add_n(loss_terms))
     gradients = tape.gradient(loss, variables, unconnected_gradients="zero")
 
-    moved = {statistic.ref(): value for statistic, value in inner.updates}
-    chosen = tf.one_hot(tf.argmax(logits, -1), config.model.num_classes)
-    return _Pass(
+    # A frozen batch norm layer reports no update, and keeps its statistics.
+    updates = {statistic.ref(): value for statistic, value in layer_context.updates}
+    next_statistics = [
+        tf.identity(updates.get(statistic.ref(), statistic))
+        for statistic in state.statistics.values()
+    ]
+    predictions = tf.one_hot(tf.argmax(logits, -1), config.model.num_classes)
+    return _PassResult(
         gradients=[tf.convert_to_tensor(gradient) for gradient in gradients],
-        statistics=[tf.identity(moved.get(s.ref(), s)) for s in state.statistics.values()],
+        statistics=next_statistics,
         loss=loss,
-        accuracy=tf.reduce_mean(tf.reduce_sum(chosen * hot, -1)),
+        accuracy=tf.reduce_mean(tf.reduce_sum(predictions * targets, -1)),
     )
 
 
-def _accumulated(
-    micro_pass: Callable[..., _Pass],
-    examples: tuple[tf.Tensor, ...],
-    count: int,
+def _accumulate(
+    run_micro_batch: Callable[[tf.Tensor | int, list[tf.Tensor]], _PassResult],
+    inputs: list[tf.Tensor],
+    num_micro_batches: int,
     state: TrainState,
-    can_loop: bool,
-) -> _Pass:
-    """The mean of `count` passes, made one after another so that they share their memory."""
-    parts = [tf.reshape(x, [count, x.shape[0] // count, *x.shape[1:]]) for x in examples]
+    replica: Replica,
+) -> _PassResult:
+    """Splits `inputs` into micro-batches, runs them one after another, and averages the results."""
+    stacked_inputs = []
+    for tensor in inputs:
+        shape = [num_micro_batches, tensor.shape[0] // num_micro_batches, *tensor.shape[1:]]
+        stacked_inputs.append(tf.reshape(tensor, shape))
 
-    def add(index: tf.Tensor | int, total: _Pass) -> tuple[tf.Tensor | int, _Pass]:
+    def add_next(index: tf.Tensor | int, total: _PassResult) -> tuple[tf.Tensor | int, _PassResult]:
+        # Waiting for the previous micro-batch lets this one reuse its memory.
         with tf.control_dependencies(tf.nest.flatten(total)):
-            micro_batch = [part[index] for part in parts]
-        found = micro_pass(index, *micro_batch)
-        return index + 1, tf.nest.map_structure(lambda t, x: t + x / count, total, found)
+            micro_batch = [stacked[index] for stacked in stacked_inputs]
+        result = run_micro_batch(index, micro_batch)
+        total = tf.nest.map_structure(
+            lambda so_far, value: so_far + value / num_micro_batches, total, result
+        )
+        return index + 1, total
 
-    total = _Pass(
+    total = _PassResult(
         gradients=[tf.zeros(weight.shape) for weight in state.trained.values()],
         statistics=[tf.zeros(weight.shape) for weight in state.statistics.values()],
         loss=tf.zeros([]),
         accuracy=tf.zeros([]),
     )
-    if can_loop:
-        return tf.while_loop(lambda i, _: i < count, add, (0, total), parallel_iterations=1)[1]
-    for index in range(count):
-        _, total = add(index, total)
+    if replica.supports_while_loop:
+        _, total = tf.while_loop(
+            lambda index, _: index < num_micro_batches, add_next, (0, total), parallel_iterations=1
+        )
+    else:
+        for index in range(num_micro_batches):
+            _, total = add_next(index, total)
     return total
 
 
-def _update(
-    config: Config, num_images: int, state: TrainState, found: list[tf.Tensor], step: tf.Tensor
+def _apply_gradients(
+    config: Config,
+    num_images: int,
+    state: TrainState,
+    mean_gradients: list[tf.Tensor],
+    step: tf.Tensor,
 ) -> dict[str, tf.Tensor]:
-    """Decays, clips and applies gradients that are already averaged over the replicas."""
-    train, optimizer = config.train, OPTIMIZERS[config.train.optimizer]
-    rate = schedules.learning_rate(config, num_images, step)
-    decay = schedules.weight_decay(config, num_images, step)
-    gradients = dict(zip(state.trained, found, strict=True))
-    decayed = {
-        name: weight
-        for name, weight in state.trained.items()
-        if not (train.weight_decay_exclude and re.match(train.weight_decay_exclude, name))
-    }
+    """Adds weight decay, clips, and runs the optimizer. Returns the readings that it measured."""
+    train = config.train
+    learning_rate = schedules.learning_rate(config, num_images, step)
+    weight_decay = schedules.weight_decay(config, num_images, step)
+    gradients = dict(zip(state.trained, mean_gradients, strict=True))
+
+    decayed = _variables_to_decay(state, train.weight_decay_exclude)
     l2_loss = tf.zeros([])
-    if train.weight_decay and not optimizer.decays_itself and decayed:
-        l2_loss = decay * tf.add_n([tf.nn.l2_loss(weight) for weight in decayed.values()])
-        gradients |= {name: gradients[name] + decay * weight for name, weight in decayed.items()}
+    if train.weight_decay and decayed and not OPTIMIZERS[train.optimizer].handles_weight_decay:
+        l2_loss = weight_decay * tf.add_n([tf.nn.l2_loss(weight) for weight in decayed.values()])
+        for name, weight in decayed.items():
+            gradients[name] = gradients[name] + weight_decay * weight
 
     norms = tf.sqrt(2 * tf.stack([tf.nn.l2_loss(gradient) for gradient in gradients.values()]))
-    if train.gclip:  # Each gradient to the limit, then all of them together.
-        scales = train.gclip / tf.maximum(norms, train.gclip)
-        scales *= train.gclip / tf.maximum(tf.norm(norms * scales), train.gclip)
-        gradients = {name: g * scales[i] for i, (name, g) in enumerate(gradients.items())}
+    if train.gclip:
+        gradients = _clip(gradients, norms, train.gclip)
 
-    count = tf.cast(step + 1, tf.float32)
-    rates = {scale: rate * scale for scale in sorted({*state.rate_scales.values()})}
+    num_updates = tf.cast(step + 1, tf.float32)
+    # Variables with the same scale share one op, which keeps the graph small.
+    scales = sorted(set(state.rate_scales.values()))
+    rate_by_scale = {scale: learning_rate * scale for scale in scales}
     for name, weight in state.trained.items():
-        slots, own_decay = list(state.slots[name].values()), decay if name in decayed else None
-        own_rate = rates[state.rate_scales[name]]
-        update = Update(weight, slots, gradients[name], own_rate, count, own_decay)
+        update = Update(
+            variable=weight,
+            slots=list(state.slots[name].values()),
+            gradient=gradients[name],
+            learning_rate=rate_by_scale[state.rate_scales[name]],
+            num_updates=num_updates,
+            weight_decay=weight_decay if name in decayed else None,
+        )
         state.optimizers[name].apply(update)
-    for name, kept in state.gradients.items():
-        kept.assign(gradients[name])
+    for name, variable in state.gradients.items():  # For TensorBoard's histograms.
+        variable.assign(gradients[name])
     return {
         "loss/l2reg": l2_loss,
-        "train/lr": rate,
-        "train/weight_decay": decay,
+        "train/lr": learning_rate,
+        "train/weight_decay": weight_decay,
         "train/gnorm": tf.norm(norms),
         "train/gnormmax": tf.reduce_max(norms),
     }
 
 
-def _average(config: Config, state: TrainState, updates: tf.Tensor) -> None:
-    pull = 1 - config.train.ema_decay
+def _variables_to_decay(state: TrainState, exclude: str | None) -> dict[str, tf.Variable]:
+    if not exclude:
+        return state.trained
+    return {name: weight for name, weight in state.trained.items() if not re.match(exclude, name)}
+
+
+def _clip(
+    gradients: dict[str, tf.Tensor], norms: tf.Tensor, max_norm: float
+) -> dict[str, tf.Tensor]:
+    """Clips each gradient to `max_norm`, and then their global norm to `max_norm` as well."""
+    scales = max_norm / tf.maximum(norms, max_norm)
+    scales *= max_norm / tf.maximum(tf.norm(norms * scales), max_norm)
+    return {name: gradients[name] * scales[index] for index, name in enumerate(gradients)}
+
+
+def _update_moving_averages(config: Config, state: TrainState, num_updates: tf.Tensor) -> None:
+    """Moves the exponential moving average (EMA) of each weight towards its new value."""
+    rate = 1 - config.train.ema_decay
     if config.train.ema_warmup:
-        pull = tf.maximum(pull, 9 / (10 + tf.cast(updates, tf.float32)))
+        # As in TensorFlow's ExponentialMovingAverage, the decay is at most (1 + n) / (10 + n).
+        rate = tf.maximum(rate, 9 / (10 + tf.cast(num_updates, tf.float32)))
     for name, average in state.averages.items():
-        average.assign_sub(pull * (average - state.weights[name]))
+        average.assign_sub(rate * (average - state.weights[name]))

@@ -1,4 +1,4 @@
-"""Chooses the engine. Each is imported only where it can run."""
+"""The engines, which run the training and evaluation steps on a device."""
 
 from input_pipeline.source import Source
 from tpu_utils.runtime import Device
@@ -6,6 +6,7 @@ from training.engines.base import Engine
 
 
 def for_device(device: Device, source: Source) -> Engine:
+    """Builds the device's engine. Only that one is imported: the others may not be installed."""
     if device.engine == "estimator":
         from training.engines.estimator_engine import EstimatorEngine
 

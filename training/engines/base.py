@@ -1,4 +1,4 @@
-"""What an engine does: drive the shared steps. All else belongs to the trainer and the monitor."""
+"""The interface of an engine. It only runs steps; the trainer and the monitor do the rest."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from training.state import TrainState
 
 
 class LiveState(NamedTuple):
-    """A state in training, with the engine's ways to reach its variables."""
+    """The state that an engine is training, with that engine's functions to read and save it."""
 
     state: TrainState
-    read: Callable[[Any], Any]  # From a nest of variables to the same nest of arrays.
+    read: Callable[[Any], Any]  # Maps a structure of variables to the same of NumPy arrays.
     save: Callable[[str], None]  # Writes a checkpoint with this prefix.
 
 
@@ -26,22 +26,23 @@ AfterLoop = Callable[[LiveState], bool]  # Returns whether to stop.
 
 
 class Diverged(Exception):
-    """The weights stopped being finite in the loop under way, at a step that is not known."""
+    """The weights became NaN or infinite during the current loop, at an unknown step."""
 
 
 class Engine(Protocol):
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
-        """Trains from a checkpoint towards a step. It may return early, and be called again."""
+        """Trains from `checkpoint` to step `until`. If it returns early, it can be called again."""
 
     def evaluate(
         self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
     ) -> Totals:
-        """`progress` hears of each loop's number of steps."""
+        """Evaluates `checkpoint` on `split`. Calls `progress(num_steps)` after each loop."""
 
     def any_worker(self, flag: bool) -> bool:
         """Whether any worker's flag is set. Every worker must call it, so it is a barrier too."""
 
     def barrier(self) -> None:
+        """Waits until every worker has called it."""
         self.any_worker(False)
 
     def close(self) -> None:
@@ -49,5 +50,5 @@ class Engine(Protocol):
         return
 
     def profile(self, folder: str) -> contextlib.AbstractContextManager:
-        """Writes a trace of the block for TensorBoard."""
+        """Returns a context manager that profiles its block, for TensorBoard."""
         return tf.profiler.experimental.Profile(folder)

@@ -19,7 +19,7 @@ from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from training.engines.base import AfterLoop, Diverged, Engine, LiveState
-from training.engines.model_fn import model_fn
+from training.engines.model_fn import TOTAL_PREFIX, model_fn
 from training.evaluation.metrics import Totals
 from training.state import TrainState
 
@@ -27,7 +27,7 @@ v1 = tf.compat.v1
 
 
 def estimator(config: Config, device: Device, model_dir: str, **params: Any) -> Any:
-    """A TPUEstimator that leaves checkpoints and progress to its caller."""
+    """Builds a TPUEstimator that saves no checkpoints and logs no progress. Its caller does."""
     tpu = v1.estimator.tpu
     run_config = tpu.RunConfig(
         cluster=device.resolver,
@@ -55,32 +55,38 @@ def estimator(config: Config, device: Device, model_dir: str, **params: Any) -> 
 
 
 def eval_params(config: Config, device: Device, source: Source) -> dict[str, Any]:
+    """Returns the `params` with which `model_fn` can also collect per-example rows."""
     assert source.eval is not None
-    batches = eval_steps(config, source.eval, device.hosts) * device.replicas
-    return {"source": source, "eval_batches": batches}
+    num_batches = eval_steps(config, source.eval, device.hosts) * device.replicas
+    return {"source": source, "eval_batches": num_batches}
 
 
 class EstimatorEngine(Engine):
     def __init__(self, device: Device, source: Source) -> None:
-        self._device, self._source = device, source
+        self._device = device
+        self._source = source
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
         folder = posixpath.dirname(checkpoint)
         checkpoints.point_at(checkpoint)  # Estimator's shutdown hook may have saved a later one.
-        hook = _LoopHook(checkpoints.step_of(checkpoint), after_loop)
+        start_step = checkpoints.step_of(checkpoint)
+        hook = _LoopHook(start_step, after_loop)
         params = {
             "source": self._source,
-            "start_step": hook.start,
+            "start_step": start_step,
             "summary_dir": folder,
             "on_cpu": self._device.kind == "cpu",
-            "on_state": lambda state: hook.attach(state),  # Params are deep-copied; lambdas aren't.
+            # Estimator deep-copies params. That would copy a bound method's hook, but not a lambda.
+            "on_state": lambda state: hook.attach(state),
         }
         try:
-            estimator(config, self._device, folder, **params).train(input_fn, [hook], None, until)
+            estimator(config, self._device, folder, **params).train(
+                input_fn, [hook], max_steps=until
+            )
         except _SessionRestarted:
-            pass
+            pass  # The trainer calls again, from its latest checkpoint.
         except tf.errors.InvalidArgumentError as error:
-            # On a TPU, Estimator checks the weights itself, before the hook can name the step.
+            # On a TPU, Estimator checks the weights itself, before our hook can find the step.
             if " is NaN" not in error.message:
                 raise
             raise Diverged from error
@@ -89,20 +95,29 @@ class EstimatorEngine(Engine):
         self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
     ) -> Totals:
         steps = eval_steps(config, split, self._device.hosts)
-        hook = _ProgressHook(lambda: progress(steps if self._device.kind == "tpu" else 1))
+        # On a TPU, one call of the session runs all the steps.
+        steps_per_call = steps if self._device.kind == "tpu" else 1
+        hook = _ProgressHook(lambda: progress(steps_per_call))
         params = eval_params(config, self._device, dataclasses.replace(self._source, eval=split))
-        with _scratch_model_dir() as scratch:
-            scorer = estimator(config, self._device, scratch, **params)
-            totals = scorer.evaluate(input_fn, steps, [hook], checkpoint)
-        return {name[4:]: value for name, value in totals.items() if name.startswith("sum_")}
+        with _temporary_model_dir() as model_dir:
+            tpu_estimator = estimator(config, self._device, model_dir, **params)
+            results = tpu_estimator.evaluate(input_fn, steps, [hook], checkpoint)
+        return {
+            name.removeprefix(TOTAL_PREFIX): value
+            for name, value in results.items()
+            if name.startswith(TOTAL_PREFIX)
+        }
 
     def any_worker(self, flag: bool) -> bool:
-        return flag  # One process drives even a pod.
+        return flag  # There is only one worker, even on a pod.
 
 
 @contextlib.contextmanager
-def _scratch_model_dir() -> Iterator[str]:
-    """Estimator logs an evaluation's bare sums, and keeps the writer and its thread for ever."""
+def _temporary_model_dir() -> Iterator[str]:
+    """Yields a folder for the events that Estimator writes of an evaluation's undivided sums.
+
+    Afterwards it closes their writer, which Estimator would keep, with its thread, for ever.
+    """
     with tempfile.TemporaryDirectory() as folder:
         try:
             yield folder
@@ -111,20 +126,24 @@ def _scratch_model_dir() -> Iterator[str]:
 
 
 class _SessionRestarted(Exception):
-    pass
+    """Estimator has lost its connection, and has restored another checkpoint by itself."""
 
 
 class _LoopHook(tf.compat.v1.train.SessionRunHook):
-    def __init__(self, start: int, after_loop: AfterLoop) -> None:
-        self.start, self._after_loop = start, after_loop
+    """Calls `after_loop` after each call of the session, which runs one loop of steps."""
+
+    def __init__(self, start_step: int, after_loop: AfterLoop) -> None:
+        self._start_step = start_step
+        self._after_loop = after_loop
 
     def attach(self, state: TrainState) -> None:
+        """Receives the state from `model_fn`, which creates it."""
         self._state = state
 
     def after_create_session(self, session: Any, coord: Any) -> None:
-        # After a lost connection Estimator quietly restores the newest checkpoint, but would feed
-        # it the input from where this call began.
-        if session.run(self._state.step) != self.start:
+        # After a lost connection Estimator silently restores the newest checkpoint, but it would
+        # restart the input at `start_step`, and so repeat batches.
+        if session.run(self._state.step) != self._start_step:
             coord.request_stop()
             raise _SessionRestarted
 
@@ -136,7 +155,7 @@ class _LoopHook(tf.compat.v1.train.SessionRunHook):
             with session.graph.as_default():
                 saver.save(session, prefix, write_meta_graph=False, write_state=False)
 
-        with eager_mode():  # Hooks run with Estimator's finished graph as the default.
+        with eager_mode():  # Hooks run with Estimator's finalised graph as the default.
             if self._after_loop(LiveState(self._state, session.run, save)):
                 context.request_stop()
 
@@ -150,7 +169,7 @@ class _ProgressHook(tf.compat.v1.train.SessionRunHook):
 
 
 class _KeepSignalHook(tf.compat.v1.train.SessionRunHook):
-    """On a TPU, Estimator makes Ctrl-C fatal before every loop. This hook runs after that one."""
+    """Restores our Ctrl-C handler. On a TPU, Estimator removes it before every loop."""
 
     def __init__(self) -> None:
         self._handler = signal.getsignal(signal.SIGINT)

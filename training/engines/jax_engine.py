@@ -1,10 +1,11 @@
-"""The `jax` engine: TensorFlow traces the step, and JAX runs it, with a process to each host."""
+"""The `jax` engine: TensorFlow traces the step, and JAX runs it, in one process per host."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import math
 import os
 import posixpath
 from collections.abc import Callable, Iterator
@@ -24,105 +25,120 @@ from tpu_utils import checkpoints, storage
 from tpu_utils.runtime import Device
 from training.engines import jax_programs, loops, tracing
 from training.engines.base import AfterLoop, Engine, LiveState
-from training.engines.jax_feed import Feed, over_replicas
+from training.engines.jax_feed import Feed, global_array
 from training.evaluation import metrics
 from training.state import TrainState, model_for, scored_variables
 
-# Inside a loop, XLA has no fast CPU kernel for a convolution's gradients.
-LOOPS_ON = {"tpu", "gpu"}
+# The devices on which one call runs several steps. On a CPU that would be slow, since XLA has no
+# fast kernel for a convolution's gradients inside a loop.
+MULTI_STEP_DEVICES = {"tpu", "gpu"}
 
 
 class JaxEngine(Engine):
     def __init__(self, device: Device, source: Source) -> None:
-        self._device, self._source, self._mesh = device, source, device.mesh
-        # Tracing and compiling take long, so the programs are kept from one call to the next.
-        self._trainer = functools.lru_cache(1)(self._make_trainer)
-        self._scorer = functools.lru_cache(1)(self._make_scorer)
+        self._device = device
+        self._source = source
+        self._mesh = device.mesh
+        # Tracing and compiling are slow, so the most recent result of each is reused.
+        self._train_program = functools.lru_cache(1)(self._make_train_program)
+        self._eval_program = functools.lru_cache(1)(self._make_eval_program)
         self._eval_dataset = functools.lru_cache(1)(self._make_eval_dataset)
-        self._input = loops.KeptIterator(lambda *start: iter(self._train_dataset(*start)))
+        self._input = loops.KeptIterator(
+            lambda config, step: iter(self._train_dataset(config, step))
+        )
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
-        _keep_programs_in(storage.join(posixpath.dirname(checkpoint), "compilation_cache"))
-        state, traced, program = self._trainer(config)
+        _set_compilation_cache(storage.join(posixpath.dirname(checkpoint), "compilation_cache"))
+        state, traced, program = self._train_program(config)
         checkpoints.restore(checkpoint, state.saved)
-        values = self._replicated(traced.captured)
-        places = {each.ref(): index for index, each in enumerate(traced.captured)}
+        # From here on, these arrays hold the state. TensorFlow's variables are not updated.
+        arrays = self._replicate(traced.captured)
+
+        step = checkpoints.step_of(checkpoint)
+        steps_per_call = jax_programs.steps_per_call(traced.hlo, self._steps_wanted(config))
+        loop_lengths = loops.lengths(step, until, config.runtime.iterations_per_loop)
+        call_lengths = _call_lengths(loop_lengths, steps_per_call)
+        iterator = self._input.take(config, step)
+
+        # The batch's own `starved` says whether the feed waited, which it does whenever it reads
+        # ahead. It is replaced with whether the devices waited.
+        starved_index = _index_of_starved(iterator.element_spec)
+        starved = self._on_every_replica(np.ones(steps_per_call, np.float32))
+        not_starved = self._on_every_replica(np.zeros(steps_per_call, np.float32))
+
+        def run_loop(num_steps: int) -> None:
+            nonlocal arrays
+            previous_call = None
+            for call_length in loops.lengths(0, num_steps, steps_per_call):
+                input_was_late = not feed.is_ready()
+                batches = feed.take()
+                devices_are_idle = previous_call is None or previous_call.is_ready()
+                had_to_wait = input_was_late and devices_are_idle
+                batches[starved_index] = starved if had_to_wait else not_starved
+                arrays, this_call = program(arrays, batches, np.int32(call_length))
+                # Staying only one call ahead keeps the input from piling up on the devices.
+                jax.block_until_ready(previous_call)
+                previous_call = this_call
 
         def read(variables: Any) -> Any:
-            def latest(variable: tf.Variable) -> Any:
-                index = places.get(variable.ref())
-                return variable.numpy() if index is None else values[index].addressable_data(0)
+            return _read_variables(variables, traced.captured, arrays)
 
-            found = jax.device_get(tf.nest.map_structure(latest, variables))
-            return tf.nest.map_structure(_as_type_of, variables, found)
+        def save(prefix: str) -> None:
+            checkpoints.save(prefix, read(state.saved))
 
-        step, length = checkpoints.step_of(checkpoint), config.runtime.iterations_per_loop
-        room = jax_programs.steps_per_call(traced.hlo, self._steps_wanted(config))
-        iterator = self._input.take(config, step)
-        counts = (n for c in loops.lengths(step, until, length) for n in loops.lengths(0, c, room))
-        # What `tf.data` knows of waiting is about the feed, which reads in bursts.
-        features, _ = spec = iterator.element_spec
-        starved_at = list(map(id, tf.nest.flatten(spec))).index(id(features["starved"]))
-        flags = [self._on_every_replica(np.full(room, x, np.float32)) for x in (0, 1)]
-
-        def loop(steps: int) -> None:
-            nonlocal values
-            running = None
-            for count in loops.lengths(0, steps, room):
-                was_late, batches = not feed.is_ready(), feed.take()
-                batches[starved_at] = flags[was_late and (running is None or running.is_ready())]
-                values, queued = program(values, batches, np.int32(count))
-                jax.block_until_ready(running)  # Or the input of every call would pile up.
-                running = queued
-
-        live_state = LiveState(state, read, lambda at: checkpoints.save(at, read(state.saved)))
-        with contextlib.closing(Feed(iterator, self._mesh, room, counts)) as feed:
-            is_chief = self._device.is_chief
-            step = loops.run(config, checkpoint, until, loop, live_state, after_loop, is_chief)
-        if step == until:  # Or the feed has read ahead.
+        live_state = LiveState(state, read, save)
+        is_chief = self._device.is_chief
+        with contextlib.closing(Feed(iterator, self._mesh, steps_per_call, call_lengths)) as feed:
+            step = loops.run(config, checkpoint, until, run_loop, live_state, after_loop, is_chief)
+        if step == until:  # After an early stop, the feed has read past `step`.
             self._input.keep(iterator, config, step)
 
     def close(self) -> None:
         self._input.close()
 
-    def _make_trainer(self, config: Config) -> tuple[TrainState, tracing.Traced, Callable]:
+    def _make_train_program(self, config: Config) -> tuple[TrainState, tracing.Traced, Callable]:
         assert self._source.train is not None
-        state, spec = TrainState(config), self._train_dataset(config, 0).element_spec
+        state = TrainState(config)
+        spec = self._train_dataset(config, 0).element_spec
         num_images = self._source.train.num_examples
         traced = tracing.train(config, num_images, state, self._device.replicas, spec)
         return state, traced, jax_programs.training(traced.hlo, self._mesh)
 
     def _train_dataset(self, config: Config, step: int) -> tf.data.Dataset:
-        place = self._place(config.train.batch_size)
-        return train_dataset(config, self._source, start_step=step, **place)
+        sharding = self._input_sharding(config.train.batch_size)
+        return train_dataset(config, self._source, start_step=step, **sharding)
 
     def evaluate(
         self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
     ) -> metrics.Totals:
         dataset = self._eval_dataset(config, split)
         spec = tf.data.DatasetSpec.from_value(dataset)
-        variables, traced, program = self._scorer(config, split.num_examples, spec)
+        variables, traced, program = self._eval_program(config, split.num_examples, spec)
         checkpoints.restore(checkpoint, variables)
-        weights = self._replicated(traced.captured)
+        weights = self._replicate(traced.captured)
         steps = eval_steps(config, split, self._device.hosts)
-        room = jax_programs.eval_steps_per_call(traced.hlo, self._steps_wanted(config), steps)
-        calls = -(-steps // room)
+        wanted = self._steps_wanted(config)
+        steps_per_call = jax_programs.eval_steps_per_call(traced.hlo, wanted, steps)
+        # Every call runs all its steps. The results of those past the split's end are dropped.
+        call_lengths = [steps_per_call] * math.ceil(steps / steps_per_call)
 
-        def each_step(feed: Feed) -> Iterator[metrics.Totals]:
-            for count in loops.lengths(0, steps, room):
-                found = jax.device_get(program(weights, feed.take()))
-                for index in range(count):
-                    yield tf.nest.pack_sequence_as(traced.results, [x[index] for x in found])
-                progress(count)
+        def totals_by_step(feed: Feed) -> Iterator[metrics.Totals]:
+            for num_steps in loops.lengths(0, steps, steps_per_call):
+                results = jax.device_get(program(weights, feed.take()))
+                for index in range(num_steps):
+                    step_results = [result[index] for result in results]
+                    yield tf.nest.pack_sequence_as(traced.results, step_results)
+                progress(num_steps)
 
-        with contextlib.closing(Feed(iter(dataset), self._mesh, room, [room] * calls)) as feed:
-            return metrics.merged(each_step(feed))
+        feed = Feed(iter(dataset), self._mesh, steps_per_call, call_lengths)
+        with contextlib.closing(feed):
+            return metrics.merged(totals_by_step(feed))
 
     def _make_eval_dataset(self, config: Config, split: Split) -> tf.data.Dataset:
         source = dataclasses.replace(self._source, eval=split)
-        return eval_dataset(config, source, **self._place(config.eval.batch_size))
+        return eval_dataset(config, source, **self._input_sharding(config.eval.batch_size))
 
-    def _make_scorer(
+    def _make_eval_program(
         self, config: Config, num_examples: int, spec: tf.data.DatasetSpec
     ) -> tuple[dict[str, tf.Variable], tracing.Traced, Callable]:
         model = model_for(config, config.eval.isize)
@@ -139,28 +155,67 @@ class JaxEngine(Engine):
         return jax.profiler.trace(folder)
 
     def _steps_wanted(self, config: Config) -> int:
-        return config.runtime.iterations_per_loop if self._device.kind in LOOPS_ON else 1
+        """Returns how many steps a call should run, if memory allows."""
+        if self._device.kind in MULTI_STEP_DEVICES:
+            return config.runtime.iterations_per_loop
+        return 1
 
-    def _place(self, batch_size: int) -> dict[str, Any]:
-        place = {"host": jax.process_index(), "num_hosts": self._device.hosts}
-        return place | {"batch_size": batch_size // self._device.replicas}
+    def _input_sharding(self, global_batch_size: int) -> dict[str, Any]:
+        """Returns the dataset's arguments that select this host's part of the data."""
+        return {
+            "host": jax.process_index(),
+            "num_hosts": self._device.hosts,
+            "batch_size": global_batch_size // self._device.replicas,
+        }
 
-    def _replicated(self, tensors: list[tf.Variable | tf.Tensor]) -> list[jax.Array]:
-        sharding = NamedSharding(self._mesh, jax_programs.WHOLE)
-        return [jax.make_array_from_process_local_data(sharding, x.numpy()) for x in tensors]
+    def _replicate(self, tensors: list[tf.Variable | tf.Tensor]) -> list[jax.Array]:
+        sharding = NamedSharding(self._mesh, jax_programs.REPLICATED)
+        return [
+            jax.make_array_from_process_local_data(sharding, tensor.numpy()) for tensor in tensors
+        ]
 
-    def _on_every_replica(self, part: np.ndarray) -> jax.Array:
+    def _on_every_replica(self, shard: np.ndarray) -> jax.Array:
+        """Returns a sharded array, of which every device's part is `shard`."""
         devices = self._mesh.local_devices
-        return over_replicas(self._mesh, [jax.device_put(part, device) for device in devices])
+        return global_array(self._mesh, [jax.device_put(shard, device) for device in devices])
 
 
-def _as_type_of(variable: tf.Variable, value: np.ndarray) -> np.ndarray:
-    return np.array(value, variable.dtype.as_numpy_dtype)
+def _call_lengths(loop_lengths: Iterator[int], steps_per_call: int) -> Iterator[int]:
+    """Splits each loop into calls of the compiled program, and yields their numbers of steps."""
+    for loop_length in loop_lengths:
+        yield from loops.lengths(0, loop_length, steps_per_call)
 
 
-def _keep_programs_in(folder: str) -> None:
-    """With the run, so that the VM that replaces a preempted one does not compile them again."""
-    chosen = os.environ.get("JAX_COMPILATION_CACHE_DIR", folder)
-    if chosen != jax.config.jax_compilation_cache_dir:
-        compilation_cache.set_cache_dir(chosen)
+def _index_of_starved(batch_spec: Any) -> int:
+    """Returns the position of the feature `starved` in a flattened batch."""
+    features, _ = batch_spec
+    is_starved = [spec is features["starved"] for spec in tf.nest.flatten(batch_spec)]
+    return is_starved.index(True)
+
+
+def _read_variables(
+    variables: Any, captured: list[tf.Variable | tf.Tensor], arrays: list[jax.Array]
+) -> Any:
+    """Reads a structure of variables as NumPy arrays. `arrays` has the values of `captured`."""
+    array_by_variable = {
+        tensor.ref(): array for tensor, array in zip(captured, arrays, strict=True)
+    }
+
+    def current_value(variable: tf.Variable) -> Any:
+        if variable.ref() in array_by_variable:
+            return array_by_variable[variable.ref()].addressable_data(0)
+        return variable.numpy()  # The step does not use this variable.
+
+    def restore_dtype(variable: tf.Variable, value: np.ndarray) -> np.ndarray:
+        return np.array(value, variable.dtype.as_numpy_dtype)  # JAX holds int64 as int32.
+
+    values = jax.device_get(tf.nest.map_structure(current_value, variables))
+    return tf.nest.map_structure(restore_dtype, variables, values)
+
+
+def _set_compilation_cache(folder: str) -> None:
+    """Caches compiled programs with the run, so a VM that replaces a preempted one reuses them."""
+    cache_dir = os.environ.get("JAX_COMPILATION_CACHE_DIR", folder)
+    if cache_dir != jax.config.jax_compilation_cache_dir:
+        compilation_cache.set_cache_dir(cache_dir)
         compilation_cache.reset_cache()

@@ -19,148 +19,194 @@ from jax.interpreters import mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 if TYPE_CHECKING:
-    from training.engines.tracing import Hlo, Shape
+    from training.engines.tracing import Hlo
 
 AXIS = "replica"
-WHOLE, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
-_MARK = "cross_replica_sum"  # Left by `tracing`.
-_BYTES_PER_CALL = 128 << 20  # Of input, on each device. Up to four calls' input is held there.
-_MOST_STEPS_PER_CALL = 64
+REPLICATED = PartitionSpec()
+SHARDED = PartitionSpec(AXIS)
+_PLACEHOLDER_SUM = "cross_replica_sum"  # The custom call that `tracing` emits.
+# The input of one call, on each device. Up to four calls' input is held there at a time.
+_MAX_BYTES_PER_CALL = 128 * 2**20
+_MAX_STEPS_PER_CALL = 64
 
 
 def steps_per_call(hlo: Hlo, wanted: int) -> int:
-    size = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in hlo.batch)
-    return max(1, min(wanted, _MOST_STEPS_PER_CALL, _BYTES_PER_CALL // size))
+    """Returns how many steps one call runs: `wanted`, or fewer if their input is too large."""
+    batch_bytes = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in hlo.batch)
+    return max(1, min(wanted, _MAX_STEPS_PER_CALL, _MAX_BYTES_PER_CALL // batch_bytes))
 
 
-def eval_steps_per_call(hlo: Hlo, wanted: int, steps: int) -> int:
-    """Every call is full, the last with as little padding as can be."""
-    calls = -(-steps // steps_per_call(hlo, wanted))
-    return -(-steps // calls)
+def eval_steps_per_call(hlo: Hlo, wanted: int, total_steps: int) -> int:
+    """Spreads an evaluation evenly over its calls, so that the last needs the least padding."""
+    num_calls = math.ceil(total_steps / steps_per_call(hlo, wanted))
+    return math.ceil(total_steps / num_calls)
 
 
 def training(hlo: Hlo, mesh: Any) -> Any:
-    """(state, batches, count) -> (state, a token that is ready when the steps are done).
+    """Builds the function `train(state, batches, num_steps) -> (state, token)`.
 
-    The state is the step's captured tensors, and is donated. Each of `batches` holds a tensor of
-    several steps, joined along the first axis, of which the first `count` are taken.
+    `state` is the step's captured tensors, and is donated. Each array in `batches` holds one tensor
+    of a batch for several steps, concatenated along the first axis. The first `num_steps` of them
+    are used. Block on `token` to wait until the steps are done.
     """
 
-    def train(state: list, batches: list, count: jax.Array) -> tuple[list, jax.Array]:
-        if _room(hlo, batches) == 1:
-            return _step(hlo, state, batches, 0)[1], count
-        return jax.lax.fori_loop(0, count, lambda i, s: _step(hlo, s, batches, i)[1], state), count
+    def train(state: list, batches: list, num_steps: jax.Array) -> tuple[list, jax.Array]:
+        def step(index: jax.Array | int, state: list) -> list:
+            _, new_state = _run_step(hlo, state, batches, index)
+            return new_state
 
-    specs = {"in_specs": (WHOLE, SPLIT, WHOLE), "out_specs": WHOLE}
-    return jax.jit(jax.shard_map(train, mesh=mesh, check_vma=False, **specs), donate_argnums=0)
+        if _num_batches(hlo, batches) == 1:
+            return step(0, state), num_steps
+        return jax.lax.fori_loop(0, num_steps, step, state), num_steps
+
+    replicated_train = jax.shard_map(
+        train,
+        mesh=mesh,
+        in_specs=(REPLICATED, SHARDED, REPLICATED),
+        out_specs=REPLICATED,
+        check_vma=False,
+    )
+    return jax.jit(replicated_train, donate_argnums=0)
 
 
 def evaluation(hlo: Hlo, mesh: Any, is_rows: Sequence[bool]) -> Any:
-    """(weights, batches) -> each step's results over all replicas: rows joined, the rest added."""
+    """Builds the function `evaluate(weights, batches)`, which returns each step's totals.
+
+    A total is concatenated across the replicas if `is_rows` says so, and is otherwise summed.
+    """
 
     def evaluate(weights: list, batches: list) -> list:
         def step(index: jax.Array) -> list:
-            return [
-                jax.lax.all_gather(x, AXIS, tiled=True) if rows else jax.lax.psum(x, AXIS)
-                for x, rows in zip(_step(hlo, weights, batches, index)[0], is_rows, strict=True)
-            ]
+            totals, _ = _run_step(hlo, weights, batches, index)
+            combined = []
+            for total, concatenate in zip(totals, is_rows, strict=True):
+                if concatenate:
+                    combined.append(jax.lax.all_gather(total, AXIS, tiled=True))
+                else:
+                    combined.append(jax.lax.psum(total, AXIS))
+            return combined
 
-        return jax.lax.map(step, np.arange(_room(hlo, batches)))
+        return jax.lax.map(step, np.arange(_num_batches(hlo, batches)))
 
-    specs = {"in_specs": (WHOLE, SPLIT), "out_specs": WHOLE}
-    return jax.jit(jax.shard_map(evaluate, mesh=mesh, check_vma=False, **specs))
+    replicated_evaluate = jax.shard_map(
+        evaluate, mesh=mesh, in_specs=(REPLICATED, SHARDED), out_specs=REPLICATED, check_vma=False
+    )
+    return jax.jit(replicated_evaluate)
 
 
 def with_arguments(
     hlo: Hlo, mesh: Any, wanted: int, is_rows: Sequence[bool] = (), eval_steps: int = 0
 ) -> tuple[Any, tuple]:
-    """The engine's program, of evaluation if `eval_steps`, and stand-ins for its arguments."""
+    """Returns a program and abstract arguments for it, so that it can be compiled without data.
+
+    The program is for evaluation if `eval_steps` is given, and else for training.
+    `wanted` is the number of steps per call to aim for.
+    """
     if not eval_steps:
-        return training(hlo, mesh), arguments(hlo, mesh, steps_per_call(hlo, wanted))
+        return training(hlo, mesh), _abstract_arguments(hlo, mesh, steps_per_call(hlo, wanted))
     steps = eval_steps_per_call(hlo, wanted, eval_steps)
-    return evaluation(hlo, mesh, is_rows), arguments(hlo, mesh, steps)[:2]
+    weights, batches, _ = _abstract_arguments(hlo, mesh, steps)
+    return evaluation(hlo, mesh, is_rows), (weights, batches)
 
 
-def arguments(hlo: Hlo, mesh: Any, steps: int) -> tuple[list, list, jax.ShapeDtypeStruct]:
-    """Stand-ins for the arguments of `training`. The first two are those of `evaluation`."""
+def _abstract_arguments(hlo: Hlo, mesh: Any, steps: int) -> tuple[list, list, jax.ShapeDtypeStruct]:
+    """Returns the shapes and shardings of the state, the batches and the number of steps."""
 
-    def like(shape: Sequence[int], dtype: str, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+    def abstract(shape: Sequence[int], dtype: str, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(mesh, spec)
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)
 
-    return (
-        [like(shape, dtype, WHOLE) for shape, dtype in hlo.captured],
-        [like((n * steps * mesh.size, *rest), dtype, SPLIT) for (n, *rest), dtype in hlo.batch],
-        like((), "int32", WHOLE),
-    )
+    state = [abstract(shape, dtype, REPLICATED) for shape, dtype in hlo.captured]
+    batches = []
+    for shape, dtype in hlo.batch:
+        global_shape = (shape[0] * steps * mesh.size, *shape[1:])
+        batches.append(abstract(global_shape, dtype, SHARDED))
+    return state, batches, abstract((), "int32", REPLICATED)
 
 
-def _room(hlo: Hlo, batches: list) -> int:
-    return len(batches[0]) // hlo.batch[0][0][0]
+def _num_batches(hlo: Hlo, batches: list) -> int:
+    """Returns how many steps' batches are concatenated in one replica's `batches`."""
+    shape, _ = hlo.batch[0]
+    return len(batches[0]) // shape[0]
 
 
-def _step(hlo: Hlo, captured: list, batches: list, index: jax.Array | int) -> tuple[list, list]:
-    """The results of one step, and the next values of what it captured."""
-    # Stacked on an axis of their own, the transposed images would be tiled, and so reordered.
+def _run_step(hlo: Hlo, captured: list, batches: list, index: jax.Array | int) -> tuple[list, list]:
+    """Runs the step on batch number `index`. Returns its results, and the new `captured`."""
+    # The batches are concatenated rather than stacked. With an extra axis, a TPU would tile the
+    # transposed images, and so have to reorder them.
     batch = [
-        jax.lax.dynamic_slice_in_dim(joined, index * shape[0], shape[0])
-        for joined, (shape, _) in zip(batches, hlo.batch, strict=True)
+        jax.lax.dynamic_slice_in_dim(concatenated, index * shape[0], shape[0])
+        for concatenated, (shape, _) in zip(batches, hlo.batch, strict=True)
     ]
-    # TensorFlow's own replica id would be 0 on every device.
-    outputs = _call.bind(jax.lax.axis_index(AXIS), *batch, *captured, hlo=hlo)
-    return outputs[: len(hlo.results)], outputs[len(hlo.results) :]
+    # The id is passed in, since TensorFlow's own replica id would be 0 on every device.
+    outputs = _tensorflow_step.bind(jax.lax.axis_index(AXIS), *batch, *captured, hlo=hlo)
+    num_results = len(hlo.results)
+    return outputs[:num_results], outputs[num_results:]
 
 
-def _abstract(shape: Shape, mesh: Any) -> jax.core.ShapedArray:
-    dtype = jax.dtypes.canonicalize_dtype(shape[1])
-    return jax.core.ShapedArray(shape[0], dtype, sharding=NamedSharding(mesh, WHOLE))
+# A JAX primitive that calls a step which TensorFlow has traced.
 
 
-def _outputs(replica_id: Any, *_: Any, hlo: Hlo) -> list:
-    return [_abstract(shape, replica_id.sharding.mesh) for shape in hlo.results + hlo.captured]
+def _abstract_eval(replica_id: Any, *_: Any, hlo: Hlo) -> list:
+    """Tells JAX the shapes and types of the primitive's outputs."""
+    sharding = NamedSharding(replica_id.sharding.mesh, REPLICATED)
+    return [
+        jax.core.ShapedArray(shape, jax.dtypes.canonicalize_dtype(dtype), sharding=sharding)
+        for shape, dtype in hlo.results + hlo.captured
+    ]
 
 
 def _lower(context: Any, *operands: ir.Value, hlo: Hlo) -> list[ir.Value]:
+    """Merges the step into the module that JAX is building, and emits a call to it."""
     module = as_stablehlo(hlo.program, partitioned=True)
     signature = ir.SymbolTable(module.operation)["main"].type
     outer = context.module_context
     name = mlir.merge_mlir_modules(outer.module, "step", module, dst_symtab=outer.symbol_table)
-    # JAX keeps TensorFlow's 64-bit integers, the step among them, in 32 bits.
-    inputs = list(map(_converted, operands, signature.inputs))
-    call = func.CallOp(signature.results, ir.FlatSymbolRefAttr.get(name), inputs)
-    return [
-        _converted(value, ir.RankedTensorType.get(out.shape, mlir.dtype_to_ir_type(out.dtype)))
-        for value, out in zip(call.results, context.avals_out, strict=False)
+    # Types must be converted, since JAX holds 64-bit integers, such as the step, in 32 bits.
+    inputs = [
+        _convert(operand, input_type)
+        for operand, input_type in zip(operands, signature.inputs, strict=False)
     ]
+    call = func.CallOp(signature.results, ir.FlatSymbolRefAttr.get(name), inputs)
+    outputs = []
+    for value, expected in zip(call.results, context.avals_out, strict=False):
+        output_type = ir.RankedTensorType.get(expected.shape, mlir.dtype_to_ir_type(expected.dtype))
+        outputs.append(_convert(value, output_type))
+    return outputs
 
 
-def _converted(value: ir.Value, wanted: ir.Type) -> ir.Value:
-    return value if value.type == wanted else stablehlo.convert(wanted, value)
+def _convert(value: ir.Value, to_type: ir.Type) -> ir.Value:
+    return value if value.type == to_type else stablehlo.convert(to_type, value)
 
 
-_call = Primitive("tensorflow_step")
-_call.multiple_results = True
-_call.def_abstract_eval(_outputs)
-mlir.register_lowering(_call, _lower)  # For every platform.
+_tensorflow_step = Primitive("tensorflow_step")
+_tensorflow_step.multiple_results = True
+_tensorflow_step.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_tensorflow_step, _lower)  # For every platform.
 
 
 def as_stablehlo(program: bytes, partitioned: bool) -> ir.Module:
-    """In the current MLIR context. JAX's devices are XLA's partitions, and not its replicas."""
+    """Converts serialised HLO to a StableHLO module, in the current MLIR context.
+
+    Set `partitioned` for JAX, whose devices are what XLA calls partitions, and not replicas.
+    """
     module = ir.Module.parse(hlo_to_stablehlo(program))
 
-    def mend(op: ir.Operation) -> ir.WalkResult:
-        if op.name == "mhlo.copy":  # StableHLO has none, and the compiler adds those that it needs.
+    def rewrite(op: ir.Operation) -> ir.WalkResult:
+        is_custom_call = op.name == "stablehlo.custom_call"
+        if op.name == "mhlo.copy":  # StableHLO has no copy. The compiler adds those that it needs.
             _replace(op, op.operands[0])
-        elif op.name == "stablehlo.custom_call" and op.opview.call_target_name.value == _MARK:
+        elif is_custom_call and op.opview.call_target_name.value == _PLACEHOLDER_SUM:
             _replace(op, _all_reduce(op, partitioned))
         return ir.WalkResult.ADVANCE
 
-    module.operation.walk(mend)
-    # TensorFlow names modules and functions by a counter, which no cache of programs could match.
+    module.operation.walk(rewrite)
+    # TensorFlow's names contain a counter, which would make every compilation cache lookup miss.
     ir.SymbolTable.set_symbol_name(module.operation, "step")
     for number, function in enumerate(module.body):
-        if (old := function.name.value) != "main":
-            ir.SymbolTable.replace_all_symbol_uses(old, f"part{number}", module.operation)
+        old_name = function.name.value
+        if old_name != "main":
+            ir.SymbolTable.replace_all_symbol_uses(old_name, f"part{number}", module.operation)
             ir.SymbolTable.set_symbol_name(function, f"part{number}")
     return module
 
@@ -170,17 +216,18 @@ def _replace(op: ir.Operation, value: ir.Value) -> None:
     op.erase()
 
 
-def _all_reduce(mark: ir.Operation, partitioned: bool) -> ir.Value:
-    groups = np.array(json.loads(mark.attributes["backend_config"].value), np.int64)
-    with ir.InsertionPoint(mark), mark.location:
+def _all_reduce(placeholder: ir.Operation, partitioned: bool) -> ir.Value:
+    """Inserts the all-reduce that a placeholder stands for, and returns its result."""
+    groups = np.array(json.loads(placeholder.attributes["backend_config"].value), np.int64)
+    with ir.InsertionPoint(placeholder), placeholder.location:
         total = stablehlo.AllReduceOp(
-            [mark.result.type],
-            list(mark.operands),
+            [placeholder.result.type],
+            list(placeholder.operands),
             ir.DenseIntElementsAttr.get(groups),
             channel_handle=stablehlo.ChannelHandle.get(1, 1) if partitioned else None,
             use_global_device_ids=partitioned or None,
         )
-        scalar = ir.RankedTensorType.get([], mark.result.type.element_type)
+        scalar = ir.RankedTensorType.get([], placeholder.result.type.element_type)
         body = total.regions[0].blocks.append(scalar, scalar)
         with ir.InsertionPoint(body):
             stablehlo.return_([stablehlo.add(*body.arguments)])

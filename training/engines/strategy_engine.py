@@ -1,4 +1,4 @@
-"""The `strategy` engine: tf.distribute, with several steps to a call."""
+"""The `strategy` engine: tf.distribute, with several steps in each call of a tf.function."""
 
 from __future__ import annotations
 
@@ -26,24 +26,29 @@ _SUM = tf.distribute.ReduceOp.SUM
 
 class StrategyEngine(Engine):
     def __init__(self, device: Device, source: Source) -> None:
-        self._device, self._source, self._strategy = device, source, device.strategy
-        # Tracing and compiling take long, so the loops are kept from one call to the next.
-        self._trainer = functools.lru_cache(1)(self._make_trainer)
-        self._scorer = functools.lru_cache(1)(self._make_scorer)
+        self._device = device
+        self._source = source
+        self._strategy = device.strategy
+        # Tracing and compiling are slow, so the most recent result of each is reused.
+        self._train_loop = functools.lru_cache(1)(self._make_train_loop)
+        self._eval_loop = functools.lru_cache(1)(self._make_eval_loop)
         self._eval_dataset = functools.lru_cache(1)(self._make_eval_dataset)
         self._input = loops.KeptIterator(
             lambda config, step: iter(distributed(device.strategy, config, source, step))
         )
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
-        state, loop = self._trainer(config)
+        state, loop = self._train_loop(config)
         checkpoints.restore(checkpoint, state.saved)
         batches = self._input.take(config, checkpoints.step_of(checkpoint))
-        live_state = LiveState(state, _read, lambda prefix: checkpoints.save(prefix, state.saved))
 
-        def run_loop(count: int) -> None:
-            loop(batches, tf.constant(count))
+        def save(prefix: str) -> None:
+            checkpoints.save(prefix, state.saved)
 
+        def run_loop(num_steps: int) -> None:
+            loop(batches, tf.constant(num_steps))
+
+        live_state = LiveState(state, _to_numpy, save)
         is_chief = self._device.is_chief
         step = loops.run(config, checkpoint, until, run_loop, live_state, after_loop, is_chief)
         self._input.keep(batches, config, step)
@@ -51,7 +56,8 @@ class StrategyEngine(Engine):
     def close(self) -> None:
         self._input.close()
 
-    def _make_trainer(self, config: Config) -> tuple[TrainState, Callable]:
+    def _make_train_loop(self, config: Config) -> tuple[TrainState, Callable]:
+        """Returns a new state, and a function that trains it for a number of steps."""
         assert self._source.train is not None
         num_images = self._source.train.num_examples
         with self._strategy.scope():
@@ -65,8 +71,8 @@ class StrategyEngine(Engine):
             train_step(config, num_images, state, replica, batch)
 
         @tf.function
-        def loop(batches: Iterator, count: tf.Tensor) -> None:
-            for _ in tf.range(count):
+        def loop(batches: Iterator, num_steps: tf.Tensor) -> None:
+            for _ in tf.range(num_steps):
                 self._strategy.run(step, (next(batches),))
 
         return state, loop
@@ -74,53 +80,60 @@ class StrategyEngine(Engine):
     def evaluate(
         self, config: Config, split: Split, checkpoint: str, progress: Callable[[int], None]
     ) -> metrics.Totals:
-        variables, loop = self._scorer(config, split)
+        variables, loop = self._eval_loop(config, split)
         checkpoints.restore(checkpoint, variables)
         batches = iter(self._eval_dataset(config, split))
         steps = eval_steps(config, split, self._device.hosts)
 
-        def each_loop() -> Iterator[metrics.Totals]:
-            for count in loops.lengths(0, steps, config.runtime.iterations_per_loop):
-                yield _read(loop(batches, tf.constant(count)))
-                progress(count)
+        def totals_by_loop() -> Iterator[metrics.Totals]:
+            for num_steps in loops.lengths(0, steps, config.runtime.iterations_per_loop):
+                yield _to_numpy(loop(batches, tf.constant(num_steps)))
+                progress(num_steps)
 
-        return metrics.merged(each_loop())
+        return metrics.merged(totals_by_loop())
 
     def _make_eval_dataset(self, config: Config, split: Split) -> tf.distribute.DistributedDataset:
         return distributed(self._strategy, config, dataclasses.replace(self._source, eval=split))
 
-    def _make_scorer(self, config: Config, split: Split) -> tuple[dict[str, tf.Variable], Callable]:
+    def _make_eval_loop(
+        self, config: Config, split: Split
+    ) -> tuple[dict[str, tf.Variable], Callable]:
+        """Returns the variables to restore, and a function that evaluates a number of steps."""
         strategy = self._strategy
         with strategy.scope():
             model = model_for(config, config.eval.isize)
-        like = metrics.totals_like(config, split)
+        dummy_totals = metrics.totals_like(config, split)
+        row_names = [name for name in dummy_totals if metrics.is_rows(name)]
+        sum_names = [name for name in dummy_totals if not metrics.is_rows(name)]
 
         def step(batch: Batch) -> dict[str, tf.Tensor]:
             return metrics.eval_step(config, split.num_examples, model, batch)
 
         @tf.function
-        def loop(batches: Iterator, count: tf.Tensor) -> dict[str, tf.Tensor]:
-            rows = {k: tf.TensorArray(tf.float32, count) for k in filter(metrics.is_rows, like)}
-            sums = {k: tf.zeros(v.shape, tf.float64) for k, v in like.items() if k not in rows}
-            for index in tf.range(count):
-                found = strategy.run(step, (next(batches),))
+        def loop(batches: Iterator, num_steps: tf.Tensor) -> dict[str, tf.Tensor]:
+            rows = {name: tf.TensorArray(tf.float32, num_steps) for name in row_names}
+            sums = {name: tf.zeros(dummy_totals[name].shape, tf.float64) for name in sum_names}
+            for index in tf.range(num_steps):
+                totals = strategy.run(step, (next(batches),))
+                # AutoGraph carries a dictionary through the loop only if it is assigned anew.
                 rows = {
-                    k: kept.write(index, strategy.gather(found[k], 0)) for k, kept in rows.items()
+                    name: array.write(index, strategy.gather(totals[name], axis=0))
+                    for name, array in rows.items()
                 }
                 sums = {
-                    name: total + tf.cast(strategy.reduce(_SUM, found[name], None), tf.float64)
+                    name: total + tf.cast(strategy.reduce(_SUM, totals[name], None), tf.float64)
                     for name, total in sums.items()
                 }
-            return sums | {name: kept.concat() for name, kept in rows.items()}
+            return sums | {name: array.concat() for name, array in rows.items()}
 
         return scored_variables(config, model), loop
 
     def any_worker(self, flag: bool) -> bool:
-        if self._device.hosts == 1 or self._device.kind == "tpu":  # One process drives a pod.
+        if self._device.hosts == 1 or self._device.kind == "tpu":  # A pod has only one worker.
             return flag
         votes = self._strategy.run(lambda: tf.constant(float(flag)))
         return bool(self._strategy.reduce(_SUM, votes, None) > 0)
 
 
-def _read(values: Any) -> Any:
+def _to_numpy(values: Any) -> Any:
     return tf.nest.map_structure(lambda value: value.numpy(), values)

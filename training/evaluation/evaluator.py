@@ -1,4 +1,4 @@
-"""Scores checkpoints: one, or each that a running job writes."""
+"""Evaluates one checkpoint, or each new checkpoint of a run that is still training."""
 
 from __future__ import annotations
 
@@ -28,11 +28,14 @@ from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 2
-_PATIENCE_SECONDS = 24 * 3600
+_TIMEOUT_SECONDS = 24 * 3600
 
 
 class Evaluator:
-    """Every worker must make the same calls. Only the chief diagnoses and writes."""
+    """Scores a run's checkpoints on `source.eval`.
+
+    Every worker must make the same calls. Only the chief runs the diagnosis and writes files.
+    """
 
     def __init__(
         self,
@@ -43,74 +46,91 @@ class Evaluator:
         engine: Engine,
         between_loops: Callable[[], None] = lambda: None,
     ) -> None:
-        self.config, self.source, self.leakage = config, source, Leakage(run, source)
-        self._run, self._device = run, device
-        self._engine, self._after_loop = engine, lambda steps: between_loops()
+        self.config = config
+        self.source = source
+        self.leakage = Leakage(run, source)
+        self._run = run
+        self._device = device
+        self._engine = engine
+        self._between_loops = between_loops
 
     @functools.cached_property
     def basis(self) -> str:
+        """A hash of the evaluation setup. Scores are comparable only if theirs is the same."""
         return archive.basis(self.config, self.source)
 
+    @property
+    def chooses_model(self) -> bool:
+        """Whether the split is a validation split, which selects the best checkpoint."""
+        assert self.source.eval is not None
+        return archive.chooses_model(self.source.eval.name)
+
+    def probe_flag(self, step: int) -> Scores:
+        """Returns {"probe": True} if the checkpoint of `step` is a linear probe, and else {}."""
+        if self.config.train.probe and step == PROBE_STEP:
+            return {"probe": True}
+        return {}
+
     def score(self, prefix: str) -> Scores:
-        scores = self._score(prefix)
+        """Evaluates a checkpoint, and looks for the cause if its accuracy is at chance."""
+        scores = self._evaluate(prefix)
         if self._device.is_chief:
             diagnosis.warn(self._run, self.config, self.source, prefix, scores)
         return scores
 
-    @property
-    def chooses_model(self) -> bool:
-        assert self.source.eval is not None
-        return archive.chooses_model(self.source.eval.name)
-
     def score_and_archive(self, prefix: str) -> Scores:
-        """On a validation split, the checkpoint also competes to be the run's model."""
+        """Like `score`. On a validation split, it also archives the checkpoint if it is best."""
         if not self.chooses_model:
             return self.score(prefix)
-        found = {}
-        for earlier in self._run.archive.to_score_again(self.basis):
-            _log.info("Scoring %s again, since its old score does not compare.", earlier)
-            found[earlier] = self._score(earlier)
-        found[prefix] = self.score(prefix)
+        scores_by_prefix = {}
+        for archived in self._run.archive.to_score_again(self.basis):
+            _log.info("Scoring %s again, since the evaluation's data or settings differ.", archived)
+            scores_by_prefix[archived] = self._evaluate(archived)
+        scores_by_prefix[prefix] = self.score(prefix)
         if self._device.is_chief:
-            for each, scores in found.items():
+            for candidate, scores in scores_by_prefix.items():
                 metric = archive.best_metric(self.config, scores)
-                scores = scores | {"images_id": self.leakage.images_id}
-                self._run.archive.offer(each, scores, self.basis, metric)
-        return found[prefix]
+                record = {**scores, "images_id": self.leakage.images_id}
+                self._run.archive.offer(candidate, record, self.basis, metric)
+        return scores_by_prefix[prefix]
 
-    def _score(self, prefix: str) -> Scores:
-        step, config = checkpoints.step_of(prefix), self.config
+    def _evaluate(self, prefix: str) -> Scores:
+        step = checkpoints.step_of(prefix)
         split, knows_seen = self.leakage.marked_split(step)
-        totals = one_pass(
-            self._engine, self._device, config, split, prefix, "Evaluating", self._after_loop
+        totals = evaluate_split(
+            self._engine,
+            self._device,
+            self.config,
+            split,
+            prefix,
+            description="Evaluating",
+            after_loop=lambda steps: self._between_loops(),
         )
-        scores = {
+        return {
             "step": step,
             "split": split.name,
-            **metrics.scored_how(config),
+            **metrics.scored_how(self.config),
             **metrics.scores(totals, self.source.class_names, knows_seen),
+            **self.probe_flag(step),
         }
-        if config.train.probe and step == PROBE_STEP:
-            scores["probe"] = True
-        return scores
 
 
-def one_pass(
+def evaluate_split(
     engine: Engine,
     device: Device,
     config: Config,
     split: Split,
     prefix: str,
-    title: str,
+    description: str,
     after_loop: Callable[[int], None],
 ) -> metrics.Totals:
-    """The totals of every example of the split, under a progress bar."""
-    steps = eval_steps(config, split, device.hosts)
-    with progress.bar(title, steps, "step", leave=False, delay=5) as bar:
+    """Runs a checkpoint on every example of `split`, with a progress bar. Returns the totals."""
+    total_steps = eval_steps(config, split, device.hosts)
+    with progress.bar(description, total_steps, "step", leave=False, delay=5) as bar:
 
-        def advance(count: int) -> None:
-            bar.update(count)
-            after_loop(count)
+        def advance(steps: int) -> None:
+            bar.update(steps)
+            after_loop(steps)
 
         totals = engine.evaluate(config, split, prefix, advance)
     if totals["examples"] != split.num_examples:
@@ -123,7 +143,7 @@ def one_pass(
 
 
 def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
-    """Evaluates a run's checkpoints apart from its training, with the user's overrides."""
+    """Builds an evaluator from a run's stored config and the user's overrides."""
     config = device_settings.on_device(inference.for_inference(run, run.read(), user), device)
     lone_images.warn(device, config.eval.batch_size, "Raise eval.batch_size")
     device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
@@ -133,19 +153,27 @@ def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
 
 
 def watch(run: Run, user: Overrides, device: Device, name: str | None, keep_best: bool) -> Scores:
-    """Scores the newest checkpoint again and again, until the run's last."""
-    planned = run.read().config
-    evaluator, step = for_run(run, user, device), 0
-    if keep_best and not _is_runs_own(evaluator, run):
+    """Evaluates the newest checkpoint whenever there is one. Returns the last step's scores.
+
+    TensorBoard events go to the folder eval_NAME. `keep_best` also updates the run's archive.
+    """
+    whole_image = run.read().config.data.whole_image
+    evaluator = for_run(run, user, device)
+    if keep_best and not _has_settings_of_run(evaluator, run):
         _log.info("These settings are not the run's own, so the archive is left alone.")
         keep_best = False
+
+    step = 0
     while True:
-        step = _wait_for_step_after(run, step)
+        step = _wait_for_checkpoint_after(run, step)
         prefix = run.checkpoint("last")
-        if (config := run.read().config).data.whole_image != planned.data.whole_image:
-            planned, evaluator = config, for_run(run, user, device)  # The probe chose the view.
+        # A run's probe may turn cropping off after the run has started.
+        stored_whole_image = run.read().config.data.whole_image
+        if stored_whole_image != whole_image:
+            whole_image = stored_whole_image
+            evaluator = for_run(run, user, device)
         try:
-            scores = (evaluator.score_and_archive if keep_best else evaluator.score)(prefix)
+            scores = evaluator.score_and_archive(prefix) if keep_best else evaluator.score(prefix)
         except (tf.errors.NotFoundError, ValueError):
             if storage.exists(prefix + ".index"):
                 raise
@@ -153,37 +181,43 @@ def watch(run: Run, user: Overrides, device: Device, name: str | None, keep_best
             continue
         if device.is_chief:
             summaries.write_scores(storage.join(run.folder, f"eval_{name or 'watch'}"), scores)
-        _log.info("%s", summary(scores))
         if step >= run.read().last_step:
-            return scores
+            return scores  # They are not logged, since the command prints them as its result.
+        _log.info("%s", summary(scores))
 
 
-def _is_runs_own(evaluator: Evaluator, run: Run) -> bool:
-    own = run.read().config
-    same_data = (own.data, own.eval.split) == (evaluator.config.data, evaluator.config.eval.split)
-    return same_data and archive.basis(own, evaluator.source) == evaluator.basis
+def _has_settings_of_run(evaluator: Evaluator, run: Run) -> bool:
+    """Whether the evaluator uses the same data and settings as the run's own evaluations."""
+    stored = run.read().config
+    return (
+        stored.data == evaluator.config.data
+        and stored.eval.split == evaluator.config.eval.split
+        and archive.basis(stored, evaluator.source) == evaluator.basis
+    )
 
 
 def wait_for_run(run: Run) -> None:
-    _wait_for(run.exists, f"a run to begin in {run.folder}")
+    _wait_until(run.exists, f"a run to begin in {run.folder}")
 
 
-def _wait_for_step_after(run: Run, step: int) -> int:
-    def newest() -> int:
+def _wait_for_checkpoint_after(run: Run, step: int) -> int:
+    """Waits for a checkpoint later than `step`, and returns the newest one's step."""
+
+    def newest_step() -> int:
         return max(checkpoints.steps(run.folder), default=0)
 
-    _wait_for(lambda: newest() > step, f"a checkpoint after step {step} in {run.folder}")
-    return newest()
+    _wait_until(lambda: newest_step() > step, f"a checkpoint after step {step} in {run.folder}")
+    return newest_step()
 
 
-def _wait_for(condition: Callable[[], bool], what: str) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _wait_until(condition: Callable[[], bool], what: str) -> None:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     if not condition():
         _log.info("Waiting for %s.", what)
     while not condition():
         if time.monotonic() > deadline:
             raise Failure(
-                f"Gave up after a day's wait for {what}. Is the trainer still running?",
+                f"Gave up after waiting a day for {what}. Check that the trainer is still running.",
                 code="watch_timed_out",
             )
         time.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""Evaluation's examples and a checkpoint's answers, one batch at a time, outside any engine."""
+"""Evaluation batches and a checkpoint's logits, for code that runs a model without an engine."""
 
 from __future__ import annotations
 
@@ -19,19 +19,28 @@ BATCH_SIZE = 32
 
 
 def batches(config: Config, source: Source, limit: int) -> Iterator[Batch]:
-    """The first `limit` examples of the evaluation split, as untransposed arrays, with `file`."""
+    """Yields the first `limit` examples of the evaluation split, as batches of NumPy arrays.
+
+    The images are not transposed, the last batch has no padding, and the features include `file`.
+    """
     assert source.eval is not None
-    count = min(limit, source.eval.num_examples)
+    num_examples = min(limit, source.eval.num_examples)
     config = overrides.apply(config, {"runtime.transpose_input": False})
     dataset = eval_dataset(config, source, batch_size=BATCH_SIZE, with_files=True)
-    for left, batch in zip(range(count, 0, -BATCH_SIZE), dataset, strict=False):
-        yield tf.nest.pack_sequence_as(batch, [x.numpy()[:left] for x in tf.nest.flatten(batch)])
+    for start, batch in zip(range(0, num_examples, BATCH_SIZE), dataset, strict=False):
+        remaining = num_examples - start
+        arrays = [tensor.numpy()[:remaining] for tensor in tf.nest.flatten(batch)]
+        yield tf.nest.pack_sequence_as(batch, arrays)
 
 
 def classifier(config: Config, prefix: str) -> Callable[[np.ndarray], tf.Tensor]:
-    """From uint8 images to logits, in float32."""
+    """Restores a checkpoint in float32, and returns a function from uint8 images to logits."""
     config = device_settings.portable(config)
     model = restored_model(config, prefix)
-    images = tf.TensorSpec([None, config.eval.isize, config.eval.isize, 3], tf.uint8)
-    forward = tf.function(lambda x: metrics.forward(config, model, x), [images], autograph=False)
+    image_spec = tf.TensorSpec([None, config.eval.isize, config.eval.isize, 3], tf.uint8)
+
+    @tf.function(input_signature=[image_spec], autograph=False)
+    def forward(images: tf.Tensor) -> tf.Tensor:
+        return metrics.forward(config, model, images)
+
     return functools.partial(lone_images.paired, forward)

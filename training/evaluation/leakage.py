@@ -1,4 +1,4 @@
-"""How evaluation images may flatter a checkpoint: it was trained on them, or chosen on them."""
+"""Detects scores that are too optimistic: the images were trained on, or selected the model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from training.run.folder import Run
 
 
 def images_id(source: Source, images: digests.Digests | None) -> str:
-    """Of the evaluation images, whatever their labels. `images` are their digests, if known."""
+    """Hashes the evaluation images. If their digests, `images`, are known, labels do not count."""
     assert source.eval is not None
     if images is None:
         return identity.data_set_id(source, source.eval)
@@ -23,64 +23,80 @@ def images_id(source: Source, images: digests.Digests | None) -> str:
 
 
 def choice_among_several(run: Run, step: int) -> dict | None:
-    """The archive's record, if this step won against other checkpoints. A probe has no rival."""
+    """Returns the archived scores of `step`, if it was selected as the best of several checkpoints.
+
+    A run that was evaluated only once, such as a probe, has selected nothing.
+    """
     best = run.archive.best()
     if best is None or best["step"] != step:
         return None
-    evaluated = [row["step"] for row in run.read_metrics()["evaluations"]]
-    return None if evaluated == [step] else best
+    evaluated_steps = [row["step"] for row in run.read_metrics()["evaluations"]]
+    return None if evaluated_steps == [step] else best
 
 
 class Leakage:
+    """Compares the images of `source.eval` with those that a run was trained or selected on."""
+
     def __init__(self, run: Run, source: Source) -> None:
-        self._run, self._source = run, source
-        self._warned_of = {0}
+        assert source.eval is not None
+        self._run = run
+        self._source = source
+        self._split = source.eval
+        self._reported_counts: set[int] = set()
 
     @functools.cached_property
-    def _images(self) -> digests.Digests | None:
-        assert self._source.eval is not None
-        return digests.of_split(self._source, self._source.eval)
+    def _digests(self) -> digests.Digests | None:
+        return digests.of_split(self._source, self._split)
 
     @functools.cached_property
     def images_id(self) -> str:
-        return images_id(self._source, self._images)
+        return images_id(self._source, self._digests)
 
     def selection(self, step: int) -> dict[str, bool]:
-        """What a checkpoint's scores say if these images chose it from among others."""
-        chosen = choice_among_several(self._run, step)
-        if chosen is None:
+        """Returns {"chose_model": True} if these images selected the checkpoint, and else {}."""
+        best = choice_among_several(self._run, step)
+        if best is None:
             return {}
-        assert self._source.eval is not None
-        if "images_id" in chosen:
-            is_same = chosen["images_id"] == self.images_id
-        else:  # Before format 5, a run recorded only the split's name and size.
-            split = self._source.eval
-            is_same = (chosen["split"], chosen["num_examples"]) == (split.name, split.num_examples)
-        return {"chose_model": True} if is_same else {}
+        if best["images_id"] is None:  # The split's name and size are then the best evidence.
+            is_same_split = (
+                best["split"] == self._split.name
+                and best["num_examples"] == self._split.num_examples
+            )
+        else:
+            is_same_split = best["images_id"] == self.images_id
+        return {"chose_model": True} if is_same_split else {}
 
     def marked_split(self, step: int) -> tuple[Split, bool]:
-        """The evaluation split with its `seen`, and whether that could be known."""
-        split = self._source.eval
-        assert split is not None
-        past = history.read(self._run.folder).before(step)
-        seen = past.has_seen(self._images)
-        count = int(past.matches(self._images).sum()) if self._images else 0
-        if count not in self._warned_of:
-            self._warned_of.add(count)
-            errors.warn(
-                (
-                    "%s of the %s %s images are among those that the run trains or has trained on, "
-                    "so their scores flatter it. Evaluate on images that were kept apart."
-                )
-                % (
-                    *(
-                        "At least " * (seen is None) + f"{count:,}",
-                        f"{split.num_examples:,}",
-                        split.name,
-                    ),
-                ),
-                code="evaluated_on_training_images",
-            )
-        if seen is None or not count:
-            return split, seen is not None
-        return dataclasses.replace(split, seen=seen.tobytes()), True
+        """Flags the examples that the checkpoint of `step` was trained on, and warns of any.
+
+        Returns the evaluation split with its `seen` set, and whether that could be determined.
+        """
+        trained_on = history.read(self._run.folder).before(step)
+        self._warn_once(trained_on)
+        seen = trained_on.has_seen(self._digests)
+        if seen is None:
+            return self._split, False
+        if not seen.any():
+            return self._split, True
+        return dataclasses.replace(self._split, seen=seen.tobytes()), True
+
+    def warn_if_trained_on(self, step: int) -> None:
+        """Warns if the training data up to `step` includes any of the evaluation images."""
+        self._warn_once(history.read(self._run.folder).before(step))
+
+    def _warn_once(self, trained_on: history.History) -> None:
+        if not self._digests:
+            return
+        num_seen = int(trained_on.matches(self._digests).sum())
+        if num_seen == 0 or num_seen in self._reported_counts:
+            return
+        self._reported_counts.add(num_seen)
+        how_many = f"{num_seen:,}"
+        if trained_on.has_seen(self._digests) is None:
+            how_many = f"At least {how_many}"
+        errors.warn(
+            f"{how_many} of the {self._split.num_examples:,} {self._split.name} images are also in "
+            "the run's current or earlier training data, so the scores are too optimistic. "
+            "Evaluate on held-out images.",
+            code="evaluated_on_training_images",
+        )

@@ -1,6 +1,7 @@
-"""Evaluation: a step that returns totals, and the one division that turns them into scores.
+"""The evaluation step, which returns totals, and the scores that are computed from the totals.
 
-Totals add up over batches, cores and hosts, except those named as rows, which are concatenated.
+Most totals are sums, which add up over batches, replicas and hosts, and are divided once at the
+end. Totals with "rows/" in their name hold values for each example, and are concatenated instead.
 """
 
 from __future__ import annotations
@@ -25,22 +26,28 @@ from training.evaluation import average_precision
 Totals = Mapping[str, np.ndarray]
 Scores = dict[str, Any]
 
-CONFIDENCE_BINS = 15  # Of equal width, as the expected calibration error usually has.
+CONFIDENCE_BINS = 15  # Of equal width, as is usual for the expected calibration error (ECE).
 
+# Prefixes of the totals' names.
 _ROWS = "rows/"
-_EXAMPLES = _ROWS + "example/"
-_KEPT = ("weight", "group", "index")
+_FEATURE_ROWS = "rows/example/"
 _UNSEEN = "unseen/"  # The same totals, without the images that the model was trained on.
+
+_PASSED_THROUGH = ("weight", "group", "index")  # From the batch, along with extracted features.
 
 
 def forward(config: Config, model: keras.Model, images: tf.Tensor) -> Any:
-    """The model on uint8 images, as evaluation and serving both run it."""
+    """Runs the model on uint8 images, for evaluation and serving.
+
+    With test-time augmentation (`eval.tta`), it averages over each image and its mirror image.
+    """
     pixels = normalize(tf.cast(images, tf.float32), config.model.normalization)
     if not config.eval.tta:
         return model(pixels, training=False)
-    # In one batch, so that an export holds the network once.
-    both = model(tf.concat([pixels, tf.reverse(pixels, [2])], 0), training=False)
-    return tf.nest.map_structure(_mean_of_halves, both)
+    # Both go in one batch, so that an export contains the network only once.
+    mirrored = tf.reverse(pixels, [2])
+    outputs = model(tf.concat([pixels, mirrored], 0), training=False)
+    return tf.nest.map_structure(_mean_of_halves, outputs)
 
 
 def _mean_of_halves(values: tf.Tensor) -> tf.Tensor:
@@ -48,45 +55,60 @@ def _mean_of_halves(values: tf.Tensor) -> tf.Tensor:
 
 
 def scored_how(config: Config) -> Scores:
-    """What a checkpoint's scores say of how its answers came about."""
-    return {"weights": config.scored_weights} | ({"tta": True} if config.eval.tta else {})
+    """Returns the keys of a result that say which weights were used, and whether with TTA."""
+    settings: Scores = {"weights": config.scored_weights}
+    if config.eval.tta:
+        settings["tta"] = True
+    return settings
 
 
 @tf.autograph.experimental.do_not_convert
 def eval_step(
     config: Config, num_examples: int, model: keras.Model, batch: Batch
 ) -> dict[str, tf.Tensor]:
+    """Returns a batch's totals, or its pooled features if the split has `keeps_features`."""
+    features, _ = batch
     images = images_of(config, batch, config.eval.isize)
-    if "index" not in batch[0]:
+    extracts_features = "index" in features
+    if not extracts_features:
         return batch_totals(config, num_examples, forward(config, model, images), batch)
     with tf.init_scope():
-        both = registry.with_embeddings(model)
-    return _with_features(forward(config, both, images)[1], batch)
+        model_with_embeddings = registry.with_embeddings(model)
+    _, embeddings = forward(config, model_with_embeddings, images)
+    return _feature_totals(embeddings, batch)
 
 
 def totals_like(config: Config, split: Split) -> dict[str, tf.Tensor]:
-    """Tensors with the names of `eval_step`'s, and with the shapes of those that are not rows."""
-    flags = dict.fromkeys(["valid", *["seen"] * bool(split.seen)], tf.constant([False]))
-    logits, labels = tf.zeros([1, config.model.num_classes]), tf.constant([[-1]])
+    """Returns dummy totals with the same names as `eval_step`'s. The sums have its shapes too."""
+    logits = tf.zeros([1, config.model.num_classes])
+    labels = tf.constant([[-1]])
+    features = {"valid": tf.constant([False])}
+    if split.seen:
+        features["seen"] = tf.constant([False])
     if not split.keeps_features:
-        return batch_totals(config, split.num_examples, logits, (flags, labels))
-    return _with_features(logits, (flags | dict.fromkeys(_KEPT, labels[0]), labels))
+        return batch_totals(config, split.num_examples, logits, (features, labels))
+    for name in _PASSED_THROUGH:
+        features[name] = tf.constant([-1])
+    return _feature_totals(logits, (features, labels))
 
 
-def _with_features(pooled: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
-    """Each example's features, in place of the scores."""
+def _feature_totals(embeddings: tf.Tensor, batch: Batch) -> dict[str, tf.Tensor]:
+    """Returns each example's embedding, labels, weight, group and index, as rows."""
     features, labels = batch
-    rows = {"values": pooled, "labels": labels, **{name: features[name] for name in _KEPT}}
-    return {
+    totals = {
         "examples": tf.reduce_sum(tf.cast(features["valid"], tf.float32)),
-        "loss": tf.zeros([]),  # Estimator wants one.
-        **{_EXAMPLES + name: tf.cast(value, tf.float32) for name, value in rows.items()},
+        "loss": tf.zeros([]),  # Estimator requires a loss.
+        _FEATURE_ROWS + "values": tf.cast(embeddings, tf.float32),
+        _FEATURE_ROWS + "labels": tf.cast(labels, tf.float32),
     }
+    for name in _PASSED_THROUGH:
+        totals[_FEATURE_ROWS + name] = tf.cast(features[name], tf.float32)
+    return totals
 
 
-def example_rows(totals: Totals) -> Totals:
-    """Of a split that `keeps_features`: `values`, `labels`, `weight`, `group` and `index`."""
-    return _under(_EXAMPLES, totals)
+def feature_rows(totals: Totals) -> Totals:
+    """Returns `values`, `labels`, `weight`, `group` and `index`, after extracting features."""
+    return _with_prefix(_FEATURE_ROWS, totals)
 
 
 def batch_totals(
@@ -94,130 +116,176 @@ def batch_totals(
     num_examples: int,
     logits: tf.Tensor,
     batch: Batch,
-    claimed: tf.Tensor | None = None,
+    predicted: tf.Tensor | None = None,
 ) -> dict[str, tf.Tensor]:
-    """`num_examples` is the whole split's. `claimed` is for an export with thresholds of its own:
-    which labels it gave each image."""
+    """Computes one batch's totals from its logits.
+
+    `num_examples` is the size of the entire split. `predicted` is the multi-hot prediction of an
+    export that has its own thresholds. By default it is derived from the logits.
+    """
     features, labels = batch
-    subsets = {"": features["valid"]}
+    totals = _masked_totals(config, num_examples, logits, labels, features["valid"], predicted)
     if "seen" in features:
-        subsets[_UNSEEN] = features["valid"] & ~features["seen"]
-    return {
-        subset + name: value
-        for subset, valid in subsets.items()
-        for name, value in _totals(config, num_examples, logits, labels, valid, claimed).items()
-    }
+        is_unseen = features["valid"] & ~features["seen"]
+        unseen_totals = _masked_totals(config, num_examples, logits, labels, is_unseen, predicted)
+        for name, value in unseen_totals.items():
+            totals[_UNSEEN + name] = value
+    return totals
 
 
 def is_rows(name: str) -> bool:
+    """Whether the total of this name is concatenated, rather than summed."""
     return _ROWS in name
 
 
 def merged(parts: Iterable[Totals]) -> Totals:
-    sums: dict[str, np.ndarray] = {}
+    """Combines the totals of several batches."""
+    totals: dict[str, np.ndarray] = {}
     rows = collections.defaultdict(list)
     for part in parts:
         for name, value in part.items():
             if is_rows(name):
                 rows[name].append(value)
             else:
-                sums[name] = sums.get(name, 0) + np.asarray(value, np.float64)
-    return sums | {name: np.concatenate(values) for name, values in rows.items()}
+                totals[name] = totals.get(name, 0) + np.asarray(value, np.float64)
+    for name, values in rows.items():
+        totals[name] = np.concatenate(values)
+    return totals
 
 
-def _totals(
+def _masked_totals(
     config: Config,
     num_examples: int,
     logits: tf.Tensor,
     labels: tf.Tensor,
     valid: tf.Tensor,
-    claimed: tf.Tensor | None,
+    predicted: tf.Tensor | None,
 ) -> dict[str, tf.Tensor]:
-    classes = config.model.num_classes
+    """Computes the totals of the examples for which `valid` is True."""
+    num_classes = config.model.num_classes
     mask = tf.cast(valid, tf.float32)[:, None]
-    hot = losses.multi_hot(labels, classes) * mask
-    # Logits that are not finite name no class, wherever a sort happens to put them.
-    answered = mask * tf.cast(tf.reduce_all(tf.math.is_finite(logits), -1, True), tf.float32)
-    ranked = tf.math.top_k(logits, min(5, classes)).indices
-    first = tf.one_hot(ranked[:, 0], classes) * answered
-    five = losses.multi_hot(ranked, classes) * answered
-    loss = losses.per_example(config, logits, hot, smoothing=0.0)
+    targets = losses.multi_hot(labels, num_classes) * mask
+    # Logits with a NaN predict no class, wherever sorting happens to put them.
+    is_finite = tf.reduce_all(tf.math.is_finite(logits), axis=-1, keepdims=True)
+    has_prediction = mask * tf.cast(is_finite, tf.float32)
+
+    top_classes = tf.math.top_k(logits, min(5, num_classes)).indices
+    top1 = tf.one_hot(top_classes[:, 0], num_classes) * has_prediction
+    top5 = losses.multi_hot(top_classes, num_classes) * has_prediction
+    loss = losses.per_example(config, logits, targets, smoothing=0.0)
     probabilities = losses.probabilities(config, logits)
-    confidence = tf.where(answered[:, 0] > 0, tf.reduce_max(probabilities, -1), 0.0)
-    sums = {
+    confidence = tf.where(has_prediction[:, 0] > 0, tf.reduce_max(probabilities, -1), 0.0)
+    overconfidence = confidence - tf.reduce_sum(top1 * targets, -1)
+
+    if predicted is not None:
+        predicted = tf.cast(predicted, tf.float32) * has_prediction
+    elif config.data.multiclass and losses.uses_sigmoid(config):
+        predicted = tf.cast(logits > 0, tf.float32) * has_prediction
+    else:
+        predicted = top1
+
+    totals = {
         "examples": tf.reduce_sum(mask),
         "loss": tf.reduce_sum(tf.where(valid, loss, 0.0)),
-        "top1": tf.reduce_sum(first * hot),
-        "top5": tf.reduce_sum(tf.reduce_max(five * hot, -1)),
-        "actual": tf.reduce_sum(hot, 0),
-        "overconfidence": _by_bin(confidence, confidence - tf.reduce_sum(first * hot, -1)),
+        "top1": tf.reduce_sum(top1 * targets),
+        "top5": tf.reduce_sum(tf.reduce_max(top5 * targets, -1)),
+        "overconfidence": _sum_by_confidence_bin(confidence, overconfidence),
+        # For each class: its examples, its predictions, and its true positives.
+        "actual": tf.reduce_sum(targets, 0),
+        "claimed": tf.reduce_sum(predicted, 0),
+        "correct": tf.reduce_sum(predicted * targets, 0),
     }
-    if claimed is None and config.data.multiclass and losses.uses_sigmoid(config):
-        claimed = logits > 0
-    claimed = first if claimed is None else tf.cast(claimed, tf.float32) * answered
     if config.data.multiclass:
-        rows = average_precision.batch_rows(probabilities, labels, hot, valid, num_examples)
-        sums["labels_in_top5"] = tf.reduce_sum(five * hot)
-        sums |= {_ROWS + name: value for name, value in rows.items()}
-    return sums | {"claimed": tf.reduce_sum(claimed, 0), "correct": tf.reduce_sum(claimed * hot, 0)}
+        totals["labels_in_top5"] = tf.reduce_sum(top5 * targets)
+        rows = average_precision.batch_rows(probabilities, labels, targets, valid, num_examples)
+        for name, value in rows.items():
+            totals[_ROWS + name] = value
+    return totals
 
 
 def confidence_bin(confidence: tf.Tensor) -> tf.Tensor:
+    """Returns the index of the calibration bin that each probability falls in."""
     return tf.minimum(tf.cast(confidence * CONFIDENCE_BINS, tf.int32), CONFIDENCE_BINS - 1)
 
 
-def _by_bin(confidence: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    members = tf.one_hot(confidence_bin(confidence), CONFIDENCE_BINS)
-    return tf.reduce_sum(members * values[:, None], 0)  # A TPU would round a matrix product.
+def _sum_by_confidence_bin(confidence: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    in_bin = tf.one_hot(confidence_bin(confidence), CONFIDENCE_BINS)
+    return tf.reduce_sum(in_bin * values[:, None], 0)  # A TPU would round a matrix product.
 
 
 def scores(totals: Totals, class_names: Sequence[str], knows_seen: bool = False) -> Scores:
-    """`knows_seen` says that the batches had `seen`, unless no image of the split was."""
-    unseen = _under(_UNSEEN, totals) or totals
-    num_seen = round(float(totals["examples"] - unseen["examples"]))
+    """Computes a split's scores from its totals.
+
+    `knows_seen` says whether it is known which examples the model was trained on. If it is not,
+    `num_seen` is None.
+    """
+    unseen_totals = _with_prefix(_UNSEEN, totals)
+    if not unseen_totals:  # No example was flagged as seen.
+        unseen_totals = totals
+    num_seen = round(float(totals["examples"] - unseen_totals["examples"]))
+    without_seen = None
+    if num_seen and unseen_totals["examples"]:
+        without_seen = _overall_scores(unseen_totals)
     return {
-        **_overall(totals),
+        **_overall_scores(totals),
         "num_seen": num_seen if knows_seen else None,
-        "without_seen": _overall(unseen) if num_seen and unseen["examples"] else None,
-        "per_class": [
+        "without_seen": without_seen,
+        "per_class": _per_class_scores(totals, class_names),
+    }
+
+
+def _per_class_scores(totals: Totals, class_names: Sequence[str]) -> list[Scores]:
+    rows = []
+    for name, num_actual, num_predicted, num_correct in zip(
+        class_names, totals["actual"], totals["claimed"], totals["correct"], strict=True
+    ):
+        rows.append(
             {
                 "class_name": name,
-                "num_examples": round(count),
-                "precision": float(correct / claimed) if claimed else None,
-                "recall": float(correct / count) if count else None,
+                "num_examples": round(num_actual),
+                "precision": float(num_correct / num_predicted) if num_predicted else None,
+                "recall": float(num_correct / num_actual) if num_actual else None,
             }
-            for name, count, claimed, correct in zip(
-                class_names, totals["actual"], totals["claimed"], totals["correct"], strict=True
-            )
-        ],
-    }
+        )
+    return rows
 
 
-def _overall(sums: Totals) -> Scores:
-    examples, actual = float(sums["examples"]), sums["actual"]
-    loss, labels, present = float(sums["loss"]) / examples, float(actual.sum()), actual > 0
-    ece = float(np.abs(sums["overconfidence"]).sum()) / examples
+def _overall_scores(totals: Totals) -> Scores:
+    num_examples = float(totals["examples"])
+    class_counts = totals["actual"]
+    num_labels = float(class_counts.sum())
+    loss = float(totals["loss"]) / num_examples
+    ece = float(np.abs(totals["overconfidence"]).sum()) / num_examples
+
+    balanced_accuracy = None
+    if num_labels:
+        has_examples = class_counts > 0
+        recalls = totals["correct"][has_examples] / class_counts[has_examples]
+        balanced_accuracy = float(np.mean(recalls))
+
     result: Scores = {
-        "num_examples": round(examples),
-        "acc_top1": float(sums["top1"]) / examples,
-        "acc_top5": float(sums["top5"]) / examples,
+        "num_examples": round(num_examples),
+        "acc_top1": float(totals["top1"]) / num_examples,
+        "acc_top5": float(totals["top5"]) / num_examples,
         "loss": loss if math.isfinite(loss) else None,
-        "balanced_accuracy": (
-            float(np.mean(sums["correct"][present] / actual[present])) if labels else None
-        ),
+        "balanced_accuracy": balanced_accuracy,
         "ece": ece if math.isfinite(loss) else None,
     }
-    if rows := _under(_ROWS, sums):
-        found = float(sums["labels_in_top5"])
-        result |= {
-            **average_precision.scores(rows),
-            "precision_at_1": result["acc_top1"],
-            "recall_at_1": float(sums["top1"]) / labels if labels else None,
-            "precision_at_5": found / examples / min(5, len(actual)),
-            "recall_at_5": found / labels if labels else None,
-        }
+    multi_label_rows = _with_prefix(_ROWS, totals)
+    if multi_label_rows:
+        labels_in_top5 = float(totals["labels_in_top5"])
+        result.update(average_precision.scores(multi_label_rows))
+        result["precision_at_1"] = result["acc_top1"]
+        result["recall_at_1"] = float(totals["top1"]) / num_labels if num_labels else None
+        result["precision_at_5"] = labels_in_top5 / num_examples / min(5, len(class_counts))
+        result["recall_at_5"] = labels_in_top5 / num_labels if num_labels else None
     return result
 
 
-def _under(prefix: str, totals: Totals) -> Totals:
-    return {k.removeprefix(prefix): value for k, value in totals.items() if k.startswith(prefix)}
+def _with_prefix(prefix: str, totals: Totals) -> Totals:
+    """Selects the totals whose names start with `prefix`, and removes it from the names."""
+    return {
+        name.removeprefix(prefix): value
+        for name, value in totals.items()
+        if name.startswith(prefix)
+    }

@@ -1,10 +1,12 @@
-"""A linear probe as a run's first step: the classifier, fitted to a frozen backbone's features."""
+"""Fits a run's linear probe: a classifier on the features of the frozen backbone.
+
+The result is saved as the checkpoint of step 1. Fine-tuning, if any, continues from there.
+"""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
 import logging
 import math
@@ -23,227 +25,282 @@ from models.parts import CLASSIFIER_BIAS, CLASSIFIER_KERNEL
 from tpu_utils import checkpoints, progress
 from tpu_utils.claim import Claim
 from tpu_utils.runtime import Device
-from training import initial, known_classes, losses
+from training import initial, losses
 from training.device_settings import on_device
 from training.engines.base import Engine
 from training.evaluation.metrics import Scores
-from training.plan import Plan
+from training.planning import Plan
 from training.probe import features, linear
-from training.run.folder import Run
+from training.run.folder import Run, run_at
 
 _log = logging.getLogger(__name__)
-# The whole image is clearly better with this much more accuracy, and a loss that is lower by this
-# many standard errors.
-_CLEAR_GAIN = 0.02
-_CLEAR_ERRORS = 2
-_ENOUGH_EXPECTED = 20  # A class that a sample should have this many images of will not be missed.
+# One fit is clearly better than another if it gains this much accuracy, and its loss is lower by
+# this many standard errors.
+_MIN_ACCURACY_GAIN = 0.02
+_MIN_STANDARD_ERRORS = 2
+# A sample is very unlikely to miss a class of which it is expected to hold this many images.
+_SAFE_EXPECTED_COUNT = 20
 
 
 class Hooks(NamedTuple):
-    before_pass: Callable[[], None]
-    after_loop: Callable[[int], None]  # Hears of each loop's number of steps.
+    """Callbacks through which the trainer measures speed and stops when it is asked to."""
+
+    before_pass: Callable[[], None]  # Before each pass over the data.
+    after_loop: Callable[[int], None]  # Gets the loop's number of steps.
     between_fits: Callable[[], None]  # Only the chief calls it.
 
 
-def take_step(
+def fit_probe(
     plan: Plan, device: Device, run: Run, engine: Engine, claim: Claim | None, hooks: Hooks
 ) -> Plan:
-    """From the checkpoint of step 0 to the probe's. Returns the plan, with the view that won.
+    """Reads the checkpoint of step 0, fits the classifier, and writes the probe's checkpoint.
 
-    Every worker must call it. The chief, which holds the claim, fits and writes.
+    Returns the plan, with cropping turned off if the probe is clearly better without it.
+    Every worker must call it to extract features. The chief, which has the `claim`, does the rest.
     """
-    start = checkpoints.prefix(run.folder, 0)
-    values = checkpoints.read(start)
-    split = _sample(plan, width=len(values[CLASSIFIER_KERNEL]))
+    initial_prefix = checkpoints.prefix(run.folder, 0)
+    variables = checkpoints.read(initial_prefix)
+    split = _split_within_memory(plan, num_features=len(variables[CLASSIFIER_KERNEL]))
 
-    def fit(plan: Plan) -> linear.Fit | None:
+    def extract_and_fit(plan: Plan) -> linear.Fit | None:
         config = on_device(plan.config, device)
         hooks.before_pass()
-        kept = features.extract(engine, device, config, split, start, hooks.after_loop)
-        return _fitted(plan, kept, values, hooks.between_fits) if claim else None
+        data = features.extract(engine, device, config, split, initial_prefix, hooks.after_loop)
+        return _fit_classifier(plan, data, variables, hooks.between_fits) if claim else None
 
-    found = fit(plan)
+    fit = extract_and_fit(plan)
     if tries_both_views(plan.config):
-        config = overrides.apply(plan.config, {"data.whole_image": True})
-        uncropped = dataclasses.replace(plan, config=config)
-        whole = fit(uncropped)
-        if engine.any_worker(bool(whole and found and is_clearly_better(whole, found))):
+        uncropped_config = overrides.apply(plan.config, {"data.whole_image": True})
+        uncropped_plan = dataclasses.replace(plan, config=uncropped_config)
+        uncropped_fit = extract_and_fit(uncropped_plan)
+        is_better = False
+        if fit and uncropped_fit:  # Only the chief has them.
+            is_better = is_clearly_better(uncropped_fit, fit)
+        if engine.any_worker(is_better):
             _log.info(
                 "The probe is clearly better on the whole image than on its centre, so this run "
                 "does not crop. --nowhole_image keeps the crops."
             )
-            plan, found = uncropped, whole
-    if claim and found:
-        _report(found, split, plan)
+            plan = uncropped_plan
+            fit = uncropped_fit
+    if claim and fit:
+        _log_fit(fit, split, plan)
         claim.check()
-        _save(found, values, plan, run)
+        _save(fit, variables, plan, run)
     engine.barrier()
     return plan
 
 
 def tries_both_views(config: Config) -> bool:
+    """Whether the probe is fitted twice, to compare centre crops with uncropped images."""
     return config.data.whole_image is None and preprocessing.evaluation_crops(config)
 
 
 def scores(run: Run) -> Scores | None:
-    """Those of the probe that the run began with, if it has any that compare with the latest."""
+    """Returns the scores of the run's probe, if they are comparable with its latest scores."""
     if not run.read().config.train.probe:
         return None
-    chosen = run.archive.chosen()
-    if chosen and chosen["step"] == PROBE_STEP:
-        return chosen  # The archive scores it again after a resume on other data.
+    best = run.archive.chosen()
+    if best and best["step"] == PROBE_STEP:
+        return best  # These are up to date: the archive is scored again when the data changes.
     rows = run.read_metrics()["evaluations"]
-    if rows and rows[0]["step"] == PROBE_STEP and rows[0].get("basis") == rows[-1].get("basis"):
+    if rows and rows[0]["step"] == PROBE_STEP and rows[0]["basis"] == rows[-1]["basis"]:
         return rows[0]
     return None
 
 
-def is_clearly_better(one: linear.Fit, other: linear.Fit) -> bool:
-    """Of two fits to the same examples, compared example by example."""
-    if one.accuracy is None or other.accuracy is None:
+def is_clearly_better(fit: linear.Fit, other: linear.Fit) -> bool:
+    """Compares two fits to the same examples, by accuracy and by a paired test of their losses."""
+    if fit.accuracy is None or other.accuracy is None:
         return False
-    gain = other.loss - one.loss
-    error = np.linalg.norm(one.shares * (other.losses - one.losses - gain))
-    return bool(one.accuracy - other.accuracy >= _CLEAR_GAIN and gain > _CLEAR_ERRORS * error)
+    accuracy_gain = fit.accuracy - other.accuracy
+    loss_gain = other.loss - fit.loss
+    standard_error = np.linalg.norm(fit.shares * (other.losses - fit.losses - loss_gain))
+    return bool(
+        accuracy_gain >= _MIN_ACCURACY_GAIN and loss_gain > _MIN_STANDARD_ERRORS * standard_error
+    )
 
 
-def _sample(plan: Plan, width: int) -> Split:
-    """The training split, or a sample of it with every class, to stay within `train.probe_mb`."""
-    split, classes = plan.source.train, plan.config.model.num_classes
+def _split_within_memory(plan: Plan, num_features: int) -> Split:
+    """Returns the training split, or a sample with every class if it exceeds `train.probe_mb`."""
+    split = plan.source.train
     assert split is not None
-    needed = functools.partial(linear.memory, width=width, classes=classes)
-    room = ((plan.config.train.probe_mb << 20) - needed(0)) // (needed(1) - needed(0))
-    room, fewest = min(room, features.MAX_EXAMPLES), min(plan.num_images, linear.FOLDS * classes)
-    if room < fewest:
+    num_classes = plan.config.model.num_classes
+    budget_mb = plan.config.train.probe_mb
+
+    def bytes_needed(num_examples: int) -> int:
+        return linear.memory(num_examples, width=num_features, classes=num_classes)
+
+    bytes_per_example = bytes_needed(1) - bytes_needed(0)
+    max_examples = (budget_mb * 2**20 - bytes_needed(0)) // bytes_per_example
+    max_examples = min(max_examples, features.MAX_EXAMPLES)
+    min_examples = min(plan.num_images, linear.FOLDS * num_classes)
+    if max_examples < min_examples:
         raise UserError(
-            f"A probe of {classes:,} classes on {width:,} features needs at least "
-            f"{math.ceil(needed(fewest) / 2**20):,} MiB. Raise train.probe_mb, which is "
-            f"{plan.config.train.probe_mb:,}, or do without one with train.probe=None.",
+            f"A probe of {num_classes:,} classes on {num_features:,} features needs at least "
+            f"{math.ceil(bytes_needed(min_examples) / 2**20):,} MiB. Raise train.probe_mb, which "
+            f"is {budget_mb:,}, or train without a probe by setting train.probe=None.",
             code="probe_exceeds_memory",
         )
-    if room >= plan.num_images:
+    if max_examples >= plan.num_images:
         return split
-    for stride in itertools.count(math.ceil(plan.num_images / room)):
-        # Records may take the classes in turn, and a common factor would then skip some altogether.
-        if math.gcd(stride, classes) > 1:
+
+    for stride in itertools.count(math.ceil(plan.num_images / max_examples)):
+        # If records cycle through the classes, a stride with a common factor would skip some.
+        if math.gcd(stride, num_classes) > 1:
             continue
-        shards = _sampled_shards(plan.source, stride)
-        if count(shards) <= room:
+        shards = _sample_records(plan.source, stride)
+        if count(shards) <= max_examples:
             break
     errors.warn(
-        (
-            "The probe uses one in %d of the training images, and more of any rare class. All of them "
-            "need train.probe_mb=%d."
-        )
-        % (
-            stride,
-            math.ceil(needed(plan.num_images) / 2**20),
-        ),
+        f"To fit in memory, the probe uses one in {stride} of the training images, and more of any "
+        "rare class. To use them all, set "
+        f"train.probe_mb={math.ceil(bytes_needed(plan.num_images) / 2**20)}.",
         code="probe_subsampled",
     )
-    # A plain split, since TFDS's would give the hosts all of its records.
+    # This must be a plain `Split`, since a TFDS split would read all of its records.
     return Split(split.name, shards, sources.class_counts(plan.source, split))
 
 
-def _sampled_shards(source: Source, stride: int) -> tuple[Shard, ...]:
-    """Every `stride`-th training record, and single ones that give each class an image a fold."""
+def _sample_records(source: Source, stride: int) -> tuple[Shard, ...]:
+    """Takes every `stride`-th training record, and extra records of any rare class."""
     split = source.train
     assert split is not None
-    regular = split.dealt(0, stride)
-    totals = np.array(sources.class_counts(source, split))
-    if totals[totals > 0].min(initial=split.num_examples) >= _ENOUGH_EXPECTED * stride:
-        return regular  # Spares reading the labels of a large split.
-    sampled: collections.Counter[int] = collections.Counter()
-    for shard in regular:
-        sampled.update(sources.shard_labels(source, split, shard)[0].tolist())
-    taken = {shard.path: shard.records for shard in regular}
-    singles = []
+    strided = split.dealt(0, stride)
+    class_counts = np.array(sources.class_counts(source, split))
+    rarest_count = class_counts[class_counts > 0].min(initial=split.num_examples)
+    if rarest_count >= _SAFE_EXPECTED_COUNT * stride:
+        return strided  # This avoids reading all the labels of a large split.
+    extra = _records_of_rare_classes(source, split, strided, num_classes=len(class_counts))
+    # The extra records must come first: a record is numbered by the first shard that spans it.
+    return (*extra, *strided)
+
+
+def _records_of_rare_classes(
+    source: Source, split: Split, sample: tuple[Shard, ...], num_classes: int
+) -> list[Shard]:
+    """Finds the records to add to `sample` so that each class has an image for each fold."""
+    sampled_counts: collections.Counter[int] = collections.Counter()
+    for shard in sample:
+        labels, _ = sources.shard_labels(source, split, shard)
+        sampled_counts.update(labels.tolist())
+    sampled_records = {shard.path: shard.records for shard in sample}
+
+    def needs_more(label: int) -> bool:
+        return sampled_counts[label] < linear.FOLDS
+
+    extra = []
     for shard in split.shards:
-        classes, owners = sources.shard_labels(source, split, shard)
-        is_short = np.isin(classes, [x for x in range(len(totals)) if sampled[x] < linear.FOLDS])
-        for record in np.unique(owners[is_short]).tolist():
-            start, stop = np.searchsorted(owners, [record, record + 1])
-            own = classes[start:stop].tolist()
-            is_needed = any(sampled[each] < linear.FOLDS for each in own)
-            if is_needed and record not in taken.get(shard.path, ()):
-                sampled.update(own)
-                place = shard.records.index(record)
-                singles.append(shard.part(place, place + 1))
-    # These come first: a record is numbered by the first shard whose span holds it.
-    return (*singles, *regular)
+        labels, record_indexes = sources.shard_labels(source, split, shard)
+        rare_classes = [label for label in range(num_classes) if needs_more(label)]
+        candidates = np.unique(record_indexes[np.isin(labels, rare_classes)])
+        for record in candidates.tolist():
+            if record in sampled_records.get(shard.path, ()):
+                continue
+            start, stop = np.searchsorted(record_indexes, [record, record + 1])
+            record_labels = labels[start:stop].tolist()
+            if any(needs_more(label) for label in record_labels):
+                sampled_counts.update(record_labels)
+                position = shard.records.index(record)
+                extra.append(shard.part(position, position + 1))
+    return extra
 
 
-def _fitted(
+def _fit_classifier(
     plan: Plan,
-    kept: features.Features,
-    start: dict[str, np.ndarray],
+    data: features.Features,
+    variables: dict[str, np.ndarray],
     between_fits: Callable[[], None],
 ) -> linear.Fit:
-    """Where the weights know some classes, their rows are tried as the prior."""
+    """Fits with and without the pretrained classifier as the prior. Returns the better fit."""
     config = plan.config
-    hot = kept.hot(config.model.num_classes)
-    if len(absent := np.flatnonzero(~hot[kept.weights > 0].any(0))):
+    targets = data.multi_hot(config.model.num_classes)
+    missing_classes = np.flatnonzero(~targets[data.weights > 0].any(axis=0))
+    if len(missing_classes):
         errors.warn(
-            ("The probe has no image of %d class(es), such as %r.")
-            % (*(len(absent), plan.source.class_names[absent[0]]),),
+            f"The probe has no training image for {len(missing_classes)} class(es), such as "
+            f"{plan.source.class_names[missing_classes[0]]!r}.",
             code="probe_missing_classes",
         )
-    priors: list[linear.Classifier | None] = [None]
-    rows = known_classes.rows(config, plan.weights) if plan.weights else {}
-    if rows and not _weights_know_images(plan):
-        known = np.isin(np.arange(hot.shape[1]), list(rows))
-        bias = start.get(CLASSIFIER_BIAS, np.float32(0))
-        priors.insert(0, linear.Classifier(start[CLASSIFIER_KERNEL] * known, bias * known))
+    pretrained_prior = _pretrained_prior(plan, variables)
+    priors = [pretrained_prior, None] if pretrained_prior else [None]
+
+    fits = []
     with progress.bar("Cross-validating", None, " fits", leave=False, delay=5) as bar:
 
         def advance() -> None:
             bar.update()
             between_fits()
 
-        fit = functools.partial(
-            linear.fit,
-            *(kept.values, hot, kept.weights, kept.groups),
-            sigmoid=losses.uses_sigmoid(config),
-            seed=config.train.seed,
-            has_bias=CLASSIFIER_BIAS in start,
-            between_fits=advance,
-        )
-        return min((fit(prior=prior) for prior in priors), key=lambda each: each.loss)
+        for prior in priors:
+            fit = linear.fit(
+                data.values,
+                targets,
+                data.weights,
+                data.groups,
+                sigmoid=losses.uses_sigmoid(config),
+                seed=config.train.seed,
+                prior=prior,
+                has_bias=CLASSIFIER_BIAS in variables,
+                between_fits=advance,
+            )
+            fits.append(fit)
+    return min(fits, key=lambda fit: fit.loss)
 
 
-def _weights_know_images(plan: Plan) -> bool:
-    """Whether they are a run's that trained on most of these images. Its classifier would win any
-    cross-validation, and so keep the mistakes that corrected labels are meant to undo."""
-    past = initial.inherited_history(plan.config.train.ft_init_ckpt)
+def _pretrained_prior(plan: Plan, variables: dict[str, np.ndarray]) -> linear.Classifier | None:
+    """Returns the pretrained classifier, with zeros for new classes, if it is usable as a prior."""
+    if not plan.weights:
+        return None
+    shared = initial.shared_classes(plan.config, plan.weights)
+    # A classifier that was trained on these images would win any cross-validation, and would so
+    # keep the mistakes that corrected labels are meant to undo.
+    if not shared or _was_pretrained_on_most_images(plan):
+        return None
+    is_shared = np.isin(np.arange(plan.config.model.num_classes), list(shared))
+    bias = variables.get(CLASSIFIER_BIAS, np.float32(0))
+    return linear.Classifier(variables[CLASSIFIER_KERNEL] * is_shared, bias * is_shared)
+
+
+def _was_pretrained_on_most_images(plan: Plan) -> bool:
+    """Whether --init_from names a run that trained on more than half of these training images."""
+    pretrained_on = initial.inherited_history(plan.config.train.ft_init_ckpt)
+    if not pretrained_on.changes:
+        return False
     assert plan.source.train is not None
-    images = digests.of_split(plan.source, plan.source.train) if past.changes else None
-    return images is not None and past.matches(images).mean() > 0.5
+    images = digests.of_split(plan.source, plan.source.train)
+    return images is not None and pretrained_on.matches(images).mean() > 0.5
 
 
-def _report(found: linear.Fit, split: Split, plan: Plan) -> None:
-    if found.accuracy is None:
+def _log_fit(fit: linear.Fit, split: Split, plan: Plan) -> None:
+    if fit.accuracy is None:
         errors.warn(
-            "No class has two images or groups to cross-validate with, so the probe takes a usual "
+            "No class has two images or groups to cross-validate with, so the probe uses a default "
             "L2 penalty.",
             code="probe_not_cross_validated",
         )
         return
+    message = f"Fitted a probe to {split.num_examples:,} images, at an L2 penalty of {fit.l2:.3g}."
+    # One of our runs may have trained on these images, which would make this score too high.
     location = plan.config.train.ft_init_ckpt
-    # One of our runs may have trained on these images, which would flatter the score.
-    is_wanted = not (plan.evaluates or location and initial.run_at(location))
-    _log.info(
-        "Fitted a probe to %s images, at an L2 penalty of %.3g.%s",
-        *(f"{split.num_examples:,}", found.l2),
-        f" Its top-1 in cross-validation is {found.accuracy:.2%}." * is_wanted,
-    )
+    starts_from_our_run = bool(location and run_at(location))
+    if not plan.evaluates and not starts_from_our_run:
+        message += f" Its top-1 in cross-validation is {fit.accuracy:.2%}."
+    _log.info("%s", message)
 
 
-def _save(found: linear.Fit, start: dict[str, np.ndarray], plan: Plan, run: Run) -> None:
-    head = {CLASSIFIER_KERNEL: found.kernel, CLASSIFIER_BIAS: found.bias}
-    head |= {name + checkpoints.AVERAGE: value for name, value in head.items()}
-    head[checkpoints.STEP] = np.array(PROBE_STEP, np.int64)
-    # The view comes first: a run that has no checkpoint past step 0 is planned anew.
+def _save(fit: linear.Fit, variables: dict[str, np.ndarray], plan: Plan, run: Run) -> None:
+    """Writes the probe's checkpoint, which is `variables` with the fitted classifier."""
+    updates = {
+        CLASSIFIER_KERNEL: fit.kernel,
+        CLASSIFIER_BIAS: fit.bias,
+        CLASSIFIER_KERNEL + checkpoints.AVERAGE: fit.kernel,
+        CLASSIFIER_BIAS + checkpoints.AVERAGE: fit.bias,
+        checkpoints.STEP: np.array(PROBE_STEP, np.int64),
+    }
+    # The config, which says whether to crop, is written first. If the process is killed before the
+    # checkpoint is written, the run is still at step 0, and is planned anew.
     run.write(dataclasses.replace(run.read(), config=plan.config))
     prefix = checkpoints.prefix(run.folder, PROBE_STEP)
-    checkpoints.save(prefix, {name: head.get(name, value) for name, value in start.items()})
+    checkpoints.save(prefix, {name: updates.get(name, value) for name, value in variables.items()})
     run.publish(prefix, plan.config)

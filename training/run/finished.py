@@ -1,99 +1,152 @@
-"""What `train` does with a run that has nothing left to train.
+"""Decides whether a finished run is up to date when `train` is run on it again.
 
-Such a run is the answer to a command only if it was computed from the same images, labels, weights
-and settings. Otherwise a probe is fitted again, and any other run is refused.
+It is up to date if the command gives the same images, labels, initial weights and settings.
+If it is not, a probe is fitted again, and any other run is refused.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from hparams import Config, architectures, overrides
+from hparams.config import PROBE_STEP
 from hparams.errors import UserError
 from hparams.keys import Affects
 from input_pipeline import sources
 from input_pipeline.sources import digests, identity
-from training.plan import Plan
 from training.run import history
 from training.run.folder import Run, Saved
 
+if TYPE_CHECKING:
+    from training.planning import Plan
+
 
 class FinishedRun(UserError):
-    """The command differs from the one that trained the run, and would train no further."""
+    """The command differs from the one that trained the run, but has no steps left to train."""
 
 
 def may_train_further(saved: Saved, config: Config, step: int) -> bool:
-    """Whether the run's schedule is unfinished, or `config` lengthens it.
+    """Whether the run's schedule is unfinished at `step`, or `config` makes it longer.
 
-    More images also make more steps, but at the end of the schedule, where the rate is near 0.
+    Added images do not count. They add steps only at the end, where the learning rate is near 0.
     """
-    before, now = saved.config.train, config.train
-    was_cut_short = before.max_steps == saved.last_step
-    is_lengthened = now.epochs > before.epochs or now.min_steps > before.min_steps
-    return step < saved.last_step or was_cut_short or is_lengthened
+    stored = saved.config.train
+    was_stopped_early = stored.max_steps == saved.last_step
+    is_longer = config.train.epochs > stored.epochs or config.train.min_steps > stored.min_steps
+    return step < saved.last_step or was_stopped_early or is_longer
 
 
-def differences(run: Run, saved: Saved, plan: Plan, step: int) -> list[str]:
-    """In words, what `plan` would compute the checkpoint of `step` from that it was not."""
-    found = list(_changed_settings(saved.config, plan.config))
-    if _has_other_data(run, saved, plan, step):
-        found.append("the training images or their labels")
-    began_from_scratch = not saved.config.train.ft_init_ckpt
-    if plan.weights and (began_from_scratch or saved.weights_id not in (None, plan.weights_id)):
-        found.append("the weights of --init_from")
-    return found
+def check_up_to_date(run: Run, saved: Saved, plan: Plan, step: int) -> None:
+    """Raises `FinishedRun` unless the run that ended at `step` is what `plan` would produce."""
+    changes = _changes(run, saved, plan, step)
+    if step < plan.last_step and not changes:
+        changes = ["the number of training images"]
+    if changes:
+        raise FinishedRun(
+            f"{run.folder} has finished at step {step:,}, so it would learn nothing from what has "
+            f"changed: {'; '.join(changes)}. Raise --epochs to train it further, or continue from "
+            "it in a new --model_dir, with --init_from.",
+            code="finished_run",
+        )
+    if _labels_are_unknown(run, saved, plan, step):
+        raise FinishedRun(
+            f"{run.folder} has finished, and the earlier release that trained it kept no record of "
+            "its labels, so they may have changed. `tputrain eval` and `tputrain export` can use "
+            "it as it is. Raise --epochs to train it further, or continue from it in a new "
+            "--model_dir, with --init_from.",
+            code="finished_run_unknown_labels",
+        )
 
 
-def may_have_other_labels(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
-    """For a run from before format 5, whose data may have been converted again in place."""
-    if saved.data_set_id_at(step) or _id_of_stored_data(saved, plan):
-        return False
-    # Nothing relabels synthetic data, a TFDS set, or the run's own shards.
-    data_dir = plan.config.data.data_dir
-    return bool(data_dir) and not str(data_dir).startswith(f"{run.folder}/")
+def reason_to_refit_probe(run: Run, saved: Saved, plan: Plan) -> str | None:
+    """Says why the probe in `run` must be fitted again, or returns None if it is up to date."""
+    changes = _changes(run, saved, plan, PROBE_STEP)
+    if changes:
+        return f"these have changed: {'; '.join(changes)}"
+    if saved.data_set_id_at(PROBE_STEP) is None:
+        return "it has no record of its labels"
+    if architectures.model_file(plan.config.model.model_name):
+        return "the model's file may load other weights"
+    return None
 
 
-def with_harmless_changes(stored: Config, asked: Config) -> Config:
-    """`stored`, with what a finished run may take from a command, such as the data's new place."""
-    kept = [*overrides.keys_affecting(Affects.TRAINING), "train.max_steps"]
-    kept.remove("model.model_name")  # A model's file may move.
-    return overrides.apply(asked, {name: overrides.get(stored, name) for name in kept})
+def with_harmless_changes(stored: Config, requested: Config) -> Config:
+    """Returns `requested`, but with the stored value of every key that affects training."""
+    frozen_keys = overrides.keys_affecting(Affects.TRAINING) + ["train.max_steps"]
+    frozen_keys.remove("model.model_name")  # A model's file may move.
+    return overrides.apply(requested, {name: overrides.get(stored, name) for name in frozen_keys})
 
 
-def _changed_settings(before: Config, after: Config) -> Iterator[str]:
-    work = Affects.NOTHING
+def _changes(run: Run, saved: Saved, plan: Plan, step: int) -> list[str]:
+    """Describes each way in which `plan` differs from what produced the checkpoint of `step`."""
+    changes = _changed_settings(saved.config, plan.config)
+    if _data_has_changed(run, saved, plan, step):
+        changes.append("the training images or their labels")
+    if plan.weights:
+        began_from_scratch = not saved.config.train.ft_init_ckpt
+        began_from_others = saved.weights_id is not None and saved.weights_id != plan.weights_id
+        if began_from_scratch or began_from_others:
+            changes.append("the weights of --init_from")
+    return changes
+
+
+def _changed_settings(before: Config, after: Config) -> list[str]:
+    changes = []
+    relevant = Affects.NOTHING
     if before.train.probe:
-        work |= Affects.PROBE
+        relevant |= Affects.PROBE
     if before.train.probe != "only":
-        work |= Affects.TRAINING
-        if before.train_size != after.train_size:  # It may follow eval.isize.
-            yield f"the image size, from {before.train_size} to {after.train_size}"
-    for name in overrides.keys_affecting(work):
-        old, new = overrides.get(before, name), overrides.get(after, name)
+        relevant |= Affects.TRAINING
+        if before.train_size != after.train_size:  # It may be derived from eval.isize.
+            changes.append(f"the image size, from {before.train_size} to {after.train_size}")
+
+    for name in overrides.keys_affecting(relevant):
+        old = overrides.get(before, name)
+        new = overrides.get(after, name)
         # A model's file may move. `resuming` compares its content.
-        is_moved_file = name == "model.model_name" and architectures.model_file(old)
-        if old == new or is_moved_file:
+        is_model_file = name == "model.model_name" and architectures.model_file(old)
+        if old == new or is_model_file:
             continue
-        yield "the classes" if name == "data.class_names" else f"{name}, from {old} to {new}"
+        if name == "data.class_names":
+            changes.append("the classes")
+        else:
+            changes.append(f"{name}, from {old} to {new}")
+    return changes
 
 
-def _has_other_data(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
-    trained_on = saved.data_set_id_at(step) or _id_of_stored_data(saved, plan)
-    if trained_on:
-        return trained_on != plan.data_set_id
-    # A run from before format 5 recorded its images, but not their labels.
+def _data_has_changed(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
+    data_set_id = _trained_data_set_id(saved, plan, step)
+    if data_set_id:
+        return data_set_id != plan.data_set_id
+    # Without the id, only the images can be compared, and not their labels.
     assert plan.source.train is not None
     images = digests.of_split(plan.source, plan.source.train)
     return history.read(run.folder).before(step).differs_from(images)
 
 
-def _id_of_stored_data(saved: Saved, plan: Plan) -> str | None:
-    """Where the command names another folder than the run's, the run's may still be there."""
+def _labels_are_unknown(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
+    """Whether the run's data could have been relabelled in place without our noticing."""
+    if _trained_data_set_id(saved, plan, step):
+        return False
+    # Synthetic data, a TFDS data set and the shards in the run's own folder are never relabelled.
+    data_dir = plan.config.data.data_dir
+    return bool(data_dir) and not str(data_dir).startswith(f"{run.folder}/")
+
+
+def _trained_data_set_id(saved: Saved, plan: Plan, step: int) -> str | None:
+    """Returns the id of the data that produced the checkpoint of `step`, or None if unknown.
+
+    If the run has not recorded it and the command names a new data folder, the id is computed from
+    the run's previous folder.
+    """
+    recorded = saved.data_set_id_at(step)
+    if recorded:
+        return recorded
     if saved.config.data.data_dir == plan.config.data.data_dir:
         return None
     try:
         source = sources.open_source(saved.config, eval=False, download=False)
-    except UserError:
+    except UserError:  # That folder has been deleted or can no longer be read.
         return None
     assert source.train is not None
     return identity.data_set_id(source, source.train)

@@ -1,4 +1,4 @@
-"""A run's folder: its config, its checkpoints, its metrics and the model that it chose."""
+"""A run's folder (--model_dir): its config, its checkpoints, its metrics and its chosen model."""
 
 from __future__ import annotations
 
@@ -13,47 +13,49 @@ import yaml
 from hparams import Config, architectures, errors, overrides
 from hparams.errors import UserError
 from tpu_utils import access, checkpoints, model_code, storage
-from training.run import history, result_files
-from training.run.archive import Archive
-from training.run.upgrade import FORMAT_VERSION, upgrade
+from training.run import history, upgrade
+from training.run.archive import Archive, read_scores_file
 
-SHARDS = "shards"  # Holds a folder to each conversion of a folder of images.
+SHARDS = "shards"  # Has a subfolder for each time that `train` converted a folder of images.
 MODEL_CODE = "model_code"  # Holds the run's copy of a user's model file.
 
-_HERE = "./"  # Begins a stored path that lies in the run's folder, which may move.
+# Paths inside the run's folder are stored with this prefix, so that the folder can be moved.
+_RELATIVE = "./"
 _PATH_KEYS = ("data.data_dir", "model.model_name")
 
 
 @dataclass(frozen=True)
 class Saved:
-    """The content of config.yaml. Runs from before format 5 have no ids."""
+    """The content of config.yaml. In runs from before format 5, the ids are None or empty."""
 
     config: Config
     recipe: str
     last_step: int
     run_id: str | None = None
-    weights_id: str | None = None  # Of the weights that it started from.
-    # The id of each training split that it has had, by the step from which it trained on it.
+    weights_id: str | None = None  # A hash of the pretrained weights that the run started from.
+    # Maps each step at which the run started on other training data to the id of that data.
     data_set_ids: dict[int, str] = dataclasses.field(default_factory=dict)
 
     def data_set_id_at(self, step: int) -> str | None:
-        """Of the data that led to the checkpoint of this step."""
+        """Returns the id of the data that the checkpoint of `step` was last trained on."""
         starts = [start for start in self.data_set_ids if start < step]
         return self.data_set_ids[max(starts)] if starts else None
 
     def with_data_set(self, step: int, data_set_id: str) -> Saved:
-        """Training goes on from `step` with this data."""
-        ids = {start: each for start, each in self.data_set_ids.items() if start < step}
+        """Returns a copy which records that training continues from `step` on this data."""
+        ids = {start: known_id for start, known_id in self.data_set_ids.items() if start < step}
         if self.data_set_id_at(step) != data_set_id:
             ids[step] = data_set_id
         return dataclasses.replace(self, data_set_ids=ids)
 
 
-# The fields that config.yaml has beside the config's sections.
-_RECORD = [field.name for field in dataclasses.fields(Saved) if field.name != "config"]
+# The top-level keys of config.yaml, apart from the config's sections and the format's version.
+_METADATA_KEYS = [field.name for field in dataclasses.fields(Saved) if field.name != "config"]
 
 
 class Run:
+    """Reads and writes the files of one --model_dir, which may be local or in a bucket."""
+
     def __init__(self, model_dir: str | os.PathLike) -> None:
         self.folder = storage.absolute(model_dir)
         checkpoints.check_folder_name("model_dir", self.folder)
@@ -66,6 +68,7 @@ class Run:
         return storage.exists(self._config_path)
 
     def read(self) -> Saved:
+        """Reads config.yaml, and upgrades it to the current format."""
         access.probe(self.folder, write=False)
         path = self._config_path
         if not self.exists():
@@ -75,61 +78,68 @@ class Run:
                 code="no_run",
             )
         try:
-            values = upgrade(dict(yaml.safe_load(storage.read_bytes(path))))
-            if values.pop("format_version") > FORMAT_VERSION:
+            stored = dict(yaml.safe_load(storage.read_bytes(path)))
+            content = upgrade.upgrade(stored, self.folder)
+            if content.pop("format_version") > upgrade.FORMAT_VERSION:
                 raise UserError(
-                    f"{path} was written by a newer tputrain. Upgrade to read it.",
+                    f"{path} was written by a newer tputrain. Upgrade tputrain to read it.",
                     code="newer_format",
                 )
-            record = {name: values.pop(name) for name in _RECORD}
+            metadata = {name: content.pop(name) for name in _METADATA_KEYS}
         except (yaml.YAMLError, KeyError, TypeError, ValueError):
             raise UserError(
-                f"{path} is damaged, or is another program's. Choose a new --model_dir; "
-                "--init_from starts from another trainer's weights.",
+                f"{path} is damaged, or was written by another program. Choose a new --model_dir. "
+                "To start from another program's weights, use --init_from.",
                 code="damaged_config",
             ) from None
-        return Saved(self._with_full_paths(overrides.apply(Config(), values)), **record)
+        config = self._with_absolute_paths(overrides.apply(Config(), content))
+        return Saved(config, **metadata)
+
+    def check_config_is_ours(self) -> None:
+        """Raises if the folder has a config.yaml that we cannot read, and so must not overwrite."""
+        if self.exists():
+            self.read()
 
     def write(self, saved: Saved) -> None:
-        values = {
-            "format_version": FORMAT_VERSION,
-            **{name: getattr(saved, name) for name in _RECORD},
-            **dataclasses.asdict(self._with_relative_paths(saved.config)),
-        }
+        """Writes config.yaml, unless it would stay the same."""
+        values: dict[str, Any] = {"format_version": upgrade.FORMAT_VERSION}
+        for name in _METADATA_KEYS:
+            values[name] = getattr(saved, name)
+        values.update(dataclasses.asdict(self._with_relative_paths(saved.config)))
         content = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, encoding="utf-8")
         if not self.exists() or storage.read_bytes(self._config_path) != content:
             storage.write_bytes(self._config_path, content)
 
     def keep_model_code(self, config: Config) -> Config:
-        """Copies a user's model file into the run, and returns the config that names the copy."""
+        """Copies a user's model file into the run, and returns a config that names the copy."""
         name = config.model.model_name
         if not architectures.model_file(name) or self.has_model_code(config):
             return config
-        return overrides.apply(
-            config, {"model.model_name": model_code.copy(name, self._code_folder)}
-        )
+        copy = model_code.copy(name, self._code_folder)
+        return overrides.apply(config, {"model.model_name": copy})
 
     def has_model_code(self, config: Config) -> bool:
-        """Whether `config` names the run's own copy. Older runs name the user's file."""
+        """Whether `config` names the run's copy of a model file, rather than the user's file."""
         return config.model.model_name.startswith(f"{self._code_folder}/")
 
     def has_trained(self) -> bool:
-        """False for a run that failed before its first checkpoint: it holds nothing to lose."""
-        return any(checkpoints.steps(self.folder))
+        """Whether there is a checkpoint after step 0. If not, starting again loses nothing."""
+        return any(step > 0 for step in checkpoints.steps(self.folder))
 
     def holds_probe(self) -> bool:
-        """Whether it is a fitted probe, with no tuning to follow."""
+        """Whether the run is a fitted linear probe, with no fine-tuning after it."""
         return self.exists() and self.has_trained() and self.read().config.train.probe == "only"
 
     def checkpoint(self, which: str | int | None = None) -> str:
-        """The prefix of the run's model, or of the `last` or `best` checkpoint, or of a step's.
+        """Returns the prefix of an undamaged checkpoint.
 
-        The run's model is its best checkpoint on validation, or else its last.
+        `which` is "last", "best" or a step. None means the run's model: the best checkpoint on
+        validation, or else the last.
         """
         step = self.named_step(which)
         if step is not None:
-            return self._whole(step)
-        last = self._last()
+            return self._undamaged_copy(step)
+        last = self._last_undamaged_checkpoint()
         if which != "last" and checkpoints.step_of(last) == 0:
             raise UserError(
                 f"{self.folder} has no trained checkpoint yet. Wait for `tputrain train` to write "
@@ -139,24 +149,25 @@ class Run:
         return last
 
     def named_step(self, which: str | int | None) -> int | None:
-        """The step that `which` stands for, or None for the last. It reads no checkpoint."""
+        """Returns the step that `which` means, or None for the last. It opens no checkpoint."""
         if which == "last":
             return None
-        if which in (None, "best"):
-            # Runs from before format 5 may have a best that their test split chose.
-            best = self.archive.best() if which else self.archive.chosen()
+        if which is None or which == "best":
+            # These two differ only in an old run, whose test split could choose its best.
+            best = self.archive.chosen() if which is None else self.archive.best()
             return best["step"] if best else None
-        step, kept = str(which).removeprefix("model.ckpt-"), self._steps()
-        if step not in map(str, kept):
+        step = str(which).removeprefix("model.ckpt-")
+        available = [str(available_step) for available_step in self._steps()]
+        if step not in available:
             raise UserError(
                 f"{self.folder} has no checkpoint {which!r}. --checkpoint takes last, best or one "
-                f"of the steps {', '.join(map(str, kept))}.",
+                f"of the steps {', '.join(available)}.",
                 code="no_such_checkpoint",
             )
         return int(step)
 
     def unread_checkpoint(self, which: str | int | None) -> str:
-        """Like `checkpoint`, without TensorFlow, and so without a look for damage."""
+        """Like `checkpoint`, but does not check for damage, and so needs no TensorFlow."""
         step = self.named_step(which)
         if step is None:
             step = max(self._steps(), default=0)
@@ -170,31 +181,33 @@ class Run:
         return copies[0]
 
     def publish(self, prefix: str, config: Config) -> None:
-        """Makes a checkpoint just written the newest, and drops those no longer wanted."""
+        """Marks a checkpoint that was just written as the latest, and deletes old ones."""
         checkpoints.point_at(prefix)
-        origin = checkpoints.modified(self._config_path)
-        seconds = config.runtime.keep_checkpoint_every_n_hours * 3600
+        start_time = checkpoints.modified(self._config_path)
+        period_seconds = config.runtime.keep_checkpoint_every_n_hours * 3600
         checkpoints.prune(
             self.folder,
             newest=checkpoints.step_of(prefix),
             keep=config.runtime.keep_checkpoint_max,
-            period=lambda time: int((time - origin) / seconds),
+            period=lambda time: int((time - start_time) / period_seconds),
         )
 
     def read_metrics(self, up_to: float = float("inf")) -> dict[str, list[dict[str, Any]]]:
-        """The `training` and `evaluations` rows, without those past a step that is to be redone."""
-        stored = result_files.read(self._metrics_path) or {}
+        """Returns the `training` and `evaluations` rows of metrics.json, up to a step."""
+        metrics = upgrade.metrics(read_scores_file(self._metrics_path) or {})
         return {
-            kind: [row for row in stored.get(kind, []) if row["step"] <= up_to]
-            for kind in ("training", "evaluations")
+            "training": [row for row in metrics["training"] if row["step"] <= up_to],
+            "evaluations": [row for row in metrics["evaluations"] if row["step"] <= up_to],
         }
 
     def write_metrics(self, rows: dict[str, list[dict[str, Any]]]) -> None:
         storage.write_json(self._metrics_path, rows)
 
     def replace_with(self, other: Run) -> None:
-        """Becomes `other`, a run that has not been evaluated. A kill in between leaves a run that
-        has not trained, which the same command starts anew."""
+        """Replaces this run's files with those of `other`, which must not have been evaluated.
+
+        If the process is killed halfway, the run has no checkpoint, so `train` starts it again.
+        """
         storage.remove(self.archive.folder)
         storage.remove(self._metrics_path)
         storage.remove(storage.join(self.folder, "eval"))
@@ -204,47 +217,45 @@ class Run:
         self.write(dataclasses.replace(saved, config=self.keep_model_code(saved.config)))
         history.write(self.folder, history.read(other.folder))
         for step in checkpoints.steps(other.folder):
-            checkpoints.point_at(
-                checkpoints.copy(checkpoints.prefix(other.folder, step), self.folder)
-            )
+            copy = checkpoints.copy(checkpoints.prefix(other.folder, step), self.folder)
+            checkpoints.point_at(copy)
 
     def _steps(self) -> list[int]:
+        """Returns the steps of all checkpoints, including the archived ones."""
         return sorted({*checkpoints.steps(self.folder), *checkpoints.steps(self.archive.folder)})
 
     def _copies(self, step: int) -> list[str]:
-        folders = (self.folder, self.archive.folder)
-        return [checkpoints.prefix(x, step) for x in folders if step in checkpoints.steps(x)]
+        """Returns the prefixes of a step's checkpoint, in the run's folder and in its archive."""
+        return [
+            checkpoints.prefix(folder, step)
+            for folder in (self.folder, self.archive.folder)
+            if step in checkpoints.steps(folder)
+        ]
 
-    def _whole(self, step: int) -> str:
-        fault = "its files are gone"
+    def _undamaged_copy(self, step: int) -> str:
+        damage: str | None = "its files are gone"
         for prefix in self._copies(step):
             damage = checkpoints.damage(prefix)
             if damage is None:
                 return prefix
-            fault = damage
         raise UserError(
-            f"The checkpoint of step {step} in {self.folder} is damaged ({fault}). Choose another "
+            f"The checkpoint of step {step} in {self.folder} is damaged ({damage}). Choose another "
             "--checkpoint, such as last.",
             code="damaged_checkpoint",
         )
 
-    def _last(self) -> str:
+    def _last_undamaged_checkpoint(self) -> str:
         for step in reversed(self._steps()):
             for prefix in self._copies(step):
-                fault = checkpoints.damage(prefix)
-                if fault is None:
+                damage = checkpoints.damage(prefix)
+                if damage is None:
                     return prefix
                 errors.warn(
-                    ("Passing over the damaged checkpoint %s: %s")
-                    % (
-                        prefix,
-                        fault,
-                    ),
-                    code="damaged_checkpoint",
+                    f"Skipping the damaged checkpoint {prefix}: {damage}", code="damaged_checkpoint"
                 )
         raise UserError(
-            f"{self.folder} has no whole checkpoint. Wait for training to write one, or train "
-            "again in a new --model_dir.",
+            f"{self.folder} has no complete, undamaged checkpoint. Wait for training to write one, "
+            "or train again in a new --model_dir.",
             code="no_usable_checkpoint",
         )
 
@@ -252,33 +263,38 @@ class Run:
         for name in _PATH_KEYS:
             path = overrides.get(config, name) or ""
             if path.startswith(f"{self.folder}/"):
-                relative = path.removeprefix(f"{self.folder}/")
-                config = overrides.apply(config, {name: _HERE + relative})
+                relative = _RELATIVE + path.removeprefix(f"{self.folder}/")
+                config = overrides.apply(config, {name: relative})
         return config
 
-    def _with_full_paths(self, config: Config) -> Config:
+    def _with_absolute_paths(self, config: Config) -> Config:
         for name in _PATH_KEYS:
             path = overrides.get(config, name) or ""
-            if path.startswith(_HERE):
-                full = storage.join(self.folder, path.removeprefix(_HERE))
-                config = overrides.apply(config, {name: full})
-        # Before format 5, a run named its own shards by the folder that it had then.
-        shards = re.search(rf"/({SHARDS}/[0-9a-f]{{12}})$", config.data.data_dir or "")
-        if shards and storage.is_folder(storage.join(self.folder, shards[1])):
-            return overrides.apply(config, {"data.data_dir": storage.join(self.folder, shards[1])})
+            if path.startswith(_RELATIVE):
+                absolute = storage.join(self.folder, path.removeprefix(_RELATIVE))
+                config = overrides.apply(config, {name: absolute})
         return config
 
 
 def run_at(location: str) -> tuple[Run, str | None] | None:
-    """The run of ours that `location` names, if it does, and which of its checkpoints.
-    None stands for the run's model."""
+    """Parses RUN, RUN/archive or RUN/model.ckpt-STEP. Returns None if RUN is not one of our runs.
+
+    The result is the run, and the argument for its `checkpoint` method.
+    """
+    if location.startswith("hf://"):
+        return None
     match = re.fullmatch(r"(.*?)(/archive)?(?:/model\.ckpt-(\d+))?", location)
     assert match
-    if location.startswith("hf://") or not _is_run(match[1]):
+    folder, archive_suffix, step = match.groups()
+    if not _is_our_run(folder):
         return None
-    return Run(match[1]), match[3] or ("best" if match[2] else None)
+    if step:
+        return Run(folder), step
+    if archive_suffix:
+        return Run(folder), "best"
+    return Run(folder), None
 
 
-def _is_run(folder: str) -> bool:
+def _is_our_run(folder: str) -> bool:
     path = storage.join(folder, "config.yaml")  # Upstream's runs have one too, with no version.
     return storage.exists(path) and b"format_version:" in storage.read_bytes(path)

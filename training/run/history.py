@@ -1,4 +1,8 @@
-"""Which images a run has trained on, through its resumes and the run that it started from."""
+"""Records which images a run has trained on, so that evaluation can detect leakage.
+
+The record covers every resume, and the run that this one was fine-tuned from. An image is
+identified by a digest of 8 bytes.
+"""
 
 from __future__ import annotations
 
@@ -13,20 +17,21 @@ import numpy as np
 from hparams import errors
 from input_pipeline.sources.digests import DTYPE, Digests
 from tpu_utils import storage
+from training.run import upgrade
 
 FILE_NAME = "trained_on.npz"
 
-_NOTHING = np.zeros(0, DTYPE)
-_INHERITED = -1  # The step of what the starting weights were trained on.
+_NO_IMAGES = np.zeros(0, DTYPE)
+_BEFORE_THE_RUN = -1  # The step that is recorded for what the initial weights were trained on.
 
 
 class _Change(NamedTuple):
-    """How the training images differ from those before. Only differences take up room."""
+    """A change of the training images. Only the difference is stored, to save space."""
 
-    step: int  # Later checkpoints have trained on the new set.
-    kind: str | None  # Of the digests; None where the images are not known.
-    added: np.ndarray = _NOTHING
-    removed: np.ndarray = _NOTHING
+    step: int  # The checkpoints after this step have trained on the new images.
+    kind: str | None  # What the digests were computed from. None if the images are unknown.
+    added: np.ndarray = _NO_IMAGES
+    removed: np.ndarray = _NO_IMAGES
 
 
 @dataclass(frozen=True)
@@ -34,78 +39,90 @@ class History:
     changes: tuple[_Change, ...] = ()
 
     def before(self, step: int) -> History:
-        """What the checkpoint of this step has been through."""
+        """Returns the part of the history that produced the checkpoint of `step`."""
         return History(tuple(change for change in self.changes if change.step < step))
 
     def inherited(self) -> History:
-        return History(tuple(change._replace(step=_INHERITED) for change in self.changes))
+        """Returns the history that a new run has if it starts from this run's weights."""
+        return History(tuple(change._replace(step=_BEFORE_THE_RUN) for change in self.changes))
 
     def then(self, step: int, images: Digests | None) -> History:
-        """Training goes on from `step` with these images. Says how they differ from the last."""
-        change = _Change(step, None)
+        """Adds that training continues from `step` on `images`. Warns if a resume changes them."""
         if images:
-            latest = self._latest()
-            added, removed = (
-                np.setdiff1d(*pair) for pair in ((images.values, latest), (latest, images.values))
-            )
+            current = self._current_images()
+            added = np.setdiff1d(images.values, current)
+            removed = np.setdiff1d(current, images.values)
             change = _Change(step, images.kind, added, removed)
-        last = self.changes[-1] if self.changes else None
-        if last and last.kind == change.kind:
-            if not (len(change.added) or len(change.removed)):
-                return self
-            if step:
-                errors.warn(
-                    ("The training images have changed since step %d: %s are new, and %s are gone.")
-                    % (*(step, f"{len(change.added):,}", f"{len(change.removed):,}"),),
-                    code="training_images_changed",
-                )
+        else:
+            change = _Change(step, None)
+
+        is_comparable = bool(self.changes) and self.changes[-1].kind == change.kind
+        if is_comparable and len(change.added) == 0 and len(change.removed) == 0:
+            return self
+        if is_comparable and step > 0:
+            errors.warn(
+                f"The training images have changed since step {step}: {len(change.added):,} are "
+                f"new, and {len(change.removed):,} are gone.",
+                code="training_images_changed",
+            )
         return History((*self.changes, change))
 
     def differs_from(self, images: Digests | None) -> bool:
-        """Whether these are known not to be the images of the latest training."""
-        if not (images and self.changes and self.changes[-1].kind == images.kind):
+        """Whether `images` differ from the most recent training images. False if unknown."""
+        if not images or not self.changes or self.changes[-1].kind != images.kind:
             return False
-        return not np.array_equal(np.unique(images.values), self._latest())
+        return not np.array_equal(np.unique(images.values), self._current_images())
 
     def matches(self, images: Digests) -> np.ndarray:
-        """Whether each image is known to have been in the training data."""
-        return np.isin(images.values, np.concatenate([_NOTHING, *(c.added for c in self.changes)]))
+        """Returns, for each image, whether its digest has ever been in the training data."""
+        additions = [change.added for change in self.changes]
+        return np.isin(images.values, np.concatenate([_NO_IMAGES, *additions]))
 
     def has_seen(self, images: Digests | None) -> np.ndarray | None:
-        """The matches, or None if there may be more: digests of two kinds need not agree."""
+        """Like `matches`, but returns None if that could miss some images.
+
+        It could if digests are unknown, or of different kinds: one image then has two digests.
+        """
         if images is None or any(change.kind != images.kind for change in self.changes):
             return None
         return self.matches(images)
 
-    def _latest(self) -> np.ndarray:
-        images = _NOTHING
+    def _current_images(self) -> np.ndarray:
+        images = _NO_IMAGES
         for change in self.changes:
             images = np.union1d(np.setdiff1d(images, change.removed), change.added)
         return images
 
 
 def read(folder: str) -> History:
-    """A run without the record, such as one of format 1, trained on images that are not known."""
-    path = storage.join(folder, FILE_NAME)
-    if storage.exists(path):
-        content = io.BytesIO(storage.read_bytes(path))
-        try:
-            with np.load(content) as saved:
-                return History(
-                    tuple(
-                        _Change(step, kind, saved[f"added_{index}"], saved[f"removed_{index}"])
-                        for index, (step, kind) in enumerate(json.loads(saved["changes"].item()))
-                    )
-                )
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            errors.warn(("%s is damaged, and is passed over.") % (path,), code="damaged_run_file")
-    return History((_Change(_INHERITED, None),))
+    """Reads a run's history. If the file is missing or damaged, the images count as unknown."""
+    stored = _read_changes(storage.join(folder, FILE_NAME))
+    return History(tuple(_Change(**change) for change in upgrade.history(stored)))
+
+
+def _read_changes(path: str) -> list[dict[str, Any]] | None:
+    if not storage.exists(path):
+        return None
+    content = io.BytesIO(storage.read_bytes(path))
+    changes = []
+    try:
+        with np.load(content) as arrays:
+            for index, (step, kind) in enumerate(json.loads(arrays["changes"].item())):
+                added = arrays[f"added_{index}"]
+                removed = arrays[f"removed_{index}"]
+                changes.append({"step": step, "kind": kind, "added": added, "removed": removed})
+    except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+        errors.warn(f"{path} is damaged, so it is ignored.", code="damaged_run_file")
+        return None
+    return changes
 
 
 def write(folder: str, history: History) -> None:
-    arrays: dict[str, Any] = {"changes": json.dumps([change[:2] for change in history.changes])}
+    steps_and_kinds = [(change.step, change.kind) for change in history.changes]
+    arrays: dict[str, Any] = {"changes": json.dumps(steps_and_kinds)}
     for index, change in enumerate(history.changes):
-        arrays |= {f"added_{index}": change.added, f"removed_{index}": change.removed}
+        arrays[f"added_{index}"] = change.added
+        arrays[f"removed_{index}"] = change.removed
     content = io.BytesIO()
     np.savez(content, **arrays)
     storage.write_bytes(storage.join(folder, FILE_NAME), content.getvalue())

@@ -1,4 +1,4 @@
-"""What a command may change of a run that has begun."""
+"""Which settings a command may change in a run that has already trained."""
 
 from __future__ import annotations
 
@@ -15,109 +15,130 @@ from training.run.folder import Run, Saved
 
 
 def resumed(run: Run, choices: Choices) -> Saved:
-    """The run's record, with the settings that it goes on with."""
+    """Returns the run's config.yaml with the command's changes. Raises if one is not allowed."""
     if not run.exists():
         raise UserError(
             f"{run.folder} holds checkpoints of another program (step "
-            f"{checkpoints.steps(run.folder)[-1]}). Choose a new --model_dir; --init_from starts "
-            "from their weights.",
+            f"{checkpoints.steps(run.folder)[-1]}). Choose a new --model_dir. To start from those "
+            "weights, use --init_from.",
             code="foreign_checkpoints",
         )
     saved = run.read()
     if choices.recipe not in ("auto", saved.recipe):
-        raise another_run(run, "--dataset_cfg", saved.recipe, choices.recipe)
-    if run.holds_probe():  # It is fitted again if need be, so any of its settings may change.
-        config = overrides.apply(saved.config, choices.user)
-        if config.train.probe != "only":
-            raise another_run(run, "train.probe", "only", config.train.probe)
-        if _looks_like_tuning(choices):
-            raise UserError(
-                f"{run.folder} holds a probe, and this command would fine-tune. Give it a new "
-                "--model_dir, or add --dataset_cfg=probe to fit the probe again.",
-                code="run_is_probe",
-            )
-        return dataclasses.replace(saved, config=resolve.with_peak_rate(config, choices))
-    if names_other_weights(choices, saved):
-        errors.warn(
-            (
-                "--init_from=%s has no effect: %s goes on from its own checkpoint. To start from those "
-                "weights, give a new --model_dir."
-            )
-            % (
-                choices.user["train.ft_init_ckpt"],
-                run.folder,
-            ),
-            code="init_from_ignored",
-        )
-    # A limit on the steps holds for the command that gives it, and a checkpoint wins over the
-    # weights that the run began with.
-    began_from = saved.config.train.ft_init_ckpt
-    user = {"train.max_steps": None, **choices.user, "train.ft_init_ckpt": began_from}
-    config = overridden(run, saved, user, overrides.keys_affecting(Affects.OPTIMIZER_STATE))
-    if bool(config.train.ema_decay) != bool(saved.config.train.ema_decay):
-        before, after = saved.config.train.ema_decay, config.train.ema_decay
-        raise another_run(run, "train.ema_decay", before, after)
+        raise conflict_error(run, "--dataset_cfg", saved.recipe, choices.recipe)
+    if run.holds_probe():
+        config = _config_for_probe(run, saved, choices)
+    else:
+        config = _config_for_training(run, saved, choices)
     return dataclasses.replace(saved, config=resolve.with_peak_rate(config, choices))
 
 
-def _looks_like_tuning(choices: Choices) -> bool:
+def _config_for_probe(run: Run, saved: Saved, choices: Choices) -> Config:
+    """A probe is simply fitted again, so any setting may change as long as it stays a probe."""
+    config = overrides.apply(saved.config, choices.user)
+    if config.train.probe != "only":
+        raise conflict_error(run, "train.probe", "only", config.train.probe)
+    if _requests_fine_tuning(choices):
+        raise UserError(
+            f"{run.folder} holds a probe, and this command would fine-tune. Give it a new "
+            "--model_dir, or add --dataset_cfg=probe to fit the probe again.",
+            code="run_is_probe",
+        )
+    return config
+
+
+def _config_for_training(run: Run, saved: Saved, choices: Choices) -> Config:
+    """Training resumes from a checkpoint, so no setting may change what that holds."""
+    if requests_other_weights(choices, saved):
+        errors.warn(
+            f"--init_from={choices.user['train.ft_init_ckpt']} has no effect: {run.folder} resumes "
+            "from its own checkpoint. To start from those weights, give a new --model_dir.",
+            code="init_from_ignored",
+        )
+    user = dict(choices.user)
+    user.setdefault("train.max_steps", None)  # It applies only to the command that gives it.
+    user["train.ft_init_ckpt"] = saved.config.train.ft_init_ckpt
+    config = apply_overrides(run, saved, user, overrides.keys_affecting(Affects.OPTIMIZER_STATE))
+
+    # The decay may change, but turning EMA on or off would add or remove variables.
+    stored_decay = saved.config.train.ema_decay
+    if bool(config.train.ema_decay) != bool(stored_decay):
+        raise conflict_error(run, "train.ema_decay", stored_decay, config.train.ema_decay)
+    return config
+
+
+def _requests_fine_tuning(choices: Choices) -> bool:
+    """Whether the command gives --init_from, --epochs or --lr, and does not ask for a probe."""
     if choices.recipe == "probe" or choices.user.get("train.probe") == "only":
         return False
-    names_tuning = choices.user.keys() & {"train.ft_init_ckpt", "train.epochs"}
-    return bool(names_tuning) or choices.peak_rate is not None
+    return (
+        "train.ft_init_ckpt" in choices.user
+        or "train.epochs" in choices.user
+        or choices.peak_rate is not None
+    )
 
 
-def names_other_weights(choices: Choices, saved: Saved) -> bool:
-    asked, stored = choices.user.get("train.ft_init_ckpt"), saved.config.train.ft_init_ckpt
-    if not asked:
+def requests_other_weights(choices: Choices, saved: Saved) -> bool:
+    """Whether --init_from names another location than the one that the run started from."""
+    requested = choices.user.get("train.ft_init_ckpt")
+    stored = saved.config.train.ft_init_ckpt
+    if not requested:
         return False
-    # A job's run has stored the address of their copy in its bucket, which has their name.
+    # A job copies local weights into its bucket under the same name, and stores that address.
     if stored and stored.startswith("gs://"):
-        return os.path.basename(asked) != os.path.basename(stored)
-    return asked != stored
+        return os.path.basename(requested) != os.path.basename(stored)
+    return requested != stored
 
 
-def overridden(run: Run, saved: Saved, user: Overrides, fixed: list[str]) -> Config:
-    """A run's config with the user's overrides, none of which may make it another model, or
-    change one of the keys in `fixed`."""
-    fixed = fixed + overrides.keys_affecting(Affects.VARIABLES)
-    for name, value in sorted(user.items(), key=lambda item: item[0] != "model.model_name"):
-        before = overrides.get(saved.config, name)
-        if name == "model.model_name" and names_other_code(run, saved, user):
-            raise UserError(
-                f"{run.folder} was trained with other code than {value} and the files that it "
-                f"imports. Leave out --model_name to use the run's own copy, {before}. To train "
-                "the new code, choose a new --model_dir (--init_from starts from this run's "
-                "weights).",
-                code="model_code_changed",
-            )
-        if name == "model.model_name" and _is_moved_file(run, saved, value):
-            continue
-        if name in fixed and value != before:
-            raise another_run(run, name, before, value)
-    classes = {"model.num_classes": saved.config.model.num_classes}
-    return overrides.apply(saved.config, user, classes)
-
-
-def names_other_code(run: Run, saved: Saved, user: Overrides) -> bool:
-    """Whether the user's model file differs from the run's copy."""
-    asked = user.get("model.model_name", "")
-    if not (architectures.model_file(asked) and run.has_model_code(saved.config)):
+def requests_other_code(run: Run, saved: Saved, user: Overrides) -> bool:
+    """Whether the user names a model file whose code differs from the run's copy."""
+    requested = user.get("model.model_name", "")
+    if not architectures.model_file(requested) or not run.has_model_code(saved.config):
         return False
-    return model_code.read(asked) != model_code.read(saved.config.model.model_name)
+    return model_code.read(requested) != model_code.read(saved.config.model.model_name)
 
 
-def _is_moved_file(run: Run, saved: Saved, model_name: str) -> bool:
-    """A model's file may move, as a job's does into its bucket."""
+def apply_overrides(run: Run, saved: Saved, user: Overrides, frozen_keys: list[str]) -> Config:
+    """Applies the user's overrides to a run's config.
+
+    Raises if one of them would change the model's variables, or one of `frozen_keys`.
+    """
+    # The model is checked first, since another model would explain any other conflict.
+    if "model.model_name" in user:
+        _check_same_model(run, saved, user)
+    frozen_keys = frozen_keys + overrides.keys_affecting(Affects.VARIABLES)
+    for name, value in user.items():
+        stored = overrides.get(saved.config, name)
+        if name != "model.model_name" and name in frozen_keys and value != stored:
+            raise conflict_error(run, name, stored, value)
+    num_classes = {"model.num_classes": saved.config.model.num_classes}
+    return overrides.apply(saved.config, user, num_classes)
+
+
+def _check_same_model(run: Run, saved: Saved, user: Overrides) -> None:
+    requested = user["model.model_name"]
+    stored = saved.config.model.model_name
+    if requests_other_code(run, saved, user):
+        raise UserError(
+            f"{run.folder} was trained with other code than {requested} and the files that it "
+            f"imports. Leave out --model_name to use the run's own copy, {stored}. To train the "
+            "new code, choose a new --model_dir (--init_from starts from this run's weights).",
+            code="model_code_changed",
+        )
+    # The path of a model's file may change, as when a job copies it into its bucket.
     if run.has_model_code(saved.config):
-        return bool(architectures.model_file(model_name))
-    # An older run has no copy to compare it with. The weights must still fit.
-    return os.path.basename(model_name) == os.path.basename(saved.config.model.model_name)
+        is_same_model = bool(architectures.model_file(requested))  # Its code was compared above.
+    else:
+        is_same_model = os.path.basename(requested) == os.path.basename(stored)
+    if not is_same_model:
+        raise conflict_error(run, "model.model_name", stored, requested)
 
 
-def another_run(run: Run, name: str, before: object, after: object) -> UserError:
+def conflict_error(run: Run, name: str, stored: object, requested: object) -> UserError:
+    """Builds the error for a setting that cannot be changed in an existing run."""
     return UserError(
-        f"{run.folder} holds a run with {name}={before}, not {after}. Leave that setting out to "
-        "use this run, or choose a new --model_dir (--init_from starts from this run's weights).",
+        f"{run.folder} holds a run with {name}={stored}, not {requested}. Leave that setting out "
+        "to use this run, or choose a new --model_dir (--init_from starts from this run's "
+        "weights).",
         code="conflicts_with_run",
     )

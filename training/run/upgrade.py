@@ -1,35 +1,69 @@
-"""Brings the content of an older run's config.yaml to the current format.
+"""Converts the files of an older run to the current format when they are read.
 
-A step states each key that its format added, with the value that does what runs did before. So no
-stored run depends on a default, and defaults are free to change.
+The rest of the code can then assume the current format. There is one function for each file:
+`upgrade` for config.yaml, `best_scores`, `metrics` and `history`.
 """
 
 from __future__ import annotations
 
 import copy
+import re
 from typing import Any
+
+from tpu_utils import storage
 
 FORMAT_VERSION = 5
 
 Content = dict[str, Any]
 
 
-def upgrade(stored: Content) -> Content:
-    """A copy in the current format. Content of a newer format is returned as it is."""
+def upgrade(stored: Content, run_folder: str | None = None) -> Content:
+    """Upgrades a copy of the content of config.yaml. A newer format is returned unchanged.
+
+    The step to each format adds that format's new keys, with values that keep the old behaviour.
+    So a stored run never depends on a default, and defaults are free to change.
+    """
     content = copy.deepcopy(stored)
     while content["format_version"] < FORMAT_VERSION:
         content["format_version"] += 1
-        _STEPS[content["format_version"]](content)
+        _CONFIG_STEPS[content["format_version"]](content)
+    if stored["format_version"] < 5 and run_folder:
+        _make_shards_path_relative(content, run_folder)
     return content
 
 
+def best_scores(stored: Content) -> Content:
+    """Upgrades archive/best.json, or one entry of bests.json. What was not recorded is None."""
+    scores = dict(stored)
+    # Added in format 2.
+    scores.setdefault("basis", None)
+    scores.setdefault("num_seen", None)
+    scores.setdefault("without_seen", None)
+    # Added in format 5.
+    scores.setdefault("images_id", None)
+    return scores
+
+
+def metrics(stored: Content) -> Content:
+    """Upgrades metrics.json. Before format 5, an evaluation did not record its basis."""
+    evaluations = [{**row, "basis": row.get("basis")} for row in stored.get("evaluations", [])]
+    return {"training": stored.get("training", []), "evaluations": evaluations}
+
+
+def history(stored_changes: list[Content] | None) -> list[Content]:
+    """Upgrades trained_on.npz. Format 1 has no such file, so its training images are unknown."""
+    if stored_changes is None:
+        return [{"step": -1, "kind": None}]
+    return stored_changes
+
+
 def _to_format_2(content: Content) -> None:
-    _add(content, "train", lr_decay_after_warmup=False)
-    _add(content, "data", pixel_range=None, encoding=None)
+    _add_keys(content, "train", lr_decay_after_warmup=False)
+    _add_keys(content, "data", pixel_range=None, encoding=None)
 
 
 def _to_format_3(content: Content) -> None:
-    _add(
+    _add_keys(
         content,
         "model",
         widths=None,
@@ -43,31 +77,42 @@ def _to_format_3(content: Content) -> None:
         layer_scale=None,
         ln_epsilon=1e-6,
     )
-    _add(content, "train", layer_decay=1.0, ema_warmup=True, probe=None, probe_mb=2048)
-    _add(content, "eval", cost_share=0.0)
-    _add(content, "data", interpolation="bicubic", whole_image=None, erase_prob=0.0)
+    _add_keys(content, "train", layer_decay=1.0, ema_warmup=True, probe=None, probe_mb=2048)
+    _add_keys(content, "eval", cost_share=0.0)
+    _add_keys(content, "data", interpolation="bicubic", whole_image=None, erase_prob=0.0)
 
 
 def _to_format_4(content: Content) -> None:
-    _add(content, "eval", tta=False)
-    _add(content, "data", flip_order="random", cache_records_mb=None)
+    _add_keys(content, "eval", tta=False)
+    _add_keys(content, "data", flip_order="random", cache_records_mb=None)
     # Until format 4, `data.cache` held only records. Cached images are shrunk, which changes the
     # pixels; turning the whole cache off would change the order.
-    _add(content, "data", cache_images=False)
+    _add_keys(content, "data", cache_images=False)
 
 
 def _to_format_5(content: Content) -> None:
     # These keys never had an effect. Only upstream's command line still takes them.
-    del content["data"]["resize"], content["data"]["tfds_split"], content["model"]["local_pooling"]
-    del content["runtime"]["use_async_checkpointing"], content["runtime"]["strategy"]
-    content |= {"run_id": None, "weights_id": None, "data_set_ids": {}}
-    # Format 4 always cached images, even in an older run that it resumed and so rewrote.
-    _add(content, "data", cache_images=True, antialias=False, crop_mode="center")
-    _add(content, "data", even_shares=False, guess_labels=True)
+    del content["data"]["resize"]
+    del content["data"]["tfds_split"]
+    del content["model"]["local_pooling"]
+    del content["runtime"]["use_async_checkpointing"]
+    del content["runtime"]["strategy"]
+    content.update(run_id=None, weights_id=None, data_set_ids={})
+    # The release that wrote format 4 always cached images, even when it resumed an older run.
+    _add_keys(content, "data", cache_images=True, antialias=False, crop_mode="center")
+    _add_keys(content, "data", even_shares=False, guess_labels=True)
 
 
-def _add(content: Content, section: str, **values: Any) -> None:
+def _make_shards_path_relative(content: Content, run_folder: str) -> None:
+    """Before format 5, a run stored the absolute path of its own shards. It may have moved."""
+    match = re.search(r"/(shards/[0-9a-f]{12})$", content["data"]["data_dir"] or "")
+    if match and storage.is_folder(storage.join(run_folder, match[1])):
+        content["data"]["data_dir"] = f"./{match[1]}"
+
+
+def _add_keys(content: Content, section: str, **values: Any) -> None:
+    """Adds keys to a section of the config. A key that is already there keeps its value."""
     content[section] = values | content[section]
 
 
-_STEPS = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4, 5: _to_format_5}
+_CONFIG_STEPS = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4, 5: _to_format_5}
