@@ -13,7 +13,7 @@ import logging
 import numpy as np
 
 from hparams import Config, architectures, overrides, resolve, validate
-from hparams.config import BASE_BATCH_SIZE, PROBE_STEP
+from hparams.config import BASE_BATCH_SIZE
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.overrides import Overrides
