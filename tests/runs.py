@@ -17,6 +17,7 @@ BUSY = (
 
 
 def flags(shapes, folder, hparams="", **more):
+    """Returns the flags that train the toy model on `shapes`, into `folder`."""
     named = {"data_dir": shapes / "data", "model_dir": folder, "model_name": "toy"}
     return named | {"hparam_str": f"{BASE},{hparams}"} | more
 
@@ -30,6 +31,7 @@ def start_training(*arguments, **more):
 
 
 def checkpoint(folder, step=None):
+    """Reads the variables of a run's checkpoint, by default its latest."""
     prefix = f"{folder}/model.ckpt-{step}" if step is not None else str(folder)
     reader = tf.train.load_checkpoint(prefix)
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
@@ -42,20 +44,22 @@ def assert_same(ours, theirs, tolerance=1e-5):
 
 
 def snapshot(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+    """Maps each path under `folder` to its content, or to None if it is a folder."""
+    return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
 def events(folder):
-    """By tag, the steps at which TensorBoard has a value."""
-    found = {}
+    """Maps each TensorBoard tag to the steps at which it has a value."""
+    steps_by_tag = {}
     for path in sorted(folder.glob("events.out.*")):
         for event in tf.compat.v1.train.summary_iterator(str(path)):
             for value in event.summary.value:
-                found.setdefault(value.tag, []).append(event.step)
-    return found
+                steps_by_tag.setdefault(value.tag, []).append(event.step)
+    return steps_by_tag
 
 
 def wait_for(condition, *processes):
+    """Waits until `condition()` is true. Fails if one of the processes ends before that."""
     deadline = time.monotonic() + 300
     while not condition():
         for process in processes:

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from hparams.errors import UserError
 from tests import shards
+from tests.conftest import raises
 from training import data_checks
-from training.plan import Plan
+from training.planning import Plan
 
-pytestmark = pytest.mark.any_stack
 PIXELS = bytes(64 * 64 * 3)
 SORTED = [0] * 120 + [1] * 120  # 3 MiB.
 
@@ -24,7 +23,7 @@ def write(path, labels):
 def test_weights_are_refused_only_if_all_are_0(tmp_path):
     rows = [row | {"image/class/weight": 0.0} for row in shards.rows([0, 1] * 20)]
     shards.write(tmp_path / "train-0", rows)
-    with pytest.raises(UserError, match="weight 0"):
+    with raises("all_weights_zero"):
         check(tmp_path)
     shards.write(tmp_path / "train-1", [*rows, *shards.rows([0])])  # No weight means 1.
     check(tmp_path)
@@ -32,8 +31,9 @@ def test_weights_are_refused_only_if_all_are_0(tmp_path):
 
 def test_sorted_records_are_refused_only_if_they_would_stay_sorted(tmp_path):
     write(tmp_path / "train-0", SORTED)
-    with pytest.raises(UserError, match="sorted by class.*data.shuffle_mb=3"):
+    with raises("sorted_records") as raised:
         check(tmp_path, "data.shuffle_mb=1,data.cache=false")
+    assert "data.shuffle_mb=3" in str(raised.value)
     check(tmp_path, "data.shuffle_mb=3,data.cache=false")
     check(tmp_path, "data.shuffle_mb=1")  # The cache holds them, and shuffles them whole.
     check(tmp_path, "data.shuffle_mb=1,data.cache=false,train.probe=only")

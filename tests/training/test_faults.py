@@ -17,7 +17,7 @@ from tests import shards
 from tests.conftest import ROOT, finish, start, tputrain
 from tests.runs import BUSY, assert_same, checkpoint, snapshot, start_training, train, wait_for
 from tpu_utils import checkpoints
-from training.display import Display
+from training.monitor import Display
 
 LONG = f"{BUSY},train.epochs=10,runtime.save_checkpoints_steps=5,runtime.keep_checkpoint_max=0"
 
@@ -33,15 +33,20 @@ def unbroken(shapes, tmp_path_factory):
     return folder_of
 
 
+def terminate_from_step_13(display, step, readings):
+    if step >= 13:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(
     shapes, tmp_path, engine, unbroken, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        term = functools.partial(os.kill, os.getpid(), signal.SIGTERM)
-        patch.setattr(Display, "update", lambda _, step, __: step >= 13 and term())
+        patch.setattr(Display, "update", terminate_from_step_13)
         stopped = train(shapes, tmp_path, LONG, engine=engine)
     step = 13 if engine == "estimator" else 15  # The next loop boundary.
-    assert stopped.code == 75 and f"checkpoint of step {step} is saved" in stopped.err
+    assert (stopped.code, stopped.error_code) == (75, "interrupted")
+    assert f"step {step} " in stopped.err
 
     process = start_training(shapes, tmp_path, LONG, engine=engine)
     wait_for((tmp_path / "model.ckpt-25.index").exists, process)
@@ -85,7 +90,6 @@ def test_train_survives_20_kills(shapes, tmp_path, unbroken):
 
 
 @pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
-@pytest.mark.any_stack
 def test_export_survives_kills(trained, tmp_path, kills):
     rng, flags = random.Random(0), {"model_dir": trained, "export_dir": tmp_path}
     for _ in range(kills):
@@ -103,6 +107,7 @@ def test_export_survives_kills(trained, tmp_path, kills):
 
 
 @pytest.mark.parametrize("command", ["train", "export"])
+@pytest.mark.both_stacks
 def test_a_full_disk_leaves_nothing_that_looks_whole(trained, tmp_path, command):
     shutil.copytree(trained, tmp_path / "run")
     flags = {"model_dir": tmp_path / "run", "export_dir": tmp_path / "export"}
@@ -113,12 +118,11 @@ def test_a_full_disk_leaves_nothing_that_looks_whole(trained, tmp_path, command)
         outcome = tputrain(command, **flags)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert outcome.code == 1 and "The disk is full" in outcome.err
+    assert (outcome.code, outcome.error_code) == (1, "disk_full")
     assert max(checkpoints.steps(str(tmp_path / "run"))) == 400 and not list(tmp_path.glob("*/1"))
     assert tputrain(command, **flags).json["export_path"] == str(tmp_path / "export/1")
 
 
-@pytest.mark.any_stack
 def test_damaged_checkpoints_fall_back_to_the_one_before(shapes, tmp_path, unbroken):
     shutil.copytree(unbroken("strategy"), tmp_path, dirs_exist_ok=True)
     shards.flip_bit(tmp_path / "model.ckpt-100.data-00000-of-00001", 1000)
@@ -126,7 +130,7 @@ def test_damaged_checkpoints_fall_back_to_the_one_before(shapes, tmp_path, unbro
     shards.cut(tmp_path / "model.ckpt-90.data-00000-of-00001", 100)
     (tmp_path / "model.ckpt-85.data-00000-of-00001").unlink()
     outcome = train(shapes, tmp_path, LONG, engine="strategy")
-    assert outcome.err.count("Warning: Passing over the damaged") == 4
+    assert outcome.warnings.count("damaged_checkpoint") == 4
     assert "Going on from step 80" in outcome.err
     assert_same(checkpoint(tmp_path), checkpoint(unbroken("strategy")))
 
@@ -145,18 +149,17 @@ def test_divergence_names_step_and_rate_and_keeps_the_checkpoint(trained, tmp_pa
     before = {path: value for path, value in snapshot(tmp_path).items() if "ckpt" in path.name}
     hparams = "train.epochs=50,train.lr_sched=constant,train.lr_base=1.6e31"
     outcome = tputrain("train", model_dir=tmp_path, hparam_str=hparams, engine=engine)
-    assert outcome.code == 1 and "at step 402, at a learning rate of 1e+30" in outcome.err
-    assert "Lower train.lr_base" in outcome.err
+    assert (outcome.code, outcome.error_code) == (1, "diverged")
+    assert "step 402," in outcome.err and "1e+30" in outcome.err
     assert before == {k: value for k, value in snapshot(tmp_path).items() if "ckpt" in k.name}
 
 
 def test_a_fault_before_any_update_is_not_blamed_on_the_rate(shapes, tmp_path):
     outcome = train(shapes, tmp_path, "train.weight_decay=1e38", engine="strategy")
-    assert outcome.code == 1 and "at step 1, at a learning rate of 0." in outcome.err
-    assert "rate is not the cause" in outcome.err and "Lower" not in outcome.err
+    assert (outcome.code, outcome.error_code) == (1, "initial_loss_not_finite")
+    assert "at step 1," in outcome.err
 
 
-@pytest.mark.any_stack
 def test_the_watchdog_ends_a_stalled_process():
     script = (
         "import threading\nfrom tpu_utils import guards\n"
@@ -167,7 +170,6 @@ def test_the_watchdog_ends_a_stalled_process():
 
 
 @pytest.mark.slow
-@pytest.mark.any_stack
 def test_the_watchdog_guards_a_run(shapes, tmp_path):
     outcome = finish(start_training(shapes, tmp_path, "runtime.stall_minutes=0.001"))
     assert outcome.code == 1 and "runtime.stall_minutes" in outcome.err

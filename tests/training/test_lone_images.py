@@ -1,34 +1,75 @@
+"""oneDNN can be very slow on a batch of one image, so we avoid such batches or warn of them."""
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from hparams import overrides
+from hparams.resolve import Choices
+from tests.conftest import HAS_ESTIMATOR
 from tpu_utils.runtime import Device
-from training import lone_images
+from training import planning, trainer
+from training.evaluation import evaluator, examples, metrics
+from training.run.folder import Run
+
+# TensorFlow 2.15 does not have the problem.
+WARNING_IF_AFFECTED = [] if HAS_ESTIMATOR else ["slow_batch_of_one"]
+
+pytestmark = pytest.mark.both_stacks
 
 
-@pytest.mark.parametrize(("batch", "seen"), [([b"a"], 2), ([b"a", b"bc", b"def"], 3)])
-def test_a_model_never_sees_one_image_and_each_gets_one_answer(batch, seen):
-    def answer(files):
-        assert len(files) == seen
-        return {"length": tf.strings.length(files)}
+@pytest.fixture(autouse=True)
+def onednn(monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "1")
 
-    assert np.array_equal(lone_images.paired(answer, batch)["length"], list(map(len, batch)))
+
+def test_a_single_image_reaches_the_model_in_a_batch_of_two(trained, monkeypatch):
+    batch_sizes = []
+    forward = metrics.forward
+
+    def recording_forward(config, model, images):
+        tf.numpy_function(lambda batch: batch_sizes.append(len(batch)), [images], [])
+        return forward(config, model, images)
+
+    monkeypatch.setattr(metrics, "forward", recording_forward)
+    run = Run(trained)
+    config = run.read().config
+    classify = examples.classifier(config, run.checkpoint())
+    shape = (3, config.eval.isize, config.eval.isize, 3)
+    images = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+    np.testing.assert_allclose(classify(images[:1]), classify(images)[:1], atol=1e-5)
+    assert batch_sizes == [2, 3]
 
 
 @pytest.mark.parametrize(
-    ("version", "onednn", "kind", "images", "warns"),
+    ("device", "batch_size", "expected"),
     [
-        ("2.22.0", "1", "cpu", 2, True),
-        ("2.22.0", "1", "cpu", 4, False),
-        ("2.22.0", "1", "tpu", 2, False),
-        ("2.22.0", "0", "cpu", 2, False),
-        ("2.15.1", "1", "cpu", 2, False),
+        (Device("strategy"), 1, WARNING_IF_AFFECTED),
+        (Device("strategy", replicas=2), 2, WARNING_IF_AFFECTED),
+        (Device("strategy"), 2, []),
+        (Device("strategy", "gpu"), 1, []),
     ],
 )
-def test_a_step_of_one_image_is_warned_of(monkeypatch, version, onednn, kind, images, warns):
-    said = []
-    monkeypatch.setattr(lone_images._log, "warning", lambda text, *parts: said.append(text % parts))
-    monkeypatch.setattr(tf, "__version__", version)
-    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", onednn)
-    lone_images.warn(Device("strategy", kind, replicas=2), images, "Raise eval.batch_size")
-    assert ["Raise eval.batch_size" in text for text in said] == [True] * warns
+def test_evaluation_warns_of_one_image_per_replica(trained, warned, device, batch_size, expected):
+    evaluator.for_run(Run(trained), {"eval.batch_size": batch_size}, device)
+    assert warned == expected
+
+
+def test_there_is_no_warning_without_onednn(trained, warned, monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    evaluator.for_run(Run(trained), {"eval.batch_size": 1}, Device("strategy"))
+    assert warned == []
+
+
+@pytest.mark.parametrize(("accumulation_steps", "expected"), [(4, WARNING_IF_AFFECTED), (2, [])])
+def test_training_warns_of_one_image_per_micro_batch(shapes, warned, accumulation_steps, expected):
+    user = overrides.parse_pairs(
+        f"model.model_name=toy,data.data_dir={shapes / 'data'},eval.batch_size=8,"
+        f"train.batch_size=4,train.grad_accum_steps={accumulation_steps}"
+    )
+    device = Device("strategy")
+    plan = planning.make(Choices("auto", user), device)
+    warned.clear()
+    trainer._log_plan_and_warnings(plan, device)
+    assert warned == expected

@@ -25,6 +25,7 @@ def after(kernel, gradients):
 
 
 @pytest.mark.parametrize(("shape", "scale"), [((3, 3, 2, 4), 1), ((3, 7), 5), ((4, 4), 0)])
+@pytest.mark.both_stacks
 def test_updates_match_a_singular_value_decomposition(shape, scale):
     kernel, *gradients = np.random.default_rng(0).normal(size=(4, *shape)).astype(np.float32)
     expected, momentum = scale * kernel, 0

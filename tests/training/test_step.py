@@ -9,8 +9,7 @@ import pytest
 import tensorflow as tf
 
 from hparams import make_config
-from hparams.errors import UserError
-from tests.conftest import ROOT
+from tests.conftest import ROOT, raises
 from tests.runs import assert_same
 from tests.training.steps import CLASSES, config_of, examples, stepped
 from training import losses, schedules
@@ -31,6 +30,7 @@ def gradients(before, after):
     return {name: (before[name] - after[name]) / 0.1 for name in before if name.endswith(kinds)}
 
 
+@pytest.mark.both_stacks
 def test_a_step_matches_the_same_network_in_stock_keras(plain):
     before, after, readings = plain
     layers = {}
@@ -60,6 +60,7 @@ def test_a_step_matches_the_same_network_in_stock_keras(plain):
     assert_same(gradients(before, after), expected)
 
 
+@pytest.mark.both_stacks
 def test_the_average_follows_weights_and_statistics(plain):
     before, after, _ = plain
     for name in ("conv1/kernel", "conv1_bn/moving_variance"):
@@ -97,6 +98,7 @@ def test_two_replicas_match_one_with_twice_the_batch(plain):
     assert_same(results[1], stepped(config_of(busy), examples())[1])
 
 
+@pytest.mark.both_stacks
 def test_micro_batches_add_up_to_one_update():
     whole, parts = (
         stepped(config_of(f"model.bn_type=gn,train.grad_accum_steps={count}"), examples())[1]
@@ -120,11 +122,12 @@ def test_each_block_learns_more_slowly_than_the_one_above(plain):
     assert_same(found, expected)
 
 
+@pytest.mark.both_stacks
 def test_only_the_chosen_variables_train():
     before, after, _ = stepped(config_of("train.varsexp=classifier|conv2/"), examples())
     moved = {name for name, gradient in gradients(before, after).items() if gradient.any()}
     assert moved == {"classifier/kernel", "classifier/bias", "conv2/kernel"}
-    with pytest.raises(UserError, match="matches the start of no"):
+    with raises("no_trainable_variables"):
         TrainState(config_of("train.varsexp=head"))
 
 
@@ -146,6 +149,7 @@ def by_hand(name, w, g, m, v, t, rate=0.1, decay=0.01):
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "muon"])
+@pytest.mark.both_stacks
 def test_optimizers(name):
     weight, *steps = np.random.default_rng(0).normal(size=(4, 5)).astype(np.float32)
     optimizer, variable, expected = OPTIMIZERS[name], tf.Variable(weight), (weight, 0, 0)
@@ -176,6 +180,7 @@ def test_schedules(text, expected):
     assert rates == pytest.approx(expected, abs=1e-6)
 
 
+@pytest.mark.both_stacks
 def test_multi_label_losses_match_keras():
     logits = np.random.default_rng(0).normal(size=(2, 4)).astype(np.float32)
     hot = losses.multi_hot(tf.constant([[0, 2, 2], [3, -1, -1]]), 4)

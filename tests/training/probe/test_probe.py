@@ -14,7 +14,6 @@ from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
 from hparams import overrides
-from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
 from input_pipeline import manifest
@@ -23,7 +22,7 @@ from input_pipeline.preprocessing import for_evaluation
 from input_pipeline.source import Shard, Split
 from models import registry
 from tests import shards
-from tests.conftest import ROOT, tputrain
+from tests.conftest import ROOT, raises, tputrain
 from tests.runs import assert_same, checkpoint, train
 from tests.tputrain.second_run.folders import SGD
 from tputrain.api.requests import Train
@@ -31,13 +30,12 @@ from tputrain.commands.train import _probe_command
 from tputrain.data.shapes import draw_folder
 from training import advice, stages
 from training.evaluation import metrics
-from training.plan import Plan
+from training.planning import Plan
 from training.probe import features, fitting, linear
 from training.run import archive, resuming
 from training.run.folder import Run, Saved
 from training.state import restored_model
 
-any_stack = pytest.mark.any_stack
 HEAD = ("classifier/kernel", "classifier/bias", "global_step")
 FACTS = Facts(800, 240, ("a", "b"))
 
@@ -60,7 +58,7 @@ def fits(monkeypatch):
     return calls
 
 
-def marked(folder, per_class, seed):
+def draw_stripes(folder, per_class, seed):
     """Noise, whose class is the colour of a stripe at the far end of a long image."""
     random = np.random.default_rng(seed)
     for name, channel in (("red", 0), ("blue", 2)):
@@ -71,13 +69,16 @@ def marked(folder, per_class, seed):
             Image.fromarray(pixels).save(folder / name / f"{index}.png")
 
 
+@pytest.mark.both_stacks
 def test_a_probe_is_scikit_learns_fit_to_the_frozen_features(trained, tmp_path, engine, fits):
     labels = [0, 0, 0, 1, 2] * 7  # Not a whole number of batches.
     shards.write(tmp_path / "data/train-0", shards.rows(labels))
     shards.write(tmp_path / "data/validation-0", shards.rows([0, 1, 2]))
     flags = {"hparam_str": "train.class_weights=balanced", "engine": engine}
-    result = probing(tmp_path / "data", tmp_path / "run", trained, **flags).json
+    outcome = probing(tmp_path / "data", tmp_path / "run", trained, **flags)
+    result = outcome.json
     assert result["step"] == result["eval"]["step"] == 1
+    assert f"{result['eval']['loss']:.4f}" not in outcome.err  # The result is not logged as well.
     assert result["probe"]["loss"] == result["eval"]["loss"]
 
     before, after = (checkpoint(tmp_path / "run", step) for step in (0, 1))
@@ -99,34 +100,34 @@ def test_a_probe_is_scikit_learns_fit_to_the_frozen_features(trained, tmp_path, 
     np.testing.assert_allclose(linear.special.softmax(logits, 1), expected, atol=0.01)
 
 
-@any_stack
 def test_tuning_that_ruins_the_probe_exports_the_probe(trained, tmp_path):
-    marked(tmp_path / "photos/train", 16, seed=0)
-    marked(tmp_path / "photos/validation", 8, seed=1)
+    draw_stripes(tmp_path / "photos/train", 16, seed=0)
+    draw_stripes(tmp_path / "photos/validation", 8, seed=1)
     hparams = f"data.preprocessing=timm,eval.cost_share=0,{SGD}"
     flags = {"data_dir": tmp_path / "photos", "model_dir": tmp_path / "run", "init_from": trained}
     flags |= {"export_dir": tmp_path / "export", "export_format": "keras", "engine": "strategy"}
     outcome = tputrain("train", epochs=1, lr=1, hparam_str=hparams, **flags)
-    result, said = outcome.json, outcome.err
+    result = outcome.json
     assert result["probe"]["acc_top1"] == 1 and result["last"]["loss"] > result["probe"]["loss"]
     assert (result["step"], result["export_step"]) == (4, 1)
-    order = ["does not crop", "The probe's scores. Step 1", "Step 4,"]
-    assert sorted(order, key=said.index) == order
+    assert f"{result['probe']['loss']:.4f}" in outcome.err  # It was logged before fine-tuning.
+    evaluations = Run(tmp_path / "run").read_metrics()["evaluations"]
+    assert [(row["step"], row.get("probe")) for row in evaluations] == [(1, True), (4, None)]
     (description,) = (tmp_path / "export/1").rglob("*.json")
     assert json.loads(description.read_text()).items() >= {"step": 1, "whole_image": True}.items()
 
 
-@any_stack
 def test_crops_stay_where_the_whole_image_is_no_better(shapes, trained, tmp_path, fits):
     hparams = "data.preprocessing=timm,train.max_steps=1,eval.every_steps=0"
     outcome = train(shapes, tmp_path, hparams, init_from=trained, engine="strategy")
-    assert outcome.json["step"] == 1 and "cross-validation is" not in outcome.err
+    assert outcome.json["step"] == 1
+    # The initial weights were trained on these images, so this accuracy would mislead.
+    assert not any(f"{fit.accuracy:.2%}" in outcome.err for _, _, fit in fits)
     assert Run(tmp_path).read().config.data.whole_image is None
-    # One fit to each view. The known classes' rows are no prior: they were fitted to these images.
+    # One fit with cropping and one without. A classifier trained on these images is no prior.
     assert [options["prior"] for _, options, _ in fits] == [None, None]
 
 
-@any_stack
 def test_the_rows_of_known_classes_are_tried_as_the_prior_on_new_images(trained, tmp_path, fits):
     draw_folder(str(tmp_path / "photos"), per_class=5, seed=7, side=24)
     assert probing(tmp_path / "photos", tmp_path / "run", trained, engine="strategy").json
@@ -142,7 +143,7 @@ def test_a_run_stopped_in_its_probe_or_after_it_ends_as_an_unbroken_one(
     with monkeypatch.context() as patch:
         patch.setattr(advice.Pace, "after_loop", lambda *_: signal.raise_signal(signal.SIGTERM))
         stopped = train(shapes, tmp_path / "run", **flags)
-    assert stopped.code == 75 and "step 0 is saved" in stopped.err
+    assert stopped.error_code == "interrupted" and "step 0 " in stopped.err
     assert train(shapes, tmp_path / "run", "train.max_steps=1", **flags).json["step"] == 1
     monkeypatch.setattr(features, "extract", None)
     assert train(shapes, tmp_path / "run", **flags).json["probe"]
@@ -166,22 +167,20 @@ def test_a_probe_of_several_labels_is_an_ordinary_run(trained, tmp_path, engine,
     assert Run(tmp_path / "tuned").read().config.data.whole_image
 
 
-@any_stack
 def test_a_run_cannot_gain_a_probe_once_it_has_begun(shapes, trained, tmp_path):
     run = shutil.copytree(trained, tmp_path / "run")
-    assert "train.probe=None, not first" in train(shapes, run, "train.probe=first").error
+    outcome = train(shapes, run, "train.probe=first")
+    assert outcome.refusal == "conflicts_with_run" and "train.probe" in outcome.error
 
 
-@any_stack
-def test_other_weights_are_said_to_be_idle_in_a_resume(tmp_path, logged):
+def test_a_resume_warns_that_it_ignores_other_weights(tmp_path, warned):
     run = Run(tmp_path)
     run.write(Saved(config_of(), "auto", 250))
     resumed = resuming.resumed(run, Choices("auto", {"train.ft_init_ckpt": "other/weights"}))
     assert resumed.config == config_of()
-    assert [line.startswith("--init_from=other/weights has no effect") for line in logged] == [True]
+    assert warned == ["init_from_ignored"]
 
 
-@any_stack
 def test_fine_tuning_begun_before_there_were_probes_goes_on_as_it_began(tmp_path):
     release = shutil.copytree(ROOT / "tests/released/format-2", tmp_path / "release")
     path = release / "run/config.yaml"
@@ -192,13 +191,12 @@ def test_fine_tuning_begun_before_there_were_probes_goes_on_as_it_began(tmp_path
     hparams = "train.max_steps=5,eval.every_steps=0"
     outcome = tputrain("train", init_from=release / "run-multi", hparam_str=hparams, **flags)
     assert outcome.json["step"] == 5 and not outcome.json.get("probe")
-    assert "Warning" not in outcome.err
+    assert outcome.warnings == []
     now = yaml.safe_load(path.read_text())
     added = {"max_steps": 5, "probe": None, "probe_mb": 2048, "layer_decay": 1, "ema_warmup": True}
     assert now["train"] == stored["train"] | added and now["data"]["whole_image"] is None
 
 
-@any_stack
 @pytest.mark.parametrize(
     "by_basis, baseline",
     [
@@ -224,7 +222,6 @@ def test_tuning_is_held_against_the_probe_on_the_same_images(
     assert (fitting.scores(run) or {}).get("acc_top1") == baseline
 
 
-@any_stack
 def test_a_probe_takes_each_records_weight_and_group(trained, tmp_path, fits):
     labels, weights = [0, 1] * 9, [1 + index % 3 / 2 for index in range(18)]
     rows = shards.rows([label + 1 for label in labels], manifest.IMAGE_KEY, manifest.LABEL_KEY)
@@ -234,14 +231,13 @@ def test_a_probe_takes_each_records_weight_and_group(trained, tmp_path, fits):
     for shard, part in enumerate((rows[:7], rows[7:])):
         shards.write(tmp_path / f"data/train-{shard}", part)
     outcome = probing(tmp_path / "data", tmp_path / "run", trained, engine="strategy")
-    assert outcome.json["eval"] is None and "step 1/1" not in outcome.err
+    assert outcome.json["eval"] is None and outcome.warnings == ["no_eval_split"]
     (((_, _, given, groups), _, _),) = fits
     assert list(given) == weights
     expected = np.array([*(index // 4 for index in range(16)), 4, 5])
     assert np.array_equal(groups[:, None] == groups, expected[:, None] == expected)
 
 
-@any_stack
 def test_a_probe_needs_weights(shapes, tmp_path):
     flags = {"data_dir": shapes / "images", "model_dir": tmp_path / "run"}
     assert "--init_from=hf://" in tputrain("train", dataset_cfg="probe", **flags).error
@@ -267,7 +263,6 @@ def plan_of(config, num_images=800, recipe="auto"):
     return Plan(config, types.SimpleNamespace(train=split, eval=None), recipe)
 
 
-@any_stack
 @pytest.mark.parametrize(
     "recipe, text, kind, whole",
     [
@@ -282,13 +277,12 @@ def plan_of(config, num_images=800, recipe="auto"):
         ("probe", "data.crop_pct=0.9", "only", False),
     ],
 )
-def test_which_runs_probe_and_on_what_view(recipe, text, kind, whole):
+def test_which_runs_probe_and_whether_they_crop(recipe, text, kind, whole):
     config = config_of(recipe, text)
     assert (config.train.probe, config.data.whole_image) == (kind, whole)
     assert (stages.evaluation_steps(config, 800, 200)[0] == 1) == bool(kind)
 
 
-@any_stack
 @pytest.mark.parametrize("name", ["dinov2-small", "vit-base-patch16", "vit-base-patch32"])
 def test_a_cpus_sizes_are_whole_patches(name):
     for config in (config_of(recipe, name=name) for recipe in ("auto", "probe")):
@@ -296,7 +290,6 @@ def test_a_cpus_sizes_are_whole_patches(name):
         assert config.eval.isize % patch == config.train_size % patch == 0
 
 
-@any_stack
 @pytest.mark.parametrize(
     "name, rms, peak",
     [
@@ -312,26 +305,22 @@ def test_the_peak_rate_suits_the_weights(name, rms, peak):
     assert train.layer_decay < train.lr_head_scale == 1
 
 
-@any_stack
-def test_settings_of_tuning_are_said_to_be_idle_in_a_probe(logged):
+def test_a_probe_warns_of_settings_for_fine_tuning(logged, warned):
     assert config_of("probe", "train.epochs=3,train.batch_size=4").eval.batch_size == 4
-    assert logged == ["train.epochs has no effect: a probe takes no gradient steps."]
+    assert warned == ["unused_key"] and "train.epochs" in logged[0]
 
 
-@any_stack
 def test_a_probe_stores_no_augmentation_and_the_usual_momentum():
     config = config_of("probe")
     assert (config.model.bn_momentum, config.data.flip, config.data.augname) == (0.9, False, None)
 
 
-@any_stack
-def test_scores_of_the_two_views_do_not_compare(shapes):
+def test_scores_with_and_without_cropping_do_not_compare(shapes):
     config, source = shards.config(shapes / "data"), shards.opened(shapes / "data")
     whole = overrides.apply(config, {"data.whole_image": True})
     assert archive.basis(config, source) != archive.basis(whole, source)
 
 
-@any_stack
 @pytest.mark.parametrize("writer", ["other", "tfds"])
 def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
     labels = [0, 1] * 30
@@ -344,7 +333,7 @@ def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
     source = shards.opened(tmp_path)
     config = overrides.apply(config_of("probe", "train.probe_mb=20"), {"model.num_classes": 3})
     monkeypatch.setattr(linear, "memory", lambda examples, **_: examples << 20)
-    sample = fitting._sample(Plan(config, source, "probe"), width=8)
+    sample = fitting._split_within_memory(Plan(config, source, "probe"), num_features=8)
 
     sampled = dataclasses.replace(source, eval=dataclasses.replace(sample, keeps_features=True))
     batch, read = next(iter(eval_dataset(config, sampled, batch_size=24)))
@@ -354,67 +343,25 @@ def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
     assert counts.sum() <= 20 and min(counts[:2]) >= linear.FOLDS and counts[2] == 2
 
 
-@any_stack
-def test_past_its_memory_a_probe_takes_a_sample_of_every_class(logged):
+def test_past_its_memory_a_probe_takes_a_sample_of_every_class(logged, warned):
     config = config_of("probe", "train.probe_mb=4")
-    sample = fitting._sample(plan_of(config, 1000), width=512)
+    sample = fitting._split_within_memory(plan_of(config, 1000), num_features=512)
     assert 2**21 < linear.memory(sample.num_examples, 512, 2) <= 2**22
     assert {index % 2 for index in sample.shards[0].records} == {0, 1}
-    assert "All of them need train.probe_mb=11" in logged[0]
-    assert fitting._sample(plan_of(config, 100), width=512).num_examples == 100
-    with pytest.raises(UserError, match="needs at least 12 MiB. Raise train.probe_mb"):
-        fitting._sample(plan_of(config), width=16384)
+    assert warned == ["probe_subsampled"] and "train.probe_mb=11" in logged[0]
+    assert fitting._split_within_memory(plan_of(config, 100), num_features=512).num_examples == 100
+    with raises("probe_exceeds_memory") as raised:
+        fitting._split_within_memory(plan_of(config), num_features=16384)
+    assert "12 MiB" in str(raised.value)
 
 
-@any_stack
-@pytest.mark.parametrize(
-    "text, count, is_advised",
-    [("", 800, False), *[("train.ft_init_ckpt=None", n, n == 800) for n in (800, 50_000)]],
-)
-def test_few_images_without_weights_get_the_flag(text, count, is_advised, logged):
-    advice.on_few_images(plan_of(config_of(text=text), count))
-    assert any("--init_from=hf://facebook/dinov2-small" in line for line in logged) == is_advised
-
-
-@any_stack
-@pytest.mark.parametrize(
-    "recipe, kind, seconds, said",
-    [
-        ("auto", "cpu", 160, "about 6.6 hours on this CPU. A probe alone takes about 13 min"),
-        ("auto", "cpu", 6, None),
-        ("auto", "gpu", 160, None),
-        ("probe", "cpu", 160, None),
-    ],
-)
-def test_slow_tuning_is_timed_once(recipe, kind, seconds, said, logged, monkeypatch):
-    """A loop is 160 images. At one a second, 249 steps of 32 cost 3 x 7,968 seconds."""
-    clock = iter(range(0, 10**6, seconds))
-    monkeypatch.setattr(advice, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    plan = plan_of(config_of(recipe, "train.isize=None"))
-    pace = advice.Pace(plan, types.SimpleNamespace(kind=kind), "COMMAND")
-    for _ in range(4):
-        pace.after_loop(5)
-    assert [said in line and line.endswith("COMMAND") for line in logged] == [True] * bool(said)
-
-
-@any_stack
-def test_the_time_between_two_passes_is_not_taken_for_the_backbones(logged, monkeypatch):
-    clock = iter([0, 1, 1000, 1004])
-    monkeypatch.setattr(advice, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
-    plan = plan_of(config_of("auto", "train.isize=None,train.epochs=100"))
-    pace = advice.Pace(plan, types.SimpleNamespace(kind="cpu"), "COMMAND")
-    for _ in range(2):
-        pace.pause()
-        pace.after_loop(5)
-        pace.after_loop(5)
-    (said,) = logged  # 320 images took 5 s, so 2,499 steps of 32 take 3 x 1,250 s.
-    assert "about 62 min on this CPU" in said
-
-
-@any_stack
 def test_the_probes_command_is_the_users_own():
     request = Train(data_dir="my photos", model_dir="run/", init_from="hf://a/b", epochs=3)
     assert shlex.split(_probe_command(request)) == [
-        *("tputrain", "train", "--data_dir=my photos", "--dataset_cfg=probe"),
-        *("--init_from=hf://a/b", "--model_dir=run-probe"),
+        "tputrain",
+        "train",
+        "--data_dir=my photos",
+        "--dataset_cfg=probe",
+        "--init_from=hf://a/b",
+        "--model_dir=run-probe",
     ]

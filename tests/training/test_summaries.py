@@ -1,17 +1,19 @@
-"""The histograms of what layers give."""
+"""TensorBoard's histograms of the layers' outputs."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from hparams.resolve import Choices
 from models import registry
 from tpu_utils.runtime import Device
 from training import planning, summaries
-from training.layer_outputs import LayerOutputs
 from training.state import model_for
+from training.summaries import LayerOutputs
 
 
-def test_they_are_of_the_weights_given_and_of_the_batchs_own_statistics(shapes, tmp_path):
+@pytest.mark.both_stacks
+def test_layer_outputs_use_the_given_weights_and_batch_statistics(shapes, tmp_path):
     user = {"data.data_dir": str(shapes / "data"), "model.model_name": "toy"}
     plan = planning.make(Choices(user=user), Device("strategy"))
     variables = registry.variables(model_for(plan.config, plan.config.train_size))
@@ -29,7 +31,7 @@ def test_they_are_of_the_weights_given_and_of_the_batchs_own_statistics(shapes, 
     normalised = (first - first.mean((0, 1, 2))) / first.std((0, 1, 2)) + 0.5
     np.testing.assert_allclose(found["conv1_bn/activation"], normalised.clip(0), atol=2e-3)
 
-    summaries.write_tensors(str(tmp_path), 30, weights, {}, outputs)
+    summaries.write_histograms(str(tmp_path), 30, weights, {}, outputs)
     [path] = tmp_path.iterdir()
     events = tf.compat.v1.train.summary_iterator(str(path))
     written = {value.tag: value for event in events for value in event.summary.value}

@@ -3,15 +3,17 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import yaml
 
 from hparams import overrides
+from input_pipeline.sources.digests import DTYPE, Digests
 from tests.conftest import ROOT, tputrain
 from tests.runs import assert_same, checkpoint
 from tputrain.serving import versions
 from training import initial
-from training.run import upgrade
+from training.run import history, upgrade
 from training.run.folder import Run
 
 RELEASED = ROOT / "tests/released"
@@ -31,6 +33,7 @@ def settings(content):
     return overrides.typed({name: content[name] for name in sections})
 
 
+@pytest.mark.both_stacks
 def test_a_run_with_random_crops_ends_with_the_weights_that_its_release_gave(stored, engine):
     # In two parts, so that the second reads the config as the first has rewritten it.
     assert tputrain("train", **stored, engine=engine, hparam_str="train.max_steps=6").json
@@ -38,13 +41,16 @@ def test_a_run_with_random_crops_ends_with_the_weights_that_its_release_gave(sto
     assert_same(checkpoint(stored["model_dir"], 10), checkpoint(CROPS / "finished", 10), 1e-4)
 
 
+@pytest.mark.both_stacks
 def test_a_run_that_shrinks_its_images_gives_the_loss_that_it_gave(stored, engine):
     recorded = json.loads((CROPS / "scores.json").read_text())
     scores = tputrain("eval", **stored, engine=engine).json
     assert scores["loss"] == pytest.approx(recorded["loss"], abs=1e-5)
 
 
-def test_a_stored_run_exports_its_own_view_and_a_new_run_from_it_antialiases(stored, tmp_path):
+def test_a_stored_run_exports_its_own_preprocessing_and_a_new_run_from_it_antialiases(
+    stored, tmp_path
+):
     def exported(model_dir):
         result = tputrain("export", model_dir=model_dir, export_dir=f"{model_dir}-export").json
         return versions.description(result["export_path"])
@@ -56,7 +62,6 @@ def test_a_stored_run_exports_its_own_view_and_a_new_run_from_it_antialiases(sto
     assert initial.load(str(new["model_dir"])).overrides["data.antialias"] is True
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.parent.parent.name)
 def test_an_upgrade_keeps_every_stored_value_and_leaves_none_to_a_default(path):
     content = yaml.safe_load(path.read_text())
@@ -68,7 +73,6 @@ def test_an_upgrade_keeps_every_stored_value_and_leaves_none_to_a_default(path):
     assert upgrade.upgrade(upgraded) == upgraded
 
 
-@pytest.mark.any_stack
 def test_an_older_run_that_release_4_went_on_with_keeps_the_image_cache(stored):
     """That release stored its own defaults for the new keys, and trained from cached images."""
     path = stored["model_dir"] / "config.yaml"
@@ -82,7 +86,29 @@ def test_an_older_run_that_release_4_went_on_with_keeps_the_image_cache(stored):
     assert (data.cache_images, data.cache_records_mb, data.antialias) == (True, None, False)
 
 
-@pytest.mark.any_stack
 def test_an_older_run_keeps_its_hosts_shares_and_its_reading_of_labels(stored):
     data = Run(stored["model_dir"]).read().config.data
     assert (data.even_shares, data.guess_labels) == (False, True)
+
+
+def test_what_an_older_run_did_not_record_is_read_as_unknown(tmp_path):
+    run = Run(tmp_path)
+    scores = {"step": 4, "split": "validation", "acc_top1": 0.5}
+    (tmp_path / "archive").mkdir()
+    (tmp_path / "archive/best.json").write_text(json.dumps(scores))
+    (tmp_path / "metrics.json").write_text(json.dumps({"evaluations": [scores]}))
+
+    unknown = dict.fromkeys(["basis", "images_id", "num_seen", "without_seen"])
+    assert run.archive.chosen() == scores | unknown
+    assert run.read_metrics() == {"training": [], "evaluations": [scores | {"basis": None}]}
+    assert history.read(run.folder).has_seen(Digests("file", np.ones(1, DTYPE))) is None
+
+
+def test_an_older_run_that_has_moved_finds_its_own_shards(stored):
+    folder = stored["model_dir"]
+    content = yaml.safe_load((folder / "config.yaml").read_text())
+    content["data"]["data_dir"] = "/old/run/shards/0123456789ab"
+    (folder / "config.yaml").write_text(yaml.safe_dump(content))
+    assert Run(folder).read().config.data.data_dir == "/old/run/shards/0123456789ab"
+    (folder / "shards/0123456789ab").mkdir(parents=True)
+    assert Run(folder).read().config.data.data_dir == str(folder / "shards/0123456789ab")

@@ -52,7 +52,9 @@ def test_two_workers_train_and_score_every_example_once(shapes, tmp_path, engine
 @pytest.mark.slow
 @pytest.mark.parametrize("engine", ["strategy", pytest.param("jax", marks=pytest.mark.jax)])
 def test_two_workers_fit_the_probe_that_one_fits(shapes, trained, tmp_path, engine):
-    hparams = "data.preprocessing=timm,train.max_steps=3"  # It crops, so both views are tried.
+    hparams = (
+        "data.preprocessing=timm,train.max_steps=3"  # It crops, so it also tries without cropping.
+    )
     workers = start_workers(shapes, tmp_path, engine, hparams=hparams, init_from=trained)
     chief, other = (finish(worker).json for worker in workers)
     alone = train(shapes, tmp_path / "alone", hparams, init_from=trained, engine="strategy").json

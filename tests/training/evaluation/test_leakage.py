@@ -44,7 +44,7 @@ def root(tmp_path_factory):
 def test_eval_counts_seen_images_and_scores_without_them(root, engine):
     outcome = tputrain("eval", model_dir=root / "run", data_dir=root / "second/data", engine=engine)
     assert (outcome.json["num_examples"], outcome.json["num_seen"]) == (17, 7)
-    assert "Warning: 7 of the 17 validation images" in outcome.err
+    assert "evaluated_on_training_images" in outcome.warnings and "7 of the 17" in outcome.err
     clean = tputrain("eval", model_dir=root / "run", **STRATEGY).json  # Pictures 100 to 109.
     without = outcome.json["without_seen"]
     assert without == pytest.approx({name: clean[name] for name in without}, abs=1e-5)
@@ -58,17 +58,17 @@ def test_the_report_says_so_whatever_size_the_images_were_stored_at(root, tmp_pa
     assert "was trained on 3 of these images" in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.any_stack
 def test_the_record_follows_resumes_and_fine_tuning(root, tmp_path):
     run = shutil.copytree(root / "run", tmp_path / "run")
     resumed = train(root / "second", run, "train.epochs=4", **STRATEGY)
     assert "10 are new, and 7 are gone" in resumed.err and resumed.json["eval"]["num_seen"] == 7
-    assert resumed.err.count("Warning: 7 of the 17") == 1
+    assert "training_images_changed" in resumed.warnings
+    assert resumed.warnings.count("evaluated_on_training_images") == 1
     third = {"data_dir": root / "third/data", **STRATEGY}
     assert tputrain("eval", model_dir=run, checkpoint=4, **third).json["num_seen"] == 3
     last = f"{run}/model.ckpt-{resumed.json['step']}"
     tuned = train(root / "third", tmp_path / "tuned", init_from=last, **STRATEGY)
-    assert tuned.json["eval"]["num_seen"] == 5 and "are gone" not in tuned.err
+    assert tuned.json["eval"]["num_seen"] == 5 and "training_images_changed" not in tuned.warnings
 
 
 def test_what_cannot_be_known_is_null(root, tmp_path):

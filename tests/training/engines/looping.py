@@ -4,5 +4,5 @@ import main
 from training.engines import jax_engine
 
 if __name__ == "__main__":
-    jax_engine.LOOPS_ON.add("cpu")
+    jax_engine.MULTI_STEP_DEVICES.add("cpu")
     main.run()

@@ -72,9 +72,10 @@ class Traced:
         return [node for node in self.on_tpu if node.op == op]
 
 
+@pytest.mark.both_stacks
 def test_training_sums_across_cores(device, tmp_path):
     config, source = planned(tmp_path, device)
-    _, loop = StrategyEngine(device, source)._trainer(config)
+    _, loop = StrategyEngine(device, source)._train_loop(config)
     traced = Traced(loop, distributed(device.strategy, config, source, start_step=0))
     # 8 gradients, 4 moving statistics and 3 readings; and two batch norms, forward and back.
     assert len(traced.of_type("CrossReplicaSum")) == 15 + 4
@@ -83,7 +84,11 @@ def test_training_sums_across_cores(device, tmp_path):
 
 @pytest.mark.parametrize(
     ("multi_label", "count", "rows"),
-    [(False, 3, set()), (True, 3, {"scores", "labels"}), (True, 10**9, {"positives", "negatives"})],
+    [
+        pytest.param(False, 3, set(), marks=pytest.mark.slow),
+        pytest.param(True, 3, {"scores", "labels"}, marks=pytest.mark.both_stacks),
+        (True, 10**9, {"positives", "negatives"}),
+    ],
     ids=["single-label", "multi-label", "past the budget for scores"],
 )
 def test_evaluation_changes_nothing_and_gathers_on_the_host(
@@ -93,7 +98,7 @@ def test_evaluation_changes_nothing_and_gathers_on_the_host(
     source = dataclasses.replace(source, eval=dataclasses.replace(source.eval, seen=b"\1\0\0"))
     shard = dataclasses.replace(source.eval.shards[0], records=range(count))
     split = dataclasses.replace(source.eval, shards=(shard,))
-    _, loop = StrategyEngine(device, source)._scorer(config, split)
+    _, loop = StrategyEngine(device, source)._eval_loop(config, split)
     traced = Traced(loop, distributed(device.strategy, config, source))
     assert not [op for op in traced.ops if op.startswith(("Assign", "CrossReplica"))]
     for subset in ("", "unseen/"):

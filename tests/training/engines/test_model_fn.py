@@ -38,6 +38,6 @@ def test_a_tpu_gets_bfloat16_unless_told_otherwise(shapes, mode, use_tpu, text, 
     assert convolutions(shapes, mode, use_tpu, f"data.augname=None,{text}") == {dtype}
 
 
-def test_stages_draw_a_warning_that_names_the_size(shapes, logged):
+def test_stages_give_a_warning_that_names_the_size(shapes, logged, warned):
     convolutions(shapes, "train", False, "train.stages=4,data.ibase=17,data.augname=None")
-    assert sum("trains at the final size of 32 px" in message for message in logged) == 1
+    assert warned == ["unused_key"] and any("32 px" in message for message in logged)

@@ -12,8 +12,6 @@ from tpu_utils import checkpoints
 from tputrain.data.shapes import CLASSES
 from training.run.archive import Archive
 
-pytestmark = pytest.mark.any_stack
-
 
 def test_each_basis_keeps_its_own_winner(tmp_path):
     archive = Archive(str(tmp_path / "archive"))
@@ -32,7 +30,14 @@ def test_each_basis_keeps_its_own_winner(tmp_path):
     assert offer(6, "a", "acc_top1", 0.95) == (6, [4, 6])
 
 
-@pytest.mark.parametrize("change", ["eval.split=train", "eval.best_metric=loss", "data"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param("eval.split=train", marks=pytest.mark.slow),
+        "eval.best_metric=loss",
+        pytest.param("data", marks=pytest.mark.slow),
+    ],
+)
 def test_a_resume_that_scores_otherwise_keeps_the_best_checkpoint(trained, tmp_path, change):
     run = shutil.copytree(trained, tmp_path / "run")
     before = json.loads((run / "archive/best.json").read_text())

@@ -21,6 +21,7 @@ def scores(logits, labels, valid, text="", batch_size=128):
     return found
 
 
+@pytest.mark.both_stacks
 def test_scores_match_numpy_and_leave_out_the_padding():
     random = np.random.default_rng(0)
     logits, labels = random.normal(size=(200, 9)).astype(np.float32), random.integers(0, 8, 200)
@@ -46,6 +47,7 @@ def test_scores_match_numpy_and_leave_out_the_padding():
     assert [row["precision"] for row in rows] == pytest.approx(precisions)
 
 
+@pytest.mark.both_stacks
 def test_tied_and_broken_logits_do_not_flatter():
     labels = np.arange(10)[:, None]
     tied = scores(np.zeros((10, 10), np.float32), labels, [True] * 10)
@@ -64,6 +66,7 @@ def tagged(count, classes):
     return (random.normal(size=hot.shape) + 2 * hot - 1).astype(np.float32), labels, hot
 
 
+@pytest.mark.both_stacks
 def test_multi_label_scores_match_keras():
     logits, labels, hot = tagged(300, 12)
     found = scores(logits, labels, [True] * 300, MULTI_LABEL)

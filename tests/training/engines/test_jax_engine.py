@@ -15,7 +15,7 @@ import pytest
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, command_line, finish
 from tests.runs import BUSY, assert_same, checkpoint, events, flags, start_training, train, wait_for
-from tests.training.test_workers import start_workers
+from tests.training.engines.test_workers import start_workers
 from tpu_utils import checkpoints
 
 pytestmark = pytest.mark.jax
@@ -40,7 +40,7 @@ def devices(count):
 
 
 def run_module(module, *words, env=None):
-    command = [sys.executable, "-m", f"tests.training.{module}", *words, "--json"]
+    command = [sys.executable, "-m", f"tests.training.engines.{module}", *words, "--json"]
     env = os.environ | (env or {})
     return json.loads(subprocess.check_output(command, cwd=ROOT, env=env))
 
@@ -185,7 +185,7 @@ def test_devices_that_wait_for_input_are_told_from_busy_ones(shapes, tmp_path, m
         monkeypatch.setattr(Feed, "is_ready", lambda _, answer=is_ready: answer)
         hparams = "runtime.iterations_per_loop=1,eval.every_steps=0,train.epochs=4"
         outcome = train(shapes, tmp_path / str(is_ready), hparams, engine="jax")
-        assert outcome.json and ("Training is waiting for input" in outcome.err) != is_ready
+        assert outcome.json and ("input_bound" in outcome.warnings) != is_ready
 
 
 @slow
@@ -212,4 +212,4 @@ def test_an_op_that_xla_lacks_is_named(shapes, tmp_path):
     python = "tf.ensure_shape(tf.numpy_function(np.abs, [x], x.dtype), x.shape)"
     (tmp_path / "net.py").write_text(USERS_MODEL % python)
     outcome = train(shapes, tmp_path / "run", engine="jax", model_name=tmp_path / "net.py")
-    assert "lack the op PyFunc" in outcome.error
+    assert outcome.refusal == "unsupported_ops" and "PyFunc" in outcome.error

@@ -6,8 +6,6 @@ from sklearn.metrics import log_loss
 from training.probe import linear
 from training.probe.fitting import is_clearly_better
 
-pytestmark = pytest.mark.any_stack
-
 
 def blobs(count=150, width=12, shares=(0.6, 0.3, 0.1), spread=1.5, seed=0):
     """Features far from zero and of very different scales, as pooled ones are."""
@@ -25,6 +23,7 @@ def reference(values, labels, weights, l2, **options):
 
 
 @pytest.mark.parametrize("width, has_bias", [(12, True), (200, True), (12, False)])
+@pytest.mark.both_stacks
 def test_weighted_fit_is_scikit_learns(width, has_bias):
     values, labels, hot = blobs(width=width, spread=width**0.5 / 2)
     weights = np.random.default_rng(1).choice([0, 0.5, 3], len(labels))

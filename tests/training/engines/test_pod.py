@@ -46,7 +46,11 @@ def drive(gcs, tmp_path_factory):
         for index in range(2):
             python("-c", HOST, str(index), *hosts)
         yield lambda *commands: python(
-            *("-m", "tests.training.pod_driver", *(json.dumps(words + pod) for words in commands)),
+            *(
+                "-m",
+                "tests.training.engines.pod_driver",
+                *(json.dumps(words + pod) for words in commands),
+            ),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

@@ -1,7 +1,5 @@
 """`train` and `eval`, on every engine."""
 
-import dataclasses
-import importlib
 import itertools
 import json
 import os
@@ -13,19 +11,16 @@ import pytest
 from sklearn.metrics import average_precision_score
 
 from hparams import Config, overrides
-from hparams.facts import Facts
-from hparams.resolve import Choices, resolve
+from input_pipeline import datasets
 from input_pipeline.preprocessing import for_evaluation
 from tests import shards
-from tests.conftest import HAS_ESTIMATOR, finish, start, tputrain
+from tests.conftest import HAS_ESTIMATOR, finish, tputrain
 from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
-from training import initial
 from training.engines import loops
 from training.evaluation import average_precision
 from training.run.folder import Run
 
 
-@pytest.mark.any_stack
 def test_a_run_learns_and_keeps_its_records(trained):
     rows = json.loads((trained / "metrics.json").read_text())
     assert rows["training"][-1]["loss"] < rows["training"][0]["loss"] - 0.2
@@ -50,7 +45,8 @@ def test_both_engines_make_the_same_updates(shapes, tmp_path):
         assert_same(*(checkpoint(folder, step) for folder in folders))
 
 
-@pytest.mark.parametrize("batch", [8, 64])
+@pytest.mark.parametrize("batch", [pytest.param(8, marks=pytest.mark.slow), 64])
+@pytest.mark.both_stacks
 def test_103_images_are_scored_as_103_with_one_accuracy(trained, engine, batch):
     flags = {"engine": engine, "hparam_str": f"eval.batch_size={batch}"}
     found = tputrain("eval", model_dir=trained, **flags).json
@@ -80,13 +76,13 @@ def test_stages_resume_anywhere_and_histograms_and_profiles_are_written(shapes, 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["strategy", pytest.param("jax", marks=pytest.mark.jax)])
 def test_pauses_keep_the_input_and_change_no_update(shapes, tmp_path, name, monkeypatch):
-    starts, feed = [], importlib.import_module("input_pipeline.input_fn")
+    starts = []
 
-    def train_dataset(*arguments, start_step, made=feed.train_dataset, **place):
+    def train_dataset(*arguments, start_step, made=datasets.train_dataset, **place):
         starts.append(start_step)
         return made(*arguments, start_step=start_step, **place)
 
-    monkeypatch.setattr(feed, "train_dataset", train_dataset)
+    monkeypatch.setattr(datasets, "train_dataset", train_dataset)
     if name == "jax":
         monkeypatch.setattr("training.engines.jax_engine.train_dataset", train_dataset)
     hparams = f"{BUSY},data.cache=false,runtime.iterations_per_loop=2,train.max_steps=13"
@@ -108,6 +104,7 @@ def test_the_input_is_kept_only_for_its_config_and_its_step():
         assert (second is first, next(second)) == (is_kept, step)
 
 
+@pytest.mark.both_stacks
 def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, engine, monkeypatch):
     labels = [[0, 1], [2], [1, 2], [0]] * 5
     for split in ("train", "validation"):
@@ -136,50 +133,7 @@ def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, eng
     assert (sketched["global_ap"], sketched["mean_ap"]) == (pytest.approx(micro, abs=0.005), None)
 
 
-@pytest.mark.any_stack
-def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_path):
-    shards.converted(tmp_path / "data", train=[[0, 1, 2] * 6])
-    outcome = train(tmp_path, tmp_path / "run", init_from=trained, engine="strategy")
-    assert outcome.json and "reset classifier/kernel, classifier/bias" in outcome.err
-    first, theirs = checkpoint(tmp_path / "run", 0), checkpoint(trained)
-    assert np.array_equal(first["conv1/kernel"], theirs["conv1/kernel/ExponentialMovingAverage"])
-    assert first["classifier/bias"].shape == (3,)
-
-
-@pytest.mark.any_stack
-def test_fine_tuning_keeps_a_runs_sizes_not_its_architectures(trained, tmp_path):
-    run = Run(str(shutil.copytree(trained, tmp_path / "run")))
-    saved = run.read()
-    name = {"model.model_name": "efficientnetv2-b0"}  # Which by default trains at 192 px.
-    run.write(dataclasses.replace(saved, config=overrides.apply(saved.config, name)))
-    request = Choices(
-        "auto", {"train.ft_init_ckpt": run.folder}, initial.load(run.folder).overrides
-    )
-    config = resolve(request, Facts(1000, 24, ("a", "b")))
-    assert (config.train_size, config.eval.isize) == (24, 24)
-
-
-@pytest.mark.slow
-def test_watch_follows_a_run_from_before_its_start_to_its_end(shapes, tmp_path):
-    watcher = start("eval", "--watch", model_dir=tmp_path / "run")
-    assert "Waiting for a run" in watcher.stderr.readline()
-    assert train(shapes, tmp_path / "run", "eval.every_steps=0", engine="strategy").json
-    scores = finish(watcher).json
-    assert (scores["step"], scores["num_examples"]) == (20, 103)
-    assert checkpoint(tmp_path / "run/archive")["global_step"] == 20
-
-
-def test_settings_for_evaluation_are_checked(trained):
-    flags = {"model_dir": trained, "hparam_str": "data.augname=bogus"}
-    assert "Unknown data.augname" in tputrain("eval", **flags).error
-
-
-def test_watch_ends_at_the_last_step(trained, tmp_path):
-    shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
-    assert tputrain("--mode=eval", use_tpu="false", model_dir=tmp_path).json["step"] == 400
-    assert events(tmp_path / "eval_watch")["eval/acc_top1"] == [400]
-
-
+@pytest.mark.both_stacks
 @pytest.mark.skipif(not os.environ.get("TPUTRAIN_OTHER_PYTHON"), reason="needs the other stack")
 def test_the_other_stack_resumes_evaluates_and_exports(shapes, tmp_path):
     here, there, hparams = tmp_path / "here", tmp_path / "there", "train.ema_decay=0.9"
