@@ -1,29 +1,43 @@
 """`tputrain eval`."""
 
 import contextlib
+import dataclasses
 import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from hparams import Config, overrides
 from hparams.errors import UserError
+from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import devices, storage
 from tputrain.api import requests
 from tputrain.api.requests import Evaluate
-from tputrain.api.results import Scores
+from tputrain.api.results import FittedOn, Scores
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, required, warn_unused
 from training.evaluation.summary import summary
 from training.run.folder import Run, Saved
 
-_MOST_CLASSES = 20
+if TYPE_CHECKING:
+    from tputrain.serving.export_data import ExportData
+    from tputrain.serving.runtimes import Runtime
+
+_MAX_CLASSES_SHOWN = 20
 
 
 def run(request: Evaluate) -> Scores:
+    _check_flags(request)
+    if request.export_dir:
+        return _evaluate_export(request)
+    return _evaluate_run(request)
+
+
+def _check_flags(request: Evaluate) -> None:
     if request.watch and request.export_dir:
         raise UserError(
-            "--watch follows a run. Leave out --export_dir, or --watch.", code="conflicting_flags"
+            "--watch follows a run, not an export. Leave out --export_dir, or --watch.",
+            code="conflicting_flags",
         )
     if request.watch and request.checkpoint not in (None, "last"):
         raise UserError(
@@ -32,18 +46,18 @@ def run(request: Evaluate) -> Scores:
         )
     if request.watch and request.csv:
         raise UserError(
-            "--csv holds one checkpoint's answers. Leave out --csv, or --watch.",
+            "--csv holds the predictions of one checkpoint. Leave out --csv, or --watch.",
             code="conflicting_flags",
         )
     warn_unused(request, "lr")
     if not request.watch:
         warn_unused(request, "eval_name", "archive_ckpt")
-    return Scores.from_json(_of_export(request) if request.export_dir else _of_run(request))
 
 
-def _of_run(request: Evaluate) -> dict[str, Any]:
+def _evaluate_run(request: Evaluate) -> Scores:
     model_dir = required(request, "model_dir")
-    placement, user = settings.place(request), settings.user_overrides(request)
+    placement = settings.place(request)
+    user = settings.user_overrides(request)
     if placement.is_alone and not request.watch:  # The run to watch may not have begun.
         early_checks.check_run(model_dir, user, request.checkpoint, needs_data=True)
     device = settings.connect(placement)
@@ -52,108 +66,177 @@ def _of_run(request: Evaluate) -> dict[str, Any]:
     from tputrain.reports import answers_csv
     from training.evaluation import evaluator
 
-    folder, csv = Run(model_dir), device.is_chief and output_file(request, "csv")
+    model_run = Run(model_dir)
+    csv_path = output_file(request, "csv") if device.is_chief else None
     if request.watch:
-        evaluator.wait_for_run(folder)  # A folder of images is converted with the run's classes.
-    with image_folders.for_scoring(user, folder, device) as own:
+        # Converting a folder of images needs the run's classes.
+        evaluator.wait_for_run(model_run)
+    with image_folders.for_scoring(user, model_run, device) as with_shards:
         if request.watch:
-            scores = evaluator.watch(folder, own, device, request.eval_name, request.archive_ckpt)
+            scores = evaluator.watch(
+                model_run, with_shards, device, request.eval_name, request.archive_ckpt
+            )
         else:
-            scorer = evaluator.for_run(folder, own, device)
-            prefix = folder.checkpoint(request.checkpoint)
+            scorer = evaluator.for_run(model_run, with_shards, device)
+            prefix = model_run.checkpoint(request.checkpoint)
             scores = scorer.score(prefix)
             scores |= scorer.leakage.selection(scores["step"])
-            if csv:
-                answers_csv.write(csv, scorer, prefix)
-    return {**scores, "engine": device.engine, "device": device.description}
+            if csv_path:
+                answers_csv.write(csv_path, scorer, prefix)
+    return dataclasses.replace(
+        Scores.from_json(scores), engine=device.engine, device=device.description
+    )
 
 
-def _of_export(request: Evaluate) -> dict[str, Any]:
-    # An export has made these choices, and is scored on this machine.
+def _evaluate_export(request: Evaluate) -> Scores:
+    user = _overrides_for_export(request)
+    devices.stay_off_tpu()
+    export_dir = storage.absolute(request.export_dir)
+    early_checks.check_export(export_dir)
+    early_checks.check_data(Choices(user=user))
+    if request.model_dir:
+        early_checks.check_run(request.model_dir, {}, "last", needs_data=False)
+    csv_path = output_file(request, "csv")
+
+    from tputrain.commands.common import image_folders
+    from tputrain.serving import provenance, runtimes, scoring, versions
+    from tputrain.serving.export import is_probe
+    from tputrain.serving.export_data import ExportData
+
+    export = runtimes.open_version(versions.newest(export_dir))
+    step = export.description["step"] or 0
+    export_settings = scoring.settings(export)
+    user = {**user, "data.pixel_range": export_settings["data.pixel_range"]}
+    with _given_or_temporary_run(request, export_settings) as model_run:
+        run_config = model_run.read().config
+        is_its_run = bool(request.model_dir) and provenance.is_export_of(export, model_run)
+        # The data is labelled with the run's classes. An export may have renamed the classes of
+        # its own run, but it never reorders them.
+        export_names = export_settings.pop("data.class_names")
+        class_order = None if is_its_run else provenance.class_order(export_names, model_run)
+        with image_folders.for_scoring(user, model_run) as with_shards:
+            config = overrides.apply(run_config, with_shards, export_settings)
+            data = ExportData(config, model_run if is_its_run else None, step)
+            scores = _score_export(export, config, data, class_order, csv_path)
+    if is_its_run and is_probe(run_config, step):
+        return dataclasses.replace(scores, probe=True)
+    return scores
+
+
+def _overrides_for_export(request: Evaluate) -> Overrides:
+    """Returns the user's config overrides, without the flags that do not apply to an export."""
+    # An export has fixed its model and training settings, and is scored on this machine.
     groups = (requests.MODEL, requests.TRAINING, requests.DEVICE)
     unused = [name for name, field in request.fields().items() if field.metadata["group"] in groups]
     warn_unused(request, *unused)
-    user = settings.user_overrides(request.copy_as(Evaluate, **dict.fromkeys(unused)))
-    if not (request.model_dir or user.keys() & {"data.data_dir", "data.ds_name"}):
+    user = settings.user_overrides(request.copy_as(Evaluate, **dict.fromkeys(unused, None)))
+    if not (request.model_dir or "data.data_dir" in user or "data.ds_name" in user):
         raise UserError(
             "Name the images to score: give --data_dir, or the run's --model_dir.",
             code="missing_flag",
         )
-    devices.stay_off_tpu()
-    early_checks.check_export(export_dir := storage.absolute(request.export_dir))
-    early_checks.check_data(Choices(user=user))
-    if request.model_dir:
-        early_checks.check_run(request.model_dir, {}, "last", needs_data=False)
-    csv = output_file(request, "csv")
-
-    from tputrain.commands.common import image_folders
-    from tputrain.reports import answers, answers_csv
-    from tputrain.serving import provenance, runtimes, scoring, versions, views
-    from tputrain.serving.samples import Samples
-
-    export = runtimes.open_version(versions.newest(export_dir))
-    fixed = scoring.settings(export) | views.settings(export.description)
-    user["data.pixel_range"] = fixed["data.pixel_range"]
-    rows: list[answers.Answer] = []
-    with _run_or_stand_in(request, fixed) as folder:
-        is_own = bool(request.model_dir) and provenance.is_export_of(export, folder)
-        # `export` may have renamed its own run's classes, but it never moves them.
-        export_names = fixed.pop("data.class_names")
-        order = None if is_own else provenance.class_order(export_names, folder)
-        with image_folders.for_scoring(user, folder) as own:
-            config = overrides.apply(folder.read().config, own, fixed)
-            samples = Samples(config, folder if is_own else None, export.description.get("step", 0))
-            tally = scoring.Tally(config, samples)
-            for batch in samples.to_score("Evaluating"):
-                found = provenance.in_order(export.run(batch[0]["image"]), order)
-                tally.add(found, batch)
-                if csv:
-                    given = found["classes"], found["probabilities"], found.get("labels")
-                    rows += answers.of_batch(batch, *given, samples.knows_seen)
-            selection = provenance.selection(export, samples.evaluation)
-    if csv:
-        answers_csv.write_answers(csv, rows, samples.evaluation.class_names)
-    return {**scoring.origin(export), "split": samples.split.name, **tally.scores(), **selection}
+    return user
 
 
 @contextlib.contextmanager
-def _run_or_stand_in(request: Evaluate, of_export: dict[str, Any]) -> Iterator[Run]:
-    """The run of --model_dir, or a stand-in that knows only what the export says of itself."""
+def _given_or_temporary_run(request: Evaluate, export_settings: Overrides) -> Iterator[Run]:
+    """Yields the run of --model_dir, or else a temporary one with only the export's settings."""
     if request.model_dir:
         yield Run(request.model_dir)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        Run(scratch).write(Saved(overrides.apply(Config(), of_export), "auto", last_step=0))
+        Run(scratch).write(Saved(overrides.apply(Config(), export_settings), "auto", last_step=0))
         yield Run(scratch)
 
 
+def _score_export(
+    export: "Runtime",
+    config: Config,
+    data: "ExportData",
+    class_order: list[int] | None,
+    csv_path: str | None,
+) -> Scores:
+    """Runs the export on the evaluation split, and writes its predictions to `csv_path`, if any."""
+    from tputrain.reports import answers, answers_csv
+    from tputrain.serving import provenance, scoring
+
+    accumulator = scoring.accumulator_for(export, config, data)
+    csv_rows: list[answers.Answer] = []
+    for batch in data.eval_batches("Evaluating"):
+        features, _ = batch
+        outputs = export.run(features["image"])
+        if class_order is not None:
+            outputs = provenance.reorder_classes(outputs, class_order)
+        accumulator.add(outputs, batch)
+        if csv_path:
+            csv_rows += answers.of_batch(
+                batch,
+                outputs["classes"],
+                outputs["probabilities"],
+                outputs.get("labels"),
+                data.knows_seen,
+            )
+    if csv_path:
+        answers_csv.write_answers(csv_path, csv_rows, data.eval_source.class_names)
+
+    description = export.description
+    fitted_on = description["fitted_on"]
+    return dataclasses.replace(
+        Scores.from_json(accumulator.result()),
+        # An export of published weights records neither of these two.
+        step=description["step"] or 0,
+        weights=description["weights"] or "raw",
+        split=data.eval_split.name,
+        export_path=export.folder,
+        export_format=export.file_format,
+        fitted_on=FittedOn.from_json(fitted_on) if fitted_on else None,
+        num_unknown=accumulator.num_unknown,
+        # These two are left out of the JSON unless they are true.
+        tta=True if description["tta"] else None,
+        chose_model=True if provenance.was_chosen_on(export, data.eval_source) else None,
+    )
+
+
 def describe(scores: Scores) -> str:
-    classes, note = scores.per_class, []
-    if len(classes) > _MOST_CLASSES:
-        present = [row for row in classes if row.num_examples]
-        classes = sorted(present, key=lambda row: row.recall or 0)[:_MOST_CLASSES]
-        note = ["These classes have the lowest recall. --json lists them all."]
-    rows = [
-        f"{_percent(c.precision):>9}  {_percent(c.recall):>6}  {c.num_examples:>7,}  {c.class_name}"
-        for c in classes
-    ]
-    header = "precision  recall   images  class"
-    return "\n".join([summary(scores.to_json()), *_remarks(scores), "", header, *rows, *note])
+    lines = [summary(scores.to_json()), *_remarks(scores), "", *_class_table(scores)]
+    return "\n".join(lines)
 
 
-def _remarks(scores: Scores) -> Iterator[str]:
+def _remarks(scores: Scores) -> list[str]:
+    lines = []
     if scores.ece is not None:
-        yield f"Expected calibration error: {scores.ece:.2%}"
+        lines.append(f"Expected calibration error: {scores.ece:.2%}")
     if scores.num_unknown is not None:
         share = scores.num_unknown / scores.num_examples
-        yield f"Unknown: {scores.num_unknown:,} images ({share:.1%}), which are scored all the same"
-    if scores.export_path:
-        yield f"These are the scores of {scores.export_path} ({scores.export_format})."
-    if fitted := scores.fitted_on:
-        yield (
-            f"Its temperature or thresholds were fitted on {fitted.num_examples:,} {fitted.split} "
-            "images. On those images, the figures that depend on them are fitted, and flatter it."
+        lines.append(
+            f"Unknown: {scores.num_unknown:,} images ({share:.1%}). The scores include them."
         )
+    if scores.export_path:
+        lines.append(f"These are the scores of {scores.export_path} ({scores.export_format}).")
+    if scores.fitted_on:
+        images = f"{scores.fitted_on.num_examples:,} {scores.fitted_on.split} images"
+        lines.append(
+            f"Its temperature or thresholds were fitted on {images}. On those images, the scores "
+            "that depend on them are too optimistic."
+        )
+    return lines
+
+
+def _class_table(scores: Scores) -> list[str]:
+    """Returns a line for each class, or for the worst classes if there are many."""
+    rows = scores.per_class
+    is_shortened = len(rows) > _MAX_CLASSES_SHOWN
+    if is_shortened:
+        with_images = [row for row in rows if row.num_examples]
+        rows = sorted(with_images, key=lambda row: row.recall or 0)[:_MAX_CLASSES_SHOWN]
+    lines = ["precision  recall   images  class"]
+    for row in rows:
+        precision = _percent(row.precision)
+        recall = _percent(row.recall)
+        lines.append(f"{precision:>9}  {recall:>6}  {row.num_examples:>7,}  {row.class_name}")
+    if is_shortened:
+        lines.append("These classes have the lowest recall. --json lists them all.")
+    return lines
 
 
 def _percent(value: float | None) -> str:

@@ -3,12 +3,13 @@
 import contextlib
 import shlex
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from hparams import overrides
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import devices
+from tputrain.api.base import each
 from tputrain.api.requests import Export
 from tputrain.api.results import Exported, Fitted, Quantization
 from tputrain.commands.common import early_checks, settings
@@ -16,70 +17,58 @@ from tputrain.commands.common.flag_checks import required, warn_unused
 from tputrain.serving.formats.single_file import QUANTIZABLE
 from training.run.folder import Run
 
-_REFINEMENTS = ("quantize", "calibrate", "thresholds", "unknown_rate")
+if TYPE_CHECKING:
+    from tputrain.serving.export import Destination
 
-_SCORES = {"top-1": "acc_top1", "global AP": "global_ap", "mean AP": "mean_ap"}
+_SCORE_LABELS = {"acc_top1": "top-1", "global_ap": "global AP", "mean_ap": "mean AP"}
 
 
 def run(request: Export) -> Exported:
     export_dir = required(request, "export_dir")
-    _check(request)
+    _check_flags(request)
     engine = devices.stay_off_tpu(request.engine).engine
-    user = settings.user_overrides(request)
-    wanted = {name: value for name, value in request.given().items() if name in _REFINEMENTS}
-    if not wanted:
+    user = dict(settings.user_overrides(request))
+    needs_labels = bool(request.calibrate or request.thresholds or request.unknown_rate)
+    if not (needs_labels or request.quantize):
         warn_unused(request, "data_dir", "split")
-        user = {key: x for key, x in user.items() if key not in ("data.data_dir", "eval.split")}
-    _check_early(request, user, needs_data=bool(wanted.keys() - {"quantize"}))
+        user.pop("data.data_dir", None)
+        user.pop("eval.split", None)
+    _check_paths(request, user, needs_labels)
 
     from tputrain.serving import export
+    from tputrain.serving.options import ExportOptions
     from training import initial
 
-    wanted |= {"max_loss": request.max_loss, "names_split": bool(user.get("eval.split"))}
-    destination = export.Destination(export_dir, request.export_format, engine, **wanted)
-    folder, which = Run(request.model_dir) if request.model_dir else None, request.checkpoint
-    ours = initial.run_at(user["train.ft_init_ckpt"]) if request.init_from else None
-    if ours:  # A run knows more than its weights do, such as its loss.
+    options = ExportOptions(
+        quantize=request.quantize,
+        max_loss=request.max_loss,
+        calibrate=request.calibrate,
+        thresholds=request.thresholds,
+        unknown_rate=request.unknown_rate,
+        user_chose_split=bool(user.get("eval.split")),
+    )
+    destination = export.Destination(export_dir, request.export_format, engine, options)
+    if request.model_dir:
+        return _export_run(Run(request.model_dir), request.checkpoint, user, destination)
+    run_and_checkpoint = initial.run_at(user["train.ft_init_ckpt"])
+    if run_and_checkpoint:
+        # --init_from names a run. It is exported as one, since its weights lack its settings.
+        model_run, checkpoint = run_and_checkpoint
         del user["train.ft_init_ckpt"]
-        folder, which = ours[0], which or ours[1]
-    with _with_shards(user, folder) as changes:
-        if folder:
-            found = export.from_run(folder, changes, which, destination)
-        else:
-            warn_unused(request, "checkpoint")
-            try:
-                found = export.from_weights(changes, destination)
-            except export.UnknownNormalization as refusal:
-                commands = _commands_with_normalization(request)
-                raise UserError(
-                    "\n".join([str(refusal), *commands]), code=refusal.code
-                ) from refusal
-    return Exported.from_json(found)
+        return _export_run(model_run, request.checkpoint or checkpoint, user, destination)
+    return _export_weights(request, user, destination)
 
 
-def _commands_with_normalization(request: Export) -> list[str]:
-    """The user's own command for each reading. There is none where a file holds the overrides."""
-    given = str(request.hparam_str or "")
-    if overrides.is_yaml_file(given):
-        return []
-    commands = []
-    for mode in ("torch", "tf"):
-        pairs = ",".join(filter(None, [given, f"model.normalization={mode}"]))
-        words = request.copy_as(Export, hparam_str=pairs).command_line()
-        commands.append(shlex.join(["tputrain", *words]))
-    return commands
-
-
-def _check(request: Export) -> None:
+def _check_flags(request: Export) -> None:
     if bool(request.model_dir) == bool(request.init_from):
         raise UserError(
-            "Give either --model_dir, to export a run, or --init_from, for weights.",
-            code="conflicting_flags",
+            "Give either --model_dir, to export a run, or --init_from, to export weights.",
+            code="conflicting_flags" if request.model_dir else "missing_flag",
         )
     if request.quantize and request.export_format not in QUANTIZABLE:
         formats = " or ".join(f"--export_format={name}" for name in QUANTIZABLE)
         raise UserError(
-            f"The {request.export_format} format is not quantised. Add {formats}.",
+            f"The {request.export_format} format cannot be quantised. Add {formats}.",
             code="conflicting_flags",
         )
     if not 0 <= request.max_loss <= 100:
@@ -92,85 +81,135 @@ def _check(request: Export) -> None:
     if request.unknown_rate is not None and not 0 < request.unknown_rate < 1:
         raise UserError(
             f"--unknown_rate={request.unknown_rate:g} must be between 0 and 1: it is the share of "
-            "familiar images that are turned away, such as 0.05.",
+            "images of known classes that are rejected as unknown, such as 0.05.",
             code="bad_flag_value",
         )
 
 
-def _check_early(request: Export, user: Overrides, needs_data: bool) -> None:
+def _check_paths(request: Export, user: Overrides, needs_data: bool) -> None:
+    """Checks the folders and files that the request names, before TensorFlow's slow import."""
     early_checks.check_destination(request.export_dir, request.export_format)
     if request.model_dir:
         early_checks.check_run(
-            request.model_dir, _without_names(user), request.checkpoint, needs_data
+            request.model_dir, _without_class_names(user), request.checkpoint, needs_data
         )
     else:
         early_checks.check_weights(user.get("train.ft_init_ckpt"))
         early_checks.check_data(Choices(user=user))
 
 
-def _without_names(user: Overrides) -> Overrides:
-    """--class_names is for the export, not for the data."""
+def _export_run(
+    model_run: Run, checkpoint: str | int | None, user: Overrides, destination: "Destination"
+) -> Exported:
+    from tputrain.serving import export
+
+    with _data_as_shards(user, model_run) as user:
+        return export.from_run(model_run, user, checkpoint, destination)
+
+
+def _export_weights(request: Export, user: Overrides, destination: "Destination") -> Exported:
+    from tputrain.serving import export
+
+    with _data_as_shards(user, None) as user:
+        warn_unused(request, "checkpoint")
+        try:
+            return export.from_weights(user, destination)
+        except export.UnknownNormalization as error:
+            lines = [str(error), *_commands_with_normalization(request)]
+            raise UserError("\n".join(lines), code=error.code) from error
+
+
+def _commands_with_normalization(request: Export) -> list[str]:
+    """Returns the user's command line twice, with each normalisation added to it."""
+    commands = []
+    for mode in ("torch", "tf"):
+        hparam_strs = [*each(request.hparam_str), f"model.normalization={mode}"]
+        words = request.copy_as(Export, hparam_str=hparam_strs).command_line()
+        commands.append(shlex.join(["tputrain", *words]))
+    return commands
+
+
+def _without_class_names(user: Overrides) -> Overrides:
+    """Returns the overrides for reading data. --class_names renames only the export's classes."""
     return {key: value for key, value in user.items() if key != "data.class_names"}
 
 
 @contextlib.contextmanager
-def _with_shards(user: Overrides, folder: Run | None) -> Iterator[Overrides]:
-    """--data_dir may be a folder of images."""
+def _data_as_shards(user: Overrides, model_run: Run | None) -> Iterator[Overrides]:
+    """Yields the overrides. If --data_dir is a folder of images, they name temporary shards."""
     from tputrain.commands.common import image_folders
 
-    of_data = _without_names(user)
+    data_overrides = _without_class_names(user)
     if "data.data_dir" not in user:
         yield user
-    elif folder:
-        with image_folders.for_scoring(of_data, folder) as found:
-            yield {**user, **found}
+    elif model_run:
+        with image_folders.for_scoring(data_overrides, model_run) as with_shards:
+            yield {**user, **with_shards}
     else:
-        with image_folders.for_a_look(Choices(user=of_data)) as choices:
+        with image_folders.for_a_look(Choices(user=data_overrides)) as choices:
             yield {**user, **choices.user}
 
 
 def describe(exported: Exported) -> str:
-    what = f" (embeddings of {exported.embedding_size} numbers)" * bool(exported.embedding_size)
-    what += ", with test-time augmentation" * bool(exported.tta)
-    lines = [*_fitted(exported.fitted), ""] if exported.fitted else []
-    lines += [*_quantized(exported.quantization), ""] if exported.quantization else []
-    return "\n".join([*lines, f"Exported to {exported.export_path}{what}"])
+    paragraphs = []
+    if exported.fitted:
+        paragraphs.append(_describe_fitted(exported.fitted))
+    if exported.quantization:
+        paragraphs.append(_describe_quantization(exported.quantization))
+    last_line = f"Exported to {exported.export_path}"
+    if exported.embedding_size:
+        last_line += f" (embeddings of {exported.embedding_size} numbers)"
+    if exported.tta:
+        last_line += ", with test-time augmentation"
+    paragraphs.append(last_line)
+    return "\n\n".join(paragraphs)
 
 
-def _fitted(fitted: Fitted) -> Iterator[str]:
-    yield f"Fitted on {fitted.num_examples:,} {fitted.split} images, with cross-validated figures:"
+def _describe_fitted(fitted: Fitted) -> str:
+    images = f"{fitted.num_examples:,} {fitted.split} images"
+    lines = [f"Fitted on {images}, with cross-validated figures:"]
     if fitted.temperature:
-        yield (
+        lines.append(
             f"  temperature {fitted.temperature:.3g}: the expected calibration error goes from "
             f"{fitted.ece_before:.2%} to {fitted.ece_cross_validated:.2%}"
         )
     if fitted.thresholds and fitted.macro_f1_before is not None:
-        yield (
+        lines.append(
             f"  thresholds of {min(fitted.thresholds):.2g} to {max(fitted.thresholds):.2g}: macro "
             f"F1 goes from {fitted.macro_f1_before:.2%} to {fitted.macro_f1_cross_validated:.2%}"
         )
     if fitted.unknown_rate:
-        yield (
+        lines.append(
             f"  unknown beyond a distance of {fitted.max_distance:.3g}: "
-            f"{fitted.unknown_rate_cross_validated:.1%} of them are turned away"
+            f"{fitted.unknown_rate_cross_validated:.1%} of these images are rejected"
         )
+    return "\n".join(lines)
 
 
-def _quantized(found: Quantization) -> Iterator[str]:
-    before, after = found.float32, found.quantized
-    yield f"{'':<10}{'float32':>12}{found.type:>12}"
-    for title, key in _SCORES.items():
-        if (old := getattr(before, key)) is not None:
-            new = getattr(after, key)
-            yield f"{title:<10}{old:>12.2%}{new:>12.2%}  {100 * (new - old):+.2f} points"
-    for title, unit, old, new in (
-        ("size", "MB", before.num_bytes / 1e6, after.num_bytes / 1e6),
-        ("latency", "ms", before.latency_ms, after.latency_ms),
-    ):
-        yield f"{title:<10}{old:>9.2f} {unit}{new:>9.2f} {unit}  x {new / old:.2f}"
-    if found.num_examples:
-        images = f"{found.num_examples:,} {found.split} images"
-        if found.agreement is not None:
-            yield f"Both give the same class to {found.agreement:.1%} of {images}."
+def _describe_quantization(report: Quantization) -> str:
+    """Returns a table with a column for float32 and one for the quantised model."""
+    lines = [f"{'':<10}{'float32':>12}{report.type:>12}"]
+    for key, label in _SCORE_LABELS.items():
+        before = getattr(report.float32, key)
+        after = getattr(report.quantized, key)
+        if before is not None:
+            change = 100 * (after - before)
+            lines.append(f"{label:<10}{before:>12.2%}{after:>12.2%}  {change:+.2f} points")
+    lines.append(
+        _cost_row("size", "MB", report.float32.num_bytes / 1e6, report.quantized.num_bytes / 1e6)
+    )
+    lines.append(_cost_row("latency", "ms", report.float32.latency_ms, report.quantized.latency_ms))
+    if report.num_examples:
+        images = f"{report.num_examples:,} {report.split} images"
+        if report.agreement is not None:
+            lines.append(f"Both give the same class to {report.agreement:.1%} of {images}.")
         else:
-            yield f"The mean cosine of their embeddings of {images}: {found.cosine_similarity:.4f}"
+            lines.append(
+                f"Mean cosine similarity of their embeddings, on {images}: "
+                f"{report.cosine_similarity:.4f}"
+            )
+    return "\n".join(lines)
+
+
+def _cost_row(label: str, unit: str, before: float, after: float) -> str:
+    return f"{label:<10}{before:>9.2f} {unit}{after:>9.2f} {unit}  x {after / before:.2f}"

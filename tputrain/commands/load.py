@@ -24,7 +24,7 @@ def prepare(request: Load | Serve) -> str:
     """Sets this process up to run an export, and returns the export's folder."""
     export_dir = storage.absolute(required(request, "export_dir"))
     devices.stay_off_tpu()
-    # Or TensorFlow would take all of a GPU's memory, and keep it from the next run.
+    # Otherwise TensorFlow would take all of a GPU's memory, leaving none for a training run.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     early_checks.check_export(export_dir)
     return export_dir

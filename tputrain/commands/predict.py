@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
+    """Classifies the request's images. `loaded` is the export, if it is already in memory."""
     required(request, "export_dir")
     if not request.images:
         raise UserError(
@@ -22,54 +23,73 @@ def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
             code="missing_flag",
         )
     model = loaded or load.run(request.copy_as(Load))
-    csv, embeddings = output_file(request, "csv"), output_file(request, "embeddings")
-    if csv and csv == embeddings:
+    csv_path = output_file(request, "csv")
+    embeddings_path = output_file(request, "embeddings")
+    if csv_path and csv_path == embeddings_path:
         raise UserError(
-            f"--csv and --embeddings both name {csv}. Give each a file of its own.",
+            f"--csv and --embeddings both name {csv_path}. Give them different files.",
             code="conflicting_flags",
         )
     _check_decoders(request)
-    rows = model.predict(request.images, request.top_k, embed=bool(embeddings))
 
     from tputrain.serving import predict
+    from training.outputs import EMBED
 
-    if csv:
-        predict.write_csv(csv, rows)
-    if embeddings:
-        predict.write_embeddings(embeddings, rows)
-    return Predictions.from_json({"predictions": rows})
+    predictions = []
+    embedded_files = []
+    embeddings = []
+    for result in model.run(request.images, embed=bool(embeddings_path)):
+        predictions.append(result.to_prediction(model.class_names, request.top_k))
+        if EMBED in result.outputs:
+            embedded_files.append(result.file)
+            embeddings.append(result.outputs[EMBED])
+    if csv_path:
+        predict.write_csv(csv_path, predictions)
+    if embeddings_path:
+        predict.write_embeddings(embeddings_path, embedded_files, embeddings)
+    return Predictions(predictions=predictions)
 
 
 def _check_decoders(request: Predict) -> None:
-    """Of files. An image in memory gets an error of its own, and the others their answers."""
+    """Raises UserError if a file needs a decoder that is not installed.
+
+    Images in memory are not checked: such an image gets an error in its own prediction.
+    """
     from tputrain.data import files, images
 
-    paths = (item for item in request.images if isinstance(item, str) and storage.exists(item))
+    paths = [item for item in request.images if isinstance(item, str) and storage.exists(item)]
+    # A generator, since the folders need not be listed if every decoder is installed.
     images.check_decoders(
         files.at(file, file) for path in paths for file in images.find_images(path)
     )
 
 
-def describe(found: Predictions | DemoRun) -> str:
-    return "\n".join(f"{row.file}: {_verdict(row)}" for row in found.predictions)
+def describe(result: Predictions | DemoRun) -> str:
+    lines = [f"{prediction.file}: {_describe_one(prediction)}" for prediction in result.predictions]
+    return "\n".join(lines)
 
 
-def _verdict(row: Prediction) -> str:
-    if row.error:
-        return f"error: {row.error}"
-    if row.class_name is None:
+def _describe_one(prediction: Prediction) -> str:
+    if prediction.error:
+        return f"error: {prediction.error}"
+    if prediction.class_name is None:
         return "embedded"
-    best = _listed(row.top_k or [row])
-    if row.unknown or row.labels == []:
-        return f"{'unknown' if row.unknown else 'no label'} (nearest: {best})"
-    if row.labels:
-        return _listed(row.labels) + (f" (top {len(row.top_k)}: {best})" if row.top_k else "")
-    return best
+    most_probable = _join(prediction.top_k or [prediction])
+    if prediction.unknown:
+        return f"unknown (nearest: {most_probable})"
+    if prediction.labels is None:
+        return most_probable
+    if not prediction.labels:
+        return f"no label (nearest: {most_probable})"
+    if prediction.top_k:
+        return f"{_join(prediction.labels)} (top {len(prediction.top_k)}: {most_probable})"
+    return _join(prediction.labels)
 
 
-def _listed(answers: Sequence[Answer | Prediction]) -> str:
-    return ", ".join(f"{each.class_name} {each.probability:.1%}" for each in answers)
+def _join(answers: Sequence[Answer | Prediction]) -> str:
+    return ", ".join(f"{answer.class_name} {answer.probability:.1%}" for answer in answers)
 
 
-def exit_code(request: Predict, found: Predictions) -> int:
-    return 2 if all(row.error for row in found.predictions) else 0
+def exit_code(request: Predict, result: Predictions) -> int:
+    """The command fails only if no image could be read."""
+    return 2 if all(prediction.error for prediction in result.predictions) else 0

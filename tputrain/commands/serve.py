@@ -12,12 +12,12 @@ from tputrain.commands import load
 
 
 def run(request: Serve) -> Served:
-    if not all(map(importlib.util.find_spec, ("aiohttp", "prometheus_client"))):
+    if not all(importlib.util.find_spec(name) for name in ("aiohttp", "prometheus_client")):
         raise UserError(
-            "This needs the extra `serve`: pip install '.[serve]' in tputrain's folder.",
+            "Serving needs the extra `serve`. Run pip install '.[serve]' in tputrain's folder.",
             code="missing_extra",
         )
-    with _listener(request.host, request.port) as listener, guards.stop_requests() as stop:
+    with _listen(request.host, request.port) as listener, guards.stop_requests() as stop:
         export_dir = load.prepare(request)
 
         from input_pipeline.limits import MAX_PIXELS
@@ -31,16 +31,18 @@ def run(request: Serve) -> Served:
             buffer_bytes=request.max_buffer_mb * 2**20,
             pixels=min(request.max_megapixels * 10**6, MAX_PIXELS),
             queue=request.max_queue,
-            # A batch that runs, the next one, and an image for each core to decode.
+            # Enough for the running batch, the next one, and one image being decoded on each core.
             decoded=2 * request.max_batch_size + (os.cpu_count() or 1),
             batch_size=request.max_batch_size,
         )
-        return Served(requests=lifecycle.serve(Repository(export_dir), listener, limits, stop))
+        num_requests = lifecycle.serve(Repository(export_dir), listener, limits, stop)
+    return Served(requests=num_requests)
 
 
-def _listener(host: str, port: int) -> socket.socket:
-    """Made before the model is loaded, so that a taken port is reported at once."""
-    if not host:  # As from an unset variable. To a socket it would mean every address.
+def _listen(host: str, port: int) -> socket.socket:
+    """Opens the socket. That comes before loading the model, to report a busy port at once."""
+    # An unset shell variable gives an empty host, which would listen on every address.
+    if not host:
         raise UserError(
             "--host is empty. Give 127.0.0.1, or 0.0.0.0 to serve other machines.",
             code="bad_flag_value",

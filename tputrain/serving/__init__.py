@@ -1,6 +1,6 @@
-"""Exports, their self-check, and prediction with them."""
+"""Writes exports, checks them, and predicts with them."""
 
 import os
 
-# From its import on, ONNX Runtime would report its use to Microsoft.
+# ONNX Runtime reads this when it is imported. Without it, it reports its use to Microsoft.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

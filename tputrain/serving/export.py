@@ -1,4 +1,4 @@
-"""From a run's checkpoint, or from published weights, to a checked and published export."""
+"""Converts a run's checkpoint or published weights, checks the result, and publishes it."""
 
 from __future__ import annotations
 
@@ -15,18 +15,22 @@ import numpy as np
 import tensorflow as tf
 
 from hparams import Config, architectures, overrides, validate
+from hparams.config import PROBE_STEP
 from hparams.errors import UserError, abbreviate
 from hparams.overrides import Overrides
 from models.parts import CLASSIFIER
 from models.weights import pretrained
 from tpu_utils import checkpoints, hub, storage
 from tpu_utils.runtime import Device
-from tputrain.serving import answers, quantizing, runtimes, versions, views
-from tputrain.serving.answers import ServingModel
+from tputrain.api.results import Exported, Fitted
+from tputrain.serving import fitting, quantization_report, runtimes, versions, views
+from tputrain.serving.export_data import ExportData
 from tputrain.serving.formats import saved_model, single_file
-from tputrain.serving.refining import Network, Refinements
-from tputrain.serving.samples import Samples
+from tputrain.serving.options import ExportOptions
+from tputrain.serving.runtimes import Runtime
 from tputrain.serving.self_check import SelfCheck
+from tputrain.serving.serving_model import ServingModel, is_backbone
+from tputrain.serving.upgrade import FORMAT_VERSION, Description
 from training import device_settings, initial, lone_images
 from training.evaluation import leakage
 from training.run import inference
@@ -34,37 +38,69 @@ from training.run.folder import Run
 from training.state import model_for, restored_model, scored_variables
 
 _log = logging.getLogger(__name__)
-_SETTINGS = ("temperature", "thresholds", "unknown_rate", "max_distance")
+_FITTED_SETTINGS = ("temperature", "thresholds", "unknown_rate", "max_distance")
 
 
 class Destination:
-    """Where and how to export. Making one checks that the folder can be written to."""
+    """Where and how to export. The constructor checks that the folder can be written to."""
 
     def __init__(
-        self, export_dir: str | os.PathLike, file_format: str, engine: str, **refinements: Any
+        self,
+        export_dir: str | os.PathLike,
+        file_format: str,
+        engine: str,
+        options: ExportOptions | None = None,
     ) -> None:
         self.folder = storage.absolute(export_dir)
-        self.file_format, self.engine = file_format, engine
-        self.refinements = Refinements(**refinements)
+        self.file_format = file_format
+        self.engine = engine
+        self.options = options or ExportOptions()
         single_file.check_writable(file_format)
         versions.check_writable(self.folder, file_format)
 
 
+class UnknownNormalization(UserError):
+    """Published weights do not record their input normalisation.
+
+    Training can adapt to a wrong guess. An export of the unchanged weights cannot.
+    """
+
+    def __init__(self, location: str) -> None:
+        super().__init__(
+            f"{location} does not record how its input was normalised. Give model.normalization: "
+            "torch for ImageNet's mean and standard deviation, or tf for -1 to 1 (Google's ViTs, "
+            "AdvProp, and upstream's ft preprocessing).",
+            code="unknown_normalization",
+        )
+
+
 def on_this_machine(device: Device) -> contextlib.AbstractContextManager:
-    """After training on a pod, ops run on its workers, which cannot see our scratch folder."""
-    return tf.device("/job:localhost") if device.resolver else contextlib.nullcontext()
+    """Places ops on the local machine.
+
+    After training on a pod they would run on its workers, which cannot see our scratch folder.
+    """
+    if device.resolver:
+        return tf.device("/job:localhost")
+    return contextlib.nullcontext()
 
 
 def from_run(
-    run: Run, user: Overrides, which: str | int | None, destination: Destination
-) -> dict[str, Any]:
+    run: Run, user: Overrides, checkpoint: str | int | None, destination: Destination
+) -> Exported:
+    """Exports one of a run's checkpoints. None means the one that the run chose as its model."""
     saved = run.read()
+    # --class_names renames the export's classes. The data keeps the run's names.
     settings = {key: value for key, value in user.items() if key != "data.class_names"}
-    own = inference.for_inference(run, saved, settings)
-    config = _named(own, own.data.class_names, user.get("data.class_names"))
-    if "data.data_dir" not in user:  # Its own shards keep their range, whatever the export's is.
-        own = overrides.apply(own, {"data.pixel_range": saved.config.data.pixel_range})
-    prefix = run.checkpoint(which)
+    data_config = inference.for_inference(run, saved, settings)
+    config = _with_class_names(
+        data_config, data_config.data.class_names, user.get("data.class_names")
+    )
+    if "data.data_dir" not in user:
+        # The run's shards keep their pixel range, even if the export is given another.
+        run_range = {"data.pixel_range": saved.config.data.pixel_range}
+        data_config = overrides.apply(data_config, run_range)
+
+    prefix = run.checkpoint(checkpoint)
     step = checkpoints.step_of(prefix)
     choice = leakage.choice_among_several(run, step) or {}
     origin = {
@@ -74,136 +110,174 @@ def from_run(
         "chosen_on": choice.get("images_id"),
         "weights": config.scored_weights,
     }
-    _log.info("Exporting the %(weights)s weights of step %(step)d.", origin)
-    return _export(config, prefix, origin, destination, Samples(own, run, step))
+    if is_probe(saved.config, step):
+        _log.info("Exporting the probe.")
+    else:
+        _log.info("Exporting the %s weights of step %d.", config.scored_weights, step)
+    return _export(config, prefix, origin, destination, ExportData(data_config, run, step))
 
 
-class UnknownNormalization(UserError):
-    """Training would adapt to a wrong guess. An export of the weights as they are would not."""
-
-    def __init__(self, location: str) -> None:
-        super().__init__(
-            f"{location} does not record how its input was normalised. Give model.normalization: "
-            "torch for ImageNet's mean and deviation, or tf for -1 to 1 (Google's ViTs, AdvProp, "
-            "and upstream's ft preprocessing).",
-            code="unknown_normalization",
-        )
+def is_probe(run_config: Config, step: int) -> bool:
+    """Whether the run's checkpoint of this step is a probe, which took no gradient step."""
+    return bool(run_config.train.probe) and step == PROBE_STEP
 
 
-def from_weights(user: Overrides, destination: Destination) -> dict[str, Any]:
-    """Serves `train.ft_init_ckpt` as it is, with the preprocessing that it brings."""
+def from_weights(user: Overrides, destination: Destination) -> Exported:
+    """Exports the weights that `train.ft_init_ckpt` names, with their own preprocessing."""
     location = user["train.ft_init_ckpt"]
     weights = initial.load(location, user.get("train.ft_init_ema", True))
     if weights.normalization_is_guessed and "model.normalization" not in user:
         raise UnknownNormalization(location)
+    multi_label_settings = {}
+    if weights.multi_label:
+        multi_label_settings = {"data.multiclass": True, "train.loss_type": "sigmoid"}
     config = overrides.apply(
         Config(),
         architectures.defaults(weights.overrides["model.model_name"]),
         weights.overrides,
-        {"data.multiclass": True, "train.loss_type": "sigmoid"} if weights.multi_label else {},
+        multi_label_settings,
         user,
         {"model.num_classes": weights.num_classes or 1, "train.ema_decay": 0},
     )
     validate.check_settings(config, user)
-    config, names = device_settings.portable(config), user.get("data.class_names")
+    config = device_settings.portable(config)
+
+    new_names = user.get("data.class_names")
     if weights.num_classes:
-        config = _named(config, weights.class_names, names)
-    elif names:
+        config = _with_class_names(config, weights.class_names, new_names)
+    elif new_names:
         raise UserError(
             f"{location} has no classifier, so its export gives embeddings. Leave out "
             "--class_names, or train a classifier first, with `tputrain train --init_from`.",
             code="no_classifier",
         )
+
     model = model_for(config, config.eval.isize)
     pretrained.restore(model, weights, keep_classifier=bool(weights.num_classes))
     with tempfile.TemporaryDirectory() as scratch:
         prefix = checkpoints.prefix(scratch, 0)
         checkpoints.save(prefix, {checkpoints.STEP: np.int64(0), **scored_variables(config, model)})
-        return _export(config, prefix, {"init_from": location}, destination, _samples(config))
+        data = _data_for_published_weights(config)
+        return _export(config, prefix, {"init_from": location}, destination, data)
 
 
-def _samples(config: Config) -> Samples | None:
-    """For published weights, any images will do, whatever their classes."""
+def _data_for_published_weights(config: Config) -> ExportData | None:
+    """Returns the data of --data_dir, if any. Its classes need not be the model's."""
     if not config.data.data_dir:
         return None
-    unset = dict.fromkeys(["data.class_names", "data.num_classes", "data.multiclass"])
-    return Samples(overrides.apply(config, unset), class_names=config.data.class_names or ())
+    any_classes = {"data.class_names": None, "data.num_classes": None, "data.multiclass": None}
+    return ExportData(
+        overrides.apply(config, any_classes), model_class_names=config.data.class_names or ()
+    )
 
 
-def _named(config: Config, own: Sequence[str] | None, given: Sequence[str] | None) -> Config:
-    """With the `given` class names, or else the model's `own`, or else numbers."""
-    count = config.model.num_classes
-    own = own or [str(index) for index in range(count)]
-    names = given or own
-    if len(names) != count:
+def _with_class_names(
+    config: Config, model_names: Sequence[str] | None, new_names: Sequence[str] | None
+) -> Config:
+    """Sets the export's class names: the new ones, or else the model's, or else numbers."""
+    num_classes = config.model.num_classes
+    if not model_names:
+        model_names = [str(index) for index in range(num_classes)]
+    names = new_names or model_names
+    if len(names) != num_classes:
         raise UserError(
-            f"--class_names gives {len(names)} names, but the model has {count} classes. Give one "
-            "name for each, in order.",
+            f"--class_names gives {len(names)} names, but the model has {num_classes} classes. "
+            "Give one name for each, in order.",
             code="wrong_class_count",
         )
     for index, name in enumerate(names):
-        if name != own[index] and name in own and not name.isdecimal():
+        was_moved = name != model_names[index] and name in model_names
+        if was_moved and not name.isdecimal():
             raise UserError(
-                f"--class_names has {name!r} as class {index}, where the model has {own[index]!r}, "
-                "so the export would give wrong answers. List the names in the model's order: "
-                f"{abbreviate(list(own))}.",
+                f"--class_names has {name!r} as class {index}, where the model has "
+                f"{model_names[index]!r}, so the export would give wrong answers. List the names "
+                f"in the model's order: {abbreviate(list(model_names))}.",
                 code="wrong_class_order",
             )
     return overrides.apply(config, {"data.class_names": names})
 
 
 def _export(
-    config: Config, prefix: str, origin: dict, destination: Destination, samples: Samples | None
-) -> dict[str, Any]:
-    config, figures = device_settings.portable(config), {}
-    wanted, file_format = destination.refinements, destination.file_format
-    wanted.check(config, samples)
-    images = samples.for_calibration() if samples and wanted.quantize == "int8" else None
+    config: Config,
+    prefix: str,
+    origin: dict[str, Any],
+    destination: Destination,
+    data: ExportData | None,
+) -> Exported:
+    """Exports the checkpoint `prefix`. `origin` is the description's keys for where it is from."""
+    config = device_settings.portable(config)
+    options = destination.options
+    file_format = destination.file_format
+    options.check(config, data)
+    calibration_images = None
+    if data and options.quantize == "int8":
+        calibration_images = data.calibration_images()
+
     served = ServingModel(config, restored_model(config, prefix))
-    if answers.is_backbone(config):
-        origin = {**origin, "embedding_size": served.with_embeddings.outputs[1].shape[-1]}
-    if config.eval.tta:
-        origin = {**origin, "tta": True}
-    if samples and wanted.to_fit:
-        head, figures["fitted"] = wanted.fit(config, _network(served, file_format, images), samples)
-        served = dataclasses.replace(served, head=head)
-    description = _description(config, origin, wanted.quantize, figures.get("fitted"))
-    check = SelfCheck(served)
+    fitted = None
+    if data and options.fitting_flags:
+        forward = _forward_for_fitting(served, file_format, calibration_images)
+        postprocessing, fitted = fitting.fit(config, forward, data, options)
+        served = dataclasses.replace(served, postprocessing=postprocessing)
+    description = _describe(served, origin, options.quantize, fitted)
+
+    self_check = SelfCheck(served)
+    quantization = None
     with tempfile.TemporaryDirectory() as scratch:
-        if file_format == "saved_model":
-            folder = saved_model.write(config, prefix, destination.engine, scratch, served.head)
-            export = _opened(folder, description)
-        else:
-            writer, name = single_file.module(file_format), versions.MODEL_FILES[file_format]
-            content = writer.convert(served, description)
-            plain = description | {"quantize": None}
-            export = _opened(storage.join(scratch, "float32"), plain, {name: content})
-        check.verify(export)
-        if wanted.quantize:
-            twin, files = export, {name: writer.quantize(served, content, images)}
-            export = _opened(storage.join(scratch, wanted.quantize), description, files)
-            check.verify(export)
-            found = quantizing.compare(config, twin, export, samples, images, wanted.max_loss)
-            figures["quantization"] = {"type": wanted.quantize, **found}
-        path = versions.publish(export.folder, destination.folder)
-    return {"export_path": path, "export_format": file_format, **origin, **figures}
+        export = _write_float32(served, prefix, description, destination, scratch)
+        self_check.verify(export)
+        if options.quantize:
+            float32 = export
+            export = _write_quantized(served, float32, description, calibration_images, scratch)
+            self_check.verify(export)
+            quantization = quantization_report.compare(
+                config, float32, export, data, calibration_images, options.max_loss
+            )
+        export_path = versions.publish(export.folder, destination.folder)
+
+    return Exported(
+        export_path=export_path,
+        export_format=file_format,
+        step=origin.get("step"),
+        weights=origin.get("weights"),
+        init_from=origin.get("init_from"),
+        embedding_size=description.get("embedding_size"),
+        fitted=fitted,
+        quantization=quantization,
+        tta=description.get("tta"),
+    )
 
 
-def _network(served: ServingModel, file_format: str, int8_images: np.ndarray | None) -> Network:
-    """What to fit the head to. Rounding to 8 bits moves every embedding away from its centroid,
-    so an int8 export is fitted to an int8 draft of itself, whose classifier is not rounded."""
-    if int8_images is None:
-        return functools.partial(lone_images.paired, served.traced)
-    writer, classifier = single_file.module(file_format), served.model.get_layer(CLASSIFIER)
-    draft = writer.Model(writer.quantize(served, writer.convert(served, {}), int8_images))
-    return lambda images: (classifier(embeddings := draft.embed(images)), embeddings)
+def _forward_for_fitting(
+    served: ServingModel, file_format: str, calibration_images: np.ndarray | None
+) -> fitting.Forward:
+    """Returns the network whose outputs the post-processing is fitted to.
+
+    Rounding to 8 bits moves every embedding away from its centroid. An int8 export is therefore
+    fitted to a temporary int8 model, followed by the classifier, which stays in float32.
+    """
+    if calibration_images is None:
+        return functools.partial(lone_images.paired, served.forward)
+
+    format_module = single_file.module(file_format)
+    float32_content = format_module.convert(served, {})
+    int8 = format_module.Model(format_module.quantize(served, float32_content, calibration_images))
+    classifier = served.model.get_layer(CLASSIFIER)
+
+    def forward(images: np.ndarray) -> tuple[tf.Tensor, np.ndarray]:
+        embeddings = int8.embed(images)
+        return classifier(embeddings), embeddings
+
+    return forward
 
 
-def _description(
-    config: Config, origin: dict, quantize: str | None, fitted: dict | None
-) -> dict[str, Any]:
+def _describe(
+    served: ServingModel, origin: dict[str, Any], quantize: str | None, fitted: Fitted | None
+) -> Description:
+    """Returns the content of the export's tputrain.json."""
+    config = served.config
     description = {
-        "format_version": versions.FORMAT_VERSION,
+        "format_version": FORMAT_VERSION,
         "model_name": _without_folder(config.model.model_name),
         **origin,
         **views.describe(config),
@@ -213,21 +287,57 @@ def _description(
     }
     if "init_from" in origin:
         description["init_from"] = _without_folder(origin["init_from"])
+    if is_backbone(config):
+        description["embedding_size"] = served.with_embeddings.outputs[1].shape[-1]
+    if config.eval.tta:
+        description["tta"] = True
     if fitted:
-        description |= {name: fitted[name] for name in _SETTINGS if name in fitted}
-        description["fitted_on"] = {name: fitted[name] for name in ("split", "num_examples")}
-    return description | {"class_names": config.data.class_names or []}
+        for name in _FITTED_SETTINGS:
+            if getattr(fitted, name) is not None:
+                description[name] = getattr(fitted, name)
+        description["fitted_on"] = {"split": fitted.split, "num_examples": fitted.num_examples}
+    description["class_names"] = config.data.class_names or []
+    return description
 
 
 def _without_folder(location: str) -> str:
-    """An export is handed to others, who should not learn its maker's paths."""
+    """Drops the folders of a local path, which the people who get the export should not see."""
     return location if hub.is_hub(location) else os.path.basename(location)
 
 
-def _opened(
-    folder: str, description: dict, files: dict[str, bytes] | None = None
-) -> runtimes.Runtime:
-    for name, content in (files or {}).items():
-        storage.write_bytes(storage.join(folder, name), content)
+def _write_float32(
+    served: ServingModel,
+    prefix: str,
+    description: Description,
+    destination: Destination,
+    scratch: str,
+) -> Runtime:
+    """Writes the unquantised export under `scratch`, and loads it back."""
+    file_format = destination.file_format
+    if file_format == "saved_model":
+        folder = saved_model.write(
+            served.config, prefix, destination.engine, scratch, served.postprocessing
+        )
+    else:
+        folder = storage.join(scratch, "float32")
+        content = single_file.module(file_format).convert(served, description)
+        storage.write_bytes(storage.join(folder, versions.MODEL_FILES[file_format]), content)
+    storage.write_json(storage.join(folder, versions.DESCRIPTION), description | {"quantize": None})
+    return runtimes.open_version(folder)
+
+
+def _write_quantized(
+    served: ServingModel,
+    float32: Runtime,
+    description: Description,
+    calibration_images: np.ndarray | None,
+    scratch: str,
+) -> Runtime:
+    """Writes a quantised copy of the float32 export under `scratch`, and loads it back."""
+    format_module = single_file.module(float32.file_format)
+    float32_content = storage.read_bytes(float32.model_file)
+    content = format_module.quantize(served, float32_content, calibration_images)
+    folder = storage.join(scratch, "quantized")
+    storage.write_bytes(storage.join(folder, versions.MODEL_FILES[float32.file_format]), content)
     storage.write_json(storage.join(folder, versions.DESCRIPTION), description)
     return runtimes.open_version(folder)

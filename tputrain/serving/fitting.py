@@ -1,13 +1,16 @@
-"""Fits a temperature, a threshold to each class, and the distance at which an image is unknown.
+"""Fits an export's post-processing on images that the model was not trained on.
 
-Each figure that says how well a setting does is cross-validated.
+There are three settings: a temperature, a threshold for each class, and the distance beyond which
+an image is "unknown" (out of distribution). Each figure of how well one does is cross-validated.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -15,169 +18,290 @@ import scipy.optimize
 import tensorflow as tf
 
 from hparams import Config, errors
-from tputrain.serving.answers import Centroids, damped
+from hparams.errors import Failure
+from tputrain.api.results import Fitted
+from tputrain.serving.export_data import ExportData
+from tputrain.serving.options import ExportOptions
+from tputrain.serving.serving_model import Centroids, Postprocessing, whiten
 from training import losses
 from training.evaluation import metrics
 
 _log = logging.getLogger(__name__)
-_FOLDS = 5
-_TEMPERATURES = (0.01, 100.0)
-_USUAL_THRESHOLD = 0.5
-_DAMPED_AXES = 16
-Figures = dict[str, Any]
+_NUM_FOLDS = 5
+_TEMPERATURE_RANGE = (0.01, 100.0)
+_DEFAULT_THRESHOLD = 0.5
+_MAX_WHITENED_COMPONENTS = 16
+
+# From preprocessed uint8 images to logits and embeddings.
+Forward = Callable[[np.ndarray], tuple[Any, Any]]
 
 
-def calibrate(config: Config, logits: np.ndarray, labels: np.ndarray) -> tuple[float, Figures]:
-    """The temperature is 1 unless cross-validation shows that a fitted one is no worse."""
-    hot = losses.multi_hot(labels, logits.shape[1]).numpy()
+class TemperatureFit(NamedTuple):
+    temperature: float
+    ece_before: float | None  # The expected calibration error.
+    ece_cross_validated: float | None
+
+
+class ThresholdsFit(NamedTuple):
+    thresholds: np.ndarray
+    macro_f1_before: float | None
+    macro_f1_cross_validated: float | None
+
+
+class MaxDistanceFit(NamedTuple):
+    max_distance: float
+    unknown_rate_cross_validated: float
+
+
+def fit(
+    config: Config, forward: Forward, data: ExportData, options: ExportOptions
+) -> tuple[Postprocessing, Fitted]:
+    """Fits what `options` asks for. Returns the post-processing, and a report of it."""
+    logits, embeddings, labels = _run_on_unseen_images(forward, data)
+    report = Fitted(split=data.eval_split.name, num_examples=len(labels))
+    thresholds = None
+    centroids = None
+
+    if options.calibrate:
+        report = dataclasses.replace(report, **fit_temperature(config, logits, labels)._asdict())
+        logits = logits / np.float32(report.temperature)
+
+    if options.thresholds:
+        probabilities = losses.probabilities(config, logits).numpy()
+        thresholds, f1_before, f1_cross_validated = fit_thresholds(probabilities, labels)
+        report = dataclasses.replace(
+            report,
+            thresholds=thresholds.tolist(),
+            macro_f1_before=f1_before,
+            macro_f1_cross_validated=f1_cross_validated,
+        )
+
+    if options.unknown_rate:
+        embedded_batches = (
+            (forward(features["image"])[1], batch_labels)
+            for features, batch_labels in data.centroid_batches()
+        )
+        centroids = fit_centroids(embedded_batches, config.model.num_classes)
+        distance_fit = fit_max_distance(embeddings, centroids, options.unknown_rate)
+        report = dataclasses.replace(
+            report, unknown_rate=options.unknown_rate, **distance_fit._asdict()
+        )
+
+    return Postprocessing(report.temperature, thresholds, centroids, report.max_distance), report
+
+
+def _run_on_unseen_images(
+    forward: Forward, data: ExportData
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the logits, embeddings and labels of the evaluation images not trained on."""
+    all_logits = []
+    all_embeddings = []
+    all_labels = []
+    for features, labels in data.eval_batches("Fitting"):
+        is_unseen = ~features.get("seen", np.zeros(len(labels), bool))
+        logits, embeddings = forward(features["image"])
+        all_logits.append(np.asarray(logits)[is_unseen])
+        all_embeddings.append(np.asarray(embeddings)[is_unseen])
+        all_labels.append(labels[is_unseen])
+    logits = np.concatenate(all_logits)
+    if not np.isfinite(logits).all():
+        raise Failure(
+            "The model's outputs are not finite. Export an earlier --checkpoint.",
+            code="outputs_not_finite",
+        )
+    return logits, np.concatenate(all_embeddings), np.concatenate(all_labels)
+
+
+# Temperature scaling.
+
+
+def fit_temperature(config: Config, logits: np.ndarray, labels: np.ndarray) -> TemperatureFit:
+    """Fits the divisor of the logits. It stays 1 if a fitted one is worse in cross-validation."""
+    multi_hot = losses.multi_hot(labels, logits.shape[1]).numpy()
     ece_before = _ece(config, logits, labels)
-    unchanged = {"temperature": 1.0, "ece_before": ece_before, "ece_cross_validated": ece_before}
-    temperature = _temperature(config, logits, hot)
+    unchanged = TemperatureFit(1.0, ece_before, ece_before)
+    temperature = _best_temperature(config, logits, multi_hot)
     if temperature is None:
         errors.warn(
-            f"The model makes no mistake on these {len(logits):,} images, so they cannot say how "
-            "sure it should be, and the temperature stays 1. Calibrate on more images, or harder "
-            "ones.",
+            f"The model makes no mistake on these {len(logits):,} images, so they cannot show how "
+            "confident it should be, and the temperature stays 1. Calibrate on more images, or "
+            "on harder ones.",
             code="no_mistakes_to_calibrate",
         )
-        return 1.0, unchanged
-    held_out = _cross_validated(
-        len(logits),
-        lambda fit, rest: logits[rest] / (_temperature(config, logits[fit], hot[fit]) or 1.0),
-    )
-    ece = _ece(config, held_out, labels)
-    has_higher_loss = _mean_loss(config, held_out, hot) > _mean_loss(config, logits, hot)
-    if has_higher_loss or ece is None or ece_before is None or ece > ece_before:
+        return unchanged
+
+    def scaled_logits(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        return logits[test] / (_best_temperature(config, logits[train], multi_hot[train]) or 1.0)
+
+    out_of_fold = _cross_val_predict(len(logits), scaled_logits)
+    ece = _ece(config, out_of_fold, labels)
+    is_loss_worse = _loss(config, out_of_fold, multi_hot) > _loss(config, logits, multi_hot)
+    if is_loss_worse or ece is None or ece_before is None or ece > ece_before:
         _log.info("A fitted temperature is worse in cross-validation, so the temperature stays 1.")
-        return 1.0, unchanged
-    return temperature, unchanged | {"temperature": temperature, "ece_cross_validated": ece}
+        return unchanged
+    return TemperatureFit(temperature, ece_before, ece)
 
 
-def _mean_loss(config: Config, logits: np.ndarray, hot: np.ndarray) -> float:
-    return float(np.mean(losses.per_example(config, logits, hot, 0.0), dtype=np.float64))
+def _best_temperature(config: Config, logits: np.ndarray, multi_hot: np.ndarray) -> float | None:
+    """Returns the temperature with the lowest loss, or None if a lower one is always better."""
+
+    def loss_at(log_temperature: float) -> float:
+        return _loss(config, logits / np.float32(np.exp(log_temperature)), multi_hot)
+
+    bounds = np.log(_TEMPERATURE_RANGE)
+    best = scipy.optimize.minimize_scalar(loss_at, bounds=bounds, options={"xatol": 1e-3})
+    if best.fun < loss_at(bounds[0]) - 1e-6:
+        return float(np.exp(best.x))
+    return None
 
 
-def _temperature(config: Config, logits: np.ndarray, hot: np.ndarray) -> float | None:
-    """That of the least loss, or None if the loss falls for ever as the model gets surer."""
-
-    def loss(log_temperature: float) -> float:
-        return _mean_loss(config, logits / np.float32(np.exp(log_temperature)), hot)
-
-    bounds = np.log(_TEMPERATURES)
-    best = scipy.optimize.minimize_scalar(loss, bounds=bounds, options={"xatol": 1e-3})
-    return float(np.exp(best.x)) if best.fun < loss(bounds[0]) - 1e-6 else None
+def _loss(config: Config, logits: np.ndarray, multi_hot: np.ndarray) -> float:
+    """Returns the mean loss, without label smoothing."""
+    return float(np.mean(losses.per_example(config, logits, multi_hot, 0.0), dtype=np.float64))
 
 
 def _ece(config: Config, logits: np.ndarray, labels: np.ndarray) -> float | None:
-    batch = {"valid": np.ones(len(logits), bool)}, labels
-    totals = metrics.merged([metrics.batch_totals(config, len(logits), logits, batch)])
+    """Returns the expected calibration error, as evaluation computes it."""
+    features = {"valid": np.ones(len(logits), bool)}
+    totals = metrics.merged([metrics.batch_totals(config, len(logits), logits, (features, labels))])
     return metrics.scores(totals, config.data.class_names or ())["ece"]
 
 
-def choose_thresholds(probabilities: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, Figures]:
-    hot = losses.multi_hot(labels, probabilities.shape[1]).numpy() > 0
-    if absent := int((~hot.any(0)).sum()):
+# Thresholds for multi-label models.
+
+
+def fit_thresholds(probabilities: np.ndarray, labels: np.ndarray) -> ThresholdsFit:
+    """Maximises each class's F1. All thresholds stay 0.5 if cross-validation prefers that."""
+    truth = losses.multi_hot(labels, probabilities.shape[1]).numpy() > 0
+    num_absent = int((~truth.any(0)).sum())
+    if num_absent:
         errors.warn(
-            f"{absent} of the classes have no evaluation image, and keep the threshold of "
-            f"{_USUAL_THRESHOLD:g}.",
+            f"{num_absent} of the classes have no evaluation image, and keep the threshold of "
+            f"{_DEFAULT_THRESHOLD:g}.",
             code="classes_without_threshold",
         )
-    held_out = _cross_validated(
-        len(hot), lambda fit, rest: probabilities[rest] >= _thresholds(probabilities[fit], hot[fit])
-    )
-    thresholds = _thresholds(probabilities, hot)
-    f1_before, f1 = _macro_f1(probabilities > _USUAL_THRESHOLD, hot), _macro_f1(held_out, hot)
+
+    def predicted_labels(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        return probabilities[test] >= _best_thresholds(probabilities[train], truth[train])
+
+    thresholds = _best_thresholds(probabilities, truth)
+    f1_before = _macro_f1(probabilities > _DEFAULT_THRESHOLD, truth)
+    f1 = _macro_f1(_cross_val_predict(len(truth), predicted_labels), truth)
     if f1 is not None and f1_before is not None and f1 < f1_before:
         _log.info(
-            "Fitted thresholds are worse in cross-validation, so all stay %g.", _USUAL_THRESHOLD
+            "Fitted thresholds are worse in cross-validation, so all stay %g.", _DEFAULT_THRESHOLD
         )
-        thresholds, f1 = np.full_like(thresholds, _USUAL_THRESHOLD), f1_before
-    return thresholds, {
-        "thresholds": thresholds.tolist(),
-        "macro_f1_before": f1_before,
-        "macro_f1_cross_validated": f1,
-    }
+        return ThresholdsFit(np.full_like(thresholds, _DEFAULT_THRESHOLD), f1_before, f1_before)
+    return ThresholdsFit(thresholds, f1_before, f1)
 
 
-def _thresholds(probabilities: np.ndarray, hot: np.ndarray) -> np.ndarray:
-    columns = zip(probabilities.T, hot.T, strict=True)
-    return np.array([_best_f1(*column) for column in columns], np.float32)
+def _best_thresholds(probabilities: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    classes = range(truth.shape[1])
+    thresholds = [_best_threshold(probabilities[:, index], truth[:, index]) for index in classes]
+    return np.array(thresholds, np.float32)
 
 
-def _best_f1(probabilities: np.ndarray, is_true: np.ndarray) -> float:
-    """Halfway between the last image that is in and the first that is out, so that a runtime's
-    rounding moves neither."""
-    if not is_true.any():
-        return _USUAL_THRESHOLD
+def _best_threshold(probabilities: np.ndarray, is_positive: np.ndarray) -> float:
+    """Returns the threshold with the best F1 for one class."""
+    if not is_positive.any():
+        return _DEFAULT_THRESHOLD
     order = np.argsort(-probabilities)
-    ranked, hits = np.append(probabilities[order], np.float32(0)), np.cumsum(is_true[order])
-    f1 = 2 * hits / (np.arange(1, len(hits) + 1) + hits[-1])
-    f1[:-1][ranked[:-2] == ranked[1:-1]] = -1  # No threshold parts equal probabilities.
-    last_in, first_out = ranked[f1.argmax() :][:2]
-    return max((last_in + first_out) / 2, np.nextafter(first_out, last_in))
+    descending = probabilities[order]
+    # Element i of each of these is for a threshold that accepts the first i + 1 images.
+    true_positives = np.cumsum(is_positive[order])
+    num_accepted = np.arange(1, len(order) + 1)
+    f1 = 2 * true_positives / (num_accepted + is_positive.sum())
+    # No threshold can separate two equal probabilities.
+    is_tied_with_next = np.append(descending[:-1] == descending[1:], False)
+    f1[is_tied_with_next] = -1
+
+    best = f1.argmax()
+    last_accepted = descending[best]
+    first_rejected = descending[best + 1] if best + 1 < len(order) else np.float32(0)
+    # Halfway between the two, so that a runtime's rounding moves neither across it.
+    halfway = (last_accepted + first_rejected) / 2
+    return max(halfway, np.nextafter(first_rejected, last_accepted))
 
 
-def _macro_f1(claimed: np.ndarray, hot: np.ndarray) -> float | None:
-    claimed, hot = claimed[:, hot.any(0)], hot[:, hot.any(0)]
-    f1 = 2 * (claimed & hot).sum(0) / (claimed.sum(0) + hot.sum(0))
-    return float(f1.mean()) if f1.size else None
+def _macro_f1(predicted: np.ndarray, truth: np.ndarray) -> float | None:
+    """Returns the mean F1 of the classes that have an image, or None if there are none."""
+    is_present = truth.any(0)
+    if not is_present.any():
+        return None
+    predicted = predicted[:, is_present]
+    truth = truth[:, is_present]
+    f1 = 2 * (predicted & truth).sum(0) / (predicted.sum(0) + truth.sum(0))
+    return float(f1.mean())
 
 
-def centroids(batches: Iterable[tuple[np.ndarray, np.ndarray]], num_classes: int) -> Centroids:
-    """From embeddings and labels, one for each class that has an image. Images with no label are a
-    class too: they are as familiar as any."""
-    counts, sums, products = np.zeros(num_classes + 1), np.zeros(()), np.zeros(())
+# Out-of-distribution detection.
+
+
+def fit_centroids(batches: Iterable[tuple[np.ndarray, np.ndarray]], num_classes: int) -> Centroids:
+    """Computes a centroid for each class that occurs in these batches of embeddings and labels.
+
+    Images with no label count as one more class, since they are in distribution too.
+    """
+    counts = np.zeros(num_classes + 1)
+    # These two take their shapes from the first batch, by broadcasting.
+    sums = np.zeros(())
+    outer_products = np.zeros(())
     for embeddings, labels in batches:
-        hot = losses.multi_hot(labels, num_classes).numpy()
-        members = np.column_stack([hot, ~hot.any(1)])
-        units = tf.math.l2_normalize(embeddings, -1).numpy().astype(np.float64)
-        counts, sums = counts + members.sum(0), sums + members.T @ units
-        products = products + (units.T * members.sum(1)) @ units
-    means = sums[counts > 0] / counts[counts > 0, None]
-    damping = _damping((products - means.T @ sums[counts > 0]) / counts.sum())
-    directions = tf.math.l2_normalize(damped(means.astype(np.float32), damping), -1)
-    return Centroids(directions.numpy(), damping)
+        multi_hot = losses.multi_hot(labels, num_classes).numpy()
+        membership = np.column_stack([multi_hot, ~multi_hot.any(1)])
+        normalized = tf.math.l2_normalize(embeddings, -1).numpy().astype(np.float64)
+        counts = counts + membership.sum(0)
+        sums = sums + membership.T @ normalized
+        outer_products = outer_products + (normalized.T * membership.sum(1)) @ normalized
+
+    is_present = counts > 0
+    means = sums[is_present] / counts[is_present, None]
+    within_class_covariance = (outer_products - means.T @ sums[is_present]) / counts.sum()
+    whitening = _whitening(within_class_covariance)
+    directions = tf.math.l2_normalize(whiten(means.astype(np.float32), whitening), -1)
+    return Centroids(directions.numpy(), whitening)
 
 
-def _damping(covariance: np.ndarray) -> np.ndarray:
-    """Whitens the main axes of the covariance within classes, as the Mahalanobis distance would
-    after shrinking it halfway to a sphere. The other axes would cost much and add little."""
-    size, usual = len(covariance), max(np.trace(covariance) / len(covariance), 1e-12)
-    first = size - min(_DAMPED_AXES, -(-size // 4))
-    variances, axes = scipy.linalg.eigh(covariance, subset_by_index=(first, size - 1))
-    kept = np.sqrt(2 * usual / (usual + np.maximum(variances, usual)))
-    return (axes * np.sqrt(1 - kept)).T.astype(np.float32)
+def _whitening(covariance: np.ndarray) -> np.ndarray:
+    """Returns the matrix for `whiten`, from the top principal components of a covariance.
 
-
-def limit_distance(
-    embeddings: np.ndarray, centres: Centroids, rate: float
-) -> tuple[float, Figures]:
-    distances = centres.distance(embeddings).numpy()
-
-    def limit(known: np.ndarray) -> float:
-        """With this method, a new image lies beyond it with the probability `rate`."""
-        return float(np.quantile(known, 1 - rate, method="weibull"))
-
-    held_out = _cross_validated(
-        len(distances), lambda fit, rest: distances[rest] > limit(distances[fit])
+    Along them, distances become Mahalanobis distances with the covariance shrunk halfway to a
+    multiple of the identity. Whitening the other components would cost much and add little.
+    """
+    size = len(covariance)
+    num_components = min(_MAX_WHITENED_COMPONENTS, math.ceil(size / 4))
+    variances, components = scipy.linalg.eigh(
+        covariance, subset_by_index=(size - num_components, size - 1)
     )
-    return limit(distances), {
-        "max_distance": limit(distances),
-        "unknown_rate_cross_validated": float(held_out.mean()),
-    }
+    mean_variance = max(np.trace(covariance) / size, 1e-12)
+    share_kept = np.sqrt(2 * mean_variance / (mean_variance + np.maximum(variances, mean_variance)))
+    return (components * np.sqrt(1 - share_kept)).T.astype(np.float32)
 
 
-def _cross_validated(
-    count: int, answer: Callable[[np.ndarray, np.ndarray], np.ndarray]
+def fit_max_distance(embeddings: np.ndarray, centroids: Centroids, rate: float) -> MaxDistanceFit:
+    """Finds the distance that in-distribution images exceed with the probability `rate`."""
+    distances = centroids.distance(embeddings).numpy()
+
+    def quantile(sample: np.ndarray) -> float:
+        # With Weibull's method the rate holds for new images, and not just for the sample.
+        return float(np.quantile(sample, 1 - rate, method="weibull"))
+
+    def is_unknown(train: np.ndarray, test: np.ndarray) -> np.ndarray:
+        return distances[test] > quantile(distances[train])
+
+    out_of_fold = _cross_val_predict(len(distances), is_unknown)
+    return MaxDistanceFit(quantile(distances), float(out_of_fold.mean()))
+
+
+def _cross_val_predict(
+    num_examples: int, fit_and_predict: Callable[[np.ndarray, np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    """Each example's row of `answer(examples to fit on, examples to answer)`, where it took no
-    part in the fit."""
-    folds = list(_folds(count))
-    rows = np.concatenate([answer(fit, rest) for fit, rest in folds])
-    return rows[np.argsort(np.concatenate([rest for _, rest in folds]))]
+    """Returns each example's out-of-fold prediction, as scikit-learn's function of this name does.
 
-
-def _folds(count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    order = np.random.default_rng(0).permutation(count)
-    for rest in np.array_split(order, min(_FOLDS, count)):
-        yield np.setdiff1d(order, rest), rest
+    `fit_and_predict` gets the indexes to fit on, and the indexes to predict for.
+    """
+    shuffled = np.random.default_rng(0).permutation(num_examples)
+    predictions = []
+    for test in np.array_split(shuffled, min(_NUM_FOLDS, num_examples)):
+        predictions.append(fit_and_predict(np.setdiff1d(shuffled, test), test))
+    return np.concatenate(predictions)[np.argsort(shuffled)]

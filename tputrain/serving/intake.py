@@ -1,8 +1,8 @@
-"""From any image file to an export's outputs, with as little work on the way as will do.
+"""Prepares any image file for an export with as little work as possible, and runs batches of them.
 
-What an export decodes by itself, sideways or transparent as it may be, is passed on as it is.
-The rest, and a photo that `convert` changes by over a grey level as it turns it, is first made what
-`convert` would store, so that it gets evaluation's answer too.
+A file that the export can decode is passed on unchanged, even if it has an EXIF rotation or
+transparency. Any other file is first converted as `tputrain convert` would store it, so that it
+gets the answer that evaluation gives. So is a JPEG that `convert` changes visibly by rotating it.
 """
 
 from __future__ import annotations
@@ -18,91 +18,119 @@ from tputrain.data import images
 from tputrain.data.images import Unreadable
 from tputrain.serving.runtimes import Runtime
 
-Row = dict[str, np.ndarray]  # One image's outputs, by name.
+ImageOutputs = dict[str, np.ndarray]  # One image's outputs, by name.
 
-# A batch's images are decoded side by side, each at its full size. Two 12-megapixel photos fit.
+# A batch's images are decoded in parallel, each at its full size. Two 12-megapixel photos fit.
 BATCH_PIXELS = 26_000_000
-_JPEGS, _OTHERS_DECODED = ("JPEG", "MPO"), ("PNG", "GIF", "BMP")
+# Pillow's names for the formats that an export can decode.
+_JPEG_FORMATS = ("JPEG", "MPO")
+_OTHER_DECODABLE_FORMATS = ("PNG", "GIF", "BMP")
 
 
-class Admitted(NamedTuple):
-    content: bytes | np.ndarray  # A file, or pixels that are already at the model's size.
-    pixels: int
-    levels: Levels | None = None  # Of a file of over 8 bits.
+class PreparedImage(NamedTuple):
+    content: bytes | np.ndarray  # A file, or pixels that are already preprocessed.
+    num_pixels: int  # What it counts against `BATCH_PIXELS`.
+    levels: Levels | None = None  # The range of its values, if it had over 8 bits a channel.
 
     @classmethod
-    def of_view(cls, view: np.ndarray) -> Admitted:
-        return cls(view, view.size // 3)
+    def from_pixels(cls, pixels: np.ndarray) -> PreparedImage:
+        return cls(pixels, pixels.size // 3)
 
 
 class Intake:
-    """Makes files ready for one export. Many threads may use it at once."""
+    """Prepares image files for one export. It is thread-safe."""
 
     def __init__(self, runtime: Runtime, max_pixels: int = MAX_PIXELS) -> None:
-        description, self._max_pixels = runtime.description, max_pixels
-        ends = description.get("pixel_range")  # Not in version 1.
-        self.scale: PixelRange | None = (ends[0], ends[1]) if ends else None
-        self._size = description["image_size"]
-        self._is_whole = description["preprocessing"] == "small" or description.get("whole_image")
-        # A SavedModel holds the resizing of the release that wrote it.
+        self._description = runtime.description
+        self._max_pixels = max_pixels
         self._enlarges_strips = (
-            description["preprocessing"] in ("timm", "transformers", "small")
-            and runtime.file_format == "saved_model"
-            and description["format_version"] < 4
+            runtime.file_format == "saved_model"
+            and self._description["saved_model_enlarges_strips"]
         )
+        self.pixel_range: PixelRange | None = None
+        if self._description["pixel_range"]:
+            black, white = self._description["pixel_range"]
+            self.pixel_range = (black, white)
 
-    def admit(self, content: bytes) -> Admitted:
-        """Raises `Unreadable`."""
+    def admit(self, content: bytes) -> PreparedImage:
+        """Returns the file in a form that the export can decode. Raises `Unreadable`."""
         header = images.opened(content, self._max_pixels)
-        pixels = self._pixels(*header.size)
-        is_kept = header.format in _JPEGS and not images.may_drift(header)
-        if is_kept and images.is_ordinary_jpeg(content):
-            return Admitted(content, pixels)
-        if header.format in _OTHERS_DECODED and not images.check(content, scale=self.scale).levels:
-            return Admitted(content, pixels)
-        stored = images.prepare(content, scale=self.scale)
-        return Admitted(stored.content, pixels, stored.levels)
+        num_pixels = self._pixels_in_memory(header.width, header.height)
+        if header.format in _JPEG_FORMATS:
+            can_pass_on = not images.may_drift(header) and images.is_ordinary_jpeg(content)
+        elif header.format in _OTHER_DECODABLE_FORMATS:
+            has_over_8_bits = images.check(content, scale=self.pixel_range).levels
+            can_pass_on = not has_over_8_bits
+        else:
+            can_pass_on = False
+        if can_pass_on:
+            return PreparedImage(content, num_pixels)
+        converted = images.prepare(content, scale=self.pixel_range)
+        return PreparedImage(converted.content, num_pixels, converted.levels)
 
-    def _pixels(self, width: int, height: int) -> int:
-        """What the image will take in memory. An older SavedModel enlarges a thin strip, as floats,
-        along all its length, and a file of a hundred bytes could then take all that there is."""
+    def _pixels_in_memory(self, width: int, height: int) -> int:
+        """Returns the memory that preprocessing will take, counted in 8-bit pixels.
+
+        An older SavedModel enlarges a very thin image along its full length, in float32. A file of
+        a hundred bytes could then use up the machine's memory, so such a file raises `Unreadable`.
+        """
         if not self._enlarges_strips:
             return width * height
-        if self._is_whole:
-            enlarged = 4 * self._size * width
-        else:
-            enlarged = 4 * self._size**2 * max(width, height) // min(width, height)
+        size = self._description["image_size"]
+        bytes_per_float = 4
+        if self._description["whole_image"]:
+            self._check_enlarged_size(width, height, bytes_per_float * size * width)
+            return width * height
+        enlarged = bytes_per_float * size**2 * max(width, height) // min(width, height)
+        self._check_enlarged_size(width, height, enlarged)
+        return max(width * height, enlarged)
+
+    def _check_enlarged_size(self, width: int, height: int, enlarged: int) -> None:
         if enlarged > self._max_pixels:
             raise Unreadable(
-                f"{width:,} x {height:,} pixels is too thin a strip for this export; "
-                "a new export of its run takes it"
+                f"{width:,} x {height:,} pixels is too thin for this export; "
+                "export its run again to classify such images"
             )
-        return width * height if self._is_whole else max(width * height, enlarged)
 
 
-def has_room(batch: Sequence[Admitted], image: Admitted, max_images: int) -> bool:
-    """An empty batch has room for any image."""
-    pixels = image.pixels + sum(each.pixels for each in batch)
-    return not batch or (len(batch) < max_images and pixels <= BATCH_PIXELS)
+def fits_in_batch(batch: Sequence[PreparedImage], image: PreparedImage, max_images: int) -> bool:
+    """Whether one more image keeps a batch within its limits. Any image fits an empty batch."""
+    if not batch:
+        return True
+    num_pixels = image.num_pixels + sum(other.num_pixels for other in batch)
+    return len(batch) < max_images and num_pixels <= BATCH_PIXELS
 
 
-def run(runtime: Runtime, batch: Sequence[Admitted], signature: str) -> list[Row | Unreadable]:
-    """Each image's outputs, or why it has none. A batch that fails is halved until the fault
-    stands alone."""
+def run_batch(
+    runtime: Runtime, batch: Sequence[PreparedImage], signature: str
+) -> list[ImageOutputs | Unreadable]:
+    """Returns each image's outputs, or its error.
+
+    A batch that fails is split in half again and again, so that only the bad images fail.
+    """
     contents = [image.content for image in batch]
     try:
-        return _rows(runtime, contents, signature)
+        return _outputs_by_image(runtime, contents, signature)
     except Unreadable:
+        pass  # It is retried outside this block, so that its traceback's pixels are freed first.
+    if len(batch) > 1:
         half = len(batch) // 2
-    if half:
-        return run(runtime, batch[:half], signature) + run(runtime, batch[half:], signature)
-    try:  # Pillow forgives more, such as a wrong checksum, and knows more kinds of BMP.
-        return _rows(runtime, [images.prepare(bytes(contents[0])).content], signature)
+        first_half = run_batch(runtime, batch[:half], signature)
+        return first_half + run_batch(runtime, batch[half:], signature)
+    try:
+        # Pillow tolerates more than TensorFlow, such as a wrong checksum or an unusual BMP.
+        converted = images.prepare(bytes(contents[0])).content
+        return _outputs_by_image(runtime, [converted], signature)
     except Unreadable as error:
         return [Unreadable(str(error))]  # Without the traceback, which holds the pixels.
 
 
-def _rows(runtime: Runtime, contents: list, signature: str) -> list[Row | Unreadable]:
+def _outputs_by_image(
+    runtime: Runtime, contents: list, signature: str
+) -> list[ImageOutputs | Unreadable]:
     are_files = isinstance(contents[0], bytes)
-    columns = runtime.run(contents if are_files else np.stack(contents), signature)
-    return [{name: column[i] for name, column in columns.items()} for i in range(len(contents))]
+    outputs = runtime.run(contents if are_files else np.stack(contents), signature)
+    by_image: list[ImageOutputs | Unreadable] = []
+    for index in range(len(contents)):
+        by_image.append({name: values[index] for name, values in outputs.items()})
+    return by_image

@@ -1,8 +1,9 @@
-"""Classifies images with an export of any format."""
+"""Classifies or embeds images with an export of any format, and writes the results to files."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import io
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,18 +15,71 @@ from hparams.errors import UserError, printable
 from input_pipeline import pixel_range
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import progress, storage
+from tputrain.api.results import Answer, Prediction
 from tputrain.data import files, images, in_memory, spreadsheet
 from tputrain.serving import intake, runtimes, versions
-from tputrain.serving.intake import Admitted, Intake, Row
+from tputrain.serving.intake import ImageOutputs, Intake, PreparedImage
 from training.outputs import CLASSIFY, EMBED
 
-Prediction = dict[str, Any]
-_BATCH = 32
-_OTHER_RANGE = "export again with --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
+_BATCH_SIZE = 32
+_PIXEL_RANGE_ADVICE = "export again with --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
+_CSV_COLUMNS = ["file", "rank", "class", "class_name", "probability", "error"]
+
+
+@dataclasses.dataclass
+class ImageResult:
+    """The model's outputs for one image, or the reason why there are none."""
+
+    file: str
+    outputs: ImageOutputs = dataclasses.field(default_factory=dict)
+    error: str | None = None
+
+    def add(self, outcome: ImageOutputs | images.Unreadable) -> None:
+        """Records one of the results of `intake.run_batch`."""
+        if isinstance(outcome, images.Unreadable):
+            self.error = str(outcome)
+        else:
+            self.outputs |= outcome
+
+    def to_prediction(self, class_names: Sequence[str], top_k: int) -> Prediction:
+        """Names the most probable classes. An image that was only embedded has just `file`."""
+        if "probabilities" not in self.outputs:
+            return Prediction(file=self.file, error=self.error)
+        probabilities = self.outputs["probabilities"]
+
+        def answer(index: int) -> Answer:
+            return Answer(
+                class_id=int(index),
+                class_name=class_names[index],
+                probability=float(probabilities[index]),
+            )
+
+        # The model's own choice comes first: a sigmoid can round different logits to the same 1.0.
+        best = answer(int(self.outputs["classes"]))
+        ranking = np.argsort(-probabilities, kind="stable")
+        ranking = np.concatenate([[best.class_id], ranking[ranking != best.class_id]])
+
+        top_answers = None
+        if top_k > 1:
+            top_answers = [answer(index) for index in ranking[:top_k]]
+        labels = None
+        if "labels" in self.outputs:
+            is_label = self.outputs["labels"][ranking]
+            labels = [answer(index) for index in ranking[is_label]]
+        return Prediction(
+            file=self.file,
+            class_id=best.class_id,
+            class_name=best.class_name,
+            probability=best.probability,
+            top_k=top_answers,
+            labels=labels,
+            unknown=bool(self.outputs["unknown"]) if "unknown" in self.outputs else None,
+            error=self.error,
+        )
 
 
 class Predictor:
-    """The newest version in `export_dir`, loaded."""
+    """Loads the newest version in `export_dir`, and runs it on images."""
 
     def __init__(self, export_dir: str) -> None:
         self.folder = versions.newest(export_dir)
@@ -34,131 +88,139 @@ class Predictor:
         self.class_names = self.description["class_names"]
         self._intake = Intake(self._runtime)
 
-    def predict(
-        self, inputs: Sequence[Any], top_k: int = 1, embed: bool = False
-    ) -> list[Prediction]:
-        """One row for each image in `inputs`, or below them: its answer, or its `error`."""
-        signatures, named = self._signatures(embed), list(_named(inputs))
-        rows: list[Prediction] = [{"file": printable(name)} for name, _ in named]
-        with progress.bar("Predicting", len(named), "image", leave=False, delay=5) as bar:
-            for batch in self._batches(rows, [item for _, item in named]):
+    def run(self, inputs: Sequence[Any], embed: bool = False) -> Iterator[ImageResult]:
+        """Yields a result for each image. An input is a file, a folder or an image in memory."""
+        signatures = self._signatures(embed)
+        named_images = _list_images(inputs)
+        with progress.bar("Predicting", len(named_images), "image", leave=False, delay=5) as bar:
+            for results, batch in self._batches(named_images):
+                readable = [result for result in results if result.error is None]
                 for signature in signatures:
-                    found = intake.run(self._runtime, list(batch.values()), signature)
-                    for index, outputs in zip(batch, found, strict=True):
-                        rows[index] |= answer(outputs, self.class_names, top_k)
-                bar.update(max(batch) + 1 - bar.n)
-        return rows
+                    outcomes = intake.run_batch(self._runtime, batch, signature) if batch else []
+                    for result, outcome in zip(readable, outcomes, strict=True):
+                        result.add(outcome)
+                yield from results
+                bar.update(len(results))
 
     def _signatures(self, embed: bool) -> list[str]:
-        if embed and EMBED not in self._runtime.signatures:
-            raise UserError(
-                f"{self.folder} gives no embeddings. Export its run again.", code="no_embeddings"
-            )
-        if not (embed or self.class_names):
+        """Returns the signatures to run on each batch."""
+        signatures = []
+        if self.class_names:
+            signatures.append(CLASSIFY)
+        if embed:
+            if EMBED not in self._runtime.signatures:
+                raise UserError(
+                    f"{self.folder} gives no embeddings. Export its run again.",
+                    code="no_embeddings",
+                )
+            signatures.append(EMBED)
+        if not signatures:
             raise UserError(
                 f"{self.folder} is a backbone, which gives embeddings and no classes. Name a file "
                 "for them with --embeddings=FILE.npz.",
                 code="no_classifier",
             )
-        return [CLASSIFY] * bool(self.class_names) + [EMBED] * embed
+        return signatures
 
-    def _batches(self, rows: list[Prediction], items: list[Any]) -> Iterator[dict[int, Admitted]]:
-        """The readable images, by their row's index. The other rows get their `error`."""
-        batch: dict[int, Admitted] = {}
-        deep: dict[PixelRange, dict[str, Levels]] = collections.defaultdict(dict)
-        for index, (row, item) in enumerate(zip(rows, items, strict=True)):
-            if not (image := _admitted(row, item, self._intake)):
+    def _batches(
+        self, named_images: list[tuple[str, Any]]
+    ) -> Iterator[tuple[list[ImageResult], list[PreparedImage]]]:
+        """Yields the results of consecutive images, and a batch of those that could be read.
+
+        The result of an image that could not be read already has its `error`.
+        """
+        results: list[ImageResult] = []
+        batch: list[PreparedImage] = []
+        # For images of over 8 bits: by the range that scaled them, the levels of each file.
+        scaled_files: dict[PixelRange, dict[str, Levels]] = collections.defaultdict(dict)
+        for name, item in named_images:
+            try:
+                image = self._prepare(name, item)
+            except (FileNotFoundError, tf.errors.NotFoundError):
+                results.append(ImageResult(name, error="there is no such file"))
+                continue
+            except (images.Unreadable, OSError) as error:
+                results.append(ImageResult(name, error=str(error)))
                 continue
             if image.levels:
-                used = self._intake.scale or images.lone_range(image.levels)
-                deep[used][row["file"]] = image.levels
-            if not intake.has_room(list(batch.values()), image, _BATCH):
-                yield batch
-                batch = {}
-            batch[index] = image
-        if batch:
-            yield batch
-        for used, levels in deep.items():
-            pixel_range.warn_of_blank(levels, used, _OTHER_RANGE)
+                range_used = self._intake.pixel_range or images.lone_range(image.levels)
+                scaled_files[range_used][name] = image.levels
+            if not intake.fits_in_batch(batch, image, _BATCH_SIZE):
+                yield results, batch
+                results = []
+                batch = []
+            results.append(ImageResult(name))
+            batch.append(image)
+        yield results, batch
+        for range_used, levels in scaled_files.items():
+            pixel_range.warn_of_blank(levels, range_used, _PIXEL_RANGE_ADVICE)
+
+    def _prepare(self, name: str, item: Any) -> PreparedImage:
+        if not isinstance(item, str):
+            return self._intake.admit(in_memory.as_file(item, name, self._intake.pixel_range))
+        file = files.at(item)
+        images.check_size(file.size)
+        return self._intake.admit(file.read())
 
 
-def _named(inputs: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+def _list_images(inputs: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Expands folders. Returns each image's name for the results, and its path or its content."""
+    named_images = []
     for index, item in enumerate(inputs):
         if not isinstance(item, str):
-            yield f"images[{index}]", item
-        elif below := images.find_images(item):
-            yield from zip(below, below, strict=True)
-        else:
+            named_images.append((f"images[{index}]", item))
+            continue
+        paths = images.find_images(item)
+        if not paths:
             raise UserError(
                 f"{item} holds no images. Give image files, or folders of them.", code="no_images"
             )
+        named_images += [(printable(path), path) for path in paths]
+    return named_images
 
 
-def _admitted(row: Prediction, item: Any, inlet: Intake) -> Admitted | None:
-    try:
-        if not isinstance(item, str):
-            return inlet.admit(in_memory.as_file(item, row["file"], inlet.scale))
-        file = files.at(item)
-        images.check_size(file.size)
-        return inlet.admit(file.read())
-    except (FileNotFoundError, tf.errors.NotFoundError):
-        row["error"] = "there is no such file"
-    except (images.Unreadable, OSError) as error:
-        row["error"] = str(error)
-    return None
+def write_csv(path: str, predictions: Sequence[Prediction]) -> None:
+    """Writes a row for each file and predicted class."""
+    columns = list(_CSV_COLUMNS)
+    if any(prediction.labels is not None for prediction in predictions):
+        columns.append("above_threshold")
+    if any(prediction.unknown is not None for prediction in predictions):
+        columns.append("unknown")
+    rows = []
+    for prediction in predictions:
+        rows += _csv_rows(prediction)
+    spreadsheet.write(path, columns, rows)
 
 
-def answer(outputs: Row | images.Unreadable, names: Sequence[str], top_k: int) -> Prediction:
-    """What one signature's outputs add to an image's row."""
-    if isinstance(outputs, images.Unreadable):
-        return {"error": str(outputs)}
-    if "probabilities" not in outputs:
-        return {"embedding": outputs["embeddings"]}
-    best, probabilities = int(outputs["classes"]), outputs["probabilities"]
-    # The model's own choice comes first: a sigmoid can round different logits to the same 1.0.
-    order = np.argsort(-probabilities, kind="stable")
-    order = np.concatenate([[best], order[order != best]])
+def _csv_rows(prediction: Prediction) -> list[dict[str, Any]]:
+    """Returns rows for the top k classes, and then for any other labels."""
+    file_cells: dict[str, Any] = {"file": prediction.file, "error": prediction.error}
+    if prediction.unknown is not None:
+        file_cells["unknown"] = prediction.unknown
+    if prediction.class_id is None or prediction.class_name is None:
+        return [file_cells]
+    assert prediction.probability is not None
+    best = Answer(
+        class_id=prediction.class_id,
+        class_name=prediction.class_name,
+        probability=prediction.probability,
+    )
+    top_answers = prediction.top_k or [best]
+    other_labels = [label for label in prediction.labels or [] if label not in top_answers]
 
-    def ranked(classes: np.ndarray) -> list[Prediction]:
-        return [
-            {"class": i, "class_name": names[i], "probability": float(probabilities[i])}
-            for i in classes.tolist()
-        ]
-
-    (row,) = ranked(order[:1])
-    if top_k > 1:
-        row["top_k"] = ranked(order[:top_k])
-    if "labels" in outputs:
-        row["labels"] = ranked(order[outputs["labels"][order]])
-    if "unknown" in outputs:
-        row["unknown"] = bool(outputs["unknown"])
-    return row
+    rows = []
+    for rank, answer in enumerate(top_answers + other_labels, 1):
+        row = {**file_cells, "rank": rank, **answer.to_json()}
+        if prediction.labels is not None:
+            row["above_threshold"] = answer in prediction.labels
+        rows.append(row)
+    return rows
 
 
-def write_csv(path: str, rows: Sequence[Prediction]) -> None:
-    """One line for each file and class that was given for it."""
-    lines = [line for row in rows for line in _lines(row)]
-    extra = [key for key in ("above_threshold", "unknown") if any(key in line for line in lines)]
-    columns = ["file", "rank", "class", "class_name", "probability", "error", *extra]
-    spreadsheet.write(path, columns, lines)
-
-
-def _lines(row: Prediction) -> Iterator[Prediction]:
-    of_file: Prediction = {key: row[key] for key in ("file", "error", "unknown") if key in row}
-    if "class" not in row:
-        yield of_file
+def write_embeddings(path: str, names: Sequence[str], embeddings: Sequence[np.ndarray]) -> None:
+    """Writes an .npz file. If no image could be read, an earlier file is left as it is."""
+    if not names:
         return
-    top = row.get("top_k") or [{key: row[key] for key in ("class", "class_name", "probability")}]
-    labels = row.get("labels", [])
-    for rank, each in enumerate(top + [label for label in labels if label not in top], 1):
-        verdict = {"above_threshold": each in labels} if "labels" in row else {}
-        yield {**of_file, "rank": rank, **each, **verdict}
-
-
-def write_embeddings(path: str, rows: Sequence[Prediction]) -> None:
-    """Of the images that could be read. With none, an earlier file stays as it is."""
-    if embedded := [row for row in rows if "embedding" in row]:
-        stream = io.BytesIO()
-        names, vectors = ([row[key] for row in embedded] for key in ("file", "embedding"))
-        np.savez(stream, files=np.array(names), embeddings=np.stack(vectors))
-        storage.write_bytes(path, stream.getvalue())
+    stream = io.BytesIO()
+    np.savez(stream, files=np.array(names), embeddings=np.stack(embeddings))
+    storage.write_bytes(path, stream.getvalue())

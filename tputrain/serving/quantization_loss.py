@@ -1,9 +1,10 @@
-"""Whether a quantised model clearly loses too much, allowing for the noise of a small split."""
+"""Decides whether quantising clearly loses too much, allowing for the noise of a small split."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import scipy.stats
@@ -12,26 +13,35 @@ import tensorflow as tf
 from hparams import Config, errors
 from hparams.config import MAX_KEPT_SCORES
 from hparams.errors import GateFailed
-from tputrain.serving.answers import Outputs
+from tputrain.serving.serving_model import Outputs
 from training.evaluation import average_precision
 from training.outputs import EMBED
 
 _CONFIDENCE = 0.95
 _JACKKNIFE_GROUPS = 30
 
-# From the indexes of some images to what quantising loses on them, as a share.
-Loss = Callable[[np.ndarray], float]
+# From the indexes of some images to how much a metric drops on them, as a fraction.
+DropFunction = Callable[[np.ndarray], float]
 
 
-class PairedAnswers:
-    """What the float32 model and the quantised one answer for the same images."""
+class _MetricDrop(NamedTuple):
+    metric: str
+    on_images: DropFunction
+    num_images: int
+
+
+class PairedOutputs:
+    """Collects what the float32 model and the quantised one give for the same images."""
 
     def __init__(self, config: Config) -> None:
         self._is_multi_label = bool(config.data.multiclass)
         self._is_backbone = False
         self._agreement: list[float] = []
-        self._top1_lost: list[int] = []  # For each image: 1 lost, -1 gained, or 0.
-        self._ranked: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        self._top1_drop: list[int] = []  # For each image: 1 if lost, -1 if gained, or else 0.
+        # For mean AP, batch by batch.
+        self._float32_probabilities: list[np.ndarray] = []
+        self._quantized_probabilities: list[np.ndarray] = []
+        self._labels: list[np.ndarray] = []
 
     @property
     def num_examples(self) -> int:
@@ -39,84 +49,94 @@ class PairedAnswers:
 
     @property
     def agreement(self) -> float:
-        """The share that get the same class, or for a backbone the mean cosine similarity."""
+        """The share of images that get the same class. For a backbone, mean cosine similarity."""
         return float(np.mean(self._agreement))
 
     def add(self, float32: Outputs, quantized: Outputs, labels: np.ndarray | None) -> None:
         if "classes" not in float32:
             self._is_backbone = True
-            self._agreement.extend(_cosines(float32[EMBED], quantized[EMBED]))
+            self._agreement.extend(_cosine_similarities(float32[EMBED], quantized[EMBED]))
             return
         self._agreement.extend(float32["classes"] == quantized["classes"])
         if labels is None:
             return
         was_right = (labels == float32["classes"][:, None]).any(1)
         is_right = (labels == quantized["classes"][:, None]).any(1)
-        self._top1_lost.extend(was_right.astype(int) - is_right)
-        has_room = self.num_examples * float32["probabilities"].shape[1] <= MAX_KEPT_SCORES
-        if self._is_multi_label and has_room:
-            self._ranked.append((float32["probabilities"], quantized["probabilities"], labels))
+        self._top1_drop.extend(was_right.astype(int) - is_right)
+        fits_in_memory = self.num_examples * float32["probabilities"].shape[1] <= MAX_KEPT_SCORES
+        if self._is_multi_label and fits_in_memory:
+            self._float32_probabilities.append(float32["probabilities"])
+            self._quantized_probabilities.append(quantized["probabilities"])
+            self._labels.append(labels)
 
     def check(self, max_loss: float) -> None:
-        """Raises GateFailed if a measure is lower by clearly more than `max_loss` points."""
-        for measure, (loss, count) in self._losses().items():
-            points = 100 * loss(np.arange(count))
+        """Raises GateFailed if a metric drops by clearly more than `max_loss` percentage points."""
+        for metric, drop_on, num_images in self._drops():
+            points = 100 * drop_on(np.arange(num_images))
             if points <= max_loss:
                 continue
-            least = 100 * lower_bound(loss, count)
-            found = f"Quantising loses {points:.1f} points of {measure} on {count:,} images"
-            if least > max_loss:
+            finding = f"Quantising loses {points:.1f} points of {metric} on {num_images:,} images"
+            if 100 * lower_bound(drop_on, num_images) > max_loss:
                 raise GateFailed(
-                    f"{found}, which is clearly over --max_loss={max_loss:g}, so nothing was "
+                    f"{finding}, which is clearly over --max_loss={max_loss:g}, so nothing was "
                     "published. Use --quantize=float16 or leave --quantize out, or accept the loss "
                     f"with --max_loss={math.ceil(points)}.",
                     code="quantization_loss",
                 )
             errors.warn(
-                f"{found}, but they are too few to tell that from --max_loss={max_loss:g}. Check "
-                "it on more images, with --data_dir.",
+                f"{finding}. That is over --max_loss={max_loss:g}, but with so few images it may "
+                "be chance. Check it on more images, with --data_dir.",
                 code="quantization_loss_uncertain",
             )
 
-    def _losses(self) -> dict[str, tuple[Loss, int]]:
-        """By the measure's name: its loss, and the number of images that it is known for."""
-        if not self._top1_lost:
-            measure = "cosine similarity" if self._is_backbone else "agreement"
-            return {measure: _mean_loss(1 - np.array(self._agreement, float))}
-        losses = {"top-1": _mean_loss(np.array(self._top1_lost))}
-        if self._ranked:
-            columns = [np.concatenate(column) for column in zip(*self._ranked, strict=True)]
-            losses["mean AP"] = _mean_ap_loss(*columns)
-        return losses
+    def _drops(self) -> list[_MetricDrop]:
+        if not self._top1_drop:  # There are no labels.
+            metric = "cosine similarity" if self._is_backbone else "agreement"
+            return [_mean_drop(metric, 1 - np.array(self._agreement, float))]
+        drops = [_mean_drop("top-1", np.array(self._top1_drop))]
+        if self._labels:
+            drops.append(self._mean_ap_drop())
+        return drops
+
+    def _mean_ap_drop(self) -> _MetricDrop:
+        float32 = np.concatenate(self._float32_probabilities)
+        quantized = np.concatenate(self._quantized_probabilities)
+        labels = np.concatenate(self._labels)
+
+        def drop_on(images: np.ndarray) -> float:
+            before = _mean_ap(float32[images], labels[images])
+            after = _mean_ap(quantized[images], labels[images])
+            return before - after
+
+        return _MetricDrop("mean AP", drop_on, len(labels))
 
 
-def lower_bound(loss: Loss, count: int) -> float:
-    """The one-sided confidence bound of a loss, by the grouped jackknife, which needs no formula
-    for the measure's variance. Both models are scored on the same images, so it is paired."""
-    groups = min(count, _JACKKNIFE_GROUPS)
-    if groups < 2:
+def lower_bound(drop_on: DropFunction, num_images: int) -> float:
+    """Returns the one-sided 95% lower confidence bound of a metric's drop.
+
+    It uses the grouped jackknife, which needs no formula for the metric's variance.
+    """
+    num_groups = min(num_images, _JACKKNIFE_GROUPS)
+    if num_groups < 2:
         return -math.inf
-    images = np.arange(count)
-    group_of = np.random.default_rng(0).permutation(count) % groups
-    estimates = [loss(images[group_of != group]) for group in range(groups)]
-    standard_error = math.sqrt((groups - 1) * np.var(estimates))
-    return loss(images) - scipy.stats.t.ppf(_CONFIDENCE, groups - 1) * standard_error
+    images = np.arange(num_images)
+    groups = np.random.default_rng(0).permutation(num_images) % num_groups
+    estimates = [drop_on(images[groups != left_out]) for left_out in range(num_groups)]
+    standard_error = math.sqrt((num_groups - 1) * np.var(estimates))
+    return drop_on(images) - scipy.stats.t.ppf(_CONFIDENCE, num_groups - 1) * standard_error
 
 
-def _mean_loss(per_image: np.ndarray) -> tuple[Loss, int]:
-    return lambda images: float(per_image[images].mean()), len(per_image)
+def _mean_drop(metric: str, per_image: np.ndarray) -> _MetricDrop:
+    """Returns the drop of a metric that is a mean over images."""
+    return _MetricDrop(metric, lambda images: float(per_image[images].mean()), len(per_image))
 
 
-def _mean_ap_loss(
-    float32: np.ndarray, quantized: np.ndarray, labels: np.ndarray
-) -> tuple[Loss, int]:
-    def mean_ap(probabilities: np.ndarray, images: np.ndarray) -> float:
-        rows = {"scores": probabilities[images], "labels": labels[images]}
-        return average_precision.scores(rows)["mean_ap"] or 0.0
-
-    return lambda images: mean_ap(float32, images) - mean_ap(quantized, images), len(labels)
+def _mean_ap(probabilities: np.ndarray, labels: np.ndarray) -> float:
+    return average_precision.scores({"scores": probabilities, "labels": labels})["mean_ap"] or 0.0
 
 
-def _cosines(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    units = [tf.math.l2_normalize(each, -1).numpy() for each in (one, other)]
-    return np.einsum("nd,nd->n", *units)
+def _cosine_similarities(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Returns the cosine similarity of each pair of rows."""
+    first = tf.math.l2_normalize(first, -1).numpy()
+    second = tf.math.l2_normalize(second, -1).numpy()
+    return np.einsum("nd,nd->n", first, second)

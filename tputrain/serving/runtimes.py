@@ -1,4 +1,4 @@
-"""One version of an export, opened. Every format answers as the SavedModel does."""
+"""Loads one version of an export and runs it. Every format gives a SavedModel's outputs."""
 
 from __future__ import annotations
 
@@ -15,10 +15,9 @@ from hparams.errors import UserError
 from input_pipeline import receiver
 from tpu_utils import storage
 from tputrain.data.images import Unreadable
-from tputrain.serving import versions
-from tputrain.serving.answers import Outputs
+from tputrain.serving import versions, views
 from tputrain.serving.formats import saved_model, single_file
-from tputrain.serving.views import View
+from tputrain.serving.serving_model import Outputs
 from training import lone_images
 from training.outputs import CLASSIFY, EMBED
 
@@ -26,103 +25,135 @@ from training.outputs import CLASSIFY, EMBED
 Images = Sequence[bytes] | np.ndarray
 
 
+def open_version(folder: str) -> Runtime:
+    """Loads the export in a version's folder, whatever its format."""
+    file_format = versions.format_of(folder)
+    if file_format is None:
+        raise UserError(f"{folder} holds no model. Run `tputrain export` again.", code="no_export")
+    if file_format == "saved_model":
+        return _SavedModelRuntime(folder, file_format)
+    return SingleFileRuntime(folder, file_format)
+
+
 class Runtime:
-    """One thread at a time may call `run`."""
+    """A loaded export. Only one thread at a time may call `run`."""
 
     signatures: tuple[str, ...] = (CLASSIFY, EMBED)
 
     def __init__(self, folder: str, file_format: str) -> None:
-        self.folder, self.file_format = folder, file_format
+        self.folder = folder
+        self.file_format = file_format
+        self.model_file = storage.join(folder, versions.MODEL_FILES[file_format])
         self.description = versions.description(folder)
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
-        """Raises `Unreadable` if any file cannot be decoded."""
+        """Returns the outputs for a batch. Raises `Unreadable` if any file cannot be decoded."""
         raise NotImplementedError
 
-    def _completed(self, found: Outputs) -> Outputs:
-        """Checks the classes. A multi-label model without thresholds gets evaluation's labels."""
-        count = len(self.description["class_names"])
-        if "probabilities" in found and found["probabilities"].shape[1] != count:
+    def _check_num_classes(self, probabilities: np.ndarray) -> None:
+        num_names = len(self.description["class_names"])
+        if probabilities.shape[1] != num_names:
             raise UserError(
-                f"The model in {self.folder} has {found['probabilities'].shape[1]} classes, and "
-                f"its {versions.DESCRIPTION} names {count}. Export again, with --class_names.",
+                f"The model in {self.folder} has {probabilities.shape[1]} classes, but its "
+                f"{versions.DESCRIPTION} names {num_names}. Export again, with --class_names.",
                 code="wrong_class_count",
             )
-        is_sigmoid = self.description.get("loss_type") in ("sigmoid", "custom")
-        if "probabilities" in found and self.description.get("multi_label") and is_sigmoid:
-            return {**found, "labels": found.get("labels", found["probabilities"] > 0.5)}
-        return found
+
+    def _with_default_labels(self, outputs: Outputs) -> Outputs:
+        """Adds `labels` for a multi-label model without thresholds, using evaluation's 0.5."""
+        is_sigmoid = self.description["loss_type"] in ("sigmoid", "custom")
+        if self.description["multi_label"] and is_sigmoid and "labels" not in outputs:
+            return {**outputs, "labels": outputs["probabilities"] > 0.5}
+        return outputs
 
 
-def open_version(folder: str) -> Runtime:
-    file_format = versions.format_of(folder)
-    if file_format is None:
-        raise UserError(f"{folder} holds no model. Run `tputrain export` again.", code="no_export")
-    return (_SavedModel if file_format == "saved_model" else SingleFile)(folder, file_format)
-
-
-class _SavedModel(Runtime):
+class _SavedModelRuntime(Runtime):
     def __init__(self, folder: str, file_format: str) -> None:
         super().__init__(folder, file_format)
         try:
             self._model = tf.saved_model.load(folder)
-        except Exception as error:  # Protobuf's, the checkpoint reader's and the graph's.
-            raise _unopened(folder, error) from error
-        self._one_pixel = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
+        except Exception as error:  # Protobuf, the checkpoint reader and the graph all raise.
+            raise _cannot_open(folder, error) from error
+        self._one_pixel_png = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
-        inlet = receiver.IMAGE_BYTES
-        if isinstance(images, np.ndarray):
-            signature, inlet = saved_model.for_images(signature), receiver.IMAGES
-        answer = self._model.signatures[signature]
         batch = images
-        if len(images) == 1 and inlet == receiver.IMAGE_BYTES:
-            batch = [*images, self._one_pixel]  # Its own twin could be a large photo.
+        if isinstance(images, np.ndarray):
+            input_name = receiver.IMAGES
+            signature = saved_model.decoded_signature(signature)
+        else:
+            input_name = receiver.IMAGE_BYTES
+            if len(images) == 1:
+                # `lone_images.paired` would pad the batch with a copy, which may be a large photo.
+                batch = [images[0], self._one_pixel_png]
+
+        function = self._model.signatures[signature]
         try:
-            found = lone_images.paired(lambda batch: answer(**{inlet: batch}), batch)
+            tensors = lone_images.paired(lambda inputs: function(**{input_name: inputs}), batch)
         except tf.errors.ResourceExhaustedError as error:
             raise Unreadable("too large for this machine's memory") from error
-        # An image's fault cancels the decoding of the others, and either error may come first.
+        # A bad image cancels the decoding of the others, and either error may come first.
         except (tf.errors.InvalidArgumentError, tf.errors.CancelledError) as error:
             reason = errors.from_graph(error.message) or "truncated or damaged"
             raise Unreadable(str(reason)) from error
-        return self._completed({key: x.numpy()[: len(images)] for key, x in found.items()})
+
+        outputs = {name: tensor.numpy()[: len(images)] for name, tensor in tensors.items()}
+        if "probabilities" not in outputs:
+            return outputs
+        self._check_num_classes(outputs["probabilities"])
+        return self._with_default_labels(outputs)
 
 
-class SingleFile(Runtime):
-    """These take pixels. A caller with threads of its own may apply `view` to files there."""
+class SingleFileRuntime(Runtime):
+    """An ONNX, TFLite or Keras export. These take pixels, so files are preprocessed here.
+
+    A caller that has threads of its own may call `preprocess` on them, and pass `run` the result.
+    """
 
     def __init__(self, folder: str, file_format: str) -> None:
         super().__init__(folder, file_format)
-        self.view = View(self.description)
-        self._names = np.array([name.encode() for name in self.description["class_names"]], object)
-        self._decoders = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
-        content = storage.read_bytes(storage.join(folder, versions.MODEL_FILES[file_format]))
-        opened = single_file.module(file_format).Model
-        try:
-            self._model = opened(content)
-        except Exception as error:  # Each library has errors of its own.
-            raise _unopened(folder, error) from error
-        if not self._model.has_embeddings and len(self._names):
+        self.preprocess = views.View(self.description)
+        class_names = self.description["class_names"]
+        self._is_backbone = not class_names
+        self._class_names = np.array([name.encode() for name in class_names], object)
+        self._decoding_pool = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
+        if file_format == "tflite" and self.description["tflite_lacks_embeddings"]:
             self.signatures = (CLASSIFY,)
 
+        content = storage.read_bytes(self.model_file)
+        format_module = single_file.module(file_format)
+        try:
+            self._model = format_module.Model(content)
+        except Exception as error:  # Each library has its own error types.
+            raise _cannot_open(folder, error) from error
+
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
-        if not isinstance(images, np.ndarray):
-            each = self._decoders.map if len(images) > 1 else map
-            images = np.stack(list(each(self.view, images)))
-        if not len(self._names):  # A backbone has the one output.
-            return {EMBED: next(iter(self._model.answer(images).values()))}
+        pixels = images if isinstance(images, np.ndarray) else self._preprocess_all(images)
+        if self._is_backbone:
+            (embeddings,) = self._model.predict(pixels).values()
+            return {EMBED: embeddings}
         if signature == EMBED:
-            return {EMBED: self._model.embed(images)}
-        found = self._completed(self._model.answer(images))
-        classes = found["probabilities"].argmax(-1)
-        return {"classes": classes, "class_names": self._names[classes], **found}
+            return {EMBED: self._model.embed(pixels)}
+        outputs = self._model.predict(pixels)
+        self._check_num_classes(outputs["probabilities"])
+        classes = outputs["probabilities"].argmax(-1)
+        return {
+            "classes": classes,
+            "class_names": self._class_names[classes],
+            **self._with_default_labels(outputs),
+        }
+
+    def _preprocess_all(self, files: Sequence[bytes]) -> np.ndarray:
+        if len(files) == 1:  # Handing it to a thread would only add latency.
+            return np.stack([self.preprocess(files[0])])
+        return np.stack(list(self._decoding_pool.map(self.preprocess, files)))
 
 
-def _unopened(folder: str, error: Exception) -> UserError:
-    cause = textwrap.shorten(str(error).strip().partition("\n")[0], 200)  # Keras's holds the model.
+def _cannot_open(folder: str, error: Exception) -> UserError:
+    # Keras's message contains the entire model's config.
+    first_line = str(error).strip().partition("\n")[0]
     return UserError(
-        f"The model in {folder} does not open ({cause}). It is damaged, or another version of its "
-        "library wrote it. Copy it again, or export again.",
+        f"The model in {folder} does not open ({textwrap.shorten(first_line, 200)}). It is "
+        "damaged, or another version of its library wrote it. Copy it again, or export again.",
         code="damaged_export",
     )

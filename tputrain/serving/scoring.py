@@ -1,4 +1,4 @@
-"""Scores what an opened export answers, by evaluation's own rules."""
+"""Scores an export's outputs with the metrics that evaluation uses."""
 
 from __future__ import annotations
 
@@ -10,71 +10,91 @@ import scipy.special
 from hparams import Config, overrides
 from hparams.errors import UserError
 from input_pipeline.datasets import Batch
-from tputrain.serving.answers import Outputs
+from tputrain.serving import views
+from tputrain.serving.export_data import ExportData
 from tputrain.serving.runtimes import Runtime
-from tputrain.serving.samples import Samples
+from tputrain.serving.serving_model import Outputs
 from training import losses
 from training.evaluation import metrics
 
 
-class Tally:
-    """Takes the batches of `samples.to_score`."""
+class ScoreAccumulator:
+    """Adds up the metrics of an export's outputs for the batches of `data.eval_batches`."""
 
-    def __init__(self, config: Config, samples: Samples) -> None:
-        if samples.evaluation.format.max_labels > 1:
+    def __init__(self, config: Config, data: ExportData) -> None:
+        if data.eval_source.format.max_labels > 1:
             config = overrides.apply(config, {"data.multiclass": True})
-        self._config, self._samples = config, samples
+        self._config = config
+        self._data = data
         self._totals: list[metrics.Totals] = []
-        self._unknown: list[int] = []
+        self.num_unknown: int | None = None  # It stays None if the export has no `unknown`.
 
-    def add(self, found: Outputs, batch: Batch) -> None:
-        logits, claimed = logits_of(self._config, found["probabilities"]), found.get("labels")
-        count = self._samples.split.num_examples
-        self._totals.append(metrics.batch_totals(self._config, count, logits, batch, claimed))
-        self._unknown += [int(found["unknown"].sum())] if "unknown" in found else []
+    def add(self, outputs: Outputs, batch: Batch) -> None:
+        logits = to_logits(self._config, outputs["probabilities"])
+        num_examples = self._data.eval_split.num_examples
+        self._totals.append(
+            metrics.batch_totals(self._config, num_examples, logits, batch, outputs.get("labels"))
+        )
+        if "unknown" in outputs:
+            self.num_unknown = (self.num_unknown or 0) + int(outputs["unknown"].sum())
 
-    def scores(self) -> metrics.Scores:
-        class_names, knows_seen = self._samples.evaluation.class_names, self._samples.knows_seen
-        scores = metrics.scores(metrics.merged(self._totals), class_names, knows_seen)
-        return scores | ({"num_unknown": sum(self._unknown)} if self._unknown else {})
+    def result(self) -> metrics.Scores:
+        totals = metrics.merged(self._totals)
+        return metrics.scores(totals, self._data.eval_source.class_names, self._data.knows_seen)
 
 
-def logits_of(config: Config, probabilities: np.ndarray) -> np.ndarray:
-    """Finite ones, also where a probability was rounded to 0 or 1."""
+class UnknownLossAccumulator(ScoreAccumulator):
+    """Scores an export whose description has no `loss_type`.
+
+    Its probabilities are a softmax if those of every image sum to 1, and otherwise sigmoids. That
+    is known only at the end, so the metrics are added up for both.
+    """
+
+    def __init__(self, config: Config, data: ExportData) -> None:
+        super().__init__(overrides.apply(config, {"train.loss_type": "softmax"}), data)
+        sigmoid_config = overrides.apply(config, {"train.loss_type": "custom"})
+        self._as_sigmoid = ScoreAccumulator(sigmoid_config, data)
+        self._is_softmax = True
+
+    def add(self, outputs: Outputs, batch: Batch) -> None:
+        super().add(outputs, batch)
+        self._as_sigmoid.add(outputs, batch)
+        if (np.abs(outputs["probabilities"].sum(-1) - 1) > 1e-4).any():
+            self._is_softmax = False
+
+    def result(self) -> metrics.Scores:
+        return super().result() if self._is_softmax else self._as_sigmoid.result()
+
+
+def accumulator_for(export: Runtime, config: Config, data: ExportData) -> ScoreAccumulator:
+    if export.description["loss_type"] is None:
+        return UnknownLossAccumulator(config, data)
+    return ScoreAccumulator(config, data)
+
+
+def to_logits(config: Config, probabilities: np.ndarray) -> np.ndarray:
+    """Inverts the sigmoid or softmax. The result is finite even for a probability of 0 or 1."""
     limits = np.finfo(np.float32)
     if losses.uses_sigmoid(config):
         return scipy.special.logit(probabilities.clip(limits.tiny, 1 - limits.epsneg))
     return np.log(probabilities.clip(limits.tiny))
 
 
-def settings(runtime: Runtime) -> dict[str, Any]:
-    """The config keys that scoring an export reads, but for those of its view."""
-    description, size = runtime.description, runtime.description["image_size"]
-    if not (names := tuple(description["class_names"])):
+def settings(export: Runtime) -> dict[str, Any]:
+    """Returns the config overrides for scoring an export: its classes, loss and preprocessing."""
+    description = export.description
+    class_names = tuple(description["class_names"])
+    if not class_names:
         raise UserError(
-            f"{runtime.folder} gives embeddings and no classes, so it has no scores.",
+            f"{export.folder} gives embeddings and no classes, so it cannot be scored. Train a "
+            "classifier on its weights, and score that.",
             code="no_classifier",
         )
-    if not (loss_type := description.get("loss_type")):  # Earlier releases did not state it.
-        total = runtime.run(np.zeros((1, size, size, 3), np.uint8))["probabilities"].sum()
-        loss_type = "softmax" if abs(total - 1) < 1e-4 else "custom"
     return {
-        "model.num_classes": len(names),
-        "data.num_classes": len(names),
-        "data.class_names": names,
-        "data.multiclass": description.get("multi_label"),
-        "train.loss_type": loss_type,
-    }
-
-
-def origin(runtime: Runtime) -> dict[str, Any]:
-    """Published weights have taken no step here."""
-    description = runtime.description
-    return {
-        "step": description.get("step", 0),
-        "weights": description.get("weights", "raw"),
-        "tta": description.get("tta"),
-        "export_path": runtime.folder,
-        "export_format": runtime.file_format,
-        "fitted_on": description.get("fitted_on"),
+        "model.num_classes": len(class_names),
+        "data.num_classes": len(class_names),
+        "data.class_names": class_names,
+        "data.multiclass": description["multi_label"],
+        "train.loss_type": description["loss_type"],
+        **views.settings(description),
     }

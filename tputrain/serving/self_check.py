@@ -1,4 +1,4 @@
-"""Holds an export, reloaded from its files, against the evaluation path."""
+"""Checks that an export, reloaded from its files, gives the outputs that evaluation gives."""
 
 from __future__ import annotations
 
@@ -11,55 +11,83 @@ from PIL import Image
 
 from hparams.errors import Failure
 from input_pipeline import preprocessing
-from tputrain.serving.answers import ServingModel
-from tputrain.serving.runtimes import Runtime, SingleFile
+from tputrain.serving.runtimes import Runtime, SingleFileRuntime
+from tputrain.serving.serving_model import Outputs, ServingModel
 from training.outputs import EMBED
 
-# By quantisation. int8 is held to real images when it is scored, and here need only be finite.
+# By quantisation. int8 is checked later on real images, so here it only has to be finite.
 _TOLERANCES = {None: 1e-3, "float16": 0.1, "int8": math.inf}
 
 
 class SelfCheck:
-    """Make it before exporting: Keras 2 disowns an eager model once Estimator builds another."""
+    """Computes the expected outputs for some sample images, and compares exports with them.
+
+    Create it before exporting: in Keras 2, an eager model stops working once Estimator has built
+    another.
+    """
 
     def __init__(self, served: ServingModel) -> None:
         config = served.config
+        self._postprocessing = served.postprocessing
         self._files = sample_files(config.eval.isize)
-        # Run eagerly, each nested branch of the decoder holds a thread, and few cores deadlock.
-        view = tf.function(lambda file: preprocessing.for_evaluation(file, config), autograph=False)
-        self._images = tf.stack([view(tf.constant(file)) for file in self._files]).numpy()
-        found = served.outputs(self._images).items()
-        self._expected = {name: value.numpy() for name, value in found if value.dtype.is_floating}
-        self._head = served.head
+        # In eager mode, each nested branch of the decoder blocks a thread. With few cores that
+        # deadlocks, so it runs as a graph.
+        preprocess = tf.function(
+            lambda file: preprocessing.for_evaluation(file, config), autograph=False
+        )
+        self._images = tf.stack([preprocess(tf.constant(file)) for file in self._files]).numpy()
+        self._expected = {
+            name: value.numpy()
+            for name, value in served.outputs(self._images).items()
+            if value.dtype.is_floating
+        }
 
     def verify(self, runtime: Runtime) -> None:
-        found = runtime.run(self._images if isinstance(runtime, SingleFile) else self._files)
-        found = runtime.run(self._images, EMBED) | found
-        tolerance = _TOLERANCES[runtime.description["quantize"]]
+        """Raises Failure if any output of the export is wrong."""
+        # Only a SavedModel contains the decoder and the preprocessing, so only it is given files.
+        inputs = self._images if isinstance(runtime, SingleFileRuntime) else self._files
+        outputs = runtime.run(self._images, EMBED) | runtime.run(inputs)
+        self._verify_floats(outputs, _TOLERANCES[runtime.description["quantize"]])
+        self._verify_decisions(outputs)
+
+    def _verify_floats(self, outputs: Outputs, tolerance: float) -> None:
         for name, expected in self._expected.items():
-            difference = np.abs(found.get(name, np.nan) - expected).max()
+            difference = np.abs(outputs.get(name, np.nan) - expected).max()
+            # Written with `not`, so that NaN fails too.
             if not difference < tolerance * max(1, np.abs(expected).max()):
                 raise Failure(
                     f"The export's {name} differ from evaluation's by {difference:.3g}, so it was "
                     "not published. If they are not finite, export an earlier --checkpoint.",
                     code="self_check_failed",
                 )
-        # By the export's own numbers, since rounding may take one across its threshold.
-        for name, expected in self._head.verdicts(found).items():
-            if not np.array_equal(found.get(name, ()), expected):
+
+    def _verify_decisions(self, outputs: Outputs) -> None:
+        # From the export's own floats, since its rounding may take one across a threshold.
+        for name, expected in self._postprocessing.decisions(outputs).items():
+            if not np.array_equal(outputs.get(name, ()), expected):
                 raise Failure(
-                    f"The export's `{name}` does not follow its threshold, so it was not "
-                    "published. Try another --export_format.",
+                    f"The export's `{name}` output does not agree with its threshold, so it was "
+                    "not published. Try another --export_format.",
                     code="self_check_failed",
                 )
 
 
 def sample_files(size: int) -> list[bytes]:
-    """Smooth, coloured and not square, so that a wrong crop, layout or channel order shows."""
-    random, files = np.random.default_rng(0), []
-    for file_format, stretch in (("JPEG", (3, 2)), ("PNG", (2, 3)), ("JPEG", (1, 1))):
+    """Returns three random image files of about this size.
+
+    They are coloured and differ in shape, so that a wrong crop, layout or channel order shows.
+    """
+    random = np.random.default_rng(0)
+    short = size // 2
+    long = size * 3 // 2
+    files = []
+    for file_format, width, height in [
+        ("JPEG", long, size),
+        ("PNG", size, long),
+        ("JPEG", short, short),
+    ]:
         patches = Image.fromarray(random.integers(0, 256, (6, 6, 3), np.uint8))
         buffer = io.BytesIO()
-        patches.resize((size * stretch[0] // 2, size * stretch[1] // 2)).save(buffer, file_format)
+        patches.resize((width, height)).save(buffer, file_format)
         files.append(buffer.getvalue())
     return files

@@ -1,5 +1,8 @@
-"""The square of an image that an export's model sees: described for clients, and made from that
-description for the formats that take pixels."""
+"""An export's preprocessing: how an image is cropped and resized to the model's input.
+
+It is written into the export's description for clients, and is applied from that description for
+the formats that take pixels (all but SavedModel).
+"""
 
 from __future__ import annotations
 
@@ -12,97 +15,122 @@ import tensorflow as tf
 from PIL import Image
 
 from hparams import Config, errors, overrides
+from hparams.keys import Affects
 from input_pipeline import cropping, preprocessing, resizing
 from tputrain.data import images
 
-_PYTORCH_ROUNDING = {"timm": "half_even", "transformers": "down"}
-_ROUND = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
+# The families that resize and then crop, as torchvision does, and how each rounds the offset.
+_PYTORCH_FAMILIES = {"timm": "half_even", "transformers": "down"}
+_ROUNDING_FUNCTIONS = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
+
+
+def _described_keys() -> dict[str, str]:
+    """Maps each config key that decides an export's preprocessing to its description's key."""
+    names = {key: key.partition(".")[2] for key in overrides.keys_affecting(Affects.EXPORT)}
+    names["eval.isize"] = "image_size"
+    return names
 
 
 def describe(config: Config) -> dict[str, Any]:
-    """`preprocessing.for_evaluation`, in terms that need no knowledge of the families."""
-    family, size = config.preprocessing, config.eval.isize
-    crops, is_legacy = preprocessing.evaluation_crops(config), family == "legacy"
-    if family in _PYTORCH_ROUNDING:
-        share, rounding = config.data.crop_pct, _PYTORCH_ROUNDING[family]
-        interpolation, mode = config.data.interpolation, config.data.crop_mode
+    """Spells out `preprocessing.for_evaluation` for a client that does not know the families."""
+    described = {name: overrides.get(config, key) for key, name in _described_keys().items()}
+    described["pixel_range"] = config.data.pixel_range
+
+    # A family ignores some settings. The description gives the values that are in effect.
+    family = config.preprocessing
+    described["preprocessing"] = family
+    if family in _PYTORCH_FAMILIES:
+        described["crop_first"] = False
+        described["crop_rounding"] = _PYTORCH_FAMILIES[family]
     else:
-        share, rounding = size / (size + cropping.CENTRE_MARGIN), "up" if is_legacy else "down"
-        interpolation = "bicubic" if family in ("legacy", "small") else "bilinear"
-        mode = "center"
-    antialias = config.data.antialias or family in (*_PYTORCH_ROUNDING, "small")
-    return {
-        "image_size": size,
-        "preprocessing": family,
-        "whole_image": not crops,
-        "crop_pct": share if crops else None,
-        "crop_mode": mode if crops else None,
-        "crop_first": family not in _PYTORCH_ROUNDING if crops else None,
-        "crop_rounding": rounding if crops else None,
-        "interpolation": interpolation,
-        "antialias": antialias,
-        "half_pixel_centers": antialias or not is_legacy,
-        "pixel_range": config.data.pixel_range,
-    }
+        size = config.eval.isize
+        described["crop_pct"] = size / (size + cropping.CENTRE_MARGIN)
+        described["crop_mode"] = "center"
+        described["crop_first"] = True
+        described["crop_rounding"] = "up" if family == "legacy" else "down"
+        described["interpolation"] = "bicubic" if family in ("legacy", "small") else "bilinear"
+    if family in _PYTORCH_FAMILIES or family == "small":
+        described["antialias"] = True
+    described["half_pixel_centers"] = described["antialias"] or family != "legacy"
 
-
-class View:
-    """From a file to uint8 [size, size, 3]. Any number of threads may call it at once."""
-
-    def __init__(self, description: Mapping[str, Any]) -> None:
-        config = overrides.apply(Config(), settings(description))
-        self._steps = describe(config)
-        # Pillow is quicker at its own filters, and its rounding matters less than int8's.
-        self._with_pillow = self._steps["antialias"] and description.get("quantize") == "int8"
-        pixels = tf.TensorSpec([None, None, 3], tf.uint8)
-        self._in_graph = tf.function(
-            lambda image: preprocessing.for_evaluation(image, config), [pixels], autograph=False
-        )
-
-    def __call__(self, content: bytes) -> np.ndarray:
-        image = images.upright(content, self._steps["pixel_range"])
-        image = image if image.mode == "RGB" else image.convert("RGB")
-        is_strip = max(image.size) > resizing.STRIP_ASPECT * min(image.size)
-        if self._with_pillow and not is_strip:
-            return np.asarray(self._by_pillow(image))
-        return self._in_graph(np.asarray(image)).numpy()
-
-    def _by_pillow(self, image: Image.Image) -> Image.Image:
-        steps, sides = self._steps, np.array(image.size)
-        size, method = steps["image_size"], Image.Resampling[steps["interpolation"].upper()]
-        if steps["whole_image"]:
-            return image.resize((size, size), method)
-        rounded = _ROUND[steps["crop_rounding"]]
-        if steps["crop_first"]:
-            side = max(1, sides.min() * size // (size + cropping.CENTRE_MARGIN))
-            corner = rounded((sides - side) / 2)
-            return image.crop((*corner, *(corner + side))).resize((size, size), method)
-        short_side = math.floor(size / steps["crop_pct"])
-        if steps["crop_mode"] == "squash":
-            scaled = np.array([short_side, short_side])
-        else:
-            scaled = sides * short_side // sides.min()
-        # The part that would be kept after resizing, so that no other part need be resized.
-        corner = rounded((scaled - size) / 2)
-        box = (*(corner * sides / scaled), *((corner + size) * sides / scaled))
-        return image.resize((size, size), method, box)
+    described["whole_image"] = not preprocessing.evaluation_crops(config)
+    if described["whole_image"]:
+        for name in ("crop_pct", "crop_mode", "crop_first", "crop_rounding"):
+            described[name] = None
+    return described
 
 
 def settings(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The config keys that give the described view. Earlier releases described less."""
-    if description["preprocessing"] in _PYTORCH_ROUNDING and "crop_pct" not in description:
+    """Returns the config overrides that give the described preprocessing: `describe`, reversed."""
+    if description["crop_pct"] is None and not description["whole_image"]:
         errors.warn(
             "This export does not record its crop, so its answers here may differ from those of "
             "its run. Export it again.",
             code="crop_not_recorded",
         )
-    names = ("preprocessing", "crop_pct", "interpolation")
-    stated = {f"data.{name}": description[name] for name in names if description.get(name)}
-    return {
-        "eval.isize": description["image_size"],
-        "data.whole_image": description.get("whole_image", False),
-        "data.pixel_range": description.get("pixel_range"),
-        "data.antialias": description.get("antialias", False),
-        "data.crop_mode": description.get("crop_mode") or "center",
-        **stated,
-    }
+    values = {"data.pixel_range": description["pixel_range"]}
+    for key, name in _described_keys().items():
+        if description[name] is not None:
+            values[key] = description[name]
+    return values
+
+
+class View:
+    """Decodes and preprocesses an image file, giving uint8 [size, size, 3]. It is thread-safe."""
+
+    def __init__(self, description: Mapping[str, Any]) -> None:
+        config = overrides.apply(Config(), settings(description))
+        self._settings = describe(config)
+        # Pillow is quicker at its own filters, and its rounding matters less than int8's.
+        self._uses_pillow = self._settings["antialias"] and description["quantize"] == "int8"
+        self._with_tensorflow = tf.function(
+            lambda image: preprocessing.for_evaluation(image, config),
+            [tf.TensorSpec([None, None, 3], tf.uint8)],
+            autograph=False,
+        )
+
+    def __call__(self, content: bytes) -> np.ndarray:
+        image = images.upright(content, self._settings["pixel_range"])
+        if image.mode != "RGB":
+            image = image.convert("RGB")
+        is_thin_strip = max(image.size) > resizing.STRIP_ASPECT * min(image.size)
+        if self._uses_pillow and not is_thin_strip:
+            return np.asarray(self._with_pillow(image))
+        return self._with_tensorflow(np.asarray(image)).numpy()
+
+    def _with_pillow(self, image: Image.Image) -> Image.Image:
+        size = self._settings["image_size"]
+        method = Image.Resampling[self._settings["interpolation"].upper()]
+        if self._settings["whole_image"]:
+            return image.resize((size, size), method)
+        sides = np.array(image.size)
+        if self._settings["crop_first"]:
+            return image.crop(self._central_square(sides)).resize((size, size), method)
+        return image.resize((size, size), method, self._box_kept_after_resizing(sides))
+
+    def _central_square(self, sides: np.ndarray) -> tuple[Any, Any, Any, Any]:
+        """Returns the crop's left, top, right and bottom, for an image of this width and height."""
+        size = self._settings["image_size"]
+        crop_side = max(1, sides.min() * size // (size + cropping.CENTRE_MARGIN))
+        left, top = self._centring_offset(sides, crop_side)
+        return left, top, left + crop_side, top + crop_side
+
+    def _box_kept_after_resizing(self, sides: np.ndarray) -> tuple[Any, Any, Any, Any]:
+        """Returns the part of the image that a resize and then a central crop would keep.
+
+        Pillow then has to resize only that part.
+        """
+        size = self._settings["image_size"]
+        short_side = math.floor(size / self._settings["crop_pct"])
+        if self._settings["crop_mode"] == "squash":
+            resized_sides = np.array([short_side, short_side])
+        else:
+            resized_sides = sides * short_side // sides.min()
+        offset = self._centring_offset(resized_sides, size)
+        left, top = offset * sides / resized_sides
+        right, bottom = (offset + size) * sides / resized_sides
+        return left, top, right, bottom
+
+    def _centring_offset(self, sides: np.ndarray, crop_side: int) -> np.ndarray:
+        rounding = _ROUNDING_FUNCTIONS[self._settings["crop_rounding"]]
+        return rounding((sides - crop_side) / 2)

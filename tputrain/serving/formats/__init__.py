@@ -1,1 +1,1 @@
-"""The export formats, one module to each."""
+"""The export formats, with a module for each."""

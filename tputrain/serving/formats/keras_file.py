@@ -1,4 +1,7 @@
-"""A .keras file: float32 pixels from 0 to 255 to the outputs, in Keras's own layers."""
+"""The .keras format. Its input is float32 pixels from 0 to 255.
+
+The file must load without tputrain, so everything in it is built from Keras's own layers.
+"""
 
 from __future__ import annotations
 
@@ -17,107 +20,156 @@ from hparams.errors import UserError
 from input_pipeline.normalization import normalize
 from input_pipeline.receiver import IMAGES
 from models import cloning, registry
-from tputrain.serving import answers
-from tputrain.serving.answers import Outputs, ServingModel
+from tputrain.serving.serving_model import Centroids, Outputs, ServingModel, is_backbone
 from training import lone_images, losses
 from training.outputs import EMBED
 
-_NORMALIZER = "normalization"
-_STEEP = 2.0**40  # A power of two, so that scaling by it rounds nothing.
+KerasTensor = Any  # Keras 2 and Keras 3 share no public type for a symbolic tensor.
+
+_NORMALIZATION_LAYER = "normalization"
+_BOOLEAN_OUTPUTS = ("labels", "unknown")  # The file gives them as ones and zeros.
+_STEP_SLOPE = 2.0**40  # A power of two, so that multiplying by it causes no rounding.
 
 
 class Model:
-    has_embeddings = True
-
     def __init__(self, content: bytes) -> None:
         with tempfile.TemporaryDirectory() as scratch:
-            (path := Path(scratch, "model.keras")).write_bytes(content)
+            path = Path(scratch, "model.keras")
+            path.write_bytes(content)
             self._model = keras.models.load_model(path)
 
-    def answer(self, images: np.ndarray) -> Outputs:
-        found = tf.nest.flatten(lone_images.paired(self._model, images.astype(np.float32)))
-        return {
-            name: np.asarray(value, bool if name in ("labels", "unknown") else np.float32)
-            for name, value in zip(self._model.output_names, found, strict=True)
-        }
+    def predict(self, images: np.ndarray) -> Outputs:
+        tensors = tf.nest.flatten(lone_images.paired(self._model, images.astype(np.float32)))
+        outputs = {}
+        for name, tensor in zip(self._model.output_names, tensors, strict=True):
+            outputs[name] = np.asarray(tensor, bool if name in _BOOLEAN_OUTPUTS else np.float32)
+        return outputs
 
     def embed(self, images: np.ndarray) -> np.ndarray:
-        pixels = lone_images.paired(self._model.get_layer(_NORMALIZER), images.astype(np.float32))
-        return np.asarray(lone_images.paired(self._embedder, pixels)[1])
+        normalization = self._model.get_layer(_NORMALIZATION_LAYER)
+        pixels = lone_images.paired(normalization, images.astype(np.float32))
+        _, embeddings = lone_images.paired(self._network_with_embeddings, pixels)
+        return np.asarray(embeddings)
 
     @functools.cached_property
-    def _embedder(self) -> keras.Model:
-        inner = self._model.layers[2]
-        return inner if len(inner.outputs) > 1 else registry.with_embeddings(inner)
+    def _network_with_embeddings(self) -> keras.Model:
+        network = self._model.layers[2]  # It follows the input and the normalisation.
+        return network if len(network.outputs) > 1 else registry.with_embeddings(network)
 
 
 def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
-    config = served.config
-    images = keras.Input((config.eval.isize, config.eval.isize, 3), name=IMAGES)
-    # Every mode is an affine map of a pixel, and every converter knows a 1x1 convolution.
-    pixels = (normalizer := layers.Conv2D(3, 1, name=_NORMALIZER))(images)
-    black, *primaries = normalize(255 * tf.one_hot([-1, 0, 1, 2], 3), config.model.normalization)
-    normalizer.set_weights([((np.stack(primaries) - black.numpy()) / 255)[None, None], black])
-    found = _outputs(served, pixels)
+    size = served.config.eval.isize
+    images = keras.Input((size, size, 3), name=IMAGES)
+    outputs = _outputs(served, _normalize(images, served.config.model.normalization))
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "model.keras")
-        keras.Model(images, found if len(found) > 1 else found[0]).save(path)
+        _functional_model(images, outputs).save(path)
         try:
             keras.models.load_model(path)
         except (TypeError, ValueError) as error:
             raise UserError(
-                "Keras cannot load this model without its Python code, which a Lambda or a layer "
-                "of your own needs. Use Keras's own layers, or --export_format=saved_model.",
+                "This model has a Lambda or a custom layer, so Keras cannot load it without its "
+                "Python code. Use only Keras's own layers, or --export_format=saved_model.",
                 code="custom_layer",
             ) from error
         return path.read_bytes()
 
 
-def _outputs(served: ServingModel, pixels: Any) -> list[Any]:
-    """`Head.outputs`, with ones and zeros for truth values."""
-    head, both = served.head, served.with_embeddings
-    if answers.is_backbone(served.config):
-        backbone = keras.Model(both.inputs[0], both.outputs[1], name=both.name)
-        return [layers.Activation("linear", name=EMBED)(_network(served, backbone)(pixels))]
-    model = both if head.centroids is not None or served.config.eval.tta else served.model
-    logits, *embeddings = tf.nest.flatten(_network(served, model)(pixels))
-    if head.temperature:
-        logits = layers.Rescaling(1 / head.temperature)(logits)
-    activation = "sigmoid" if losses.uses_sigmoid(served.config) else "softmax"
-    found = [layers.Activation(activation, name="probabilities")(logits)]
-    if head.thresholds is not None:
-        found.append(_above(found[0], np.nextafter(head.thresholds, np.float32(-1)), "labels"))
-    if head.centroids is not None:
-        directions, damping = head.centroids
-        damped = layers.Subtract()(
-            [embeddings[0], _times(_times(embeddings[0], damping.T), damping)]
+def _normalize(images: KerasTensor, mode: str) -> KerasTensor:
+    """Normalises pixels with a 1x1 convolution, which every converter supports.
+
+    Every mode is an affine map of a pixel, so black and the three primary colours determine it.
+    """
+    black_red_green_blue = tf.constant(
+        [[0, 0, 0], [255, 0, 0], [0, 255, 0], [0, 0, 255]], "float32"
+    )
+    normalized = normalize(black_red_green_blue, mode).numpy()
+    bias = normalized[0]
+    kernel = (normalized[1:] - bias) / 255
+    convolution = layers.Conv2D(3, 1, name=_NORMALIZATION_LAYER)
+    pixels = convolution(images)
+    convolution.set_weights([kernel[None, None], bias])
+    return pixels
+
+
+def _outputs(served: ServingModel, pixels: KerasTensor) -> list[KerasTensor]:
+    """Runs the network on normalised pixels, and does `Postprocessing.outputs` in Keras layers."""
+    with_embeddings = served.with_embeddings
+    if is_backbone(served.config):
+        backbone = keras.Model(
+            with_embeddings.inputs[0], with_embeddings.outputs[1], name=with_embeddings.name
         )
-        each = layers.Reshape((-1, 1))(_times(layers.UnitNormalization()(damped), directions.T))
-        nearest = layers.Reshape(())(layers.GlobalMaxPooling1D()(each))
-        distance = layers.Rescaling(-1.0, 1.0, name="distance")(nearest)
-        found += [_above(distance, head.max_distance, "unknown"), distance]
-    return found
+        return [layers.Activation("linear", name=EMBED)(_network(served, backbone)(pixels))]
+
+    postprocessing = served.postprocessing
+    # With TTA the embeddings must be an output too, since `Model.embed` could not add them later.
+    if postprocessing.centroids is not None or served.config.eval.tta:
+        logits, embeddings = _network(served, with_embeddings)(pixels)
+    else:
+        logits = _network(served, served.model)(pixels)
+    if postprocessing.temperature:
+        logits = layers.Rescaling(1 / postprocessing.temperature)(logits)
+    activation = "sigmoid" if losses.uses_sigmoid(served.config) else "softmax"
+    probabilities = layers.Activation(activation, name="probabilities")(logits)
+
+    outputs = [probabilities]
+    if postprocessing.thresholds is not None:
+        # "At least x" is the same as "greater than the float just below x".
+        just_below = np.nextafter(postprocessing.thresholds, np.float32(-1))
+        outputs.append(_greater_than(probabilities, just_below, "labels"))
+    if postprocessing.centroids is not None:
+        distance = _distance(embeddings, postprocessing.centroids)
+        outputs += [_greater_than(distance, postprocessing.max_distance, "unknown"), distance]
+    return outputs
 
 
 def _network(served: ServingModel, model: keras.Model) -> keras.Model:
-    """`metrics.forward`, from normalised pixels on."""
-    stock, size = cloning.with_stock_layers(model), served.config.eval.isize
+    """Rebuilds `model` from Keras's own layers, with test-time augmentation if that is on."""
+    network = cloning.with_stock_layers(model)
     if not served.config.eval.tta:
-        return stock
-    # Keras has no layer that mirrors at inference, but a matrix can reverse the last axis.
-    pixels, swap = keras.Input((size, size, 3)), (1, 3, 2)
-    mirrored = layers.Permute(swap)(_times(layers.Permute(swap)(pixels), np.eye(size)[::-1]))
-    pairs = zip(*(tf.nest.flatten(stock(each)) for each in (pixels, mirrored)), strict=True)
-    means = [layers.Average()(list(pair)) for pair in pairs]
-    return keras.Model(pixels, means if len(means) > 1 else means[0])
+        return network
+    size = served.config.eval.isize
+    pixels = keras.Input((size, size, 3))
+    flipped = _flip_left_right(pixels, size)
+    plain_outputs = tf.nest.flatten(network(pixels))
+    flipped_outputs = tf.nest.flatten(network(flipped))
+    means = []
+    for pair in zip(plain_outputs, flipped_outputs, strict=True):
+        means.append(layers.Average()(list(pair)))
+    return _functional_model(pixels, means)
 
 
-def _times(values: Any, matrix: np.ndarray) -> Any:
-    product = (layer := layers.Dense(matrix.shape[1], use_bias=False))(values)
-    layer.set_weights([matrix])
+def _flip_left_right(pixels: KerasTensor, size: int) -> KerasTensor:
+    # Keras has no layer that flips at inference, but a matrix product can reverse the last axis.
+    swap_width_and_channels = (1, 3, 2)
+    width_last = layers.Permute(swap_width_and_channels)(pixels)
+    flipped = _matmul(width_last, np.eye(size)[::-1])
+    return layers.Permute(swap_width_and_channels)(flipped)
+
+
+def _distance(embeddings: KerasTensor, centroids: Centroids) -> KerasTensor:
+    """Does `Centroids.distance` in Keras layers."""
+    removed = _matmul(_matmul(embeddings, centroids.whitening.T), centroids.whitening)
+    whitened = layers.Subtract()([embeddings, removed])
+    cosines = _matmul(layers.UnitNormalization()(whitened), centroids.directions.T)
+    # Pooling is the only way to take a maximum with a built-in layer.
+    highest = layers.GlobalMaxPooling1D()(layers.Reshape((-1, 1))(cosines))
+    return layers.Rescaling(-1.0, 1.0, name="distance")(layers.Reshape(())(highest))
+
+
+def _matmul(values: KerasTensor, matrix: np.ndarray) -> KerasTensor:
+    dense = layers.Dense(matrix.shape[1], use_bias=False)
+    product = dense(values)
+    dense.set_weights([matrix])
     return product
 
 
-def _above(values: Any, limit: Any, name: str) -> Any:
-    steep = layers.Rescaling(_STEEP, (-_STEEP * np.float32(limit)).tolist())(values)
-    return layers.ReLU(max_value=1.0, name=name)(steep)
+def _greater_than(values: KerasTensor, limit: Any, name: str) -> KerasTensor:
+    """Gives 1 where a value is over the limit and 0 elsewhere, as a very steep clipped ReLU."""
+    offset = (-_STEP_SLOPE * np.float32(limit)).tolist()
+    return layers.ReLU(max_value=1.0, name=name)(layers.Rescaling(_STEP_SLOPE, offset)(values))
+
+
+def _functional_model(inputs: KerasTensor, outputs: list[KerasTensor]) -> keras.Model:
+    """Builds a model that returns a single output as it is, and not in a list."""
+    return keras.Model(inputs, outputs if len(outputs) > 1 else outputs[0])

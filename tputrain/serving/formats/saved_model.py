@@ -10,66 +10,67 @@ from hparams import Config
 from input_pipeline import receiver
 from models import registry
 from tpu_utils.runtime import Device
-from tputrain.serving import answers
-from tputrain.serving.answers import Head
+from tputrain.serving.serving_model import Postprocessing, is_backbone
 from training import outputs
 from training.state import restored_model
 
 
-def for_images(signature: str) -> str:
-    """The name of a signature's twin for decoded images, in Estimator's spelling."""
+def decoded_signature(signature: str) -> str:
+    """Returns the name of a signature's variant that takes pixels, as Estimator spells it."""
     return f"{receiver.IMAGES}:{signature}"
 
 
 def write(
-    config: Config, checkpoint: str, engine: str, scratch: str, head: Head | None = None
+    config: Config, checkpoint: str, engine: str, scratch: str, postprocessing: Postprocessing
 ) -> str:
-    """Writes somewhere under the local folder `scratch`, and returns where."""
-    head = head or Head()
-    # Estimator's `model_fn` is a plain classifier's.
-    if engine == "estimator" and head.is_empty and not answers.is_backbone(config):
-        return _with_estimator(config, checkpoint, scratch)
-    return _with_functions(config, checkpoint, scratch, head)
+    """Writes the SavedModel in a subfolder of the local folder `scratch`, and returns its path."""
+    # Estimator's `model_fn` can serve only a plain classifier.
+    if engine == "estimator" and postprocessing.is_empty and not is_backbone(config):
+        return _write_with_estimator(config, checkpoint, scratch)
+    return _write_with_tf_functions(config, checkpoint, scratch, postprocessing)
 
 
-def _with_estimator(config: Config, checkpoint: str, scratch: str) -> str:
+def _write_with_estimator(config: Config, checkpoint: str, scratch: str) -> str:
     from training.engines.estimator_engine import estimator
 
     receiver_fn = receiver.serving_input_receiver_fn(config)
     exporter = estimator(config, Device("estimator"), scratch)
-    return os.fsdecode(
-        exporter.export_saved_model(scratch, receiver_fn, checkpoint_path=checkpoint)
-    )
+    folder = exporter.export_saved_model(scratch, receiver_fn, checkpoint_path=checkpoint)
+    return os.fsdecode(folder)
 
 
-def _with_functions(config: Config, checkpoint: str, scratch: str, head: Head) -> str:
+def _write_with_tf_functions(
+    config: Config, checkpoint: str, scratch: str, postprocessing: Postprocessing
+) -> str:
     model = restored_model(config, checkpoint)
-    served, size = registry.with_embeddings(model), config.eval.isize
-    files = tf.TensorSpec([None], tf.string, receiver.IMAGE_BYTES)
-    images = tf.TensorSpec([None, size, size, 3], tf.uint8, receiver.IMAGES)
+    with_embeddings = registry.with_embeddings(model)
+    size = config.eval.isize
+    files_spec = tf.TensorSpec([None], tf.string, receiver.IMAGE_BYTES)
+    images_spec = tf.TensorSpec([None, size, size, 3], tf.uint8, receiver.IMAGES)
 
-    @tf.function(input_signature=[files], autograph=False)
+    @tf.function(input_signature=[files_spec], autograph=False)
     def decode(image_bytes: tf.Tensor) -> tf.Tensor:
         return receiver.images_from_bytes(image_bytes, config)
 
-    @tf.function(input_signature=[images], autograph=False)
+    @tf.function(input_signature=[images_spec], autograph=False)
     def answer(images: tf.Tensor) -> dict[str, dict[str, tf.Tensor]]:
-        found = outputs.by_signature(config, served, images, head.outputs)
-        if answers.is_backbone(config):
-            return dict.fromkeys(found, found[outputs.EMBED])
-        return found
+        by_signature = outputs.by_signature(config, with_embeddings, images, postprocessing.outputs)
+        if is_backbone(config):  # Its default signature gives embeddings too.
+            by_signature[outputs.CLASSIFY] = by_signature[outputs.EMBED]
+        return by_signature
 
-    def pair(name: str) -> dict[str, tf.types.experimental.ConcreteFunction]:
-        from_files = tf.function(lambda x: answer(decode(x))[name], autograph=False)
-        from_images = tf.function(lambda x: answer(x)[name], autograph=False)
+    def trace_both_variants(name: str) -> dict[str, tf.types.experimental.ConcreteFunction]:
+        from_files = tf.function(lambda files: answer(decode(files))[name], autograph=False)
+        from_images = tf.function(lambda images: answer(images)[name], autograph=False)
         return {
-            name: from_files.get_concrete_function(files),
-            for_images(name): from_images.get_concrete_function(images),
+            name: from_files.get_concrete_function(files_spec),
+            decoded_signature(name): from_images.get_concrete_function(images_spec),
         }
 
-    # The bare variables, not the Keras model: the export must load without Keras or our layers.
+    signatures = trace_both_variants(outputs.CLASSIFY) | trace_both_variants(outputs.EMBED)
+    # Only the variables, not the Keras model: the export must load without Keras or our layers.
     root = tf.Module()
     root.weights = list(registry.variables(model).values())
     folder = os.path.join(scratch, "saved_model")
-    tf.saved_model.save(root, folder, pair(outputs.CLASSIFY) | pair(outputs.EMBED))
+    tf.saved_model.save(root, folder, signatures)
     return folder

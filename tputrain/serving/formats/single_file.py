@@ -1,10 +1,12 @@
-"""The formats that are one file, and take RGB pixels at the evaluation size.
+"""The formats that are one file, and take preprocessed RGB pixels: ONNX, TFLite and Keras.
 
-Each has a module, which offers:
+The module of each format offers:
 
-- `convert(served, description)`, the file's content;
-- if `QUANTIZABLE`, `quantize(served, content, images)`: in int8, or without images in float16;
-- `Model(content)`, with `answer(images)`, `has_embeddings` and `embed(images)`.
+- `convert(served, description)`, which returns the file's content.
+- `quantize(served, content, calibration_images)`, if the format is `QUANTIZABLE`. It returns the
+  content in int8, or in float16 if `calibration_images` is None.
+- `Model(content)`, a loaded file. Its `predict(images)` returns the outputs by name, and its
+  `embed(images)` returns a classifier's embeddings.
 """
 
 from __future__ import annotations
@@ -18,9 +20,9 @@ QUANTIZABLE = ("onnx", "tflite")
 
 
 def module(file_format: str) -> ModuleType:
-    """Each is imported only if it is needed, since its libraries may be missing or slow to load."""
+    """Imports a format's module on demand, since its libraries may be missing or slow to load."""
     if file_format == "onnx":
-        _require("onnxruntime")
+        _require_onnx_package("onnxruntime")
         from tputrain.serving.formats import onnx_file
 
         return onnx_file
@@ -34,13 +36,15 @@ def module(file_format: str) -> ModuleType:
 
 
 def check_writable(file_format: str) -> None:
+    """Raises UserError if a package that is needed to write this format is not installed."""
     if file_format == "onnx":
-        _require("onnxruntime", "tf2onnx")
+        _require_onnx_package("onnxruntime")
+        _require_onnx_package("tf2onnx")
 
 
-def _require(*packages: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+def _require_onnx_package(name: str) -> None:
+    if not importlib.util.find_spec(name):
         raise UserError(
-            f"ONNX needs {missing[0]}: pip install '.[onnx]' in tputrain's folder.",
+            f"ONNX needs {name}. Run pip install '.[onnx]' in tputrain's folder.",
             code="missing_extra",
         )

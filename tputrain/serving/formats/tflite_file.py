@@ -1,6 +1,6 @@
-"""TensorFlow Lite, or LiteRT: uint8 images to probabilities, in built-in ops.
+"""The TensorFlow Lite (LiteRT) format. It takes uint8 images, and uses only built-in ops.
 
-The embeddings of a classifier are a named tensor but no output, since clients count on one output.
+A classifier's embeddings are a named tensor but not an output, since clients expect one output.
 """
 
 from __future__ import annotations
@@ -20,123 +20,167 @@ from tensorflow.lite.tools import flatbuffer_utils, visualize
 
 from hparams.errors import UserError
 from input_pipeline.receiver import IMAGES
-from tputrain.serving import answers
-from tputrain.serving.answers import Outputs, ServingModel
+from tputrain.serving.serving_model import Outputs, ServingModel, stays_float
 from training.outputs import CLASSIFY, EMBED
 
-_WEIGHTED = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
-# In 8 bits too, these spare a convolutional network a conversion between its layers.
-_BETWEEN = {"ADD", "RELU", "RELU6", "MAX_POOL_2D", "AVERAGE_POOL_2D", "PAD", "CONCATENATION"}
-_MOST_THREADS = 8  # One image has no work for more.
+_OPS_WITH_WEIGHTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
+# With these in int8 too, a convolutional network need not return to float32 between its layers.
+_OPS_BETWEEN_LAYERS = {
+    "ADD",
+    "RELU",
+    "RELU6",
+    "MAX_POOL_2D",
+    "AVERAGE_POOL_2D",
+    "PAD",
+    "CONCATENATION",
+}
+_MAX_THREADS = 8  # One image does not keep more threads busy.
 
 
 class Model:
     def __init__(self, content: bytes) -> None:
-        # TensorFlow 2.15's interpreter follows a damaged file's offsets unchecked, and the process
-        # dies. This reader follows them first, and raises.
+        # TensorFlow 2.15's interpreter does not check a damaged file's offsets, and crashes the
+        # process. This parser reads the same offsets first, and raises an exception instead.
         flatbuffer_utils.convert_bytearray_to_object(content)
-        self._content, self._interpreter = content, _interpreter(content)
-        outlets = self._interpreter.get_output_details()
-        # The files of earlier releases have one output, and name nothing.
-        self._names = ["probabilities", *(outlet["name"] for outlet in outlets[1:])]
-        tensors = {each["name"]: each["index"] for each in self._interpreter.get_tensor_details()}
-        self._embeddings = tensors.get(EMBED)
-        self.has_embeddings = self._embeddings is not None
-        # The interpreter finds that a weight is missing only when it runs.
-        (inlet,) = self._interpreter.get_input_details()
-        _invoke(self._interpreter, np.zeros(inlet["shape"], inlet["dtype"]))
+        self._content = content
+        self._interpreter = _new_interpreter(content)
+        self._output_names = [output["name"] for output in self._interpreter.get_output_details()]
+        self._output_names[0] = "probabilities"  # The file keeps the converter's name for it.
+        # The interpreter notices a missing weight only when it runs.
+        (input_details,) = self._interpreter.get_input_details()
+        _invoke(self._interpreter, np.zeros(input_details["shape"], input_details["dtype"]))
 
-    def answer(self, images: np.ndarray) -> Outputs:
-        return dict(zip(self._names, _invoke(self._interpreter, images), strict=True))
+    def predict(self, images: np.ndarray) -> Outputs:
+        return dict(zip(self._output_names, _invoke(self._interpreter, images), strict=True))
 
     def embed(self, images: np.ndarray) -> np.ndarray:
-        return _invoke(self._embedder, images)[0]
+        return _invoke(self._embedding_interpreter, images)[0]
 
     @functools.cached_property
-    def _embedder(self) -> tf.lite.Interpreter:
+    def _embedding_interpreter(self) -> tf.lite.Interpreter:
+        """An interpreter for a copy of the model whose only output is the embeddings."""
         model = flatbuffer_utils.convert_bytearray_to_object(self._content)
-        return _interpreter(_with_outputs(model, {EMBED: self._embeddings}))
+        index = _tensor_names(model).index(EMBED)
+        return _new_interpreter(_serialize_with_outputs(model, {EMBED: index}))
 
 
-def _interpreter(content: bytes) -> tf.lite.Interpreter:
-    threads = min(os.cpu_count() or 1, _MOST_THREADS)
-    interpreter = tf.lite.Interpreter(model_content=content, num_threads=threads)
+def _new_interpreter(content: bytes) -> tf.lite.Interpreter:
+    num_threads = min(os.cpu_count() or 1, _MAX_THREADS)
+    interpreter = tf.lite.Interpreter(model_content=content, num_threads=num_threads)
     interpreter.allocate_tensors()
     return interpreter
 
 
 def _invoke(interpreter: tf.lite.Interpreter, images: np.ndarray) -> list[np.ndarray]:
-    """One image at a time: a new batch size would plan the whole graph again."""
-    (inlet,), outlets, rows = interpreter.get_input_details(), interpreter.get_output_details(), []
+    """Returns each output for the whole batch.
+
+    It runs one image at a time, since a new batch size makes the interpreter plan its memory again.
+    """
+    (input_details,) = interpreter.get_input_details()
+    output_indexes = [output["index"] for output in interpreter.get_output_details()]
+    by_image = []
     for image in images:
-        interpreter.set_tensor(inlet["index"], image[None])
+        interpreter.set_tensor(input_details["index"], image[None])
         interpreter.invoke()
-        rows.append([interpreter.get_tensor(outlet["index"]) for outlet in outlets])
-    return [np.concatenate(column) for column in zip(*rows, strict=True)]
+        by_image.append([interpreter.get_tensor(index) for index in output_indexes])
+    return [np.concatenate(values) for values in zip(*by_image, strict=True)]
 
 
 def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
     with _converter(served) as converter:
-        return _signed(converter.convert(), served.frozen[1])
+        return _add_signature(converter.convert(), served.frozen_graph.output_names)
 
 
-def quantize(served: ServingModel, content: bytes, images: np.ndarray | None) -> bytes:
+def quantize(served: ServingModel, content: bytes, calibration_images: np.ndarray | None) -> bytes:
     with _converter(served) as converter:
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
-        if images is None:
+        if calibration_images is None:
             converter.target_spec.supported_types = [tf.float16]
-            return _signed(converter.convert(), served.frozen[1])
-        converter.representative_dataset = lambda: ([image[None]] for image in images)
-        model = flatbuffer_utils.convert_bytearray_to_object(content)
-        ops = {visualize.BuiltinCodeToName(code.builtinCode) for code in model.operatorCodes}
-        chosen = _WEIGHTED if served.has_layer_norm else _WEIGHTED | _BETWEEN
-        names = [tensor.name.decode() for tensor in model.subgraphs[0].tensors]
-        # The debugger is the converter's public way to leave some ops in float32.
-        options = tf.lite.experimental.QuantizationDebugOptions(
-            denylisted_ops=sorted(ops - chosen),
-            denylisted_nodes=list(filter(answers.stays_float, names)),
-        )
-        selective = tf.lite.experimental.QuantizationDebugger(
-            converter=converter,
-            debug_dataset=converter.representative_dataset,
-            debug_options=options,
-        )
-        return _signed(selective.get_nondebug_quantized_model(), served.frozen[1])
+            quantized = converter.convert()
+        else:
+            quantized = _to_int8(served, converter, content, calibration_images)
+        return _add_signature(quantized, served.frozen_graph.output_names)
+
+
+def _to_int8(
+    served: ServingModel,
+    converter: tf.lite.TFLiteConverter,
+    float32_content: bytes,
+    calibration_images: np.ndarray,
+) -> bytes:
+    def representative_dataset() -> Iterator[list[np.ndarray]]:
+        for image in calibration_images:
+            yield [image[None]]
+
+    converter.representative_dataset = representative_dataset
+    model = flatbuffer_utils.convert_bytearray_to_object(float32_content)
+    all_ops = {visualize.BuiltinCodeToName(code.builtinCode) for code in model.operatorCodes}
+    int8_ops = set(_OPS_WITH_WEIGHTS)
+    if not served.has_layer_norm:
+        int8_ops |= _OPS_BETWEEN_LAYERS
+    # The debugger is the converter's public way to leave some ops in float32.
+    options = tf.lite.experimental.QuantizationDebugOptions(
+        denylisted_ops=sorted(all_ops - int8_ops),
+        denylisted_nodes=[name for name in _tensor_names(model) if stays_float(name)],
+    )
+    debugger = tf.lite.experimental.QuantizationDebugger(
+        converter=converter, debug_dataset=representative_dataset, debug_options=options
+    )
+    return debugger.get_nondebug_quantized_model()
 
 
 @contextlib.contextmanager
 def _converter(served: ServingModel) -> Iterator[tf.lite.TFLiteConverter]:
+    """Yields a converter. The block's printing is hidden, and an unsupported op is a UserError."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            yield tf.lite.TFLiteConverter.from_concrete_functions([served.frozen[0]])
+            yield tf.lite.TFLiteConverter.from_concrete_functions([served.frozen_graph.function])
     except Exception as error:  # Its ConverterError is not public.
-        if not (ops := re.search(r"(?:TF Select|Custom) ops: (.*)", str(error))):
+        unsupported = re.search(r"(?:TF Select|Custom) ops: (.*)", str(error))
+        if unsupported is None:
             raise
         raise UserError(
-            f"TensorFlow Lite has no built-in op for {ops[1]}. Take that out of the model, or use "
-            "--export_format=saved_model.",
+            f"TensorFlow Lite has no built-in op for {unsupported[1]}. Take that out of the model, "
+            "or use --export_format=saved_model.",
             code="unsupported_op",
         ) from error
 
 
-def _signed(content: bytes, names: Sequence[str]) -> bytes:
-    """The converter's own signatures would rename the input and the first output."""
+def _tensor_names(model: schema.ModelT) -> list[str]:
+    return [tensor.name.decode() for tensor in model.subgraphs[0].tensors]
+
+
+def _add_signature(content: bytes, output_names: Sequence[str]) -> bytes:
+    """Names the outputs, and gives the model a signature.
+
+    A signature from the converter would rename the input and the first output, whose names
+    clients rely on.
+    """
     model = flatbuffer_utils.convert_bytearray_to_object(content)
     graph = model.subgraphs[0]
-    outputs = list(zip(names, map(int, graph.outputs), strict=True))
-    for name, index in outputs[1:]:
-        graph.tensors[index].name = name
-    return _with_outputs(model, dict(outputs[:-1] or outputs))
+    outputs = {name: int(index) for name, index in zip(output_names, graph.outputs, strict=True)}
+    for name in output_names[1:]:
+        graph.tensors[outputs[name]].name = name
+    is_classifier = len(outputs) > 1
+    if is_classifier:
+        del outputs[EMBED]
+    return _serialize_with_outputs(model, outputs)
 
 
-def _with_outputs(model: Any, outputs: Mapping[str, Any]) -> bytes:
-    def entry(name: str, index: int) -> Any:
-        pair = schema.TensorMapT()
-        pair.name, pair.tensorIndex = name, index
-        return pair
-
-    graph, signature = model.subgraphs[0], schema.SignatureDefT()
-    signature.signatureKey, signature.inputs = CLASSIFY, [entry(IMAGES, graph.inputs[0])]
-    signature.outputs = [entry(*output) for output in outputs.items()]
-    graph.outputs, model.signatureDefs = list(outputs.values()), [signature]
+def _serialize_with_outputs(model: schema.ModelT, outputs: Mapping[str, int]) -> bytes:
+    """Makes these tensors the outputs of the graph and of its one signature, and serialises it."""
+    graph = model.subgraphs[0]
+    graph.outputs = list(outputs.values())
+    signature = schema.SignatureDefT()
+    signature.signatureKey = CLASSIFY
+    signature.inputs = [_tensor_map(IMAGES, graph.inputs[0])]
+    signature.outputs = [_tensor_map(name, index) for name, index in outputs.items()]
+    model.signatureDefs = [signature]
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def _tensor_map(name: str, index: int) -> schema.TensorMapT:
+    entry = schema.TensorMapT()
+    entry.name = name
+    entry.tensorIndex = index
+    return entry

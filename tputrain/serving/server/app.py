@@ -1,4 +1,4 @@
-"""The server's routes."""
+"""The server's routes, and the path of a request from its body to the model."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import logging
 import time
 from collections.abc import Iterator
 from importlib import resources
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import prometheus_client
@@ -18,209 +18,249 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tputrain.data.images import Unreadable
-from tputrain.serving import predict
-from tputrain.serving.intake import Admitted, Intake, Row
-from tputrain.serving.runtimes import SingleFile
+from tputrain.serving.intake import ImageOutputs, Intake, PreparedImage
+from tputrain.serving.predict import ImageResult
+from tputrain.serving.runtimes import SingleFileRuntime
 from tputrain.serving.server import errors, forms, rest_api, uploads
-from tputrain.serving.server.admission import Budget, Limits, Queue
+from tputrain.serving.server.admission import Limits, Queue, WeightedSemaphore
 from tputrain.serving.server.batcher import Batcher
-from tputrain.serving.server.errors import Refusal
+from tputrain.serving.server.errors import HttpError
 from tputrain.serving.server.metrics import Metrics
 from tputrain.serving.server.repository import Repository, Servable
-from training.outputs import CLASSIFY
-
-T = TypeVar("T")
+from training.outputs import CLASSIFY, EMBED
 
 _log = logging.getLogger(__name__)
-_POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'"
+_CONTENT_SECURITY_POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'"
 
 
 class Service:
+    """The aiohttp application, and the state that its handlers share."""
+
     def __init__(self, repository: Repository, limits: Limits) -> None:
-        self._repository, self._limits, self._metrics = repository, limits, Metrics()
+        self._repository = repository
+        self._limits = limits
+        self._metrics = Metrics()
         self.batcher = Batcher(limits.batch_size, self._metrics)
-        # A request passes these in this order.
+        # A request must pass each of these limits, in this order.
         self._spool = uploads.Spool(limits)
         self._queue = Queue(limits.queue)
-        self._buffer = Budget(limits.buffer_bytes)
-        self._decoded = Budget(limits.decoded)
-        self.is_draining = False
-        self.unanswered = 0
-        self.answered = 0
+        self._buffer = WeightedSemaphore(limits.buffer_bytes)
+        self._decoded = WeightedSemaphore(limits.decoded)
+        self.is_draining = False  # True once the server takes no new requests.
+        self.num_in_progress = 0
+        self.num_answered = 0
+
         self._metrics.uploads.set_function(lambda: len(self._spool.arriving))
         self._metrics.spool_bytes.set_function(lambda: self._spool.size)
         self._metrics.queue.set_function(lambda: self._queue.length)
         self._metrics.buffer_bytes.set_function(lambda: self._buffer.used)
         self._metrics.version.set_function(lambda: repository.current.version.number)
-        self.app = web.Application(middlewares=[self._answer])
+
+        self.app = web.Application(middlewares=[self._middleware])
         self.app.add_routes(
             [
                 web.route("*", "/{_:[vV]1/.*}", self._rest_api, name="v1"),
-                web.post("/predict", self._upload, name="predict"),
+                web.post("/predict", self._predict, name="predict"),
                 web.get("/health", self._health, name="health"),
-                web.get("/metrics", self._scrape, name="metrics"),
-                web.get("/", _file("page.html", "text/html"), name="page"),
-                web.get("/page.js", _file("page.js", "text/javascript"), name="script"),
+                web.get("/metrics", self._prometheus_metrics, name="metrics"),
+                web.get("/", _static_file("page.html", "text/html"), name="page"),
+                web.get("/page.js", _static_file("page.js", "text/javascript"), name="script"),
             ]
         )
 
     @web.middleware
-    async def _answer(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Gives every error one form, and counts every request."""
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Turns every error into a JSON response, and records each request in the metrics."""
         started = time.perf_counter()
         try:
             response = await handler(request)
-        except Refusal as refusal:
-            response = _json({"error": str(refusal)}, refusal.status)
+        except HttpError as error:
+            response = _json_response({"error": str(error)}, error.status)
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {request.path}"
-            response = _json({"error": message}, error.status)
+            response = _json_response({"error": message}, error.status)
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
         except Exception as error:
             _log.exception("A request failed.")
-            response = _json({"error": f"{type(error).__name__}: see the server's log."}, 500)
+            response = _json_response(
+                {"error": f"{type(error).__name__}: see the server's log."}, 500
+            )
         if response.status == 503:
             response.headers["Retry-After"] = "1"
-        # A connection is not used again while an unread body stands before its next request.
+        # A connection with an unread body cannot be reused: the body would be read as a request.
         if self.is_draining or request.can_read_body:
             response.force_close()
         route = request.match_info.route.name or "other"
         self._metrics.requests.labels(route, response.status).inc()
         self._metrics.request_seconds.labels(route).observe(time.perf_counter() - started)
-        self.answered += 1
+        self.num_answered += 1
         return response
 
     async def _rest_api(self, request: web.Request) -> web.Response:
+        """Answers the routes of TensorFlow Serving's REST API."""
         repository = self._repository
-        asked = rest_api.address(request.method, request.rel_url.raw_path)
-        if asked.verb == "status":
-            return _json(rest_api.status(repository, asked))
-        servable = rest_api.servable_at(repository, asked)
-        if asked.verb == "metadata":
-            return _json(rest_api.metadata(repository.name, servable))
-        with self._accepted(request) as upload:
+        target = rest_api.parse_path(request.method, request.rel_url.raw_path)
+        if target.verb == "status":
+            return _json_response(rest_api.status(repository, target))
+        servable = rest_api.find_servable(repository, target)
+        if target.verb == "metadata":
+            return _json_response(rest_api.metadata(repository.name, servable))
+        with self._accept(request) as upload:
             await upload.receive(uploads.copy_body)
-            with self._queue.place() as resize:
-                async with self._buffer.take(upload.size):
+            with self._queue.reserve() as set_num_images:
+                async with self._buffer.hold(upload.size):
                     (body,) = await upload.read([upload.size])
-                    call = await asyncio.to_thread(rest_api.predict_request, body, servable)
+                    parsed = await asyncio.to_thread(rest_api.parse_predict_request, body, servable)
                     del body  # Its images have been copied out of it.
-                    resize(len(call.images))
-                    rows = _all(await self._outputs(servable, call.signature, call.images))
-        return _json(rest_api.predict_response(rows, call.is_columnar))
+                    set_num_images(len(parsed.images))
+                    outcomes = await self._run(servable, parsed.signature, parsed.images)
+        return _json_response(rest_api.predict_response(_require_all(outcomes), parsed.is_columnar))
 
-    async def _upload(self, request: web.Request) -> web.Response:
-        """As `tputrain predict`: it fails only if no file can be read."""
-        top_k = request.query.get("top_k", "1")
-        if not (top_k.isdecimal() and len(top_k) < 10 and int(top_k)):
-            raise Refusal("top_k must be a whole number, at least 1.")
-        with self._accepted(request) as upload:
+    async def _predict(self, request: web.Request) -> web.Response:
+        """Classifies uploaded files. Like `tputrain predict`, it fails only if none can be read."""
+        top_k = _parse_top_k(request)
+        with self._accept(request) as upload:
             fields = await self._receive_fields(request, upload)
-            with self._queue.place() as resize:
-                async with self._buffer.take(upload.size):
+            with self._queue.reserve() as set_num_images:
+                async with self._buffer.hold(upload.size):
                     contents = await upload.read([field.size for field in fields])
-                    files = await asyncio.to_thread(forms.files, fields, contents)
-                    resize(len(files))
+                    files = await asyncio.to_thread(forms.image_files, fields, contents)
+                    set_num_images(len(files))
                     servable = self._repository.current
-                    found = await self._outputs(servable, CLASSIFY, [file for _, file in files])
+                    outcomes = await self._run(servable, CLASSIFY, [file for _, file in files])
         names = [name for name, _ in files]
-        if isinstance(found[0], Unreadable) and not any(isinstance(f, dict) for f in found):
-            raise errors.of_image(names[0], found[0])
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Unreadable)]
+        if len(failures) == len(outcomes):
+            raise errors.for_unreadable_image(names[0], failures[0])
+
         class_names = servable.runtime.description["class_names"]
-        rows = [
-            {"file": name} | predict.answer(outputs, class_names, int(top_k))
-            for name, outputs in zip(names, found, strict=True)
-        ]
-        return _json({"predictions": rows, "version": servable.version.number})
+        predictions = []
+        for name, outcome in zip(names, outcomes, strict=True):
+            result = ImageResult(name)
+            result.add(outcome)
+            prediction = result.to_prediction(class_names, top_k).to_json()
+            if EMBED in result.outputs:  # The export is a backbone.
+                prediction["embedding"] = result.outputs[EMBED]
+            predictions.append(prediction)
+        return _json_response({"predictions": predictions, "version": servable.version.number})
 
     async def _health(self, request: web.Request) -> web.Response:
         if self.is_draining:
-            raise Refusal("The server is shutting down.", 503)
-        name, version = self._repository.name, self._repository.current.version.number
-        return _json({"model": name, "version": version, "limits": self._limits._asdict()})
+            raise HttpError("The server is shutting down.", 503)
+        return _json_response(
+            {
+                "model": self._repository.name,
+                "version": self._repository.current.version.number,
+                "limits": self._limits._asdict(),
+            }
+        )
 
-    async def _scrape(self, request: web.Request) -> web.Response:
+    async def _prometheus_metrics(self, request: web.Request) -> web.Response:
         text = prometheus_client.generate_latest(self._metrics.registry)
         return web.Response(body=text, headers={"Content-Type": "text/plain; version=0.0.4"})
 
     @contextlib.contextmanager
-    def _accepted(self, request: web.Request) -> Iterator[uploads.Upload]:
-        """The server does not stop while a request is in this block."""
+    def _accept(self, request: web.Request) -> Iterator[uploads.Upload]:
+        """Yields the request's upload. A server that is shutting down waits for this block."""
         if self.is_draining:
-            raise Refusal("The server is shutting down.", 503)
-        self.unanswered += 1
+            raise HttpError("The server is shutting down.", 503)
+        self.num_in_progress += 1
         try:
             with contextlib.closing(uploads.Upload(request, self._spool)) as upload:
                 yield upload
         finally:
-            self.unanswered -= 1
+            self.num_in_progress -= 1
 
     async def _receive_fields(
         self, request: web.Request, upload: uploads.Upload
     ) -> list[forms.Field]:
-        """A body that is no form counts as a form of one file."""
+        """Receives the body as form fields. A body that is not a form counts as a single file."""
         if request.content_type == "multipart/form-data":
             copy = functools.partial(forms.copy_fields, max_images=self._limits.queue)
             return await upload.receive(copy)
         await upload.receive(uploads.copy_body)
         return [forms.Field(upload.size, file_name="image")]
 
-    async def _outputs(
-        self, servable: Servable, signature: str, images: list[bytes] | np.ndarray
-    ) -> list[Row | Unreadable]:
-        """A batch at a time, since a decoded image may be far larger than its file."""
-        found: list[Row | Unreadable] = []
-        for start in range(0, len(images), self._limits.batch_size):
-            batch = images[start : start + self._limits.batch_size]
-            async with self._decoded.take(len(batch)):
-                found += await self._run(servable, signature, batch)
-        return found
-
     async def _run(
         self, servable: Servable, signature: str, images: list[bytes] | np.ndarray
-    ) -> list[Row | Unreadable]:
-        admitted = await asyncio.to_thread(self._admit, servable, images)
-        readable = [image for image in admitted if isinstance(image, Admitted)]
-        futures = self.batcher.submit(servable, signature, readable)
-        answers = iter(await asyncio.gather(*map(asyncio.wrap_future, futures)))
-        return [next(answers) if isinstance(image, Admitted) else image for image in admitted]
+    ) -> list[ImageOutputs | Unreadable]:
+        """Returns each image's outputs, or its error.
 
-    def _admit(
+        It takes one batch at a time, since a decoded image may be far larger than its file.
+        """
+        outcomes: list[ImageOutputs | Unreadable] = []
+        for start in range(0, len(images), self._limits.batch_size):
+            batch = images[start : start + self._limits.batch_size]
+            async with self._decoded.hold(len(batch)):
+                outcomes += await self._run_batch(servable, signature, batch)
+        return outcomes
+
+    async def _run_batch(
+        self, servable: Servable, signature: str, images: list[bytes] | np.ndarray
+    ) -> list[ImageOutputs | Unreadable]:
+        prepared = await asyncio.to_thread(self._prepare, servable, images)
+        readable = [image for image in prepared if isinstance(image, PreparedImage)]
+        futures = self.batcher.submit(servable, signature, readable)
+        outcomes = iter(await asyncio.gather(*[asyncio.wrap_future(future) for future in futures]))
+        # The images that could not be prepared keep their places, with their errors.
+        return [image if isinstance(image, Unreadable) else next(outcomes) for image in prepared]
+
+    def _prepare(
         self, servable: Servable, images: list[bytes] | np.ndarray
-    ) -> list[Admitted | Unreadable]:
+    ) -> list[PreparedImage | Unreadable]:
+        """Gets images ready for the batcher. It runs on a worker thread."""
         if isinstance(images, np.ndarray):
-            return [Admitted.of_view(image) for image in images]
-        runtime, found = servable.runtime, list[Admitted | Unreadable]()
-        inlet = Intake(runtime, self._limits.pixels)
+            return [PreparedImage.from_pixels(pixels) for pixels in images]
+        runtime = servable.runtime
+        intake = Intake(runtime, self._limits.pixels)
+        prepared: list[PreparedImage | Unreadable] = []
         for file in images:
             try:
-                image = inlet.admit(file)
-                if isinstance(runtime, SingleFile):  # Decoded here, while the model runs others.
-                    image = Admitted.of_view(runtime.view(bytes(image.content)))
-                found.append(image)
+                image = intake.admit(file)
+                if isinstance(runtime, SingleFileRuntime):
+                    # Decoding it here overlaps with the model's work on other images.
+                    image = PreparedImage.from_pixels(runtime.preprocess(bytes(image.content)))
+                prepared.append(image)
             except Unreadable as error:
-                error.__cause__ = error.__context__ = None  # Their frames hold the pixels.
-                found.append(error.with_traceback(None))
-        return found
+                # The frames of its traceback, and of its causes, would keep the pixels in memory.
+                error.__cause__ = None
+                error.__context__ = None
+                prepared.append(error.with_traceback(None))
+        return prepared
 
 
-def _all(found: list[T | Unreadable]) -> list[T]:
-    """As in TensorFlow Serving, a request is answered whole or not at all."""
-    for index, each in enumerate(found):
-        if isinstance(each, Unreadable):
-            raise errors.of_image(f"Image {index}", each)
-    return [each for each in found if not isinstance(each, Unreadable)]
+def _parse_top_k(request: web.Request) -> int:
+    text = request.query.get("top_k", "1")
+    # The length is limited because `int` refuses a very long number.
+    if not text.isdecimal() or len(text) >= 10 or int(text) < 1:
+        raise HttpError("top_k must be an integer of at least 1.")
+    return int(text)
 
 
-def _json(value: Any, status: int = 200) -> web.Response:
-    text = json.dumps(value, default=lambda x: x.decode() if isinstance(x, bytes) else x.tolist())
+def _require_all(outcomes: list[ImageOutputs | Unreadable]) -> list[ImageOutputs]:
+    """Returns the outputs. As in TensorFlow Serving, one unreadable image fails the request."""
+    outputs = []
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, Unreadable):
+            raise errors.for_unreadable_image(f"Image {index}", outcome)
+        outputs.append(outcome)
+    return outputs
+
+
+def _json_response(value: Any, status: int = 200) -> web.Response:
+    text = json.dumps(value, default=_to_json_value)
     return web.Response(body=f"{text}\n".encode(), status=status, content_type="application/json")
 
 
-def _file(name: str, content_type: str) -> Handler:
+def _to_json_value(value: bytes | np.ndarray) -> Any:
+    return value.decode() if isinstance(value, bytes) else value.tolist()
+
+
+def _static_file(name: str, content_type: str) -> Handler:
+    """Returns a handler that sends one of this package's files."""
     text = resources.files(__package__).joinpath(name).read_text("utf-8")
-    headers = {"Content-Security-Policy": _POLICY}
+    headers = {"Content-Security-Policy": _CONTENT_SECURITY_POLICY}
 
     async def send(request: web.Request) -> web.Response:
         return web.Response(text=text, content_type=content_type, headers=headers)

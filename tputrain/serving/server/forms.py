@@ -1,4 +1,4 @@
-"""The images in a multipart form."""
+"""Finds the images in a multipart/form-data body."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ from aiohttp import BodyPartReader, hdrs, web
 
 from hparams.errors import printable
 from tputrain.data import images
-from tputrain.serving.server.errors import Refusal
+from tputrain.serving.server.errors import HttpError
 from tputrain.serving.server.uploads import Write
 
 _CHUNK_BYTES = 2**18
-_MOST_TEXT_FIELDS = 1000
+_MAX_TEXT_FIELDS = 1000
 
 
 class Field(NamedTuple):
+    """The size and headers of a form field. Its content is stored apart."""
+
     size: int
     file_name: str | None
     name: str = "image"
@@ -24,13 +26,13 @@ class Field(NamedTuple):
 
 
 async def copy_fields(request: web.Request, write: Write, max_images: int) -> list[Field]:
-    """Writes the fields' contents, one after another."""
+    """Passes the contents of all fields to `write`, in order, and returns the fields."""
     fields: list[Field] = []
     async for part in await request.multipart():
         if not isinstance(part, BodyPartReader):
-            raise Refusal("The form holds another form. Give each image as a field of its own.")
-        if len(fields) >= max_images + _MOST_TEXT_FIELDS:
-            raise Refusal(f"The form has over {len(fields):,} fields. Send fewer at a time.", 413)
+            raise HttpError("Nested forms are not supported. Give each image its own field.")
+        if len(fields) >= max_images + _MAX_TEXT_FIELDS:
+            raise HttpError(f"The form has over {len(fields):,} fields. Send fewer at a time.", 413)
         size = 0
         while not part.at_eof():
             async for chunk in part.decode_iter(await part.read_chunk(_CHUNK_BYTES)):
@@ -42,25 +44,27 @@ async def copy_fields(request: web.Request, write: Write, max_images: int) -> li
     return fields
 
 
-def files(fields: list[Field], contents: list[bytes]) -> list[tuple[str, bytes]]:
-    """The name and content of every field that is an image, or was meant as one."""
+def image_files(fields: list[Field], contents: list[bytes]) -> list[tuple[str, bytes]]:
+    """Returns the name and content of every field that is an image, or was meant as one."""
     pairs = list(zip(fields, contents, strict=True))
-    file_fields = {field.name for field, content in pairs if _is_file(field, content)}
-    if not file_fields:
-        raise Refusal(
+    file_field_names = {field.name for field, content in pairs if _is_file(field, content)}
+    if not file_field_names:
+        raise HttpError(
             "The form holds no file. With curl, put @ before its name: -F file=@cat.jpg. The "
             "server opens no path and fetches no URL."
         )
-    # Text under a file's field name, such as a path, stands where an image should. It gets an
-    # error. An empty field is what a browser sends when no file was chosen.
-    return [
-        (printable(field.file_name or field.name), content)
-        for field, content in pairs
-        if field.file_name or (content and field.name in file_fields)
-    ]
+    files = []
+    for field, content in pairs:
+        # Text such as a path, under the same name as a file, was meant as an image and should get
+        # an error. An empty field is what a browser sends when no file was chosen.
+        is_in_place_of_file = bool(content) and field.name in file_field_names
+        if field.file_name or is_in_place_of_file:
+            files.append((printable(field.file_name or field.name), content))
+    return files
 
 
 def _is_file(field: Field, content: bytes) -> bool:
+    """Whether a field holds a file and not text. Some clients send a file without its name."""
     if field.file_name:
         return True
     if not content:

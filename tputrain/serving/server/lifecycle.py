@@ -12,44 +12,51 @@ from aiohttp import web
 
 from tputrain.serving.server.admission import Limits
 from tputrain.serving.server.app import Service
-from tputrain.serving.server.errors import MALFORMED
+from tputrain.serving.server.errors import MALFORMED_HTTP
 from tputrain.serving.server.repository import Repository
 
 _log = logging.getLogger(__name__)
-_DRAIN_SECONDS = 25  # Kubernetes kills after 30.
-_TICK_SECONDS = 0.1
+_DRAIN_SECONDS = 25  # Kubernetes kills a process 30 seconds after asking it to stop.
+_POLL_SECONDS = 0.1
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for malformed HTTP, which its sender has been told of."""
-    return not (record.exc_info and isinstance(record.exc_info[1], MALFORMED))
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Filters out aiohttp's tracebacks for malformed HTTP. The client has already been told."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, MALFORMED_HTTP)
 
 
-_log.addFilter(_is_news)
+_log.addFilter(_is_worth_logging)
 
 
 def serve(
     repository: Repository, listener: socket.socket, limits: Limits, stop: threading.Event
 ) -> int:
-    """Returns the number of requests that were answered."""
+    """Serves until `stop` is set. Returns the number of requests that were answered."""
     service = Service(repository, limits)
     watcher = threading.Thread(target=repository.watch, args=(stop,), name="watcher", daemon=True)
     watcher.start()
     _log.info(
-        "Serving version %d of %s at %s\nLimits: %s bytes to a request, %s pixels to an image, "
+        "Serving version %d of %s at %s\nLimits: %s bytes per request, %s pixels per image, "
         "%s images in the queue.",
-        *(repository.current.version.number, repository.name, _url(listener)),
-        *(f"{limit:,}" for limit in (limits.body_bytes, limits.pixels, limits.queue)),
+        repository.current.version.number,
+        repository.name,
+        _url(listener),
+        f"{limits.body_bytes:,}",
+        f"{limits.pixels:,}",
+        f"{limits.queue:,}",
     )
     asyncio.run(_run(service, listener, stop))
     service.batcher.close()
     watcher.join()
-    return service.answered
+    return service.num_answered
 
 
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    if listener.family == socket.AF_INET6:
+        host = f"[{host}]"
+    return f"http://{host}:{port}"
 
 
 async def _run(service: Service, listener: socket.socket, stop: threading.Event) -> None:
@@ -60,12 +67,12 @@ async def _run(service: Service, listener: socket.socket, stop: threading.Event)
     site = web.SockSite(runner, listener, backlog=1024)
     await site.start()
     while not stop.is_set():
-        await asyncio.sleep(_TICK_SECONDS)
-    # aiohttp's own shutdown stops reading, and would drop a request whose body is on its way.
+        await asyncio.sleep(_POLL_SECONDS)
+    # aiohttp's own shutdown stops reading, and would drop a request whose body is still arriving.
     service.is_draining = True
     await site.stop()
     _log.info("Stopping, once the accepted requests are answered.")
     deadline = time.monotonic() + _DRAIN_SECONDS
-    while service.unanswered and time.monotonic() < deadline:
-        await asyncio.sleep(_TICK_SECONDS)
+    while service.num_in_progress and time.monotonic() < deadline:
+        await asyncio.sleep(_POLL_SECONDS)
     await runner.cleanup()

@@ -1,20 +1,20 @@
-// Names of classes and files reach the page through textContent only.
+// Class names and file names are set only through textContent, so they cannot inject markup.
 
 const BLANK = "data:image/svg+xml,<svg xmlns='http://www.w3.org/2000/svg'/>";
 const input = document.querySelector("input");
-const copyOf = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
-let previous = Promise.resolve(); // One photo at a time, so that a large drop fills no queue.
+const cloneTemplate = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
+let lastRequest = Promise.resolve(); // Photos are sent one at a time, so that many cannot fill the server's queue.
 
-function add(files) {
+function addCards(files) {
   const cards = [...files].map((file) => {
-    const card = copyOf("card");
+    const card = cloneTemplate("card");
     const picture = card.querySelector("img");
     card.querySelector("h2").textContent = file.name;
     const address = URL.createObjectURL(file);
     picture.onload = () => URL.revokeObjectURL(address);
-    picture.onerror = () => (picture.src = BLANK); // No browser shows all that the server reads.
+    picture.onerror = () => (picture.src = BLANK); // The server reads formats that a browser cannot show.
     picture.src = address;
-    previous = previous
+    lastRequest = lastRequest
       .then(() => classify(file))
       .then((answer) => show(card, answer))
       .catch((error) => {
@@ -38,24 +38,26 @@ async function classify(file) {
 function verdict(answer) {
   if (answer.embedding) return `An embedding of ${answer.embedding.length} numbers`;
   if (answer.unknown) return "None of these";
-  if (answer.labels) return answer.labels.map((each) => each.class_name).join(", ") || "No label";
+  if (answer.labels?.length === 0) return "No label";
+  if (answer.labels) return answer.labels.map((label) => label.class_name).join(", ");
   return answer.class_name;
 }
 
 function show(card, answer) {
   card.querySelector(".verdict").textContent = verdict(answer);
-  for (const each of answer.labels?.length ? answer.labels : (answer.top_k ?? [])) {
-    const row = copyOf("class");
+  const classes = answer.labels?.length ? answer.labels : answer.top_k;
+  for (const entry of classes ?? []) {
+    const row = cloneTemplate("class");
     const [name, percent, bar] = row.children;
-    name.textContent = each.class_name;
-    percent.textContent = `${(100 * each.probability).toFixed(1)}%`;
-    bar.value = each.probability;
+    name.textContent = entry.class_name;
+    percent.textContent = `${(100 * entry.probability).toFixed(1)}%`;
+    bar.value = entry.probability;
     card.querySelector("ol").append(row);
   }
 }
 
 input.onchange = () => {
-  add(input.files);
+  addCards(input.files);
   input.value = "";
 };
 document.ondragover = (event) => {
@@ -66,9 +68,12 @@ document.ondragleave = () => document.body.classList.remove("dragging");
 document.ondrop = (event) => {
   event.preventDefault();
   document.body.classList.remove("dragging");
-  add(event.dataTransfer.files);
+  addCards(event.dataTransfer.files);
 };
 
 fetch("health")
   .then((response) => response.json())
-  .then(({ model }) => (document.title = document.getElementById("model").textContent = model));
+  .then(({ model }) => {
+    document.title = model;
+    document.getElementById("model").textContent = model;
+  });

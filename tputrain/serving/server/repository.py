@@ -18,27 +18,31 @@ from tpu_utils import storage
 from tputrain.serving import runtimes, versions
 
 _log = logging.getLogger(__name__)
-_POLL_SECONDS, _REMOTE_POLL_SECONDS, _MAX_RETRY_SECONDS = 1, 30, 60
+_POLL_SECONDS = 1
+_REMOTE_POLL_SECONDS = 30
+_MAX_RETRY_SECONDS = 60
 
 
 class Version(NamedTuple):
     number: int
     folder: str
-    stamp: tuple[int, int]  # It tells a folder that was deleted and written again.
+    # The size and time of its description. They change if the folder is deleted and written again.
+    file_stat: tuple[int, int]
 
 
 class State(NamedTuple):
-    """In TensorFlow Serving's words."""
+    """A version's state, with TensorFlow Serving's names: LOADING, AVAILABLE or END."""
 
     name: str
     error: str = ""
 
 
 class Servable:
-    """A loaded version that has answered once, so that it works and is warm."""
+    """A loaded version. It has run each signature once, so it works and is warmed up."""
 
     def __init__(self, version: Version) -> None:
-        self.version, self.runtime = version, runtimes.open_version(version.folder)
+        self.version = version
+        self.runtime = runtimes.open_version(version.folder)
         blank = io.BytesIO()
         Image.new("RGB", (8, 8)).save(blank, "JPEG")
         self.sample_outputs = {
@@ -46,37 +50,67 @@ class Servable:
         }
 
 
+class _Backoff:
+    """Doubles the wait before each new attempt to load a version that keeps failing."""
+
+    def __init__(self) -> None:
+        self._version: Version | None = None
+        self._delay = 0
+        self._retry_at = 0.0
+
+    def allows(self, version: Version) -> bool:
+        return version != self._version or time.time() > self._retry_at
+
+    def record_failure(self, version: Version | None) -> None:
+        if version != self._version:
+            self._version = version
+            self._delay = 0
+        self._delay = min(max(1, 2 * self._delay), _MAX_RETRY_SECONDS)
+        self._retry_at = time.time() + self._delay
+
+
 class Repository:
-    """A request takes `current` once, and so is answered by one version from start to end."""
+    """Holds the version that is being served, and replaces it when the export folder changes.
+
+    A request reads `current` once, so one version answers all of it.
+    """
 
     def __init__(self, export_dir: str) -> None:
         self._export_dir = export_dir
         self.current = Servable(self._newest())
-        self._others: dict[int, State] = {}
+        self._other_states: dict[int, State] = {}
         parent, name = posixpath.split(export_dir)
-        is_one_version = self.current.version.folder == export_dir and name.isdecimal()
-        self.name = posixpath.basename(parent) if is_one_version else name
+        is_version_folder = self.current.version.folder == export_dir and name.isdecimal()
+        self.name = posixpath.basename(parent) if is_version_folder else name
+        # TensorFlow and the model are about a million objects. Unless they are frozen, each full
+        # garbage collection scans them all, and pauses every request.
+        gc.freeze()
 
     def states(self) -> dict[int, State]:
-        return self._others | {self.current.version.number: State("AVAILABLE")}
+        """Returns the state of each version that has been seen, by its number."""
+        return self._other_states | {self.current.version.number: State("AVAILABLE")}
 
     def watch(self, stop: threading.Event) -> None:
-        """A version that fails is tried again, ever more rarely: it may be a copy in progress."""
+        """Polls the export folder until `stop` is set, and switches to its newest version.
+
+        A version that fails to load is tried again, since it may still be being copied.
+        """
         period = _REMOTE_POLL_SECONDS if storage.is_remote(self._export_dir) else _POLL_SECONDS
-        failed, delay, retry_at, complaint = None, 0, 0.0, ""
+        backoff = _Backoff()
+        last_error = ""
         while not stop.wait(period):
             newest = None
             try:
                 newest = self._newest()
-                if newest != self.current.version and (newest != failed or time.time() > retry_at):
-                    self._change_to(newest, stop)
-                    complaint = ""
+                if newest != self.current.version and backoff.allows(newest):
+                    self._switch_to(newest, stop)
+                    last_error = ""
             except Exception as error:  # Whatever is wrong with the folder, serving goes on.
-                delay = min(2 * delay, _MAX_RETRY_SECONDS) if newest == failed and delay else 1
-                failed, retry_at = newest, time.time() + delay
+                backoff.record_failure(newest)
                 if newest:
-                    self._others[newest.number] = State("END", str(error))
-                if complaint != (complaint := str(error)):
+                    self._other_states[newest.number] = State("END", str(error))
+                if str(error) != last_error:
+                    last_error = str(error)
                     errors.warn(
                         f"Still serving version {self.current.version.number}. {error}",
                         code="reload_failed",
@@ -84,19 +118,25 @@ class Repository:
 
     def _newest(self) -> Version:
         folder = versions.newest(self._export_dir)
-        versions.description(folder)  # Its absence has a message of its own.
+        versions.description(folder)  # If it is missing, this gives a clearer error than `stat`.
         name = posixpath.basename(folder)
-        stamp = storage.stat(storage.join(folder, versions.DESCRIPTION))
-        return Version(int(name) if name.isdecimal() else 1, folder, stamp)
+        file_stat = storage.stat(storage.join(folder, versions.DESCRIPTION))
+        return Version(int(name) if name.isdecimal() else 1, folder, file_stat)
 
-    def _change_to(self, version: Version, stop: threading.Event) -> None:
-        self._others[version.number] = State("LOADING")
-        retired, number = weakref.ref(self.current), self.current.version.number
+    def _switch_to(self, version: Version, stop: threading.Event) -> None:
+        """Loads a version and serves it. Returns when the previous one has been freed."""
+        self._other_states[version.number] = State("LOADING")
+        previous_number = self.current.version.number
+        previous = weakref.ref(self.current)
         self.current = Servable(version)
-        self._others[number] = State("END")
+        self._other_states[previous_number] = State("END")
         _log.info("Serving version %d.", version.number)
-        # A model is full of cycles, and Python could leave them until memory holds many models.
+
+        # A model has reference cycles, so only a collection frees it, and only if it is unfrozen.
+        # Requests that are in progress may use it for a while yet.
+        gc.unfreeze()
         while not stop.wait(_POLL_SECONDS):
             gc.collect()
-            if not retired():
-                return
+            if previous() is None:
+                break
+        gc.freeze()

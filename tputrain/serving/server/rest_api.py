@@ -1,4 +1,4 @@
-"""The paths and the JSON of TensorFlow Serving's REST API."""
+"""Parses the requests and builds the responses of TensorFlow Serving's REST API."""
 
 from __future__ import annotations
 
@@ -12,87 +12,90 @@ from urllib.parse import unquote
 import numpy as np
 
 from input_pipeline.receiver import IMAGE_BYTES, IMAGES
-from tputrain.serving.intake import Row
-from tputrain.serving.server.errors import Refusal
+from tputrain.serving.intake import ImageOutputs
+from tputrain.serving.server.errors import HttpError
 from tputrain.serving.server.repository import Repository, Servable
 from training.outputs import CLASSIFY
 
-_MODEL = r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?"
-_PATHS = {
-    "POST": re.compile(_MODEL + ":(classify|regress|predict)"),
-    "GET": re.compile(_MODEL + "(?:/(metadata))?"),
+_MODEL_PATH = r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?"
+_PATHS_BY_METHOD = {
+    "POST": re.compile(_MODEL_PATH + ":(classify|regress|predict)"),
+    "GET": re.compile(_MODEL_PATH + "(?:/(metadata))?"),
 }
 _DTYPES = {"bool": "DT_BOOL", "uint8": "DT_UINT8", "int64": "DT_INT64", "float32": "DT_FLOAT"}
+_DECODED_PREFIX = f"{IMAGES}:"  # The signatures whose names start so take pixels, and not files.
 
 
-class Address(NamedTuple):
-    name: str
-    version: int | None
+class Target(NamedTuple):
+    """What a request's path asks for."""
+
+    model_name: str
+    version: int | None  # None means the latest.
     verb: str  # predict, metadata or status.
 
 
 class PredictRequest(NamedTuple):
-    signature: str  # Without the prefix of a twin for decoded images.
+    signature: str  # Without `_DECODED_PREFIX`.
     images: list[bytes] | np.ndarray
-    is_columnar: bool
+    is_columnar: bool  # True for the "inputs" format, and False for the "instances" format.
 
 
-def address(method: str, raw_path: str) -> Address:
-    if not (match := method in _PATHS and _PATHS[method].fullmatch(raw_path)):
-        if raw_path.lower() == "/v1/models" and method == "GET":
-            raise Refusal("Missing model name in request.")
-        raise Refusal(f"Malformed request: {method} {raw_path}")
+def parse_path(method: str, raw_path: str) -> Target:
+    if method == "GET" and raw_path.lower() == "/v1/models":
+        raise HttpError("Missing model name in request.")
+    pattern = _PATHS_BY_METHOD.get(method)
+    match = pattern.fullmatch(raw_path) if pattern else None
+    if match is None:
+        raise HttpError(f"Malformed request: {method} {raw_path}")
     name, version, label, verb = match.groups()
     if label:
-        raise Refusal(f"Unrecognized servable version label: {unquote(label)}")
-    if (verb := (verb or "status").lower()) in ("classify", "regress"):
-        raise Refusal(f"The model's signatures are for :predict, and not for :{verb}.")
-    return Address(unquote(name), int(version) if version else None, verb)
+        raise HttpError(f"Unrecognized servable version label: {unquote(label)}")
+    verb = verb.lower() if verb else "status"
+    if verb in ("classify", "regress"):
+        raise HttpError(f"The model's signatures are for :predict, and not for :{verb}.")
+    return Target(unquote(name), int(version) if version else None, verb)
 
 
-def servable_at(repository: Repository, asked: Address) -> Servable:
-    servable, (name, version, _) = repository.current, asked
+def find_servable(repository: Repository, target: Target) -> Servable:
+    """Returns the loaded version if it is the one asked for, and otherwise raises a 404."""
+    servable = repository.current
+    name, version, _ = target
     if name == repository.name and version in (None, servable.version.number):
         return servable
     wanted = f"Latest({name})" if version is None else f"Specific({name}, {version})"
-    raise Refusal(f"Servable not found for request: {wanted}", 404)
+    raise HttpError(f"Servable not found for request: {wanted}", 404)
 
 
-def status(repository: Repository, asked: Address) -> dict[str, Any]:
-    states, (name, version, _) = repository.states() if asked.name == repository.name else {}, asked
-    found = [
-        {
-            "version": str(number),
-            "state": state.name,
-            "status": {
-                "error_code": "UNKNOWN" if state.error else "OK",
-                "error_message": state.error,
-            },
-        }
-        for number, state in sorted(states.items(), reverse=True)
-        if version in (None, number)
-    ]
-    if not found:
+def status(repository: Repository, target: Target) -> dict[str, Any]:
+    """Returns the response of the model status API."""
+    name, version, _ = target
+    states = repository.states() if name == repository.name else {}
+    entries = []
+    for number, state in sorted(states.items(), reverse=True):
+        if version in (None, number):
+            error = {"error_code": "UNKNOWN" if state.error else "OK", "error_message": state.error}
+            entries.append({"version": str(number), "state": state.name, "status": error})
+    if not entries:
         wanted = "any versions" if version is None else f"version {version}"
-        raise Refusal(f"Could not find {wanted} of model {name}", 404)
-    return {"model_version_status": found}
+        raise HttpError(f"Could not find {wanted} of model {name}", 404)
+    return {"model_version_status": entries}
 
 
 def metadata(name: str, servable: Servable) -> dict[str, Any]:
+    """Returns the response of the model metadata API, which describes the signatures."""
     size = servable.runtime.description["image_size"]
-    inputs = {
+    sample_inputs_by_prefix: dict[str, dict[str, np.ndarray]] = {
         "": {IMAGE_BYTES: np.empty(1, object)},
-        f"{IMAGES}:": {IMAGES: np.empty((1, size, size, 3), np.uint8)},
+        _DECODED_PREFIX: {IMAGES: np.empty((1, size, size, 3), np.uint8)},
     }
-    signatures = {
-        prefix + signature: {
-            "inputs": _tensor_infos(samples),
-            "outputs": _tensor_infos(outputs),
-            "method_name": "tensorflow/serving/predict",
-        }
-        for prefix, samples in inputs.items()
-        for signature, outputs in servable.sample_outputs.items()
-    }
+    signatures = {}
+    for prefix, sample_inputs in sample_inputs_by_prefix.items():
+        for signature, sample_outputs in servable.sample_outputs.items():
+            signatures[prefix + signature] = {
+                "inputs": _tensor_infos(sample_inputs),
+                "outputs": _tensor_infos(sample_outputs),
+                "method_name": "tensorflow/serving/predict",
+            }
     return {
         "model_spec": {"name": name, "signature_name": "", "version": str(servable.version.number)},
         "metadata": {"signature_def": {"signature_def": signatures}},
@@ -100,99 +103,113 @@ def metadata(name: str, servable: Servable) -> dict[str, Any]:
 
 
 def _tensor_infos(samples: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    return {
-        name: {
+    """Describes each sample array as a TensorInfo message in JSON, for any batch size."""
+    infos = {}
+    for name, sample in samples.items():
+        dimensions = [{"size": str(size), "name": ""} for size in (-1, *sample.shape[1:])]
+        infos[name] = {
             "dtype": _DTYPES.get(sample.dtype.name, "DT_STRING"),
-            "tensor_shape": {
-                "dim": [{"size": str(size), "name": ""} for size in (-1, *sample.shape[1:])],
-                "unknown_rank": False,
-            },
+            "tensor_shape": {"dim": dimensions, "unknown_rank": False},
             "name": f"{name}:0",
         }
-        for name, sample in samples.items()
-    }
+    return infos
 
 
-def predict_request(body: bytes, servable: Servable) -> PredictRequest:
+def parse_predict_request(body: bytes, servable: Servable) -> PredictRequest:
     try:
         document = json.loads(body)
     except (ValueError, RecursionError) as error:
         # As text: the error itself would form a cycle with this frame, and keep the body alive.
         reason = str(error) if body else "The document is empty"
-        raise Refusal(f"JSON Parse error: {reason}. A plain file goes to /predict.") from None
+        raise HttpError(f"JSON Parse error: {reason}. A plain file goes to /predict.") from None
     if not isinstance(document, dict):
-        raise Refusal("The JSON value is not an object.")
-    if not isinstance(name := document.get("signature_name", ""), str):
-        raise Refusal("'signature_name' key must be a string value.")
-    signature = name.removeprefix(f"{IMAGES}:") if name else CLASSIFY
+        raise HttpError("The JSON value is not an object.")
+
+    name = document.get("signature_name", "")
+    if not isinstance(name, str):
+        raise HttpError("'signature_name' key must be a string value.")
+    signature = name.removeprefix(_DECODED_PREFIX) if name else CLASSIFY
     if signature not in servable.runtime.signatures:
-        raise Refusal(f'Serving signature name: "{name}" not found in signature def')
-    if name.startswith(f"{IMAGES}:"):
+        raise HttpError(f'Serving signature name: "{name}" not found in signature def')
+
+    images: list[bytes] | np.ndarray
+    if name.startswith(_DECODED_PREFIX):
         size = servable.runtime.description["image_size"]
-        return PredictRequest(
-            signature, _pixels(_values(document, IMAGES), size), "inputs" in document
-        )
-    files = [_file(value) for value in _values(document, IMAGE_BYTES)]
-    return PredictRequest(signature, files, "inputs" in document)
+        images = _parse_pixels(_input_values(document, IMAGES), size)
+    else:
+        images = [_parse_file(value) for value in _input_values(document, IMAGE_BYTES)]
+    return PredictRequest(signature, images, is_columnar="inputs" in document)
 
 
-def predict_response(rows: Sequence[Row], is_columnar: bool) -> dict[str, Any]:
-    """An only output goes without its name."""
+def predict_response(rows: Sequence[ImageOutputs], is_columnar: bool) -> dict[str, Any]:
+    """Returns the response of the predict API, in the format of its request."""
+    if not is_columnar:
+        return {"predictions": [_unwrap_single(row) for row in rows]}
+    columns = {}
+    for name in rows[0]:
+        columns[name] = [row[name] for row in rows]
+    return {"outputs": _unwrap_single(columns)}
 
-    def named(values: dict[str, Any]) -> Any:
-        return values if len(values) > 1 else next(iter(values.values()))
 
-    if is_columnar:
-        return {"outputs": named({name: [row[name] for row in rows] for name in rows[0]})}
-    return {"predictions": [named(row) for row in rows]}
+def _unwrap_single(outputs: dict[str, Any]) -> Any:
+    """Leaves out the name if there is only one output, as TensorFlow Serving does."""
+    if len(outputs) > 1:
+        return outputs
+    (value,) = outputs.values()
+    return value
 
 
-def _values(document: dict[str, Any], input_name: str) -> list[Any]:
-    """The signature's one input, image by image, from either form."""
+def _input_values(document: dict[str, Any], input_name: str) -> list[Any]:
+    """Returns the JSON value of each image, from a request in the row or the columnar format."""
     if "instances" in document and "inputs" in document:
-        raise Refusal("Expecting only one of 'inputs' or 'instances' keys to exist.")
+        raise HttpError("Expecting only one of 'inputs' or 'instances' keys to exist.")
     if "instances" not in document and "inputs" not in document:
-        raise Refusal("Missing 'inputs' or 'instances' key")
+        raise HttpError("Missing 'inputs' or 'instances' key")
     key = "inputs" if "inputs" in document else "instances"
     values = document[key]
-    if key == "inputs" and _is_named(values):
+    if key == "inputs" and _has_named_inputs(values):
         if input_name not in values:
-            raise Refusal(f"Missing named input: {input_name} in 'inputs' object.")
+            raise HttpError(f"Missing named input: {input_name} in 'inputs' object.")
         values = values[input_name]
-    if not (isinstance(values, list) and values):
-        raise Refusal(f"Expecting '{key}' to be a list, with a value for each image.")
-    if key == "instances" and _is_named(values[0]):
+    if not isinstance(values, list) or not values:
+        raise HttpError(f"Expecting '{key}' to be a list, with a value for each image.")
+    if key == "instances" and _has_named_inputs(values[0]):
         if not all(isinstance(row, dict) and row.keys() == {input_name} for row in values):
-            raise Refusal(f"In the 'instances' list, keys must be equal to: {input_name}")
+            raise HttpError(f"In the 'instances' list, keys must be equal to: {input_name}")
         return [row[input_name] for row in values]
     return values
 
 
-def _is_named(value: Any) -> bool:
+def _has_named_inputs(value: Any) -> bool:
+    """Whether a JSON value maps input names to values. {"b64": ...} is a binary value instead."""
     return isinstance(value, dict) and value.keys() != {"b64"}
 
 
-def _file(value: Any) -> bytes:
-    if not isinstance(value, dict) or _is_named(value) or not isinstance(value["b64"], str):
-        raise Refusal(
+def _parse_file(value: Any) -> bytes:
+    if not isinstance(value, dict) or value.keys() != {"b64"} or not isinstance(value["b64"], str):
+        raise HttpError(
             'Give each image as {"b64": "THE FILE IN BASE64"}. The server opens no path and '
             "fetches no URL."
         )
-    try:  # Line breaks and missing padding are forgiven, as TensorFlow Serving forgives them.
+    try:
+        # TensorFlow Serving also accepts white space and missing padding.
         digits = value["b64"].encode().translate(None, b" \t\r\n")
-        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+        padding = b"=" * (-len(digits) % 4)
+        return base64.b64decode(digits + padding, validate=True)
     except ValueError:
-        raise Refusal(
+        raise HttpError(
             "Unable to base64 decode. Use the standard alphabet, with no data: prefix."
         ) from None
 
 
-def _pixels(values: list[Any], size: int) -> np.ndarray:
+def _parse_pixels(values: list[Any], size: int) -> np.ndarray:
+    """Converts nested JSON lists to uint8 [batch, size, size, 3]."""
     try:
         # As objects, since one long string would make every element as wide as itself.
         array = np.array(values, object)
         if array.shape[1:] == (size, size, 3) and set(map(type, array.flat)) == {int}:
+            # `bytes` raises ValueError for a number outside 0 to 255.
             return np.frombuffer(bytes(array.flat), np.uint8).reshape(array.shape)
     except ValueError:
         pass
-    raise Refusal(f"'{IMAGES}' takes whole numbers from 0 to 255, as [batch, {size}, {size}, 3].")
+    raise HttpError(f"'{IMAGES}' takes integers from 0 to 255, as [batch, {size}, {size}, 3].")

@@ -1,0 +1,93 @@
+"""What an export is asked to do beyond converting, and whether its model and data allow that."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from hparams import Config
+from hparams.errors import UserError
+from tputrain.api.requests import Export
+from tputrain.serving.export_data import ExportData
+from tputrain.serving.serving_model import is_backbone
+
+_MIN_FITTING_IMAGES = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class ExportOptions:
+    """The flags of `tputrain export` that quantise the model or fit its post-processing."""
+
+    quantize: str | None = None
+    max_loss: float = Export.max_loss
+    calibrate: bool = False
+    thresholds: bool = False
+    unknown_rate: float | None = None
+    user_chose_split: bool = False
+
+    @property
+    def fitting_flags(self) -> list[str]:
+        """Those of the given flags that fit something on labelled images."""
+        names = ("calibrate", "thresholds", "unknown_rate")
+        return [f"--{name}" for name in names if getattr(self, name)]
+
+    def check(self, config: Config, data: ExportData | None) -> None:
+        """Raises UserError if these options cannot be applied with this model and data."""
+        if self.quantize == "int8" and data is None:
+            raise UserError(
+                "--quantize=int8 measures the model's activations on images. Give a --data_dir of "
+                "images like those that it will see.",
+                code="int8_needs_images",
+            )
+        if not self.fitting_flags:
+            return
+        flags = " and ".join(self.fitting_flags)
+        if is_backbone(config) or data is None or not data.has_model_classes:
+            raise UserError(
+                f"For {flags}, export a classifier with a --data_dir that has its classes, "
+                "or train these weights on your images first, and export that run.",
+                code="fitting_needs_labels",
+            )
+        if self.thresholds and not config.data.multiclass:
+            raise UserError(
+                "--thresholds is for multi-label models, and this model gives one label to an "
+                "image. Leave it out. To reject unfamiliar images, use --unknown_rate.",
+                code="thresholds_need_multi_label",
+            )
+        self._check_split(flags, data)
+        if self.unknown_rate:
+            _check_unknown_rate(self.unknown_rate, data)
+
+    def _check_split(self, flags: str, data: ExportData) -> None:
+        if data.eval_split.name == "test" and not self.user_chose_split:
+            raise UserError(
+                f"The data has no validation split, and fitting {flags} on its test split would "
+                "make the test scores too optimistic. Give a --data_dir of other images, or add "
+                "--split=test to use that split anyway.",
+                code="fitting_on_test_split",
+            )
+        if data.num_unseen < _MIN_FITTING_IMAGES:
+            raise UserError(
+                f"Fitting {flags} needs at least {_MIN_FITTING_IMAGES} images that the model was "
+                f"not trained on, and the {data.eval_split.name} split has {data.num_unseen}. "
+                "Give a --data_dir or --split with more.",
+                code="too_few_images_to_fit",
+            )
+
+
+def _check_unknown_rate(rate: float, data: ExportData) -> None:
+    # The lowest rate that n images can estimate is 1 / (n + 1).
+    if (data.num_unseen + 1) * rate < 1:
+        needed = math.ceil(1 / rate) - 1
+        raise UserError(
+            f"--unknown_rate={rate:g} needs {needed:,} images that the model was not trained on, "
+            f"and the {data.eval_split.name} split has {data.num_unseen}. Give a --data_dir with "
+            "more, or a higher rate.",
+            code="too_few_images_for_rate",
+        )
+    if data.train_split_is_eval_split:
+        raise UserError(
+            f"--unknown_rate computes the classes' centroids on the {data.eval_split.name} split, "
+            "and must measure distances to them on other images. Give another --split.",
+            code="centroids_need_other_split",
+        )
