@@ -41,7 +41,7 @@ def refusal(shapes, trained, tmp_path, monkeypatch):
         ({"hparam_str": "missing.yaml"}, "no_such_file", "missing.yaml"),
         ({"data_dir": "empty"}, "no_data", "empty"),
         ({"data_dir": "missing"}, "no_data", "missing"),
-        ({"hparams": "train.grad_accum_steps=3"}, "bad_config_value", "15"),
+        ({"hparams": "train.grad_accum_steps=3"}, "batch_not_divisible", "15"),
         ({"data_dir": "wild", "hparams": "data.num_classes=3"}, "bad_label", "wild/train-0"),
         ({"model_dir": "run", "model_name": "resnet18"}, "conflicts_with_run", "resnet18"),
         ({"model_dir": "run", "data_dir": "other"}, "other_classes", "other"),
