@@ -18,7 +18,7 @@ def run(request: Audit) -> Audited:
     if outputs.is_inside(output_dir, data_dir):
         raise UserError(
             f"The audit would write among the data in {data_dir}. Choose another --output.",
-            code="output_among_data",
+            code="output_inside_input",
         )
     outputs.check_audit_folder(output_dir)
 

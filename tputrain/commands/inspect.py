@@ -82,7 +82,7 @@ def _check_outside_class_folders(folder: str, flag: str, choices: resolve.Choice
     if is_subfolder and photo_folder.find(data):
         raise UserError(
             f"--{flag} would add to the images in {data_dir}. Choose another --{flag}.",
-            code="output_among_data",
+            code="output_inside_input",
         )
 
 

@@ -11,8 +11,6 @@ from tests.tputrain.data.converting import class_folders, make, records
 from tests.tputrain.data.following import follow
 from tputrain.data import spreadsheet
 
-pytestmark = pytest.mark.any_stack
-
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
@@ -38,30 +36,30 @@ def test_corrections_relabel_and_exclude_and_keep_the_ids():
 
 
 @pytest.mark.parametrize(
-    "text, message",
+    "text, code, detail",
     [
-        ("file,label\na/0.jpg,bee", "line 2: .*bee"),
-        ("file,label\na/0.jpg,", "line 2: the label is blank"),
-        ("file,label\na/0.jpg,b\na/0.jpg,a", "line 3: an earlier row"),
-        ("file,exclude\na/0.jpg,perhaps", "line 2: exclude must be"),
-        ("file,label\nz/0.jpg,a", "that the input lacks"),
-        ("a/0.jpg,b", "needs a header"),
+        ("file,label\na/0.jpg,bee", "unknown_class", "line 2: .*bee"),
+        ("file,label\na/0.jpg,", "blank_label", "line 2"),
+        ("file,label\na/0.jpg,b\na/0.jpg,a", "conflicting_rows", "line 3"),
+        ("file,exclude\na/0.jpg,perhaps", "bad_cell", "line 2: .*perhaps"),
+        ("file,label\nz/0.jpg,a", "no_matching_images", "z/0.jpg"),
+        ("a/0.jpg,b", "missing_column", "c.csv"),
     ],
 )
-def test_mistakes_in_corrections(text, message):
+def test_mistakes_in_corrections(text, code, detail):
     class_folders("in", a=1, b=1)
     Path("c.csv").write_text(text)
-    assert re.search(
-        message, tputrain("convert", "--dry_run", input="in", corrections="c.csv").error
-    )
+    outcome = tputrain("convert", "--dry_run", input="in", corrections="c.csv")
+    assert outcome.refusal == code
+    assert re.search(detail, outcome.error)
 
 
 def test_groups_join_those_of_the_input():
     make("in", *(f"{i}.jpg" for i in range(40)))
     rows = [f"{i}.jpg,{'xy'[i % 2]},p{i // 2}" for i in range(40)]
     Path("t.csv").write_text("\n".join(["file,label,group", *rows]))
-    twins = [{"file": f"{i}.jpg", "group": i // 4} for i in range(40) if i % 4 in (1, 2)]
-    spreadsheet.write("g.csv", ["file", "group"], twins)
+    rows_of_groups = [{"file": f"{i}.jpg", "group": i // 4} for i in range(40) if i % 4 in (1, 2)]
+    spreadsheet.write("g.csv", ["file", "group"], rows_of_groups)
     tputrain("convert", input="in", labels="t.csv", groups="g.csv", data_dir="d")
     sides = collections.defaultdict(set)
     for file, record in records("d").items():
@@ -72,8 +70,8 @@ def test_groups_join_those_of_the_input():
 def test_groups_that_cross_the_inputs_splits_lead_to_a_new_draw():
     make("in", *(f"{s}/{c}/{i}.jpg" for s in ("train", "val") for c in "ab" for i in range(5)))
     pairs = [(f"train/{c}/{i}.jpg", f"val/{c}/{i}.jpg") for c in "ab" for i in range(5)]
-    twins = [{"file": file, "group": at} for at, pair in enumerate(pairs) for file in pair]
-    spreadsheet.write("g.csv", ["file", "group"], twins)
+    rows_of_groups = [{"file": file, "group": at} for at, pair in enumerate(pairs) for file in pair]
+    spreadsheet.write("g.csv", ["file", "group"], rows_of_groups)
     assert len(follow("--input=in", "--groups=g.csv", "--data_dir=d").offers) == 1
     stored = records("d")
     assert all(stored[one].split == stored[other].split for one, other in pairs)

@@ -58,7 +58,7 @@ def planted(tmp_path_factory):
     return root, tputrain("audit", data_dir=root / "data", output=root / "audit").json
 
 
-@pytest.mark.any_stack
+@pytest.mark.both_stacks
 def test_without_a_model_it_finds_copies_and_spoilt_images(planted):
     _, found = planted
 
@@ -77,7 +77,6 @@ def test_without_a_model_it_finds_copies_and_spoilt_images(planted):
     assert "4 of the 12 evaluation images" in text and "--init_from" in text
 
 
-@pytest.mark.any_stack
 def test_names_stay_text(planted):
     root, found = planted
     page = (root / "audit/audit.html").read_text("utf-8")
@@ -89,7 +88,6 @@ def test_names_stay_text(planted):
     assert {row["label"] for row in rows} == {"'=1+1", CLASSES[1]}
 
 
-@pytest.mark.any_stack
 def test_convert_takes_the_files_back_and_nothing_leaks_then(planted, tmp_path):
     root, _ = planted
     flags = {"data_dir": root / "data", "output": tmp_path / "it's here"}
@@ -107,7 +105,6 @@ def test_convert_takes_the_files_back_and_nothing_leaks_then(planted, tmp_path):
     assert table(flags["output"] / "corrections.1.csv") == list(rows.values())
 
 
-@pytest.mark.any_stack
 def test_others_records_are_named_by_place_and_mistakes_are_refused(tmp_path):
     rows = shards.rows([0, 1, 0])
     shards.write(tmp_path / "data/validation-0", [*rows, rows[1]])
@@ -116,10 +113,15 @@ def test_others_records_are_named_by_place_and_mistakes_are_refused(tmp_path):
     assert files(found["near_duplicates"][0]["images"]) == ["validation-0:1", "validation-0:3"]
     assert found["num_leaked"] is found["near_duplicates"][0]["num_leaked"] is None
     assert "Leaked: not known" in describe(Audited.from_json(found))
-    assert "--output" in tputrain("audit", **flags | {"output": tmp_path / "data/audit"}).error
-    assert "tset" in tputrain("audit", hparam_str="eval.split=tset", **flags).error
+    assert (
+        tputrain("audit", **flags | {"output": tmp_path / "data/audit"}).refusal
+        == "output_inside_input"
+    )
+    assert tputrain("audit", hparam_str="eval.split=tset", **flags).refusal == "no_such_split"
     shards.write(tmp_path / "data/train-0", [*rows, {"image": b"no image", "label": 0}])
-    assert f"Record 3 of {tmp_path}/data/train-0" in tputrain("audit", **flags).error
+    outcome = tputrain("audit", **flags)
+    assert outcome.refusal == "undecodable_record"
+    assert f"Record 3 of {tmp_path}/data/train-0" in outcome.error
 
 
 def test_a_run_that_never_saw_the_images_gives_an_accuracy(trained, tmp_path):
@@ -154,11 +156,11 @@ def test_a_backbone_finds_the_images_in_the_wrong_folder(
         dict.fromkeys(moved, one)
     )
     monkeypatch.setattr("training.probe.linear.memory", lambda *_: 3 << 20)
-    assert "train.probe_mb=3" in tputrain("audit", hparam_str="train.probe_mb=2", **flags).error
+    outcome = tputrain("audit", hparam_str="train.probe_mb=2", **flags)
+    assert outcome.refusal == "probe_too_large" and "train.probe_mb=3" in outcome.error
 
 
 @pytest.mark.slow
-@pytest.mark.any_stack
 def test_flowers_with_changed_labels_and_planted_copies(real_data, tmp_path):
     photos = sorted(real_data("flowers").rglob("*.jpg"))
     classes, random = sorted({photo.parent.name for photo in photos}), np.random.default_rng(0)

@@ -7,8 +7,6 @@ from sklearn.neighbors import NearestNeighbors
 
 from tputrain.data.audit import flaws, labels, neighbours, twins
 
-pytestmark = pytest.mark.any_stack
-
 
 def scene(seed, size=(96, 64)):
     """Blocks of colour, whose edges are sharp."""

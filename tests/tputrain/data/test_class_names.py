@@ -1,9 +1,7 @@
 import pytest
 
-from hparams.errors import UserError
+from tests.conftest import raises
 from tputrain.data.class_names import read_class_names
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -23,26 +21,26 @@ def test_every_form_gives_the_same_names(tmp_path, text, encoding):
 
 
 @pytest.mark.parametrize(
-    "text, message",
+    "text, code",
     [
-        (None, "no file"),
-        ("\n", "no classes"),
-        ("a\0b", "not plain text"),
-        ('["a",\n"b"', "line 2"),
-        ('["a", null]', "must hold names"),
-        ('{"1": "a", "2": "b"}', "no name for class 0"),
+        (None, "no_such_file"),
+        ("\n", "bad_class_names"),
+        ("a\0b", "not_plain_text"),
+        ('["a",\n"b"', "bad_json"),
+        ('["a", null]', "bad_class_names"),
+        ('{"1": "a", "2": "b"}', "missing_class_name"),
     ],
 )
-def test_mistakes(tmp_path, text, message):
+def test_mistakes(tmp_path, text, code):
     if text:
         (tmp_path / "names").write_text(text)
-    with pytest.raises(UserError, match=message):
+    with raises(code):
         read_class_names(str(tmp_path / "names"))
 
 
 def test_a_first_line_like_a_header_is_refused_unless_the_file_is_json(tmp_path):
     (tmp_path / "names").write_text("Label\ncat")
-    with pytest.raises(UserError, match="delete that line"):
+    with raises("ambiguous_header"):
         read_class_names(str(tmp_path / "names"))
     (tmp_path / "names").write_text('["label", "cat"]')
     assert read_class_names(str(tmp_path / "names")) == ["label", "cat"]

@@ -7,15 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hparams.errors import UserError
 from input_pipeline import manifest
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import classes, shards, survey, tfrecord
 from tputrain.data.convert.steps import convert
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.fixture
@@ -32,12 +29,14 @@ def placed(data):
     return {name: (record.split, *record.classes) for name, record in records(data).items()}
 
 
+@pytest.mark.both_stacks
 def test_class_folders_become_a_stratified_80_20_in_even_shuffled_shards(source, data):
     class_folders(source, cat=50, dog=25, owl=1)
     outcome = tputrain("convert", input=source, data_dir=data)
     assert outcome.json["classes"] == ["cat", "dog", "owl"]
     assert outcome.json["splits"] == {"train": 61, "validation": 15}
-    assert "80/20" in outcome.err and "validation split has no image of: owl" in outcome.err
+    assert outcome.warnings == ["split_lacks_classes"]
+    assert "80/20" in outcome.err and "owl" in outcome.err
     written = manifest.read(data)
     assert written.splits["validation"].class_counts == [10, 5, 0]
     assert sorted(shard.count for shard in written.splits["train"].shards) == [7] * 3 + [8] * 5
@@ -75,7 +74,8 @@ def test_split_folders_share_one_class_map(source, data):
 
 def test_a_split_that_would_be_ignored_needs_resplit(source, data):
     class_folders(source, **{"train/a": 9, "train/b": 9, "test/a": 1, "test/b": 1})
-    assert "--resplit" in tputrain("convert", input=source, data_dir=data, split="50/50").error
+    outcome = tputrain("convert", input=source, data_dir=data, split="50/50")
+    assert outcome.refusal == "input_has_splits" and "--resplit" in outcome.error
     summary = convert(str(source), data, Convert(split="50/50", resplit=True))
     assert summary.splits == {"train": 10, "validation": 10}
 
@@ -184,36 +184,39 @@ def test_repeating_a_command_reads_no_image_and_knows_a_copy(source, tmp_path, d
 def test_a_folder_that_holds_something_else_is_refused_untouched(source, tmp_path, data):
     convert(class_folders(source, a=5, b=5), data)
     before = contents(data)
-    assert "other options" in tputrain("convert", input=source, data_dir=data, seed=1).error
+    assert tputrain("convert", input=source, data_dir=data, seed=1).refusal == "data_dir_not_empty"
     (source / "a/0.jpg").write_bytes(picture("edited"))
-    assert "other images" in tputrain("convert", input=source, data_dir=data).error
+    assert tputrain("convert", input=source, data_dir=data).refusal == "data_dir_not_empty"
     assert contents(data) == before
     theirs = make(tmp_path / "theirs", "train-00000-of-00008")
-    assert "already holds train-0" in tputrain("convert", input=source, data_dir=theirs).error
+    assert tputrain("convert", input=source, data_dir=theirs).refusal == "data_dir_not_empty"
     assert os.listdir(theirs) == ["train-00000-of-00008"]
-    assert "not a folder" in tputrain("convert", input=source, data_dir=source / "a/0.jpg").error
+    assert tputrain("convert", input=source, data_dir=source / "a/0.jpg").refusal == "not_a_folder"
 
 
 @pytest.mark.parametrize(
-    "names, flags, message",
+    "names, flags, code",
     [
-        (None, {}, "no file or folder"),
-        ([], {}, "holds no images"),
-        (["1.jpg", "2.jpg"], {}, "--labels"),
-        (["train/1.jpg", "test/2.jpg"], {}, "no class folders"),
-        (["train/a/1.jpg", "bus/1.jpg"], {}, "a split or a class"),
-        (["a/1.jpg", "a/2.jpg"], {}, "one class"),
-        (["train/Cat/1.jpg", "val/cat/1.jpg"], {}, "only in case"),
-        (["a/1.jpg", "b/1.jpg"], {}, "validation split would be empty"),
-        (["a/1.jpg", "b/1.jpg"], {"coarse_labels": True}, "CIFAR-100"),
-        *[([], {"split": s}, "add up to 100") for s in ("80/30", "x", "120/-20", "25/25/25/25")],
+        (None, {}, "no_such_file"),
+        ([], {}, "no_images"),
+        (["1.jpg", "2.jpg"], {}, "no_class_folders"),
+        (["train/1.jpg", "test/2.jpg"], {}, "no_class_folders"),
+        (["train/a/1.jpg", "bus/1.jpg"], {}, "ambiguous_split_folder"),
+        (["a/1.jpg", "a/2.jpg"], {}, "too_few_classes"),
+        (["train/Cat/1.jpg", "val/cat/1.jpg"], {}, "similar_class_names"),
+        (["a/1.jpg", "b/1.jpg"], {}, "empty_split"),
+        (["a/1.jpg", "b/1.jpg"], {"coarse_labels": True}, "inapplicable_flag"),
+        ([], {"split": "80/30"}, "bad_flag_value"),
+        ([], {"split": "x"}, "bad_flag_value"),
+        ([], {"split": "120/-20"}, "bad_flag_value"),
+        ([], {"split": "25/25/25/25"}, "bad_flag_value"),
     ],
 )
-def test_mistakes_exit_2_and_write_nothing(source, data, names, flags, message):
+def test_mistakes_exit_2_and_write_nothing(source, data, names, flags, code):
     if names is not None:
         source.mkdir()
         make(source, *names)
-    assert message in tputrain("convert", input=source, data_dir=data, **flags).error
+    assert tputrain("convert", input=source, data_dir=data, **flags).refusal == code
     assert not os.path.exists(data)
 
 
@@ -228,13 +231,15 @@ def test_class_names_set_the_order_or_name_numbered_folders(source, tmp_path, mo
         "0/1.jpg": ("train", "dog"),
         "2/1.jpg": ("train", "cat"),
     }
-    with pytest.raises(UserError, match="3/1.jpg: the label 3 is out of range"):
+    with raises("label_out_of_range") as raised:
         convert(make(tmp_path / "ids", "3/1.jpg"), str(tmp_path / "no"), options)
+    assert "3/1.jpg" in str(raised.value)
     monkeypatch.setattr(classes, "MAX_CLASSES", 2)
-    with pytest.raises(UserError, match="limit of 2"):
+    with raises("too_many_classes"):
         convert(str(source), str(tmp_path / "no"), options)
 
 
+@pytest.mark.both_stacks
 @given(st.binary(max_size=300), st.lists(st.integers(0, 2**63 - 1)), st.floats(0, 9, width=32))
 def test_tensorflow_parses_our_examples(content, numbers, weight):
     import tensorflow as tf

@@ -14,8 +14,6 @@ from tputrain.api.requests import Convert
 from tputrain.data import turning
 from tputrain.data.convert.steps import convert
 
-pytestmark = pytest.mark.any_stack
-
 
 def digests(data):
     """Each record's, by its name."""
@@ -33,6 +31,7 @@ def test_each_record_has_its_source_file_s_digest(tmp_path, max_side):
         assert digest == hashlib.sha256((source / name).read_bytes()).digest()[:8]
 
 
+@pytest.mark.both_stacks
 def test_an_array_s_digest_is_of_its_values_as_they_came(tmp_path):
     pixels = np.random.default_rng(0).random((20, 5, 6, 3))
     np.savez(tmp_path / "a.npz", x=pixels, y=np.arange(20) % 2)

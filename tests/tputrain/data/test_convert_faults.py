@@ -10,16 +10,13 @@ import time
 
 import pytest
 
-from hparams.errors import Failure, UserError
 from tests.cloud_storage import gcs, s3  # noqa: F401
-from tests.conftest import ROOT, start, tputrain
+from tests.conftest import ROOT, Outcome, raises, start, tputrain
 from tests.tputrain.data.converting import class_folders, contents, picture, records
 from tpu_utils import claim
 from tputrain.api.requests import Convert
 from tputrain.data.convert import shards
 from tputrain.data.convert.steps import convert
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.fixture
@@ -67,12 +64,14 @@ def test_a_full_disk_leaves_no_manifest(source, clean, tmp_path):
             "convert",
             f"--input={source}",
             f"--data_dir={data}",
+            "--json",
         ],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000)),
         capture_output=True,
         text=True,
     )
-    assert full.returncode == 1 and "disk is full" in full.stderr and "Traceback" not in full.stderr
+    outcome = Outcome(full.returncode, full.stdout, full.stderr)
+    assert (outcome.code, outcome.error_code) == (1, "disk_full")
     assert "manifest.json" not in os.listdir(data) and contents(data).items() < clean.items()
     convert(source, str(data))
     assert contents(data) == clean
@@ -88,8 +87,8 @@ def test_a_rerun_mends_a_damaged_result(source, clean, tmp_path):
 
 def test_a_second_writer_is_refused(source, tmp_path):
     with claim.claimed(str(tmp_path / "data")):
-        error = tputrain("convert", input=source, data_dir=tmp_path / "data").error
-        assert f"in use by process {os.getpid()} on " in error
+        outcome = tputrain("convert", input=source, data_dir=tmp_path / "data")
+        assert outcome.refusal == "folder_in_use" and f"process {os.getpid()} " in outcome.error
         assert os.listdir(tmp_path / "data") == [claim.NAME]
 
 
@@ -99,14 +98,15 @@ def test_an_image_that_changes_midway_stops_the_run(source, tmp_path, monkeypatc
         return deal(*arguments)
 
     monkeypatch.setattr(shards, "deal", edit_then_deal)
-    with pytest.raises(UserError, match="a/0.jpg changed"):
+    with raises("input_changed") as raised:
         convert(source, str(tmp_path / "data"))
+    assert "a/0.jpg" in str(raised.value)
     assert not (tmp_path / "data/manifest.json").exists()
 
 
 def test_an_upload_goes_on_where_it_stopped(source, clean, gcs):  # noqa: F811
     gcs.fail("validation-00000", status=400)
-    with pytest.raises(Failure, match="again"):
+    with raises("storage_request_failed"):
         convert(source, gcs.url("data"))
     arrived = set(gcs.names("data")) - {"convert.json"}
     assert arrived and "manifest.json" not in arrived
@@ -120,9 +120,12 @@ def test_an_upload_goes_on_where_it_stopped(source, clean, gcs):  # noqa: F811
 
 def test_a_bucket_folder_that_is_taken_or_read_only_is_refused(source, gcs):  # noqa: F811
     gcs.put("data/theirs", b"x")
-    assert "holds theirs" in tputrain("convert", input=source, data_dir=gcs.url("data")).error
+    assert (
+        tputrain("convert", input=source, data_dir=gcs.url("data")).refusal == "data_dir_not_empty"
+    )
     gcs.access = "read"
-    assert gcs.bucket in tputrain("convert", input=source, data_dir=gcs.url("new")).error
+    outcome = tputrain("convert", input=source, data_dir=gcs.url("new"))
+    assert outcome.refusal == "permission_denied" and gcs.bucket in outcome.error
     assert gcs.objects == {"data/theirs": b"x"}
 
 

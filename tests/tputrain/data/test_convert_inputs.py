@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from hparams.errors import UserError
+from tests.conftest import raises
 from tests.tputrain.data.converting import picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import archives
@@ -84,7 +85,7 @@ def test_a_cut_archive_is_refused_wherever_the_cut_is(tmp_path, run, name):
     whole = path.read_bytes()
     for size in range(0, min(len(whole), 4097), 256):
         path.write_bytes(whole[:size])
-        with pytest.raises(UserError, match="not a whole"):
+        with raises("damaged_input"):
             run(path, ALL)
 
 
@@ -100,7 +101,7 @@ def test_expansion_is_limited(tmp_path, run, monkeypatch, name):
         np.savez_compressed(path, x=zeros, y=LABELS)
     else:
         pack(path, {"a/1.jpg": zeros.tobytes()})
-    with pytest.raises(UserError, match="200 times"):
+    with raises("archive_too_large"):
         run(path, ALL)
 
 
@@ -108,6 +109,7 @@ def test_expansion_is_limited(tmp_path, run, monkeypatch, name):
     "images", [PIXELS, PIXELS.transpose(0, 3, 1, 2), PIXELS / 255, PIXELS.astype(np.int64)]
 )
 @pytest.mark.parametrize("labels", [LABELS, LABELS[:, None] * 1.0, np.eye(2)[LABELS]])
+@pytest.mark.both_stacks
 def test_npz_arrays_keep_their_pixels_labels_and_weights(tmp_path, run, images, labels):
     weights = [0.5, 1, 2, 0]
     np.savez(tmp_path / "a.npz", x=images, y=labels, sample_weight=weights, classes=["p", "q"])
@@ -118,6 +120,7 @@ def test_npz_arrays_keep_their_pixels_labels_and_weights(tmp_path, run, images, 
         np.testing.assert_array_equal(record.pixels, PIXELS[i])
 
 
+@pytest.mark.both_stacks
 def test_npz_splits_and_names_as_labels(tmp_path, run):
     grey = PIXELS[..., 0]
     arrays = {"x_train": grey[:3], "y_train": ["b", "a", "b"], "valX": grey[3:], "valY": [b"a"]}
@@ -128,35 +131,39 @@ def test_npz_splits_and_names_as_labels(tmp_path, run):
 
 
 @pytest.mark.parametrize(
-    "arrays, message",
+    "arrays, code",
     [
-        ({"y": LABELS[:3]}, "4 images"),
-        ({"y": LABELS + 0.5}, "whole numbers"),
-        ({"y": np.array([{}] * 4)}, "never loaded"),
-        ({"x": PIXELS / 127 - 1}, "normalisation"),
-        ({"x": PIXELS.reshape(4, -1)}, "Reshape"),
-        ({"w": [1, 1, np.nan, 1]}, "finite"),
-        ({"x": PIXELS * np.nan}, "pixels .* must be finite"),
-        ({"w": [0, 0, 0, 1e-60]}, "Every training image has the weight 0"),
-        ({"y": list("abab"), "classes": ["a", "c"]}, "must be in the input's own list"),
-        ({"x_test": PIXELS}, "Cannot pair"),
-        ({"images": PIXELS}, "both"),
+        ({"y": LABELS[:3]}, "length_mismatch"),
+        ({"y": LABELS + 0.5}, "bad_array_labels"),
+        ({"y": np.array([{}] * 4)}, "damaged_input"),
+        ({"x": PIXELS / 127 - 1}, "unknown_pixel_range"),
+        ({"x": PIXELS.reshape(4, -1)}, "bad_array_shape"),
+        ({"w": [1, 1, np.nan, 1]}, "bad_weight"),
+        ({"x": PIXELS * np.nan}, "non_finite_pixels"),
+        ({"w": [0, 0, 0, 1e-60]}, "zero_weights"),
+        ({"y": list("abab"), "classes": ["a", "c"]}, "unknown_class"),
+        ({"x_test": PIXELS}, "ambiguous_arrays"),
+        ({"images": PIXELS}, "ambiguous_arrays"),
     ],
 )
-def test_npz_mistakes(tmp_path, run, arrays, message):
+@pytest.mark.both_stacks
+def test_npz_mistakes(tmp_path, run, arrays, code):
     np.savez(tmp_path / "a.npz", **{"x": PIXELS, "y": LABELS} | arrays)
-    with pytest.raises(UserError, match=message):
+    with raises(code):
         run(tmp_path / "a.npz", ALL)
 
 
-def test_only_training_weights_count_and_a_class_without_any_is_named(tmp_path, run, logged):
+def test_only_training_weights_count_and_a_class_without_any_is_named(
+    tmp_path, run, warned, logged
+):
     arrays = {"x": PIXELS, "y": LABELS, "x_test": PIXELS, "y_test": LABELS, "w_test": np.ones(4)}
     np.savez(tmp_path / "a.npz", **arrays, w=np.zeros(4))
-    with pytest.raises(UserError, match="nothing would be learnt"):
+    with raises("zero_weights"):
         run(tmp_path / "a.npz")
     np.savez(tmp_path / "a.npz", **arrays, w=LABELS)
     run(tmp_path / "a.npz")
-    assert "Every training image has the weight 0 in these classes: 0." in logged
+    assert warned == ["zero_weights"]
+    assert any(message.endswith(": 0.") for message in logged)
 
 
 ROWS = PIXELS.transpose(0, 3, 1, 2).reshape(4, -1)
@@ -183,6 +190,7 @@ def cifar10(tmp_path, **changed):
     return pack(tmp_path / "cifar.tar.gz", members)
 
 
+@pytest.mark.both_stacks
 def test_cifar10(tmp_path, run):
     summary, stored = run(cifar10(tmp_path))
     assert (summary.classes, summary.splits) == (["ship", "frog"], {"train": 20, "test": 4})
@@ -192,14 +200,17 @@ def test_cifar10(tmp_path, run):
 
 
 def test_cifar_with_code_or_a_missing_batch_is_refused(tmp_path, run):
-    with pytest.raises(UserError, match="os.mkdir, which was refused"):
+    with raises("damaged_input") as raised:
         run(cifar10(tmp_path, test_batch=b"cos\nmkdir\n(V%s\ntR." % bytes(tmp_path / "ran")))
+    assert "os.mkdir" in str(raised.value)
     assert not (tmp_path / "ran").exists()
-    with pytest.raises(UserError, match="lacks data_batch_3"):
+    with raises("incomplete_input") as raised:
         run(cifar10(tmp_path, data_batch_3=None))
+    assert "data_batch_3" in str(raised.value)
 
 
 @pytest.mark.parametrize("coarse, expected", [(False, "oak"), (True, "trees")])
+@pytest.mark.both_stacks
 def test_cifar100(tmp_path, run, coarse, expected):
     batch = pickle.dumps({"data": ROWS, "fine_labels": [2, 1, 0, 0], "coarse_labels": [1, 0, 0, 0]})
     names = {"fine_label_names": ["bee", "fly", "oak"], "coarse_label_names": ["insects", "trees"]}
@@ -215,15 +226,17 @@ def idx(array):
     )
 
 
+@pytest.mark.both_stacks
 def test_idx_files_plain_or_gzipped(tmp_path, run):
     grey = PIXELS[:, :, :20, 0]
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(grey)))
     (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(LABELS)))
     (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx(grey[2:]))
-    with pytest.raises(UserError, match="t10k-labels is missing"):
+    with raises("incomplete_input") as raised:
         run(tmp_path)
+    assert "t10k-labels" in str(raised.value)
     (tmp_path / "t10k-labels.idx1-ubyte").write_bytes(idx(LABELS[2:])[:-1])
-    with pytest.raises(UserError, match="not a whole IDX"):
+    with raises("damaged_input"):
         run(tmp_path)
     (tmp_path / "t10k-labels.idx1-ubyte").write_bytes(idx(LABELS[2:]))
     summary, stored = run(tmp_path)

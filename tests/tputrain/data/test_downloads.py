@@ -10,12 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from hparams.errors import Interrupted, UserError
-from tests.conftest import tputrain
+from hparams.errors import Interrupted
+from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import class_folders, records
 from tputrain.data.convert import downloads
-
-pytestmark = pytest.mark.any_stack
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -67,8 +65,9 @@ def fetch(site, checksum=None):
 
 def interrupt(site, checksum=None):
     site.cuts, site.statuses = [300], [200, 503, 503]
-    with pytest.raises(Interrupted, match="after 300 bytes") as raised:
+    with raises("download_interrupted") as raised:
         fetch(site, checksum)
+    assert isinstance(raised.value, Interrupted) and "300 bytes" in str(raised.value)
     assert "secret" not in str(raised.value)
 
 
@@ -108,11 +107,10 @@ def test_a_checksum_decides(site):
     assert fetch(site, checksum) == site.content and site.ranges[-1] == "bytes=300-"
     site.ranges.clear()
     assert fetch(site, checksum) == site.content and not site.ranges
-    with pytest.raises(
-        UserError, match=f"checksum {hashlib.sha256(site.content).hexdigest()}, not"
-    ):
+    with raises("checksum_mismatch") as raised:
         fetch(site, "0" * 64)
-    with pytest.raises(UserError, match="whole digest"):
+    assert hashlib.sha256(site.content).hexdigest() in str(raised.value)
+    with raises("bad_flag_value"):
         fetch(site, "sha256:" + "0" * 32)
 
 
@@ -126,21 +124,22 @@ def test_a_changed_file_is_fetched_again(site):
 def test_the_size_limit_holds_whatever_the_server_says(site, stated, monkeypatch, tmp_path):
     monkeypatch.setattr(downloads, "MAX_BYTES", 2000 if stated else 999)
     site.extra = {"Content-Length": stated}
-    with pytest.raises(UserError, match="over the limit"):
+    with raises("download_too_large"):
         fetch(site)
     assert all(path.stat().st_size < 100 for path in tmp_path.rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize(
-    "statuses, extra, message",
+    "statuses, extra, code, detail",
     [
-        ([404], {}, "answers 404"),
-        ([503] * 2, {}, "answers 503"),
-        ([302] * 40, {}, "redirects"),
-        ([], {"Content-Type": "text/html; charset=utf-8"}, "is a web page"),
+        ([404], {}, "download_failed", "404"),
+        ([503] * 2, {}, "download_failed", "503"),
+        ([302] * 40, {}, "download_failed", "redirects"),
+        ([], {"Content-Type": "text/html; charset=utf-8"}, "url_is_web_page", "set.tar.gz"),
     ],
 )
-def test_what_is_no_download_is_refused(site, statuses, extra, message):
+def test_what_is_no_download_is_refused(site, statuses, extra, code, detail):
     site.statuses, site.extra = list(statuses), extra
-    with pytest.raises(UserError, match=message):
+    with raises(code) as raised:
         fetch(site)
+    assert detail in str(raised.value)

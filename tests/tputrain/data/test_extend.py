@@ -11,17 +11,15 @@ import pytest
 from PIL import Image
 
 from hparams import make_config
-from hparams.errors import Failure, UserError
 from input_pipeline import manifest, sources
 from input_pipeline.sources import digests
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import ROOT, start, tputrain
+from tests.conftest import ROOT, raises, start, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import parts
 from tputrain.data.convert.steps import convert
 
-pytestmark = pytest.mark.any_stack
 TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, "engine": "strategy"}
 
 
@@ -73,8 +71,8 @@ def test_splits_ids_and_shards_stay(data, tmp_path):
         ]
     files = contents(data)
     assert extend(tmp_path / "photos", data).already_done and contents(data) == files
-    refusal = tputrain("convert", input=tmp_path / "photos", data_dir=data).error
-    assert "has been extended" in refusal and refusal.rstrip().endswith("--extend")
+    outcome = tputrain("convert", input=tmp_path / "photos", data_dir=data)
+    assert outcome.refusal == "data_dir_not_empty" and outcome.error.rstrip().endswith("--extend")
 
 
 def test_a_dry_run_shows_where_the_new_images_would_go(data, tmp_path):
@@ -117,7 +115,7 @@ def test_groups_stay_together(tmp_path):
     ]
 
 
-def test_own_splits_are_kept_and_a_crossing_group_is_named(tmp_path, logged):
+def test_own_splits_are_kept_and_a_crossing_group_is_named(tmp_path, warned, logged):
     data, old, new, header = (
         tmp_path / "data",
         tmp_path / "a",
@@ -129,18 +127,18 @@ def test_own_splits_are_kept_and_a_crossing_group_is_named(tmp_path, logged):
     )
     done = extend(new, data, **table(new, ["3.jpg,a,test,p", "4.jpg,b,val,q"], header))
     assert done.added == {"validation": 1, "test": 1}
-    assert any(x.endswith("flatter a model: p.") for x in logged)
+    assert "groups_cross_splits" in warned and any(x.endswith(": p.") for x in logged)
 
 
-def test_edited_and_relabelled_images(data, tmp_path, logged):
+def test_edited_and_relabelled_images(data, tmp_path, warned, logged):
     held_out = [name for name, record in records(data).items() if record.split == "validation"]
     for name in held_out:
         (tmp_path / "photos" / name).write_bytes(picture(f"edited {name}"))
     moved = next(f"cat/{n}.jpg" for n in range(10) if f"cat/{n}.jpg" not in held_out)
     (tmp_path / "photos" / moved).rename(tmp_path / "photos/dog/was-cat.jpg")
     assert extend(tmp_path / "photos", data).added == {"validation": 4}
-    assert any("other labels, which they keep: dog/was-cat.jpg" in x for x in logged)
-    assert any("4 image(s) have the names of other images" in x for x in logged)
+    assert warned == ["labels_changed", "images_changed"]
+    assert any("dog/was-cat.jpg" in x for x in logged) and any("4 image(s)" in x for x in logged)
 
 
 def test_a_renamed_class_keeps_its_id_and_a_misspelt_one_is_refused(data, tmp_path):
@@ -150,7 +148,7 @@ def test_a_renamed_class_keeps_its_id_and_a_misspelt_one_is_refused(data, tmp_pa
     assert done.classes == ["Katze", "Hund", "bee"]
     found = records(data)
     assert (found["dog/a.jpg"].classes, found["Katze/b.jpg"].classes) == (["Hund"], ["Katze"])
-    with pytest.raises(UserError, match="only in case"):
+    with raises("similar_class_names"):
         extend(make(tmp_path / "more", "hund/d.jpg"), data)
 
 
@@ -167,10 +165,11 @@ def test_labels_that_mean_something_else_are_refused(tmp_path):
         str(folder), str(data), Convert(**table(folder, [f"{n}.jpg,{n % 2}," for n in range(10)]))
     )
     flags = table(folder, [f"{n}.jpg,{1 - n % 2}," for n in range(12)])
-    with pytest.raises(UserError, match="10 of the 10 images"):
+    with raises("labels_changed") as raised:
         extend(folder, data, **flags)
+    assert "10 of the 10" in str(raised.value)
     (tmp_path / "names.txt").write_text("cat\ndog")
-    with pytest.raises(UserError, match="To rename a class"):
+    with raises("class_ids_changed"):
         extend(folder, data, class_names=str(tmp_path / "names.txt"), **flags)
 
 
@@ -212,10 +211,13 @@ def test_the_pixel_scale_and_the_size_stay(tmp_path):
     assert np.array_equal(records(data)["a/dim.png"].pixels, np.rint(values / 4095 * 255))
     assert records(data)["b/large.jpg"].pixels.shape == (4, 8, 3)
     deep(new, "a/bright.png", 60000)
-    with pytest.raises(UserError, match="a/bright.png has values from 0 to 60000"):
+    with raises("pixel_range_mismatch") as raised:
         extend(new, data)
-    with pytest.raises(UserError, match="has --pixel_range=0,4095"):
+    assert "a/bright.png" in str(raised.value)
+    assert "0 to 60000" in str(raised.value)
+    with raises("pixel_range_mismatch") as raised:
         extend(new, data, pixel_range="0,65535")
+    assert "--pixel_range=0,4095" in str(raised.value)
     assert extend(new, data, pixel_range="0,4095").added == {"train": 1}
 
 
@@ -231,7 +233,7 @@ def test_the_scale_of_floats_is_not_applied_to_bytes(tmp_path):
 
 
 @pytest.mark.parametrize("release", ["a28edab", "format-2"])
-def test_an_older_folder_is_extended_with_a_warning(release, tmp_path, logged):
+def test_an_older_folder_is_extended_with_a_warning(release, tmp_path, warned, logged):
     shutil.copytree(ROOT / "tests/released" / release, tmp_path, dirs_exist_ok=True)
     before = records(tmp_path / "data")
     make(tmp_path / "images", "train/blob/0.jpg", "validation/cross/new.jpg")
@@ -242,11 +244,12 @@ def test_an_older_folder_is_extended_with_a_warning(release, tmp_path, logged):
     scores = tputrain("eval", data_dir=tmp_path / "data", model_dir=tmp_path / "run").json
     then = json.loads((tmp_path / "answers.json").read_text())["eval"]["json"]
     assert scores["loss"] == pytest.approx(then["loss"], abs=1e-4)
-    [warning] = [x for x in logged if "An older tputrain" in x]
+    assert warned.count("old_conversion") == 1
+    [warning] = [x for x in logged if "--max_side" in x]
     assert "groups" in warning and ("pixel scale" in warning) == (release == "a28edab")
 
 
-def test_a_folder_of_version_3_opens_and_is_extended(tmp_path, logged):
+def test_a_folder_of_version_3_opens_and_is_extended(tmp_path, warned):
     data = shutil.copytree(ROOT / "tests/released/manifest-3", tmp_path / "data")
     assert tputrain("inspect", data_dir=data).json["problems"] == []
     before, source = records(data), opened(data)
@@ -259,7 +262,7 @@ def test_a_folder_of_version_3_opens_and_is_extended(tmp_path, logged):
     assert [after[f"x{n}.jpg"].split for n in range(4)] == [
         before[f"{2 * n}.jpg"].split for n in range(4)
     ]
-    assert not any("An older tputrain" in x for x in logged)
+    assert "old_conversion" not in warned
 
 
 def test_an_older_folders_groups_come_from_its_images(tmp_path):
@@ -293,7 +296,7 @@ def test_a_folder_in_a_bucket(data, tmp_path, gcs):  # noqa: F811
     before = dict(gcs.objects)
     new = class_folders(tmp_path / "new", ant=5)
     gcs.fail("validation-part2", status=400)
-    with pytest.raises(Failure):
+    with raises("storage_request_failed"):
         extend(new, gcs.url("data"))
     assert gcs.objects.items() >= before.items()
     gcs.fail("validation-part2", status=503)
@@ -303,10 +306,10 @@ def test_a_folder_in_a_bucket(data, tmp_path, gcs):  # noqa: F811
 
 
 def test_only_a_whole_conversion_is_extended(data, tmp_path):
-    with pytest.raises(UserError, match="no finished conversion"):
+    with raises("nothing_to_extend"):
         extend(tmp_path / "photos", tmp_path / "nothing")
     (data / "train-00002-of-00008").write_bytes(b"")
-    with pytest.raises(UserError, match="missing or damaged"):
+    with raises("damaged_data"):
         extend(tmp_path / "photos", data)
 
 
@@ -336,12 +339,14 @@ def test_a_run_on_a_folder_that_grows(data, tmp_path):
 
     extend(class_folders(tmp_path / "new", ant=10), data)
     later = tputrain("eval", **run)
-    assert later.json == grown and "classes that the run lacks (ant)" in later.err
-    refusal = tputrain("train", epochs=2, **run).error
-    assert "--init_from" in refusal
-    offered = refusal.split("--hparam_str='")[1].split("'")[0]
+    assert later.json | {"warnings": []} == grown | {"warnings": []}
+    assert "data_extended" in later.warnings and "(ant)" in later.err
+    refused = tputrain("train", epochs=2, **run)
+    assert refused.refusal == "data_extended" and "--init_from" in refused.error
+    offered = refused.error.split("--hparam_str='")[1].split("'")[0]
     resumed = tputrain("train", epochs=2, hparam_str=offered, **run)
-    assert resumed.json["eval"]["num_examples"] == 6 and "8 are new" in resumed.err
+    assert resumed.json["eval"]["num_examples"] == 6
+    assert "training_images_changed" in resumed.warnings and "8 are new" in resumed.err
     best = json.loads((tmp_path / "run/archive/best.json").read_text())
     assert best["num_examples"] == 6
 
@@ -356,10 +361,13 @@ def test_raw_records(tmp_path):
     assert opened(data).format.raw_shape == (10, 12, 3)
     assert tputrain("inspect", data_dir=data).json["problems"] == []
     make(tmp_path / "photos", "b/wide.jpg", size=(20, 10))
-    with pytest.raises(UserError, match="b/wide.jpg is 20x10 and the earlier images are 12x10"):
+    with raises("mixed_image_sizes") as raised:
         extend(photos, data)
-    with pytest.raises(UserError, match="b/wide.jpg is 20x10 and a/0.jpg is 12x10"):
+    assert "b/wide.jpg is 20x10" in str(raised.value)
+    assert "12x10" in str(raised.value)
+    with raises("mixed_image_sizes") as raised:
         convert(photos, str(tmp_path / "other"), Convert(record_format="raw"))
+    assert "b/wide.jpg is 20x10 and a/0.jpg is 12x10" in str(raised.value)
 
 
 def test_images_without_labels(tmp_path):

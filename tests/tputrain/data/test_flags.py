@@ -13,8 +13,6 @@ from tests.tputrain.data.converting import class_folders, make, records
 from tests.tputrain.data.following import follow, offered
 from tputrain import cli
 
-pytestmark = pytest.mark.any_stack
-
 
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
@@ -44,7 +42,8 @@ def test_every_column_can_be_named(by_number):
         "1.jpg": {"labels": ["x", "y"], "split": "train", "group": "k", "weight": 0.5},
         "2.jpg": {"labels": ["y"], "split": "test", "group": "l", "weight": 2},
     }
-    assert "Art" in tputrain("convert", "--dry_run", **flags | {"label_column": "Arte"}).error
+    outcome = tputrain("convert", "--dry_run", **flags | {"label_column": "Arte"})
+    assert outcome.refusal == "unknown_column" and "Art?" in outcome.error
 
 
 @pytest.mark.parametrize(
@@ -113,7 +112,7 @@ def test_a_table_of_names_that_is_read_as_lines_is_warned_of():
     make("in", "1/a.jpg", "2/b.jpg")
     Path("names").write_text("1 deer\n2 elk\nEnd\n")
     outcome = tputrain("convert", "--dry_run", input="in", class_names="names")
-    assert "the label 1 is '2 elk'. If it is a table" in outcome.err
+    assert "ambiguous_class_names" in outcome.warnings and "'2 elk'" in outcome.err
 
 
 def test_a_dry_run_shows_what_is_taken_and_writes_nothing(capsys):
@@ -124,8 +123,10 @@ def test_a_dry_run_shows_what_is_taken_and_writes_nothing(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "Would convert 10 images of 2 classes" and not Path("d").exists()
     assert {
-        *("Labels: column label of t.csv", "Groups: column group of t.csv"),
-        *("Not used: column note of t.csv", "  9.jpg: y (group p4)"),
+        "Labels: column label of t.csv",
+        "Groups: column group of t.csv",
+        "Not used: column note of t.csv",
+        "  9.jpg: y (group p4)",
         "  10.jpg: not in the label file",
     } <= set(lines)
 
@@ -160,8 +161,8 @@ def test_few_groups_still_fill_the_validation_split():
 def test_an_empty_split_is_traced_to_its_cause():
     make("in", *(f"{i}.jpg" for i in range(8)))
     Path("t.csv").write_text("\n".join(f"{i}.jpg,a photo of no. {i}" for i in range(8)))
-    error = tputrain("convert", input="in", labels="t.csv", data_dir="d").error
-    assert "Every image became its own class" in error
+    outcome = tputrain("convert", input="in", labels="t.csv", data_dir="d")
+    assert outcome.refusal == "one_image_per_class"
 
 
 def test_rows_without_labels_are_kept_on_request():
@@ -178,3 +179,13 @@ def test_a_doubt_that_an_earlier_correction_settles_adds_no_flag():
     Path("in/classes.json").write_text(json.dumps({1: "x", 2: "y", 3: "z"}))
     _, [command] = follow("--input=in", "--labels=in/t.csv", "--data_dir=d")
     assert "--first_id" not in command and records("d")["0.jpg"].classes == ["y"]
+
+
+def test_each_doubt_has_its_own_code_and_one_command_settles_them_all():
+    make("in", *(f"{i}.jpg" for i in range(12)))
+    rows = [f"{i}.jpg,{1 + i % 2},p{i // 2}" for i in range(12)]
+    Path("t.csv").write_text("\n".join(["file,label,patient_id", *rows]))
+    (first, second), _ = follow("--input=in", "--labels=t.csv", "--data_dir=d")
+    assert {"unused_groups", "ambiguous_first_id"} <= set(first.warnings)
+    assert len(offered(first)) == 1
+    assert second.warnings == []

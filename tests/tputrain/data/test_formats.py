@@ -14,7 +14,6 @@ from tests.conftest import tputrain
 from tests.tputrain.data.converting import make, picture, records
 from tputrain.data.convert import archives, json_text
 
-pytestmark = pytest.mark.any_stack
 LABELS = {"a.jpg": "cat", "b.jpg": "dog", "c.jpg": "cat", "d.jpg": "dog"}
 EXPECTED = {name: [label] for name, label in LABELS.items()}
 ENTRIES = [{"file_name": name, "label": label} for name, label in LABELS.items()]
@@ -84,38 +83,39 @@ def test_json_with_splits_lists_and_nulls():
 
 
 @pytest.mark.parametrize(
-    "content, message",
+    "content, code, detail",
     [
-        (lines(ENTRIES)[:-5], "line 4, column"),
-        ('{"a.jpg": "cat", "b.jpg": "dog", "a.jpg": "dog"}', "'a.jpg' is twice"),
-        ('{"a.jpg": "\\ud800", "b.jpg": "dog"}', "cannot be read"),
-        ('{"a.jpg": ' + "9" * 5000 + "}", "cannot be read"),
-        ("[" * 33 + "]" * 33, "over 32 levels"),
-        ("[" * 10**6, "over 32 levels"),
-        ({"train": ["a.jpg", "b.jpg"], "test": ["c.jpg"]}, "pass it as --split_list"),
-        ({"info": 1, "more": 2}, "Its keys: info, more"),
-        ("", "no rows"),
-        ([entry | {"weight": float("inf")} for entry in ENTRIES], "weight 'inf'"),
-        ([{"file": "a.jpg", f"key{n}": 1} for n in range(400)], "401 different keys"),
+        (lines(ENTRIES)[:-5], "bad_json", "line 4, column"),
+        ('{"a.jpg": "cat", "b.jpg": "dog", "a.jpg": "dog"}', "bad_json", "'a.jpg'"),
+        ('{"a.jpg": "\\ud800", "b.jpg": "dog"}', "bad_json", "labels.json"),
+        ('{"a.jpg": ' + "9" * 5000 + "}", "bad_json", "labels.json"),
+        ("[" * 33 + "]" * 33, "nested_too_deep", "32 levels"),
+        ("[" * 10**6, "nested_too_deep", "32 levels"),
+        ({"train": ["a.jpg", "b.jpg"], "test": ["c.jpg"]}, "no_labels", "--split_list"),
+        ({"info": 1, "more": 2}, "unknown_label_format", "info, more"),
+        ("", "empty_label_file", "labels.json"),
+        ([entry | {"weight": float("inf")} for entry in ENTRIES], "bad_weight", "'inf'"),
+        ([{"file": "a.jpg", f"key{n}": 1} for n in range(400)], "too_many_columns", "401"),
     ],
     ids=range(11),
 )
-def test_json_that_is_refused(content, message):
-    assert message in labelled(content).error
+def test_json_that_is_refused(content, code, detail):
+    outcome = labelled(content)
+    assert outcome.refusal == code and detail in outcome.error
 
 
 def test_a_whole_number_is_one_group_with_or_without_its_point():
     entries = [
         entry | {"group": group} for entry, group in zip(ENTRIES, (7, 7.0, 7.0, 7), strict=True)
     ]
-    assert "would be empty" in labelled(entries, split="50/50").error
+    assert labelled(entries, split="50/50").refusal == "empty_split"
 
 
 def test_the_limits_of_json(monkeypatch):
     assert json_text.values("[" * 32 + "]" * 32, "deepest")
     monkeypatch.setattr(json_text, "MAX_BYTES", 50)
     for name in ("labels.json", "labels.txt"):
-        assert "over the limit of 50" in labelled(ENTRIES, name).error
+        assert labelled(ENTRIES, name).refusal == "json_too_large"
 
 
 @pytest.mark.parametrize("form", ["lines", "list", "parquet"])
@@ -168,11 +168,16 @@ def test_coco_with_objects():
 
 
 @pytest.mark.parametrize(
-    "pairs, message",
-    [([(40, 4)], "unknown category_id 4"), ([(1, 3)], "unknown image_id 1"), ([], "without annot")],
+    "pairs, code, detail",
+    [
+        ([(40, 4)], "bad_annotation", "category_id 4"),
+        ([(1, 3)], "bad_annotation", "image_id 1"),
+        ([], "no_labels", "labels.json"),
+    ],
 )
-def test_coco_that_is_refused(pairs, message):
-    assert message in labelled(coco(pairs)).error
+def test_coco_that_is_refused(pairs, code, detail):
+    outcome = labelled(coco(pairs))
+    assert outcome.refusal == code and detail in outcome.error
 
 
 def annotation(*choices, control="animal", **more):
@@ -241,13 +246,15 @@ def test_vertex_ai():
     assert classes(done) == {"a.jpg": ["cat"], "b.jpg": ["cat", "dog"], "d.jpg": ["dog"]}
     assert splits(done) == {"a.jpg": "train", "b.jpg": "validation", "d.jpg": "test"}
     boxes = [item("a.jpg", None, boundingBoxAnnotations=[cat])]
-    assert "has boxes" in labelled(lines(boxes), "export.jsonl", data_dir="other").error
+    assert (
+        labelled(lines(boxes), "export.jsonl", data_dir="other").refusal == "no_image_level_labels"
+    )
 
 
 @pytest.mark.parametrize("annotation", [{}, {"displayName": None}, {"displayName": " "}])
 def test_vertex_ai_without_a_name_is_no_image_of_no_class(annotation):
     items = [{"imageGcsUri": "gs://b/a.jpg", "classificationAnnotation": annotation}]
-    assert "entry 1 lacks" in labelled(lines(items), "export.jsonl").error
+    assert labelled(lines(items), "export.jsonl").refusal == "bad_annotation"
 
 
 def parquet(path, labels, paths=None, feature=None, **more):
@@ -264,6 +271,7 @@ def parquet(path, labels, paths=None, feature=None, **more):
     pq.write_table(content, path, row_group_size=2)
 
 
+@pytest.mark.both_stacks
 def test_parquet(tmp_path):
     parquet(tmp_path / "in/data/train-0-of-1.parquet", [2, 0, 1], ["0.png", "1.png", "2.png"])
     parquet(tmp_path / "in/data/validation-0-of-1.parquet", [1], ["0.png"])
@@ -277,6 +285,7 @@ def test_parquet(tmp_path):
     }
 
 
+@pytest.mark.both_stacks
 def test_withheld_labels_and_own_splits_raise_no_doubt(tmp_path):
     for split, labels in {"train": [0, 1, 2] * 2, "validation": [0, 1, 2], "test": [-1]}.items():
         described = {"labels": {"_type": "ClassLabel", "names": ["owl", "hen", "emu"]}}
@@ -285,7 +294,7 @@ def test_withheld_labels_and_own_splits_raise_no_doubt(tmp_path):
         metadata = {"huggingface": json.dumps({"info": {"features": described}})}
         pq.write_table(pa.table(columns, metadata=metadata), tmp_path / f"{split}.parquet")
     done = convert(input=tmp_path)
-    assert done.json["splits"] == {"train": 6, "validation": 3} and "Warning" not in done.err
+    assert done.json["splits"] == {"train": 6, "validation": 3} and done.warnings == []
     assert [entry["reason"] for entry in done.json["skipped"]] == ["its label is not published"]
 
 
@@ -297,11 +306,12 @@ def test_one_parquet_file_with_lists_of_labels(tmp_path, gcs):  # noqa: F811
     assert found == {"a.jpg": ["owl", "hen"], "b.jpg": [], "c.jpg": ["hen"]}
 
 
+@pytest.mark.both_stacks
 def test_parquet_as_labels():
     make("in", *LABELS)
     pq.write_table(pa.Table.from_pylist(ENTRIES), "labels.parquet")
     assert classes(convert(labels="labels.parquet", split=100)) == EXPECTED
-    assert "holds no images" in convert(input="labels.parquet", data_dir="other").error
+    assert convert(input="labels.parquet", data_dir="other").refusal == "no_images"
 
 
 def test_parquet_of_several_sets_and_further_splits(tmp_path):
@@ -312,15 +322,16 @@ def test_parquet_of_several_sets_and_further_splits(tmp_path):
     }
 
 
+@pytest.mark.both_stacks
 def test_parquet_that_is_refused(tmp_path, monkeypatch):
     path = tmp_path / "set.parquet"
     parquet(path, [0, 1])
     path.write_bytes(path.read_bytes()[:-20])
-    assert "cannot be read as Parquet" in convert(input=path).error
+    assert convert(input=path).refusal == "damaged_input"
     path.write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert "git lfs pull" in convert(input=path).error
+    assert convert(input=path).refusal == "git_lfs_pointer"
     parquet(path, [0, 1], deep=[json.loads("[" * 33 + "1" + "]" * 33)] * 2)
-    assert "over 32 levels" in convert(input=path).error
+    assert convert(input=path).refusal == "nested_too_deep"
     monkeypatch.setattr(archives, "ALWAYS_ALLOWED_BYTES", 0)
     for columns in (
         {"image": [bytes(10**6)], "label": [0]},
@@ -328,17 +339,18 @@ def test_parquet_that_is_refused(tmp_path, monkeypatch):
         {"image": [picture(0)], "label": [[0] * 10**5]},
     ):
         pq.write_table(pa.table(columns), path, compression="zstd")
-        assert "expands to over" in convert(input=path).error
+        assert convert(input=path).refusal == "archive_too_large"
 
 
 @pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.both_stacks
 def test_a_value_that_every_row_repeats_is_refused_unexpanded(monkeypatch, is_nested):
     image = pa.DictionaryArray.from_arrays([0] * 3000, [bytes(10**6)])
     image = pa.StructArray.from_arrays([image], ["bytes"]) if is_nested else image
     content = pa.table({"image": image, "label": [0] * 3000})
     pq.write_table(content, "set.parquet", compression="zstd", store_schema=False)
     monkeypatch.setattr(pq.ParquetFile, "iter_batches", None)
-    assert "expands to over" in convert(input="set.parquet").error
+    assert convert(input="set.parquet").refusal == "archive_too_large"
 
 
 def shard(path, members):

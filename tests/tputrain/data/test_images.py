@@ -85,10 +85,12 @@ def test_exif_orientation_is_applied_once(file_format, orientation):
     ],
     ids=range(9),
 )
+@pytest.mark.both_stacks
 def test_alpha_goes_on_white_and_depth_is_scaled(content, expected):
     np.testing.assert_array_equal(stored(content)[0], np.transpose([expected] * 3))
 
 
+@pytest.mark.both_stacks
 def test_every_sample_format_is_within_two_grey_levels(real_data):
     import tensorflow as tf
 
@@ -134,6 +136,7 @@ def test_a_turned_progressive_jpeg_stays_so_for_its_size():
 
 
 @pytest.mark.parametrize("options", [{"quality": 50}, {"subsampling": 1}, {"quality": 100}])
+@pytest.mark.both_stacks
 def test_a_small_jpeg_whose_blocks_shift_stays_within_a_grey_level(options):
     content, upright = sideways((203, 157), **options)
     assert images.check(content).format == "JPEG"
@@ -162,6 +165,7 @@ def test_a_large_jpeg_whose_colour_blocks_shift_keeps_its_size(monkeypatch, size
     assert intake.admit(content).content == prepared
 
 
+@pytest.mark.both_stacks
 def test_shrinking_is_close_to_a_direct_resize():
     photo = Image.fromarray(RGB).resize((800, 600), Image.Resampling.BICUBIC)
     exif = Image.Exif()
@@ -172,6 +176,7 @@ def test_shrinking_is_close_to_a_direct_resize():
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG"])
+@pytest.mark.both_stacks
 def test_whatever_damage_passes_tensorflow_can_decode(file_format):
     whole, rng, passed = picture(0, (24, 24), file_format), random.Random(0), 0
     damaged = [whole[:-cut] for cut in range(1, 24)]

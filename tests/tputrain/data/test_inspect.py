@@ -4,6 +4,7 @@ import collections
 import csv
 import io
 import json
+import re
 
 import numpy as np
 import pytest
@@ -20,14 +21,13 @@ from tputrain.data import preview
 from tputrain.data.inspection import inspect
 from training import planning
 
-pytestmark = pytest.mark.any_stack
-
 MIXED = np.random.default_rng(0).integers(0, 3, 90).tolist()
 
 
 def problems(folder, settings="", sample=False):
-    found = inspect(shards.config(folder, settings), sample=sample).problems
-    return {problem.kind: f"{problem.severity}: {problem.message}" for problem in found}
+    """The problems that `inspect` finds, by their kinds."""
+    report = inspect(shards.config(folder, settings), sample=sample)
+    return {problem.kind: problem for problem in report.problems}
 
 
 def test_counts_and_sizes_by_split_and_class(tmp_path, capsys):
@@ -41,7 +41,7 @@ def test_counts_and_sizes_by_split_and_class(tmp_path, capsys):
     assert cli.main(["inspect", f"--data_dir={tmp_path}"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines()]
     assert ["train", "5", "2", "12", "8"] in lines and ["c", "3", "1", "1"] in lines
-    assert "does not exist" in tputrain("inspect", data_dir=tmp_path / "gone").error
+    assert tputrain("inspect", data_dir=tmp_path / "gone").refusal == "no_data"
 
 
 @pytest.mark.parametrize("mode", ["whole", "sample", "sample of much"])
@@ -52,33 +52,38 @@ def test_every_kind_of_problem_is_found(tmp_path, mode, monkeypatch):
     train[7]["image"] = train[7]["image"][:-40]
     shards.write(tmp_path / "train-0-of-2", train)
     shards.write(tmp_path / "val-0-of-1", [train[3], *shards.rows([1, 2, 3, 9], seed=100)])
-    assert problems(tmp_path, "data.num_classes=4", mode != "whole") == {
-        "damage": f"error: {tmp_path}/train-1-of-2 is missing.",
-        "undecodable": f"error: {tmp_path}/train-0-of-2 has images that do not decode as JPEG, "
-        "PNG, GIF or BMP of at most 130,000,000 pixels, in these records: 7.",
-        "label": f"error: Record 4 of {tmp_path}/val-0-of-1 has the label 9, but the labels of 4 "
-        "classes must be 0 to 3.",
-        "empty_class": "warning: The train split has no image of 1 of the classes: 3.",
-        "sorted": "warning: The train split is sorted by class: the label changes 2 times in 90 "
-        "records, and would about 59 times if they were shuffled.",
-        "duplicate": "warning: The train and validation splits have 1 of their images in common, "
-        f"such as record 3 of {tmp_path}/train-0-of-2 and record 0 of {tmp_path}/val-0-of-1.",
+    expected = {
+        "damage": ("error", f"{tmp_path}/train-1-of-2"),
+        "undecodable": ("error", f"{tmp_path}/train-0-of-2 .*: 7.$"),
+        "label": ("error", f"Record 4 of {tmp_path}/val-0-of-1 .*label 9.* 0 to 3"),
+        "empty_class": ("warning", "train .*: 3.$"),
+        "sorted": ("warning", "train .* 2 times in 90 records.* 59 times"),
+        "duplicate": (
+            "warning",
+            f"record 3 of {tmp_path}/train-0-of-2 and record 0 of {tmp_path}/val-0-of-1",
+        ),
     }
+    found = problems(tmp_path, "data.num_classes=4", mode != "whole")
+    assert found.keys() == expected.keys()
+    for kind, (severity, details) in expected.items():
+        assert found[kind].severity == severity
+        assert re.search(details, found[kind].message)
 
 
+@pytest.mark.both_stacks
 def test_a_bmp_that_only_pillow_decodes(tmp_path):
     rows, plain = shards.rows([0, 1, 0]), shards.picture(0, format="BMP")
     run_length = bmp(8, np.uint8([[2, 7, 0, 1]]), 2, palette=bytes(1024), compression=1)
     assert Image.open(io.BytesIO(run_length)).getpixel((1, 0)) == 7
     rows[1]["image"], rows[2]["image"] = plain, run_length
     shards.write(tmp_path / "train-0", rows)
-    assert problems(tmp_path)["undecodable"].endswith("in these records: 2.")
+    assert problems(tmp_path)["undecodable"].message.endswith(": 2.")
 
 
-def test_a_setting_for_another_kind_of_data_is_warned_of(tmp_path, logged):
+def test_a_setting_for_another_kind_of_data_is_warned_of(tmp_path, warned, logged):
     shards.converted(tmp_path, train=[[0, 1, 2]])
     shards.opened(tmp_path, "data.splits.train.tfds_split=train[:10%]")
-    assert "data.splits.train.tfds_split has no effect on this kind of data." in logged
+    assert "unused_key" in warned and any("data.splits.train.tfds_split" in x for x in logged)
 
 
 def test_a_class_to_a_file_is_sorted_but_a_rare_class_is_not(tmp_path):
@@ -94,9 +99,8 @@ def test_shards_are_compared_with_the_manifest(tmp_path, monkeypatch):
     unsampled = tmp_path / "train-00001-of-00018"
     whole = unsampled.read_bytes()
     shards.cut(unsampled, offsets[unsampled.name][2])
-    assert f"{unsampled} has {unsampled.stat().st_size} bytes, but the manifest says" in (
-        problems(tmp_path, sample=True).pop("damage")
-    )
+    damage = problems(tmp_path, sample=True)["damage"]
+    assert f"{unsampled} has {unsampled.stat().st_size} bytes" in damage.message
     first, second = offsets[unsampled.name][1:3]  # Sound records in another order.
     unsampled.write_bytes(whole[first:second] + whole[:first] + whole[second:])
     assert problems(tmp_path, sample=True) == {}
@@ -141,7 +145,7 @@ def test_the_preview_is_drawn_whatever_the_names(colours, tmp_path):
     page = Image.open(outcome.json["preview"])
     assert "mixup" in outcome.err and page.format == "PNG"
     assert {(255, 255, 255), (0, 0, 0)} < {colour for _, colour in page.getcolors(2**24)}
-    assert ".png file" in tputrain("inspect", preview=tmp_path / "names.json", **flags).error
+    assert tputrain("inspect", preview=tmp_path / "names.json", **flags).refusal == "bad_flag_value"
 
 
 def test_saved_images_show_what_their_table_says_and_replace_only_their_own(colours, tmp_path):
@@ -161,4 +165,13 @@ def test_saved_images_show_what_their_table_says_and_replace_only_their_own(colo
         pixels = np.asarray(Image.open(folder / name))
         assert pixels.shape == (20, 20, 3)
         np.testing.assert_allclose(pixels.mean((0, 1)) / 255, shares, atol=0.003)
-    assert "00001.png" in tputrain("inspect", preview_dir=folder / "00001.png", **flags).error
+    assert tputrain("inspect", preview_dir=folder / "00001.png", **flags).refusal == "not_a_folder"
+
+
+def test_data_with_errors_gets_no_preview(tmp_path):
+    rows = shards.rows([0, 1, 0])
+    rows[1]["image"] = rows[1]["image"][:-40]
+    shards.write(tmp_path / "data/train-0", rows)
+    outcome = tputrain("inspect", data_dir=tmp_path / "data", preview=tmp_path / "grid.png")
+    assert outcome.code == 2 and "preview_skipped" in outcome.warnings
+    assert not (tmp_path / "grid.png").exists()

@@ -1,6 +1,7 @@
 import collections
 import csv
 import io
+import re
 
 import pytest
 from hypothesis import given
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from hparams.errors import UserError
 from input_pipeline import manifest
+from tests.conftest import raises
 from tests.tputrain.data.converting import make, records
 from tputrain.api.requests import Convert
 from tputrain.data import class_names
@@ -16,8 +18,6 @@ from tputrain.data.convert.classes import as_number, number
 from tputrain.data.convert.contents import Contents, Input
 from tputrain.data.convert.steps import convert
 from tputrain.data.files import File
-
-pytestmark = pytest.mark.any_stack
 
 NAMES = ("a.jpg", "b.jpg", "sub/c é.png")
 
@@ -148,17 +148,18 @@ def test_one_hot_rows_and_decimal_commas_give_ids(listing, text):
 
 
 @pytest.mark.parametrize(
-    "text, warning",
+    "text, code, detail",
     [
-        ("file,tags\na.jpg,clear primary\nb.jpg,clear", "'clear primary' is taken as one class"),
-        ("file,found\n" + 'a.jpg,"[4, 2, 30, 9]"\n' * 4, "look like a box"),
-        ("file,label,dataset\na.jpg,x,train\nb.jpg,y,test", "names splits in dataset"),
-        ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "line 2: the label 0,5 is taken as two classes"),
+        ("file,tags\na.jpg,clear primary\nb.jpg,clear", "ambiguous_separator", "'clear primary'"),
+        ("file,found\n" + 'a.jpg,"[4, 2, 30, 9]"\n' * 4, "boxes_as_labels", "column found"),
+        ("file,label,dataset\na.jpg,x,train\nb.jpg,y,test", "unused_splits", "dataset"),
+        ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "ambiguous_separator", "line 2: the label 0,5"),
     ],
 )
-def test_what_may_be_meant_otherwise_is_warned_of(listing, logged, text, warning):
+def test_what_may_be_meant_otherwise_is_warned_of(listing, warned, logged, text, code, detail):
     listing(text)
-    assert any(warning in message for message in logged)
+    assert code in warned
+    assert any(detail in message for message in logged)
 
 
 @pytest.mark.parametrize(
@@ -187,20 +188,21 @@ def test_several_labels(listing, text, class_names, expected):
     assert labels(listing(text, class_names=class_names))["a.jpg"] == expected
 
 
-@pytest.mark.parametrize("repeated, warned", [(0, False), (2, True), (12, False)])
-def test_a_stray_few_repeated_rows_are_warned_of(listing, logged, repeated, warned):
+@pytest.mark.parametrize("repeated, is_doubted", [(0, False), (2, True), (12, False)])
+def test_a_stray_few_repeated_rows_are_warned_of(listing, warned, logged, repeated, is_doubted):
     names = [f"{i}.jpg" for i in range(20)]
     rows = [f"{name},x" for name in names] + [f"{name},y" for name in names[:repeated]]
     found = listing("\n".join([*rows, "19.jpg,x"]), names)
     assert sum(len(example.labels) == 2 for example in found.examples) == repeated
-    assert len(logged) == warned
+    assert warned == (["ambiguous_multi_label"] if is_doubted else [])
     assert all("0.jpg (lines 1 and 21), 1.jpg (lines 2 and 22)." in line for line in logged)
 
 
 def test_a_decimal_comma_does_not_make_two_classes(listing):
     text = "file;label\na.jpg;1\nb.jpg;0,5"
-    with pytest.raises(UserError, match=r"line 3: the label 0,5 .* 0\.5 .* 0\|5"):
+    with raises("ambiguous_separator") as raised:
         listing(text)
+    assert re.search(r"line 3: .*0,5 .* 0\.5 .* 0\|5", str(raised.value))
     assert labels(listing(text, class_names=["0,5", "1"]))["b.jpg"] == ["0,5"]
     for meant in (text.replace("label", "labels"), text.replace(";1", ";1,2,3")):
         assert labels(listing(meant))["b.jpg"] == ["0", "5"]
@@ -217,17 +219,16 @@ def test_a_decimal_comma_does_not_make_two_classes(listing):
         ('["name", "cat", "dog"]', ["0", "1"], "taken"),
     ],
 )
-def test_a_title_does_not_become_class_0(listing, tmp_path, logged, text, cells, outcome):
+def test_a_title_does_not_become_class_0(listing, tmp_path, warned, text, cells, outcome):
     (tmp_path / "names").write_text(text)
     given = class_names.read(str(tmp_path / "names"))
     found = listing("\n".join(map(",".join, zip(NAMES, cells, strict=False))))
     if outcome == "refused":
-        with pytest.raises(UserError, match="first line .* delete that line"):
+        with raises("ambiguous_header"):
             number(found, given)
     else:
         assert number(found, given).of(cells) == list(range(len(cells)))
-        assert any("'Tier' class 0" in line for line in logged) == (outcome == "warned")
-        assert len(logged) == (outcome == "warned")
+        assert warned == (["ambiguous_header"] if outcome == "warned" else [])
 
 
 def test_rows_and_images_without_a_partner_are_listed(listing):
@@ -239,61 +240,67 @@ def test_rows_and_images_without_a_partner_are_listed(listing):
 
 
 @pytest.mark.parametrize(
-    "text, message",
+    "text, code, detail",
     [
-        ("file,label,weight\n\na.jpg,x,heavy", "line 3: the weight 'heavy'"),
-        ("file,label,weight\na.jpg,x,-1", "line 2: the weight"),
-        ("file;label;weight\na.jpg;x;1,234", "line 2: .* ambiguous"),
-        ("file,label,weight\na.jpg,x,1\na.jpg,y,2", "line 3: .* line 2"),
-        ("file,label,split\na.jpg,x,later", "line 2: the split"),
-        ("file,label\na.jpg,x\nb.jpg,x,y", "line 3: this row does not fit"),
-        ('file,label\na.jpg,"x\nb.jpg,y', "line 2: .* quote"),
-        ('file,label,notes\na.jpg,x,"big\nb.jpg,y,', "line 2: .* quote"),
-        ("file,split\na.jpg,train\nb.jpg,test", "line 2: cannot tell"),
-        (",file\n0,a.jpg\n1,b.jpg", "line 2: cannot tell"),
-        ("file,class_id,category\na.jpg,1,x\nb.jpg,2,x", "line 2: cannot tell"),
-        ("a.jpg,x,2\nb.jpg,y,3", "line 1: cannot tell"),
-        ("file,label\ntrain/a.jpg,x\ntest/a.jpg,y", "line 3: .* both lead"),
-        ("file,label\nz.jpg,x\nw.jpg,y", "line 2: .* not an image"),
-        ("p,x\nq,y\nr,x", "line 1: .* not an image"),
+        ("file,label,weight\n\na.jpg,x,heavy", "bad_weight", "line 3: .*'heavy'"),
+        ("file,label,weight\na.jpg,x,-1", "bad_weight", "line 2"),
+        ("file;label;weight\na.jpg;x;1,234", "bad_weight", "line 2: .*1,234"),
+        ("file,label,weight\na.jpg,x,1\na.jpg,y,2", "conflicting_rows", "line 3: .* line 2"),
+        ("file,label,split\na.jpg,x,later", "unknown_split", "line 2"),
+        ("file,label\na.jpg,x\nb.jpg,x,y", "malformed_row", "line 3"),
+        ('file,label\na.jpg,"x\nb.jpg,y', "unclosed_quote", "line 2"),
+        ('file,label,notes\na.jpg,x,"big\nb.jpg,y,', "unclosed_quote", "line 2"),
+        ("file,split\na.jpg,train\nb.jpg,test", "missing_column", "line 2"),
+        (",file\n0,a.jpg\n1,b.jpg", "missing_column", "line 2"),
+        ("file,class_id,category\na.jpg,1,x\nb.jpg,2,x", "ambiguous_label_column", "line 2"),
+        ("a.jpg,x,2\nb.jpg,y,3", "ambiguous_label_column", "line 1"),
+        ("file,label\ntrain/a.jpg,x\ntest/a.jpg,y", "ambiguous_file_name", "line 3"),
+        ("file,label\nz.jpg,x\nw.jpg,y", "no_matching_images", "line 2"),
+        ("p,x\nq,y\nr,x", "no_matching_images", "line 1"),
         (
             "file,x,y\na.jpg,1,0\nb.jpg,?,1\nc é.png,0,1\na.jpg,1,0",
-            r"line 3: '\?' stands among the marks",
+            "bad_one_hot_value",
+            r"line 3: '\?'",
         ),
-        ("x\ny", "2 lines .* 3 images"),
-        ("file,label,weight\na.jpg,,1\nb.jpg,#REF!,2", "gives no image a label"),
-        ("file,label,weight\na.jpg,,1\nb.jpg,,2", "gives no image a label"),
+        ("x\ny", "no_matching_images", "2 lines .* 3 images"),
+        ("file,label,weight\na.jpg,,1\nb.jpg,#REF!,2", "no_labels", "labels.csv"),
+        ("file,label,weight\na.jpg,,1\nb.jpg,,2", "no_labels", "labels.csv"),
     ],
 )
-def test_mistakes_name_the_line(listing, text, message):
-    with pytest.raises(UserError, match=message):
+def test_mistakes_name_the_line(listing, text, code, detail):
+    with raises(code) as raised:
         listing(text)
+    assert re.search(detail, str(raised.value))
 
 
 @pytest.mark.parametrize(
     "cells, expected",
     [
-        (["2", "10", "2", "about 2"], "line 4: the label 'about 2' stands among class ids"),
+        (["2", "10", "2", "about 2"], ("mixed_ids_and_names", "line 4: .*'about 2'")),
         (["2", "10", "2", "#DIV/0!"], [str(n) for n in range(11)]),
         (["2", "2", "2", "2", "2", "none", "none"], ["2", "none"]),
-        (["cat", "dog", "dog."], "line 3.*line 2.* differ only"),
-        (["cat", "dog", "ｄｏｇ"], "line 3.*line 2.* differ only"),
+        (["cat", "dog", "dog."], ("similar_class_names", "line 3.*line 2")),
+        (["cat", "dog", "ｄｏｇ"], ("similar_class_names", "line 3.*line 2")),
     ],
 )
 def test_a_slip_does_not_become_a_class(listing, cells, expected):
     names = [f"{i}.jpg" for i in range(len(cells))]
     found = listing("\n".join(map(",".join, zip(names, cells, strict=True))), names)
-    if isinstance(expected, str):
-        with pytest.raises(UserError, match=expected):
+    if isinstance(expected, tuple):
+        code, detail = expected
+        with raises(code) as raised:
             number(found, None)
+        assert re.search(detail, str(raised.value))
     else:
         assert number(found, None).names == expected
 
 
 def test_ambiguous_names_and_orders_are_refused(listing):
-    with pytest.raises(UserError, match="line 1: 1.jpg could be any of p/1.jpg, q/1.jpg"):
+    with raises("ambiguous_file_name") as raised:
         listing("1.jpg,x", names=["p/1.jpg", "q/1.jpg"])
-    with pytest.raises(UserError, match="order is ambiguous"):
+    assert "line 1: 1.jpg" in str(raised.value)
+    assert "p/1.jpg, q/1.jpg" in str(raised.value)
+    with raises("ambiguous_image_order"):
         listing("x\ny", names=["10.jpg", "2.jpg"])
 
 

@@ -10,14 +10,37 @@ from tests.conftest import tputrain
 from tests.tputrain.data.converting import records
 from tests.tputrain.data.following import follow
 
-pytestmark = pytest.mark.any_stack
-
-AT_ONCE = """all-zero-rows few-bits-in-16 headerless-split-file-label json-in-cell json-labels
-keyed-class-names label-file-per-split marks-minus-one parquet same-names-in-test webdataset"""
-WHEN_CORRECTED = """channel-files class-in-file-name classes-two-levels-down comment-lines
-folders-plus-val-labels group-column-unused holder-folder-as-class id-joined-files ids-from-one
-label-column-other-title label-then-boxes masks-beside-images space-parted-tags split-flag-column
-split-lists transposed-idx"""
+AT_ONCE = [
+    "all-zero-rows",
+    "few-bits-in-16",
+    "headerless-split-file-label",
+    "json-in-cell",
+    "json-labels",
+    "keyed-class-names",
+    "label-file-per-split",
+    "marks-minus-one",
+    "parquet",
+    "same-names-in-test",
+    "webdataset",
+]
+WHEN_CORRECTED = [
+    "channel-files",
+    "class-in-file-name",
+    "classes-two-levels-down",
+    "comment-lines",
+    "folders-plus-val-labels",
+    "group-column-unused",
+    "holder-folder-as-class",
+    "id-joined-files",
+    "ids-from-one",
+    "label-column-other-title",
+    "label-then-boxes",
+    "masks-beside-images",
+    "space-parted-tags",
+    "split-flag-column",
+    "split-lists",
+    "transposed-idx",
+]
 
 
 @pytest.fixture
@@ -30,11 +53,11 @@ def layout(real_data, tmp_path, monkeypatch):
     return enter
 
 
-@pytest.mark.parametrize("name", AT_ONCE.split() + WHEN_CORRECTED.split())
+@pytest.mark.parametrize("name", AT_ONCE + WHEN_CORRECTED)
 def test_images(layout, tmp_path, name):
     expected = layout(name)
     outcomes, offers = follow(*expected["args"], f"--data_dir={tmp_path / 'data'}")
-    assert len(offers) == (name in WHEN_CORRECTED.split())
+    assert len(offers) == (name in WHEN_CORRECTED)
     classes, stored = outcomes[-1].json["classes"], records(tmp_path / "data")
     labels = {file: sorted(record.classes) for file, record in stored.items()}
     assert labels == {file: sorted(names) for file, names in expected["labels"].items()}

@@ -13,8 +13,6 @@ from tests.tputrain.data.converting import class_folders, picture, records
 from tputrain.data import decoders, images
 from tputrain.data.convert import conversion
 
-pytestmark = pytest.mark.any_stack
-
 RELEASED = ROOT / "tests/released/format-4"
 INSTALL = "\npip install pillow-heif"
 
@@ -43,8 +41,9 @@ def test_an_installation_without_the_extra():
     Path("hidden").mkdir()
     Path("hidden/pillow_heif.py").write_text("raise ImportError")
     env = {"PYTHONPATH": os.path.abspath("hidden")}
-    error = finish(start("convert", input="photos", data_dir="new", env=env)).error
-    assert "1 HEIC file(s)" in error and "cross/IMG_1.HEIC" in error and INSTALL in error
+    outcome = finish(start("convert", input="photos", data_dir="new", env=env))
+    assert outcome.refusal == "missing_decoder"
+    assert "cross/IMG_1.HEIC" in outcome.error and INSTALL in outcome.error
     assert not os.path.exists("new")
 
 
@@ -61,14 +60,15 @@ def test_an_installation_without_the_extra():
 def test_every_command_refuses_before_it_writes(name, command, flags):
     add(name)
     with without("HEIC", "HEIF"):
-        error = tputrain(*command.split(), **flags).error
-    assert name in error and INSTALL in error and not os.path.exists("new")
+        outcome = tputrain(*command.split(), **flags)
+    assert outcome.refusal == "missing_decoder"
+    assert name in outcome.error and INSTALL in outcome.error and not os.path.exists("new")
 
 
 def test_a_dry_run_refuses_too_and_excluded_files_do_not_count():
     add("IMG_1.HEIC")
     with without("HEIC", "HEIF"):
-        assert INSTALL in tputrain("convert", "--dry_run", input="photos").error
+        assert tputrain("convert", "--dry_run", input="photos").refusal == "missing_decoder"
         assert not tputrain("convert", input="photos", data_dir="d", exclude="*.HEIC").json[
             "skipped"
         ]
@@ -83,8 +83,9 @@ def test_the_formats_that_pillow_may_lack(name, pillow_name):
         pytest.skip("this Pillow cannot write AVIF")
     add("bare", pillow_name)
     with without(name, pillow_name):
-        error = tputrain("convert", input="photos", data_dir="new").error
-    assert f"1 {name} file(s)" in error and "\npip install" in error
+        outcome = tputrain("convert", input="photos", data_dir="new")
+    assert outcome.refusal == "missing_decoder"
+    assert f"1 {name} " in outcome.error and "\npip install" in outcome.error
 
 
 def test_what_reads_without_the_library_is_taken_and_a_damaged_file_is_skipped():
@@ -113,6 +114,7 @@ def test_a_folder_that_skipped_them_is_not_called_done(name, monkeypatch):
         patch.setattr(images, "check_decoders", lambda _: None)
         patch.setattr(conversion, "stamp_of", earlier_stamp)
         assert tputrain("convert", input="photos", data_dir="d").json["skipped"]
-    assert "--extend" in tputrain("convert", input="photos", data_dir="d").error
+    outcome = tputrain("convert", input="photos", data_dir="d")
+    assert outcome.refusal == "data_dir_not_empty" and "--extend" in outcome.error
     tputrain("convert", "--extend", input="photos", data_dir="d")
     assert f"cross/{name}" in records("d")

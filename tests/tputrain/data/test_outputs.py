@@ -12,8 +12,6 @@ from tests.conftest import ROOT, tputrain
 from tests.tputrain.data.converting import picture
 from tputrain.data import shapes
 
-pytestmark = pytest.mark.any_stack
-
 RELEASED = ROOT / "tests/released/format-4"
 PHOTO = "photos/circle/0000.png"
 PREDICT = "predict photos --export_dir=export"
@@ -41,9 +39,9 @@ def everything():
     return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
 
 
-def assert_refused(line, cause="would replace"):
+def assert_refused(line, code="would_overwrite"):
     before = everything()
-    assert cause in tputrain(*line.split()).error
+    assert tputrain(*line.split()).refusal == code
     assert everything() == before
 
 
@@ -103,24 +101,24 @@ def test_so_is_a_folder_with_such_a_file(line, theirs):
 def test_the_demo_stays_out_of_the_users_folders(theirs, monkeypatch):
     monkeypatch.setattr("tputrain.commands.convert.run", lambda _: pytest.fail("It has begun."))
     write(f"out/{theirs}", picture(theirs, (32, 32), "PNG"))
-    assert_refused("demo --work_dir=out", "did not make")
+    assert_refused("demo --work_dir=out")
 
 
 def test_the_demo_goes_on_in_its_own_folder():
     shapes.draw_folder("out/images", per_class=1)
     write("out/data/notes.txt", b"This stops it at its next step.")
-    assert "already holds notes.txt" in tputrain("demo", work_dir="out").error
+    assert tputrain("demo", work_dir="out").refusal == "data_dir_not_empty"
 
 
 def test_no_output_is_put_among_the_images():
     os.symlink("photos/circle", "link")
-    assert_refused(f"{INSPECT} --preview=link/grid.png", "would add to the images")
-    assert_refused(f"{INSPECT} --preview_dir=photos/augmented", "would add to the images")
-    assert_refused(f"{AUDIT} --output=link/audit", "among the data")
+    assert_refused(f"{INSPECT} --preview=link/grid.png", "output_inside_input")
+    assert_refused(f"{INSPECT} --preview_dir=photos/augmented", "output_inside_input")
+    assert_refused(f"{AUDIT} --output=link/audit", "output_inside_input")
 
 
 def test_two_outputs_need_two_files():
-    assert_refused(f"{PREDICT} --csv=out --embeddings=./out", "a file of its own")
+    assert_refused(f"{PREDICT} --csv=out --embeddings=./out", "conflicting_flags")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +152,7 @@ def test_an_empty_file_is_replaced_and_a_link_is_written_through():
 
 def test_in_a_bucket(gcs):  # noqa: F811
     gcs.put("labels.csv", b"file,label\n")
-    assert "would replace" in tputrain(*PREDICT.split(), csv=gcs.url("labels.csv")).error
+    assert tputrain(*PREDICT.split(), csv=gcs.url("labels.csv")).refusal == "would_overwrite"
     for _ in range(2):
         assert tputrain(*PREDICT.split(), csv=gcs.url("a.csv"), embeddings=gcs.url("a.npz")).json
     assert gcs.objects["labels.csv"] == b"file,label\n"

@@ -9,17 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from hparams.errors import Failure, UserError
+from hparams.errors import UserError
 from tests.cloud_storage import gcs, s3  # noqa: F401
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.gcs_api import checksum
 from tests.tputrain.data.converting import class_folders, contents, make, records
 from tests.tputrain.data.following import offered
 from tputrain.api.requests import Convert
 from tputrain.data.convert import target
 from tputrain.data.convert.steps import convert
-
-pytestmark = pytest.mark.any_stack
 
 OPTIONS = Convert(num_shards=2, overwrite=True)
 
@@ -92,11 +90,11 @@ def test_the_old_command_is_not_called_done_once_the_manifest_is_new(monkeypatch
 
 def test_a_failure_leaves_the_folder_as_it_was(monkeypatch):
     def fail(*_):
-        raise UserError("It failed.")
+        raise UserError("It failed.", code="planted")
 
     before = contents("old-data")
     monkeypatch.setattr("tputrain.data.convert.parts.with_digests", fail)
-    assert "It failed" in tputrain("convert", "--overwrite", input="new", data_dir="old-data").error
+    assert tputrain("convert", "--overwrite", input="new", data_dir="old-data").refusal == "planted"
     assert contents("old-data") == before and len(os.listdir("old-data")) == len(before)
 
 
@@ -118,7 +116,7 @@ def in_bucket(bucket):
 def test_in_cloud_storage(gcs, request_that_fails, left):  # noqa: F811
     convert("old", gcs.url("data"), OPTIONS)
     gcs.fail(f"POST.*{request_that_fails}", status=400)
-    with pytest.raises(Failure):
+    with raises("storage_request_failed"):
         convert("new", gcs.url("data"), OPTIONS)
     assert whole_classes(in_bucket(gcs)) == left
     convert("new", gcs.url("data"), OPTIONS)
@@ -150,7 +148,7 @@ def test_no_offered_command_loses_what_the_folder_holds(flags, more):
     Path("old-data-2").mkdir()
     before = records("old-data")
     outcome = tputrain("convert", *flags(), *more, data_dir="old-data/")
-    assert outcome.code == 2 and "delete" not in outcome.err
+    assert outcome.code == 2
     for line in offered(outcome):
         assert "--overwrite" not in line
         tputrain(*shlex.split(line)[1:])

@@ -10,14 +10,14 @@ import pytest
 from PIL import Image
 
 from hparams import Config, overrides
-from hparams.errors import UserError
 from hparams.resolve import Choices
 from input_pipeline import manifest
 from input_pipeline.sources import digests
 from tests import shards
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import finish, start, tputrain
+from tests.conftest import finish, raises, start, tputrain
 from tests.runs import snapshot
+from tests.tputrain.data.converting import make
 from tpu_utils.runtime import Device
 from tputrain.commands.common import image_folders
 from tputrain.data import shapes as drawing
@@ -73,13 +73,13 @@ def test_training_converts_once_and_again_when_the_images_change(folder, tmp_pat
         assert converted(folder, run) == str(kept)
         (folder / "star").mkdir()
         (folder / "star/0.jpg").write_bytes(shards.picture(0))
-        assert "no class 'star'" in tputrain("train", data_dir=folder, model_dir=run).error
+        assert tputrain("train", data_dir=folder, model_dir=run).refusal == "unknown_class"
 
     (folder / "star/0.jpg").rename(folder / "cross/0000.png")
     (folder / "cross/new.jpg").write_bytes(shards.picture(1))
     (folder / "square/new.jpg").write_bytes(shards.picture(2))
     second = tputrain("train", data_dir=folder, model_dir=run, epochs=2, **TOY)
-    assert second.json["step"] == 4 and "training images have changed" in second.err
+    assert second.json["step"] == 4 and "training_images_changed" in second.warnings
     (new,) = (run / "shards").glob("*/")
     assert new != kept and f"Removing {kept}" in second.err
     shutil.rmtree(folder)
@@ -130,7 +130,7 @@ def test_a_run_inside_the_folder_is_no_class(folder):
     (folder / "run/model.ckpt-1.data-00000-of-00001").write_bytes(b"weights")
     (folder / "run/preview.jpg").write_bytes(shards.picture(0))
     assert converted(folder, folder / "run") == first
-    with pytest.raises(UserError, match="would write among the images"):
+    with raises("output_inside_input"):
         converted(folder, folder)
 
 
@@ -139,7 +139,7 @@ def test_a_run_inside_the_folder_is_no_class(folder):
 )
 def test_a_mistake_is_found_before_the_conversion(folder, tmp_path, monkeypatch, flags):
     forbid_reading(monkeypatch)
-    assert tputrain("train", data_dir=folder, model_dir=tmp_path / "run", **flags).error
+    assert tputrain("train", data_dir=folder, model_dir=tmp_path / "run", **flags).refusal
     assert not (tmp_path / "run").exists()
 
 
@@ -172,7 +172,7 @@ def test_eval_matches_classes_by_name(shapes, trained, tmp_path, monkeypatch):
     counts = [row["num_examples"] for row in done.json["per_class"]]
     assert counts == [0, 0, 0, 27] and done.json["num_seen"] == 1
     assert done.json["without_seen"]["acc_top1"] == pytest.approx(own["recall"])
-    assert "Leaving out 1 image(s)" in done.err and f"val/{name}/broken.jpg" in done.err
+    assert "skipped_images" in done.warnings and f"val/{name}/broken.jpg" in done.err
     with table.open(encoding="utf-8-sig") as file:
         listed = {row["file"] for row in csv.DictReader(file)}
     assert listed == {str(path.relative_to(fresh)) for path in fresh.rglob("*.png")}
@@ -190,7 +190,7 @@ def test_scoring_pools_the_splits_only_if_asked(shapes, tmp_path):
     validation = [25 if name == "cross" else 26 for name in names]
     assert counts() == counts(**{"eval.split": "val"}) == {"validation": validation}
     assert counts(**{"eval.split": "all"}) == {"pooled": [40 + n for n in validation]}
-    with pytest.raises(UserError, match="has no test folder"):
+    with raises("no_such_split"):
         counts(**{"eval.split": "test"})
 
 
@@ -202,15 +202,34 @@ def test_scoring_takes_names_as_names_and_the_runs_pixel_range(tmp_path):
     assert written.splits["pooled"].class_counts == [1, 0]
     assert tuple(written.pixel_range) == (0, 4095)
     (tmp_path / "deep/1/monday").rename(tmp_path / "deep/0")
-    with pytest.raises(UserError, match="no class '0'; its nearest is '20'"):
+    with raises("unknown_class") as raised:
         scored(tmp_path / "deep", run)
+    assert "'0'" in str(raised.value)
+    assert "'20'" in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "names, code",
+    [
+        (["a/1.jpg", "b/1.jpg"], "empty_split"),
+        (["train/1.jpg", "test/2.jpg"], "no_class_folders"),
+        ([f"all/{kind}_{i}.jpg" for kind in ("cat", "dog") for i in range(5)], "no_class_folders"),
+    ],
+)
+def test_advice_about_converts_flags_names_that_command_once(tmp_path, names, code):
+    outcome = tputrain("inspect", data_dir=make(tmp_path / "photos", *names))
+    assert outcome.refusal == code
+    assert outcome.error.count(f"tputrain convert --input={tmp_path}/photos ") == 1
 
 
 def test_other_commands(folder, tmp_path):
     assert tputrain("inspect", data_dir=folder).json["splits"] == {"train": 16, "validation": 4}
-    refusal = tputrain("preflight", data_dir=folder, tpu_type="v4-8").error
-    assert f"tputrain convert --input={folder} " in refusal
-    assert "--watch" in tputrain("eval", "--watch", model_dir=tmp_path, csv="a.csv").error
+    outcome = tputrain("preflight", data_dir=folder, tpu_type="v4-8")
+    assert outcome.refusal == "needs_shards"
+    assert f"tputrain convert --input={folder} " in outcome.error
+    assert (
+        tputrain("eval", "--watch", model_dir=tmp_path, csv="a.csv").refusal == "conflicting_flags"
+    )
 
 
 @pytest.mark.slow

@@ -72,12 +72,13 @@ def stored(tmp_path):
 
 
 @pytest.mark.parametrize("white", [1, 255])
+@pytest.mark.both_stacks
 def test_floats_may_overshoot(run, tmp_path, white):
     values = deepened(GREY, white, np.float32)
     values[GREY == 255], values[GREY == 0] = white * 1.0000001, -1e-7
     assert values.max() > white
     outcome = run({"x": values, "y": LABELS})
-    assert outcome.json["pixel_range"] == [0, white] and "nearly all" not in outcome.err
+    assert outcome.json["pixel_range"] == [0, white] and outcome.warnings == []
     np.testing.assert_array_equal(stored(tmp_path), GREY)
     # Or the export would take a 16-bit file for white.
     assert manifest.read(str(tmp_path / "data")).pixel_range is None
@@ -87,7 +88,8 @@ def test_splits_share_one_scale(run, tmp_path):
     train, test = deepened(GREY, 65535, np.uint16), GREY.astype(np.uint16)
     outcome = run({"x_train": train, "y_train": LABELS, "x_val": test, "y_val": LABELS})
     np.testing.assert_array_equal(stored(tmp_path), [*GREY, *np.rint(GREY / 257)])
-    assert "4 of 8 images, such as a.npz/x_val[0], come out nearly all black" in outcome.err
+    assert outcome.warnings == ["blank_images"]
+    assert "4 of 8 images, such as a.npz/x_val[0]" in outcome.err and "black" in outcome.err
     assert "--pixel_range=" in outcome.err
 
 
@@ -102,6 +104,7 @@ def test_splits_share_one_scale(run, tmp_path):
         ("TIFF", np.float32, 1),
     ],
 )
+@pytest.mark.both_stacks
 def test_files_share_one_scale_that_8_bit_files_ignore(run, tmp_path, file_format, dtype, white):
     grey = np.stack([GREY[0], GREY[1] // 5, GREY[2], GREY[3]])  # Alone, the second fits less.
     grey[0, 0, 0] = 255
@@ -112,23 +115,26 @@ def test_files_share_one_scale_that_8_bit_files_ignore(run, tmp_path, file_forma
     np.testing.assert_array_equal(stored(tmp_path), grey)
     assert outcome.json["pixel_range"] == manifest.read(f"{tmp_path}/data").pixel_range
     assert outcome.json["pixel_range"] == [0, white] and f"{white} is white" in outcome.err
-    assert "nearly all" not in outcome.err
+    assert outcome.warnings == []
 
 
+@pytest.mark.both_stacks
 def test_a_stated_range_clips_and_is_part_of_the_command(run, tmp_path):
     values = GREY.astype(np.int16) * 8 - 1000
     source = {"x": values, "y": LABELS}
-    assert f"--pixel_range={values.min()},{values.max()}" in run(source).error
+    outcome = run(source)
+    assert outcome.refusal == "unknown_pixel_range"
+    assert f"--pixel_range={values.min()},{values.max()}" in outcome.error
     first = run(source, pixel_range="-200,310").json
     np.testing.assert_array_equal(stored(tmp_path), np.clip((values + 200) / 2, 0, 255))
     assert run(source, pixel_range="-200,310").json == first | {"already_done": True}
-    assert "other options" in run(source, pixel_range="-200,311").error
+    assert run(source, pixel_range="-200,311").refusal == "data_dir_not_empty"
 
 
 def test_files_with_negative_values_need_a_range(run, tmp_path):
     files = [saved(image / np.float32(127.5) - 1, "TIFF") for image in GREY]
-    assert "--pixel_range" in run(files).error
-    assert "nearly all" not in run(files, pixel_range="-1,1").err
+    assert run(files).refusal == "unknown_pixel_range"
+    assert run(files, pixel_range="-1,1").warnings == []
     np.testing.assert_array_equal(stored(tmp_path), GREY)
 
 
@@ -136,9 +142,12 @@ def test_a_hot_pixel_or_a_wrong_range_draws_a_warning(run, tmp_path):
     values = deepened(GREY, 4095, np.uint16)
     values[:, 0, 0] = 65535
     files = [saved(image, "PNG") for image in values]
-    assert "4 of 4 images, such as 0/0, come out nearly all black" in run(files).err
+    outcome = run(files)
+    assert outcome.warnings == ["ambiguous_bit_depth"]
+    assert "4 of 4 images, such as 0/0" in outcome.err
     shutil.rmtree(tmp_path / "data")
-    assert "nearly all white" in run(files, pixel_range="-100,0").err
+    outcome = run(files, pixel_range="-100,0")
+    assert outcome.warnings == ["blank_images"] and "all white" in outcome.err
 
 
 def test_8_bit_arrays_are_scaled_only_on_request_and_8_bit_files_never(run, tmp_path):
@@ -149,13 +158,14 @@ def test_8_bit_arrays_are_scaled_only_on_request_and_8_bit_files_never(run, tmp_
     assert run(source, pixel_range="0,15").json["pixel_range"] == [0, 15]
     np.testing.assert_array_equal(stored(tmp_path), GREY // 16 * 17)
     shutil.rmtree(tmp_path / "data")
-    assert "no effect" in run([saved(image, "PNG") for image in GREY], pixel_range="0,15").err
+    outcome = run([saved(image, "PNG") for image in GREY], pixel_range="0,15")
+    assert outcome.warnings == ["unused_flag"]
     np.testing.assert_array_equal(stored(tmp_path), GREY)
 
 
 @pytest.mark.parametrize("text", ["4095", "1,1", "5,0", "0,nan", "0,inf", "a,b", "0,1,2"])
 def test_a_range_is_two_rising_numbers(run, text):
-    assert "the lower first" in run({"x": GREY, "y": LABELS}, pixel_range=text).error
+    assert run({"x": GREY, "y": LABELS}, pixel_range=text).refusal == "bad_flag_value"
 
 
 COLOUR = np.random.default_rng(1).integers(0, 4500, (5, 7, 3))
@@ -169,6 +179,7 @@ def in_graph(content):
 
 @pytest.mark.parametrize("order", "<>")
 @pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.both_stacks
 def test_colour_tiffs_keep_their_low_bits(order, deflate):
     prepared = images.prepare(tiff48(COLOUR, order, deflate), scale=(100, 4100))
     assert np.abs(pixels(prepared) - SHOWN).max() <= 1
@@ -176,6 +187,7 @@ def test_colour_tiffs_keep_their_low_bits(order, deflate):
 
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("clear", [None, "alpha", "key"])
+@pytest.mark.both_stacks
 def test_the_graph_and_pillow_scale_16_bit_pngs_alike(channels, clear):
     values, opacity, chunks = COLOUR[..., :channels], np.ones((5, 7, 1)), {}
     if clear == "alpha":
@@ -200,10 +212,10 @@ def test_an_export_scales_files_as_convert_did(trained, shapes, engine, tmp_path
 
     def predicted():
         outcome = tputrain("predict", plain, deep, export_dir=folder)
-        return [row["probability"] for row in outcome.json["predictions"]], outcome.err
+        return [row["probability"] for row in outcome.json["predictions"]], outcome.warnings
 
-    (expected, found), log = predicted()
-    assert found == pytest.approx(expected, abs=1e-6) and "nearly all" not in log
+    (expected, found), warnings = predicted()
+    assert found == pytest.approx(expected, abs=1e-6) and "blank_images" not in warnings
     model = tf.saved_model.load(folder)
     files = tf.constant([plain.read_bytes(), deep.read_bytes()])
     served = model.signatures["serving_default"](image_bytes=files)["probabilities"].numpy()
@@ -213,5 +225,5 @@ def test_an_export_scales_files_as_convert_did(trained, shapes, engine, tmp_path
     description = json.loads(path.read_text())
     assert (description["format_version"], description.pop("pixel_range")) == (3, [0, 4095])
     path.write_text(json.dumps(description | {"format_version": 1}))
-    (_, found), log = predicted()
-    assert found != pytest.approx(expected, abs=1e-3) and "nearly all black" in log
+    (_, found), warnings = predicted()
+    assert found != pytest.approx(expected, abs=1e-3) and "blank_images" in warnings

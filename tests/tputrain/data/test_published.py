@@ -13,8 +13,6 @@ import pytest
 from tests.tputrain.data.converting import make, records
 from tests.tputrain.data.following import follow
 
-pytestmark = pytest.mark.any_stack
-
 KINDS = ("ash", "elm", "oak")
 CASES = []
 
@@ -427,9 +425,11 @@ def roboflow_coco(drawn):
 def test_it_is_read_at_once_or_by_the_command_offered(tmp_path, monkeypatch, draw):
     (tmp_path / "set").mkdir()
     monkeypatch.chdir(tmp_path / "set")
-    flags = draw(drawn := Drawn()) or []
+    drawn = Drawn()
+    flags = draw(drawn) or []
     drawn.save()
-    flags += ["--input=."] * (not any(flag.startswith("--input") for flag in flags))
+    if not any(flag.startswith("--input") for flag in flags):
+        flags.append("--input=.")
     outcomes, offers = follow(*flags, "--data_dir=../data")
     told = "\n".join(outcome.err for outcome in outcomes)
     assert outcomes[-1].code == 0 and len(offers) <= 1, told

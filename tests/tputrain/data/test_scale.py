@@ -15,14 +15,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.conftest import ROOT
+from tests.conftest import ROOT, finish
 from tests.tputrain.data.converting import class_folders, contents
 from tputrain.api.requests import Convert
 from tputrain.data import spool
 from tputrain.data.convert import drawing, inputs, lookup, parallel
 from tputrain.data.convert.steps import convert
 
-pytestmark = pytest.mark.any_stack
 forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers")
 
 # `convert` with three workers, however few the images and cores. They do ACTION at each record,
@@ -47,9 +46,10 @@ def forking(folder, action="pass", first="pass"):
     (folder / "workers").mkdir()
     script = FORKING.replace("ACTION", action).replace("FIRST", first)
     return subprocess.Popen(
-        [sys.executable, "-c", script, "convert", "--input=photos", "--data_dir=data"],
+        [sys.executable, "-c", script, "convert", "--input=photos", "--data_dir=data", "--json"],
         cwd=folder,
         env={**os.environ, "PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -120,17 +120,17 @@ def test_workers_write_what_threads_do(tmp_path):
 
 @forks
 @pytest.mark.parametrize(
-    "action, code, message",
+    "action, exit_code, code",
     [
-        ("os.kill(os.getpid(), 9)", 1, "was killed"),
-        ("open(arguments[0].example.file.address[0], 'w').close()", 2, "changed during"),
+        ("os.kill(os.getpid(), 9)", 1, "worker_killed"),
+        ("open(arguments[0].example.file.address[0], 'w').close()", 2, "input_changed"),
     ],
 )
-def test_a_worker_s_fault_is_explained(tmp_path, action, code, message):
+def test_a_worker_s_fault_is_explained(tmp_path, action, exit_code, code):
     class_folders(tmp_path / "photos", a=10, b=10)
-    process = forking(tmp_path, action)
-    _, errors = process.communicate()
-    assert process.returncode == code and message in errors and "Traceback" not in errors
+    outcome = finish(forking(tmp_path, action))
+    assert (outcome.code, outcome.error_code) == (exit_code, code)
+    assert "Traceback" not in outcome.err  # A worker would print its own.
     assert os.listdir(tmp_path / "data") == ["convert.json"]
 
 
@@ -166,8 +166,8 @@ def test_a_full_disk_under_the_listing_is_named(tmp_path):
         "import resource, tputrain.data.spool as spool; spool._BUFFER_BYTES = 100; "
         "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); sys.dont_write_bytecode = True"
     )
-    _, errors = forking(tmp_path, first=first).communicate()
-    assert "The disk is full" in errors and "$TMPDIR" in errors and "Traceback" not in errors
+    outcome = finish(forking(tmp_path, first=first))
+    assert outcome.error_code == "disk_full" and "$TMPDIR" in outcome.err
 
 
 def test_an_error_does_not_wait_for_the_rest_of_a_batch(monkeypatch):

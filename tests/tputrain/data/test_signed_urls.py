@@ -16,8 +16,6 @@ from tests.tputrain.data.converting import make, picture, records
 from tests.tputrain.data.following import offered
 from tests.tputrain.data.test_downloads import fetch, interrupt, site  # noqa: F401
 
-pytestmark = pytest.mark.any_stack
-
 SECRET = "hush"
 PHOTOS = [f"{kind}/{i}.jpg" for kind in "ab" for i in range(5)]
 
@@ -60,7 +58,7 @@ def test_refusals_of_the_content(server, names):
 def test_an_offered_command_works_once_its_placeholders_are_filled(server):
     server.content = archive(*(f"{kind}_{i}.jpg" for kind in ("cat", "dog") for i in range(5)))
     line = offered(run("convert", input=f"train={server.url}", data_dir="data"))[-1]
-    assert "whole address" in run(*shlex.split(line)[1:]).err
+    assert run(*shlex.split(line)[1:]).refusal == "redacted_url"
     line = line.replace("REDACTED@", f"me:{SECRET}@").replace("REDACTED", f"sig={SECRET}")
     assert run(*shlex.split(line)[1:]).json["classes"] == ["cat", "dog"]
 
@@ -74,7 +72,8 @@ def test_failed_downloads(server):
             (f"http://me:a/{SECRET}@{server.host}/set.tar", "not a valid address"),
             (f"http://127.0.0.1:port/set.tar?sig={SECRET}", "not a valid address"),
         ):
-            assert cause in run("convert", input=url, data_dir="data").err
+            outcome = run("convert", input=url, data_dir="data")
+            assert outcome.refusal == "download_failed" and cause in outcome.err
         server.statuses, server.extra = [302], {"Location": f"http://{closed}/x?sig={SECRET}"}
         assert "refused" in run("convert", input=f"http://{server.host}/a", data_dir="data").err
 
@@ -86,7 +85,8 @@ def test_the_traceback_of_an_interrupt_between_tries(server, monkeypatch):
     server.statuses = [503]
     monkeypatch.setattr(time, "sleep", press_ctrl_c)
     outcome = run("convert", input=server.url, data_dir="data")
-    assert outcome.code == 75 and "During handling" not in outcome.err
+    assert (outcome.code, outcome.error_code) == (75, "interrupted")
+    assert "During handling" not in outcome.err
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_traceback_of_an_interrupt_between_tries(server, monkeypatch):
 def test_no_other_flag_takes_one(server, line):
     make("photos", *PHOTOS)
     outcome = run(*line.replace("URL", server.url).split())
-    assert outcome.code == 2 and "Download the file" in outcome.err and not server.ranges
+    assert outcome.refusal == "secret_in_url" and not server.ranges
 
 
 def test_addresses_in_a_label_file(server):
@@ -164,5 +164,5 @@ def test_a_conversion_is_done_under_any_fresh_token(server):
     "word", ["https://example.com/a.zip?sig=SECRET", "--seed=http://a/b?SECRET"]
 )
 def test_a_mistyped_command_line_shows_no_secret(word):
-    refusal = tputrain("convert", word).error
-    assert "REDACTED" in refusal and "SECRET" not in refusal
+    outcome = tputrain("convert", word)
+    assert "REDACTED" in outcome.error and "SECRET" not in outcome.out + outcome.err

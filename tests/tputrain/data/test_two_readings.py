@@ -5,13 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from hparams.errors import UserError
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import make, records
 from tests.tputrain.data.following import follow, offered
 from tputrain.data.class_names import read_class_names
-
-pytestmark = pytest.mark.any_stack
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +23,9 @@ def table(cells, header="file,label", names=None, folder="in"):
     Path(f"{folder}.csv").write_text("\n".join([header, *rows]))
     Path("names").write_text(names or "")
     flags = [f"--input={folder}", f"--labels={folder}.csv", "--data_dir=d", "--split=100"]
-    return flags + ["--class_names=names"] * bool(names)
+    if names:
+        flags.append("--class_names=names")
+    return flags
 
 
 def stored():
@@ -50,7 +49,7 @@ def test_names_that_hold_numbers_stay_whole(text):
         tputrain("convert", *table(cells, names="\n".join(names)), "--overwrite")
         assert stored() == names
     if names[0] == "name tag":  # Without labels at hand, it may be a header.
-        with pytest.raises(UserError, match="may be a title"):
+        with raises("ambiguous_header"):
             read_class_names("names")
     else:
         assert read_class_names("names") == names
@@ -73,7 +72,7 @@ def test_a_table_that_is_nothing_else_is_taken_at_once(text):
 
 def test_a_json_class_without_a_name_is_refused():
     names = '[{"id": 0, "name": "cat"}, {"id": 1}]'
-    assert "without a name" in tputrain("convert", *table([1, 0], names=names)).error
+    assert tputrain("convert", *table([1, 0], names=names)).refusal == "blank_class_name"
 
 
 @pytest.mark.parametrize(
@@ -88,13 +87,13 @@ def test_an_extension_does_not_shift_the_ids():
     names = "cat\ndog\nelk"
     tputrain("convert", *table([1, 2, 3], names=names), first_id=1)
     outcomes, _ = follow(*table([1, 2], names=names, folder="more"), "--extend")
-    assert "is 'cat' in" in outcomes[0].error
+    assert outcomes[0].refusal == "class_ids_changed" and "'cat'" in outcomes[0].error
     assert stored() == ["cat", "dog", "elk", "cat", "dog"]
 
 
 def test_an_extension_without_the_groups_is_warned_of():
     tputrain("convert", *table(["a,p", "b,q"], "file,label,group"))
-    assert "new ones have none" in tputrain("convert", *table("ab", folder="x"), "--extend").err
+    assert "missing_groups" in tputrain("convert", *table("ab", folder="x"), "--extend").warnings
 
 
 def test_a_few_rows_of_no_class_do_not_make_a_set_multi_label():
@@ -106,9 +105,9 @@ def test_a_few_rows_of_no_class_do_not_make_a_set_multi_label():
 
 
 def test_a_lone_column_holds_classes_if_its_values_recur():
-    assert "cannot tell" in tputrain("convert", *table([64, 48, 32], "file,width")).error
+    assert tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "missing_column"
     outcome = tputrain("convert", *table(["slim", "wide", "slim"], "file,width"))
-    assert "taking width as the labels" in outcome.err and stored() == ["slim", "wide", "slim"]
+    assert "ambiguous_label_column" in outcome.warnings and stored() == ["slim", "wide", "slim"]
 
 
 @pytest.mark.parametrize("no", ["(1)", "1-", "\N{EN DASH}1"])
@@ -119,19 +118,20 @@ def test_marks_as_spreadsheets_write_them(no):
 
 def test_unknown_marks_are_not_offered_as_labels():
     outcome = tputrain("convert", *table(["Y,N", "N,Y"], "file,cat,dog"))
-    assert "marked with N, Y" in outcome.error and not offered(outcome)
+    assert outcome.refusal == "bad_one_hot_value"
+    assert "N, Y" in outcome.error and not offered(outcome)
 
 
 def test_rows_that_may_deny_a_label_are_warned_of():
     flags = table(["cat,1", "dog,0"], "ImageID,LabelName,Confidence")
-    assert "whatever its Confidence" in tputrain("convert", *flags).err
+    assert "unused_presence_column" in tputrain("convert", *flags).warnings
 
 
 def test_vertex_ai_makes_no_labels_of_splits_or_remarks():
     flags = table("abc")[:3]
     rows = "TRAIN,gs://b/in0.jpg,a\nTEST,gs://b/in1.jpg,b,{}\n{},gs://b/in2.jpg,b"
     Path("in.csv").write_text(rows.format("a", "TRIAN"))
-    assert "the split 'TRIAN'" in tputrain("convert", *flags).error
+    assert tputrain("convert", *flags).refusal == "unknown_split"
     Path("in.csv").write_text(rows.format("blurred", "TRAIN"))
     follow(*flags)
     assert stored() == ["a", "b", "b"]
