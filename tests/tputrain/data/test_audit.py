@@ -88,6 +88,7 @@ def test_names_stay_text(planted):
     assert {row["label"] for row in rows} == {"'=1+1", CLASSES[1]}
 
 
+@pytest.mark.slow
 def test_convert_takes_the_files_back_and_nothing_leaks_then(planted, tmp_path):
     root, _ = planted
     flags = {"data_dir": root / "data", "output": tmp_path / "it's here"}
@@ -105,6 +106,7 @@ def test_convert_takes_the_files_back_and_nothing_leaks_then(planted, tmp_path):
     assert table(flags["output"] / "corrections.1.csv") == list(rows.values())
 
 
+@pytest.mark.slow
 def test_others_records_are_named_by_place_and_mistakes_are_refused(tmp_path):
     rows = shards.rows([0, 1, 0])
     shards.write(tmp_path / "data/validation-0", [*rows, rows[1]])
@@ -124,6 +126,7 @@ def test_others_records_are_named_by_place_and_mistakes_are_refused(tmp_path):
     assert f"Record 3 of {tmp_path}/data/train-0" in outcome.error
 
 
+@pytest.mark.slow
 def test_a_run_that_never_saw_the_images_gives_an_accuracy(trained, tmp_path):
     for number in range(12):
         (tmp_path / f"images/{number % 2}").mkdir(parents=True, exist_ok=True)

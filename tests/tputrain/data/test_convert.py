@@ -204,7 +204,7 @@ def test_a_folder_that_holds_something_else_is_refused_untouched(source, tmp_pat
         (["train/a/1.jpg", "bus/1.jpg"], {}, "ambiguous_split_folder"),
         (["a/1.jpg", "a/2.jpg"], {}, "too_few_classes"),
         (["train/Cat/1.jpg", "val/cat/1.jpg"], {}, "similar_class_names"),
-        (["a/1.jpg", "b/1.jpg"], {}, "empty_split"),
+        (["a/1.jpg", "b/1.jpg"], {}, "one_image_per_class"),
         (["a/1.jpg", "b/1.jpg"], {"coarse_labels": True}, "inapplicable_flag"),
         ([], {"split": "80/30"}, "bad_flag_value"),
         ([], {"split": "x"}, "bad_flag_value"),

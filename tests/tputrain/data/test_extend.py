@@ -1,6 +1,7 @@
 """`convert --extend`, raw records, and images without labels."""
 
 import collections
+import csv
 import json
 import os
 import shutil
@@ -232,7 +233,7 @@ def test_the_scale_of_floats_is_not_applied_to_bytes(tmp_path):
     assert manifest.read(str(tmp_path / "data")).pixel_range is None
 
 
-@pytest.mark.parametrize("release", ["a28edab", "format-2"])
+@pytest.mark.parametrize("release", ["a28edab", pytest.param("format-2", marks=pytest.mark.slow)])
 def test_an_older_folder_is_extended_with_a_warning(release, tmp_path, warned, logged):
     shutil.copytree(ROOT / "tests/released" / release, tmp_path, dirs_exist_ok=True)
     before = records(tmp_path / "data")
@@ -291,6 +292,7 @@ def test_an_interrupted_extension_changes_nothing(data, tmp_path, monkeypatch):
     assert contents(data) == contents(clean)
 
 
+@pytest.mark.slow
 def test_a_folder_in_a_bucket(data, tmp_path, gcs):  # noqa: F811
     convert(str(tmp_path / "photos"), gcs.url("data"))
     before = dict(gcs.objects)
@@ -330,6 +332,7 @@ def test_every_host_gets_its_share_of_each_part(tmp_path):
     assert {len(share) for share in shares} == {6} and len({*sum(shares, [])}) == 96
 
 
+@pytest.mark.slow
 def test_a_run_on_a_folder_that_grows(data, tmp_path):
     run = {"model_dir": tmp_path / "run", "engine": "strategy"}
     first = tputrain("train", data_dir=data, epochs=1, **TOY | run).json["eval"]
@@ -370,15 +373,27 @@ def test_raw_records(tmp_path):
     assert "b/wide.jpg is 20x10 and a/0.jpg is 12x10" in str(raised.value)
 
 
-def test_images_without_labels(tmp_path):
+@pytest.fixture
+def partly_labelled(tmp_path):
+    """Converted multi-label data, in which half of the images have no label."""
     marks = ["0,0", "0,0", "1,0", "0,1"]
     flags = table(tmp_path / "in", [f"{n}.jpg,{marks[n % 4]}" for n in range(40)], "file,a,b")
     data = tmp_path / "data"
     convert(str(tmp_path / "in"), str(data), Convert(**flags))
+    return data
+
+
+def test_images_without_labels_are_split_like_a_class(partly_labelled):
+    data = partly_labelled
     held_out = [r for r in records(data).values() if r.split == "validation"]
     assert collections.Counter(tuple(r.classes) for r in held_out) == {(): 4, ("a",): 2, ("b",): 2}
     found = tputrain("inspect", data_dir=data).json
     assert found["problems"] == [] and found["splits"] == {"train": 32, "validation": 8}
+
+
+@pytest.mark.slow
+def test_images_without_labels_are_trained_on_and_scored(partly_labelled, tmp_path):
+    data = partly_labelled
     run = {"model_dir": tmp_path / "run", "engine": "strategy"}
     scores = tputrain("train", data_dir=data, epochs=1, **TOY | run).json["eval"]
     assert scores["num_examples"] == 8 and 0 < scores["global_ap"] <= 1
@@ -387,7 +402,11 @@ def test_images_without_labels(tmp_path):
     extend(tmp_path / "none", data, **none)
     for split in ("validation", "test"):
         assert tputrain("report", split=split, model_dir=run["model_dir"]).json
-        assert "labelled nothing" in (tmp_path / "run/report.html").read_text()
+        # The page shows mistakes, and an image that is rightly given no label is not one.
+        assert tputrain("eval", split=split, csv=tmp_path / "answers.csv", **run).json
+        rows = csv.DictReader((tmp_path / "answers.csv").read_text("utf-8-sig").splitlines())
+        wrong = [row for row in rows if not row["label"] and row["correct"].lower() == "false"]
+        assert (tmp_path / "run/report.html").read_text().count("labelled nothing") == len(wrong)
     scores = tputrain("eval", split="test", **run).json
     assert scores["num_examples"] == 1 and scores["loss"] > 0
     assert scores.get("global_ap") is None and scores["balanced_accuracy"] is None

@@ -90,6 +90,7 @@ def test_alpha_goes_on_white_and_depth_is_scaled(content, expected):
     np.testing.assert_array_equal(stored(content)[0], np.transpose([expected] * 3))
 
 
+@pytest.mark.slow
 @pytest.mark.both_stacks
 def test_every_sample_format_is_within_two_grey_levels(real_data):
     import tensorflow as tf

@@ -138,6 +138,7 @@ def test_the_previews_labels_have_the_shares_that_its_pixels_show(colours):
     assert preview.caption(mixed, "abc") == ["70% c (2)", "30% a (0), b (1)"]
 
 
+@pytest.mark.slow
 def test_the_preview_is_drawn_whatever_the_names(colours, tmp_path):
     (tmp_path / "names.json").write_text(json.dumps(["猫", "two\nlines", "long " * 400]))
     flags = {"data_dir": colours, "class_names": tmp_path / "names.json", "tpu_type": "v4-8"}

@@ -10,6 +10,7 @@ from PIL import Image, features
 
 from tests.conftest import ROOT, finish, start, tputrain
 from tests.tputrain.data.converting import class_folders, picture, records
+from tests.tputrain.data.predicting import shared_export  # noqa: F401
 from tputrain.data import decoders, images
 from tputrain.data.convert import conversion
 

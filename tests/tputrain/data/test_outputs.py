@@ -10,12 +10,16 @@ import pytest
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, tputrain
 from tests.tputrain.data.converting import picture
+from tests.tputrain.data.predicting import shared_export  # noqa: F401
 from tputrain.data import shapes
 
 RELEASED = ROOT / "tests/released/format-4"
 PHOTO = "photos/circle/0000.png"
 PREDICT = "predict photos --export_dir=export"
-INSPECT = "inspect --data_dir=photos --model_name=toy --batch_size=4 --preview_count=2"
+INSPECT = (
+    "inspect --data_dir=photos --model_name=toy --batch_size=4 --preview_count=2 "
+    "--hparam_str=data.augname=None"
+)
 EVAL = "eval --model_dir=run --data_dir=photos"
 REPORT = "report --model_dir=run --data_dir=photos --max_images=2"
 AUDIT = "audit --data_dir=photos"
@@ -125,15 +129,23 @@ def test_two_outputs_need_two_files():
     "line, written, other_command",
     [
         (f"{PREDICT} --csv=out.csv --embeddings=out.npz", "out.csv", f"{EVAL} --csv=out.csv"),
-        (f"{EVAL} --csv=out.csv", "out.csv", f"{PREDICT} --csv=out.csv"),
-        (f"{REPORT} --output=audit/audit.html", "audit/audit.html", AUDIT),
-        (AUDIT, "audit/audit.html", f"{REPORT} --output=audit/audit.html"),
-        (
+        pytest.param(
+            f"{EVAL} --csv=out.csv", "out.csv", f"{PREDICT} --csv=out.csv", marks=pytest.mark.slow
+        ),
+        pytest.param(
+            f"{REPORT} --output=audit/audit.html", "audit/audit.html", AUDIT, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            AUDIT, "audit/audit.html", f"{REPORT} --output=audit/audit.html", marks=pytest.mark.slow
+        ),
+        pytest.param(
             f"{INSPECT} --preview=grid.png --preview_dir=out",
             "grid.png",
             f"{INSPECT} --preview=out/augmented-00000.png",
+            marks=pytest.mark.slow,
         ),
     ],
+    ids=["predict", "eval", "report", "audit", "inspect"],
 )
 def test_a_command_replaces_its_own_output_and_no_other_commands(line, written, other_command):
     assert tputrain(*line.split()).json

@@ -125,6 +125,7 @@ def test_in_cloud_storage(gcs, request_that_fails, left):  # noqa: F811
     assert len(uploads) == len(set(uploads))
 
 
+@pytest.mark.slow
 def test_in_s3(s3):  # noqa: F811
     convert("old", s3.url("data"), OPTIONS)
     convert("new", s3.url("data"), OPTIONS)

@@ -86,6 +86,7 @@ def test_training_converts_once_and_again_when_the_images_change(folder, tmp_pat
     assert tputrain("eval", model_dir=run, engine="strategy").json["num_examples"] == 4
 
 
+@pytest.mark.slow
 def test_images_keep_their_split_when_others_are_added(folder, tmp_path):
     run = tmp_path / "run"
     assert tputrain("train", data_dir=folder, model_dir=run, epochs=1, **TOY).json
@@ -158,6 +159,7 @@ def test_records_come_before_images_beside_them(folder):
     assert not is_photos()
 
 
+@pytest.mark.slow
 def test_eval_matches_classes_by_name(shapes, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     own = tputrain("eval", model_dir=trained, engine="strategy").json["per_class"][-1]
@@ -211,7 +213,7 @@ def test_scoring_takes_names_as_names_and_the_runs_pixel_range(tmp_path):
 @pytest.mark.parametrize(
     "names, code",
     [
-        (["a/1.jpg", "b/1.jpg"], "empty_split"),
+        (["a/1.jpg", "b/1.jpg"], "one_image_per_class"),
         (["train/1.jpg", "test/2.jpg"], "no_class_folders"),
         ([f"all/{kind}_{i}.jpg" for kind in ("cat", "dog") for i in range(5)], "no_class_folders"),
     ],

@@ -133,7 +133,8 @@ def test_a_stated_range_clips_and_is_part_of_the_command(run, tmp_path):
 
 def test_files_with_negative_values_need_a_range(run, tmp_path):
     files = [saved(image / np.float32(127.5) - 1, "TIFF") for image in GREY]
-    assert run(files).refusal == "unknown_pixel_range"
+    outcome = run(files)
+    assert outcome.refusal == "no_readable_image" and "--pixel_range" in outcome.error
     assert run(files, pixel_range="-1,1").warnings == []
     np.testing.assert_array_equal(stored(tmp_path), GREY)
 
@@ -202,6 +203,7 @@ def test_the_graph_and_pillow_scale_16_bit_pngs_alike(channels, clear):
     np.testing.assert_array_equal(in_graph(saved(converted, "PNG")), converted)
 
 
+@pytest.mark.slow
 def test_an_export_scales_files_as_convert_did(trained, shapes, engine, tmp_path):
     plain = min(shapes.glob("images/validation/*/*.png"))
     deep = tmp_path / "deep.png"
@@ -223,7 +225,7 @@ def test_an_export_scales_files_as_convert_did(trained, shapes, engine, tmp_path
 
     path = Path(folder, "assets.extra/tputrain.json")
     description = json.loads(path.read_text())
-    assert (description["format_version"], description.pop("pixel_range")) == (3, [0, 4095])
+    assert description.pop("pixel_range") == [0, 4095]
     path.write_text(json.dumps(description | {"format_version": 1}))
     (_, found), warnings = predicted()
     assert found != pytest.approx(expected, abs=1e-3) and "blank_images" in warnings

@@ -85,7 +85,7 @@ def test_units_are_the_chains_of_shared_keys(keys):
     assert list(map(units.members, range(len(units.sizes)))) == sorted(expected)
 
 
-@pytest.mark.parametrize("labels", [None, "labels.csv"])
+@pytest.mark.parametrize("labels", [None, pytest.param("labels.csv", marks=pytest.mark.slow)])
 def test_a_listing_takes_little_memory(tmp_path, monkeypatch, labels):
     monkeypatch.setattr(spool, "_BUFFER_BYTES", 1000)
     held = []
@@ -123,7 +123,12 @@ def test_workers_write_what_threads_do(tmp_path):
     "action, exit_code, code",
     [
         ("os.kill(os.getpid(), 9)", 1, "worker_killed"),
-        ("open(arguments[0].example.file.address[0], 'w').close()", 2, "input_changed"),
+        pytest.param(
+            "open(arguments[0].example.file.address[0], 'w').close()",
+            2,
+            "input_changed",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_worker_s_fault_is_explained(tmp_path, action, exit_code, code):
@@ -135,7 +140,7 @@ def test_a_worker_s_fault_is_explained(tmp_path, action, exit_code, code):
 
 
 @forks
-@pytest.mark.parametrize("stop", ["kill", "ctrl-c"])
+@pytest.mark.parametrize("stop", ["kill", pytest.param("ctrl-c", marks=pytest.mark.slow)])
 def test_workers_end_with_the_command(tmp_path, stop):
     source = class_folders(tmp_path / "photos", a=10, b=10)
     process = forking(tmp_path, "time.sleep(0.2)")
@@ -150,6 +155,7 @@ def test_workers_end_with_the_command(tmp_path, stop):
     assert sum(convert(source, str(tmp_path / "data")).splits.values()) == 20
 
 
+@pytest.mark.slow
 @forks
 def test_threads_stand_in_where_processes_have_no_locks(tmp_path):
     class_folders(tmp_path / "photos", a=10, b=10)
@@ -159,6 +165,7 @@ def test_threads_stand_in_where_processes_have_no_locks(tmp_path):
     assert (process.returncode, os.listdir(tmp_path / "workers")) == (0, [str(process.pid)]), errors
 
 
+@pytest.mark.slow
 @forks
 def test_a_full_disk_under_the_listing_is_named(tmp_path):
     class_folders(tmp_path / "photos", a=30, b=30)

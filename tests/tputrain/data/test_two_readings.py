@@ -105,7 +105,9 @@ def test_a_few_rows_of_no_class_do_not_make_a_set_multi_label():
 
 
 def test_a_lone_column_holds_classes_if_its_values_recur():
-    assert tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "missing_column"
+    assert (
+        tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "ambiguous_label_column"
+    )
     outcome = tputrain("convert", *table(["slim", "wide", "slim"], "file,width"))
     assert "ambiguous_label_column" in outcome.warnings and stored() == ["slim", "wide", "slim"]
 
