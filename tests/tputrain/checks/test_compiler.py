@@ -10,8 +10,7 @@ import sys
 import pytest
 import tensorflow as tf
 
-from hparams.errors import Failure
-from tests.conftest import ROOT, tputrain
+from tests.conftest import ROOT, raises, tputrain
 from tests.tputrain.checks.test_preflight import (
     Report,  # noqa: F401
     data,  # noqa: F401
@@ -20,7 +19,6 @@ from tpu_utils import topologies
 from tputrain.checks.compiler import environment
 from tputrain.checks.compiler.client import compile_hlo
 
-pytestmark = pytest.mark.any_stack
 needs_compiler = pytest.mark.skipif(
     not os.environ.get(environment.VARIABLE),
     reason=os.environ.get("TPUTRAIN_NO_COMPILER")
@@ -32,7 +30,7 @@ import pathlib, sys, jax
 from tputrain.checks.compiler import worker
 
 jax.config.update("jax_num_cpu_devices", 4)
-worker._devices = lambda request: (jax.devices()[: request["replicas"]], 2**30)
+worker._devices_and_memory = lambda request: (jax.devices()[: request["replicas"]], 2**30)
 worker.metadata.version = str
 client = worker.xla_client.Client
 client.compile = client.compile_and_load  # The client for CPUs cannot compile without loading.
@@ -54,7 +52,7 @@ TOY = "train.batch_size=64,eval.batch_size=64"
 )
 def test_the_toy_model_compiles(data, tpu_type):
     report = Report(data, TOY, tpu_type=tpu_type)
-    assert report.code == 0 and "Evaluation" in report.said("compiler", "passed")
+    assert report.code == 0 and "Evaluation" in report.text("compiler", "passed")
     figures, nominal = report.json, topologies.parse(tpu_type)
     assert 0.9 * nominal.hbm_bytes < figures["hbm_limit_bytes"] < 1.01 * nominal.hbm_bytes
     assert 0 < figures["eval_hbm_bytes"] < figures["hbm_bytes"] < 2**26
@@ -110,7 +108,7 @@ def test_resnet50_fits_v5e_at_128_a_core_and_not_at_2048():
     # The published cost is 4.1 G multiply-adds forward, and going back costs twice that.
     assert small.json["flops"] == pytest.approx(128 * 3 * 2 * 4.1e9, rel=0.1)
     passes = large.json["suggested_grad_accum_steps"]
-    assert f"steps={passes} keeps the recipe (compiled: " in large.said("compiler", "failed")
+    assert f"steps={passes} keeps the recipe (compiled: " in large.text("compiler", "failed")
 
 
 def script(path, text):
@@ -128,27 +126,28 @@ def test_the_compilers_process_builds_the_engines_program(data, tmp_path, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     settings = f"{TOY},train.isize=32,eval.isize=32"
     report = Report(data, settings, engine=engine)
-    assert "Evaluation" in report.said("compiler", "passed")
+    assert "Evaluation" in report.text("compiler", "passed")
     figures = report.json
     assert (figures["hbm_limit_bytes"], figures["estimated_hbm_bytes"]) == (2**30, None)
     # Only the JAX engine's loop takes the input of 64 steps at once.
     assert (figures["hbm_bytes"] > 64 * 16 * 32 * 32 * 3) == (engine == "jax")
     if engine == "strategy":
-        assert "from the cache" in Report(data, settings, engine=engine).said("compiler", "passed")
+        assert "from the cache" in Report(data, settings, engine=engine).text("compiler", "passed")
 
 
 def test_a_broken_environment_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv(environment.VARIABLE, str(tmp_path / "python"))
-    assert "is not a program" in tputrain("preflight", tpu_type="v4-8").error
+    assert tputrain("preflight", tpu_type="v4-8").refusal == "bad_compiler_python"
     script(tmp_path / "python", "echo No module named jax >&2; exit 1")
-    with pytest.raises(Failure, match="(?s)No module named jax.*--install_compiler"):
+    with raises("compiler_crashed") as raised:
         compile_hlo(b"", "v4", 1, "Compiling")
+    assert "No module named jax" in str(raised.value)
 
 
 @pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="libtpu is for x86-64 Linux"
 )
-def test_only_a_whole_install_counts_and_it_is_made_once(tmp_path, monkeypatch):
+def test_only_a_complete_install_counts_and_it_is_made_once(tmp_path, monkeypatch):
     monkeypatch.delenv(environment.VARIABLE, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     inner = script(tmp_path / "inner", 'test -z "$PIP_ERROR" || { echo "$PIP_ERROR"; exit 1; }')
@@ -157,7 +156,8 @@ def test_only_a_whole_install_counts_and_it_is_made_once(tmp_path, monkeypatch):
 
     monkeypatch.setenv("PIP_ERROR", "No matching distribution")
     outcome = tputrain("preflight", "--install_compiler")
-    assert outcome.code == 1 and "No matching distribution" in outcome.err
+    assert (outcome.code, outcome.error_code) == (1, "compiler_install_failed")
+    assert "No matching distribution" in outcome.err
     assert environment.find() is None
     monkeypatch.delenv("PIP_ERROR")
     python = tputrain("preflight", "--install_compiler").json["compiler_python"]

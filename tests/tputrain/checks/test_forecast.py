@@ -8,11 +8,11 @@ from benchmarks.compile_models import steps_of
 from hparams import make_config
 from input_pipeline.sources import synthetic
 from tpu_utils import topologies
-from tputrain.checks import chips, compiling, forecast, renting
-from tputrain.checks.arithmetic import Product, Work
+from tputrain.checks import chips, estimate, forecast, memory
+from tputrain.checks.findings import Findings
+from tputrain.checks.forecast import InputCost
+from tputrain.checks.step_cost import MatrixOp, StepCost
 from training.plan import Plan
-
-pytestmark = pytest.mark.any_stack
 
 
 def plan_of(settings="", images=12_800, eval_images=0):
@@ -22,17 +22,20 @@ def plan_of(settings="", images=12_800, eval_images=0):
     return Plan(make_config("toy", f"{base},{settings}"), source, "auto")
 
 
-def work_of(flops_an_image, images=16, size=1):
-    return Work(images, [Product(flops_an_image * images, size, 1, True)], 0)
+def step_cost(flops_an_image, images=16, size=1):
+    return StepCost(images, [MatrixOp(flops_an_image * images, size, 1, True)], 0)
 
 
-def checked(tpu_type, flops_an_image, cpu_ms=0.01, settings="", size=1, **given):
-    plan, topology = plan_of(settings), topologies.parse(tpu_type)
-    work = work_of(flops_an_image, 128 // topology.replicas, size)
-    load = forecast.workload(plan, 0, {"training": work}, cpu_ms, cpu_ms, engine="jax")
-    given = {"chip_price": None, "max_hours": None} | given
-    row, *warnings = renting.check(plan, load, topology, **given)
-    return row.figures["estimate"], row.detail, [f"{x.detail} {x.fix}" for x in warnings]
+def estimated(tpu_type, flops_an_image, cpu_ms=0.01, size=1, chip_price=None, max_hours=None):
+    """Returns the estimate, its text, and the warnings."""
+    plan = plan_of()
+    topology = topologies.parse(tpu_type)
+    costs = {"training": step_cost(flops_an_image, 128 // topology.replicas, size)}
+    work = forecast.remaining_work(plan, 0, costs, InputCost(cpu_ms, cpu_ms), "jax")
+    findings = Findings(topology.hbm_bytes)
+    estimate.check_time_and_cost(findings, plan, work, topology, chip_price, max_hours)
+    row, *warnings = findings.outcomes
+    return findings.estimate, row.detail, warnings
 
 
 @pytest.fixture(autouse=True)
@@ -56,9 +59,11 @@ def four_cores(monkeypatch):
     ],
 )
 def test_only_the_work_that_remains_is_counted(settings, start, trained, scored):
-    works = {"training": work_of(1e6), "evaluation": work_of(1), "the probe": work_of(1)}
-    load = forecast.workload(plan_of(settings, eval_images=50), start, works, 1, 1, engine="jax")
-    assert load.flops == pytest.approx(trained * 1e6 + scored, abs=0.1)
+    costs = {"training": step_cost(1e6), "evaluation": step_cost(1), "the probe": step_cost(1)}
+    work = forecast.remaining_work(
+        plan_of(settings, eval_images=50), start, costs, InputCost(1, 1), "jax"
+    )
+    assert work.flops == pytest.approx(trained * 1e6 + scored, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -72,69 +77,73 @@ def test_only_the_work_that_remains_is_counted(settings, start, trained, scored)
     ],
 )
 def test_the_host_decodes_each_time_that_its_input_starts(settings, start, engine, decoded, cached):
-    works, plan = (
-        dict.fromkeys(["training", "evaluation"], work_of(1)),
-        plan_of(settings, 12_800, 50),
-    )
-    load = forecast.workload(plan, start, works, 7000, 2000, engine=engine)
-    assert load.input_seconds == pytest.approx(7 * decoded + 2 * cached)
+    costs = {"training": step_cost(1), "evaluation": step_cost(1)}
+    plan = plan_of(settings, 12_800, 50)
+    work = forecast.remaining_work(plan, start, costs, InputCost(7000, 2000), engine)
+    assert work.input_seconds == pytest.approx(7 * decoded + 2 * cached)
 
 
 def test_a_product_is_bound_by_arithmetic_or_by_memory():
-    work = Work(1, [Product(800, 10, 3, False), Product(100, 70, 1, False)], 20)
-    assert work.least_seconds(100, 10) == 3 * 8 + 7 + 2
+    work = StepCost(1, [MatrixOp(800, 10, 3, False), MatrixOp(100, 70, 1, False)], 20)
+    assert work.roofline_seconds(100, 10) == 3 * 8 + 7 + 2
 
 
 def test_the_limit_is_the_slower_of_chips_and_host():
     # 128,000 images, of which a chip's peak would take one a second.
-    figures, said, warnings = checked("v5e-4", 197e12)
-    assert figures["hours"] == pytest.approx([2 * 32_000 / 3600, 6 * 32_000 / 3600], rel=0.01)
-    assert figures["dollars"] == pytest.approx([4 * 1.2 * hours for hours in figures["hours"]])
-    assert "18 to 54 hours and $85.60 to $260" in said and "on demand of 2026-10" in said
-    assert "The chips would be the limit: the chips take 0.67 to 2 images/s" in said
-    assert (figures["limited_by"], figures["advice"], warnings) == ("chips", None, [])
+    figures, said, warnings = estimated("v5e-4", 197e12)
+    assert figures.hours == pytest.approx([2 * 32_000 / 3600, 6 * 32_000 / 3600], rel=0.01)
+    assert figures.dollars == pytest.approx([4 * 1.2 * hours for hours in figures.hours])
+    assert "18 to 54 hours and $85.60 to $260" in said and "2026-10" in said
+    assert "0.67 to 2 images/s" in said
+    assert (figures.limited_by, figures.advice, warnings) == ("chips", None, [])
 
     # Four hosts of 112 vCPUs, each of which takes 44.8 s for an image.
-    figures, said, _ = checked("v5e-16", 1, cpu_ms=44_800)
-    assert figures["limited_by"] == "host" and "448 vCPUs supply 5 to 14" in said
+    figures, said, _ = estimated("v5e-16", 1, cpu_ms=44_800)
+    assert figures.limited_by == "host" and "448 vCPUs supply 5 to 14" in said
 
 
 def test_the_users_price_replaces_the_tables():
-    listed, said, _ = checked("v3-8", 1e12)
+    listed, said, _ = estimated("v3-8", 1e12)
     assert "4 chip(s) at $2.00 to $2.20 an hour" in said
-    free, said, _ = checked("v3-8", 1e12, chip_price=0.0)
-    assert (free["hours"], free["dollars"], free["price_date"]) == (listed["hours"], [0, 0], None)
+    free, said, _ = estimated("v3-8", 1e12, chip_price=0.0)
+    assert (free.hours, free.dollars, free.price_date) == (listed.hours, [0, 0], None)
     assert "2026" not in said
 
 
 @pytest.mark.parametrize(
     ("tpu_type", "flops_an_image", "size", "advice", "words"),
     [
-        ("v5e-8", 1e8, 1, "cpu", "`tputrain train` should take 1.3 to 4.6 minutes on 4 of"),
-        ("v5e-32", 1e10, 1, "v5litepod-1", "--tpu_type=v5litepod-1 should take"),
+        ("v5e-8", 1e8, 1, "cpu", "1.3 to 4.6 minutes on 4 of"),
+        ("v5e-32", 1e10, 1, "v5litepod-1", "--tpu_type=v5litepod-1"),
         ("v4-8", 1e10, 1, "v5litepod-1", "--tpu_type=v5litepod-1"),
         ("v5e-32", 1e12, 1, "v5litepod-8", "--tpu_type=v5litepod-8"),  # Fewer would be slow.
         ("v5e-32", 1e10, 2**29, "v5litepod-4", "--tpu_type=v5litepod-4"),  # One would be full.
-        ("v5e-1", 1e10, 1, None, "No smaller TPU suits it. A CPU would take 1.8 to 5.9 hours"),
+        ("v5e-1", 1e10, 1, None, "1.8 to 5.9 hours"),
     ],
 )
 def test_where_start_up_outweighs_training(tpu_type, flops_an_image, size, advice, words):
-    figures, _, (warning,) = checked(tpu_type, flops_an_image, size=size)
-    assert figures["advice"] == advice and "would outweigh training" in warning and words in warning
+    figures, _, (warning,) = estimated(tpu_type, flops_an_image, size=size)
+    assert figures.advice == advice
+    assert warning.code == "start_up_dominates" and words in warning.fix
 
 
-@pytest.mark.parametrize(("hours", "words"), [(17, "would end"), (24, "may end"), (55, None)])
-def test_a_job_that_its_limit_would_cut_short(hours, words):
-    warnings = checked("v5e-4", 197e12, max_hours=hours)[2]
-    assert [words in warning for warning in warnings] == [True] * bool(words)
+@pytest.mark.parametrize(
+    ("hours", "codes"), [(17, ["exceeds_max_hours"]), (24, ["may_exceed_max_hours"]), (55, [])]
+)
+def test_a_job_that_its_limit_would_cut_short(hours, codes):
+    _, _, warnings = estimated("v5e-4", 197e12, max_hours=hours)
+    assert [warning.code for warning in warnings] == codes
 
 
 def test_an_estimate_of_memory_warns_and_never_fails():
-    works = {"training": work_of(1, size=2**36), "evaluation": work_of(1)}
-    train, scoring, compiler = compiling.estimated(works, topologies.parse("v5e-8"))
-    assert (train.status, scoring.status, compiler.status) == ("warning", "passed", "skipped")
-    assert "estimated and not compiled" in train.detail and "grad_accum_steps" in train.fix
-    assert "hbm_bytes" not in train.figures
+    costs = {"training": step_cost(1, size=2**36), "evaluation": step_cost(1)}
+    topology = topologies.parse("v5e-8")
+    findings = Findings(topology.hbm_bytes)
+    memory.check_by_estimate(findings, costs, topology)
+    train, evaluation, compiler = findings.outcomes
+    assert (train.status, evaluation.status, compiler.status) == ("warning", "passed", "skipped")
+    assert train.code == "may_not_fit" and "grad_accum_steps" in train.fix
+    assert findings.hbm_bytes is None and findings.estimated_hbm_bytes > 2**36
 
 
 @pytest.mark.parametrize("generation", topologies._GENERATIONS)
@@ -142,7 +151,7 @@ def test_every_slice_has_a_price_and_hosts(generation):
     largest = topologies.parse(f"{generation}-256")
     slices = [*topologies.smaller(largest), largest]
     assert len(slices) > 3 and slices[0].hosts == 1
-    assert sorted(slices, key=chips.vcpus)[0] == slices[0]
+    assert sorted(slices, key=chips.total_vcpus)[0] == slices[0]
 
 
 @pytest.mark.slow
@@ -160,8 +169,8 @@ def test_published_runs_are_within_the_range(name, tpu_type, epochs, hours, monk
     topology = topologies.parse(tpu_type)
     settings = f"train.batch_size=1024,train.epochs={epochs},eval.isize=224,train.isize=224"
     steps = steps_of(name, "auto", settings, "data.num_classes=1000", replicas=topology.replicas)
-    plan, works = plan_of(settings, 1_281_167), {"training": steps.train.work()}
-    load = forecast.workload(plan, 0, works, 3.5, 3.5, engine="jax")
-    least, most = forecast.forecast(load, topology).seconds / 3600
+    plan, costs = plan_of(settings, 1_281_167), {"training": steps.train.cost()}
+    work = forecast.remaining_work(plan, 0, costs, InputCost(3.5, 3.5), "jax")
+    least, most = forecast.forecast(work, topology).seconds / 3600
     print(name, least, most)
     assert least < hours < most

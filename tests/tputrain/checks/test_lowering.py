@@ -9,7 +9,7 @@ import tensorflow as tf
 from benchmarks.compile_models import FAMILIES, small_steps, steps_of
 from hparams import architectures
 from input_pipeline.sources import synthetic
-from tputrain.checks import arithmetic
+from tputrain.checks import step_cost
 
 GIB = 2**30
 
@@ -28,7 +28,7 @@ def test_no_family_is_left_out():
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, id=Path(name).name, marks=[pytest.mark.slow] * (name != "resnet9"))
+        pytest.param(name, id=Path(name).name, marks=[] if name == "resnet9" else pytest.mark.slow)
         for name in FAMILIES
     ],
 )
@@ -36,7 +36,7 @@ def test_a_family_lowers_for_32_tpu_devices(name):
     steps = small_steps(name, "jax", replicas=32)
     everyone = str([list(range(32))])
     for step in (steps.train, steps.eval):
-        text = step.lowered().as_text()
+        text = step.lower_with_jax().as_text()
         assert "mhlo.num_partitions = 32" in text and "bf16" in text
         assert "cross_replica_sum" not in text and "stablehlo.replica_id" not in text
         groups = set(re.findall(r'all_reduce".*?replica_groups = dense<(.*?)>', text))
@@ -48,6 +48,7 @@ def test_a_family_lowers_for_32_tpu_devices(name):
         assert bool(re.search("buffer_donor|aliasing_output", text)) == (step is steps.train)
 
 
+@pytest.mark.both_stacks
 @pytest.mark.parametrize(
     ("layer", "kernel", "terms"),
     [
@@ -66,19 +67,20 @@ def test_a_layers_multiply_adds_are_counted_forward_and_back(layer, kernel, term
         return tape.gradient(loss, [x, k])
 
     specs = tf.TensorSpec([2, 8, 8, 4]), tf.TensorSpec(kernel)
-    work = arithmetic.count(step.experimental_get_compiler_ir(*specs)("hlo_serialized"), 2)
-    forward, *backward = sorted(work.products, key=lambda each: each.is_backward)
+    work = step_cost.from_hlo(step.experimental_get_compiler_ir(*specs)("hlo_serialized"), 2)
+    forward, *backward = sorted(work.ops, key=lambda each: each.is_backward)
     assert (forward.flops, [each.is_backward for each in backward]) == (2 * 2 * terms, [True] * 2)
     # The input's gradient is as large as the input, which a VALID convolution's result is not.
     assert min(each.flops for each in backward) == forward.flops
     assert max(each.flops for each in backward) <= forward.flops * (8 / 6) ** 2
 
 
-def test_passes_share_memory_and_not_arithmetic():
+@pytest.mark.both_stacks
+def test_gradient_accumulation_saves_memory_and_not_flops():
     steps = steps_of("toy", "auto", "data.num_classes=3,train.batch_size=128,eval.isize=64")
-    whole, parts = (steps.train_at(256, passes).work() for passes in (1, 4))
+    whole, parts = (steps.train_at(256, accum_steps).cost() for accum_steps in (1, 4))
     assert parts.flops == whole.flops
-    activations = [work.estimated_hbm_bytes - work.argument_bytes for work in (whole, parts)]
+    activations = [work.activation_bytes for work in (whole, parts)]
     assert activations[0] == pytest.approx(4 * activations[1], rel=0.01)
 
 
@@ -97,13 +99,20 @@ def test_passes_share_memory_and_not_arithmetic():
 )
 def test_a_forward_pass_has_the_published_flops(name, size, published):
     settings = f"data.num_classes=1000,train.batch_size=8,eval.batch_size=8,eval.isize={size}"
-    flops = steps_of(name, "auto", settings).eval.work().flops
+    flops = steps_of(name, "auto", settings).eval.cost().flops
     assert flops / 2e9 == pytest.approx(published, rel=0.02)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "recipe", "images", "passes", "gib", "gflop"),  # libtpu's, from docs/preflight.md.
+    (
+        "name",
+        "recipe",
+        "images",
+        "accum_steps",
+        "gib",
+        "gflop",
+    ),  # libtpu's, from docs/preflight.md.
     [
         ("resnet50", "resnet", 128, 1, 4.58, 3079),
         ("resnet50", "resnet", 2048, 4, 14.13, 16 * 3079),
@@ -111,8 +120,10 @@ def test_a_forward_pass_has_the_published_flops(name, size, published):
         ("efficientnetv2-s", "imagenet", 128, 1, 7.10, 4240),
     ],
 )
-def test_the_estimates_are_near_the_compilers_figures(name, recipe, images, passes, gib, gflop):
+def test_the_estimates_are_near_the_compilers_figures(
+    name, recipe, images, accum_steps, gib, gflop
+):
     steps = steps_of(name, recipe, "train.split=train,train.batch_size=1024")
-    work = steps.train_at(images, passes).work()
+    work = steps.train_at(images, accum_steps).cost()
     assert work.estimated_hbm_bytes == pytest.approx(gib * GIB, rel=0.16)
     assert work.flops == pytest.approx(gflop * 1e9, rel=0.07)

@@ -14,15 +14,18 @@ real_gcloud = pytest.mark.parametrize("cloud", [REAL_GCLOUD], indirect=True)
 either_gcloud = pytest.mark.parametrize(
     "cloud", ["stand-in", pytest.param(REAL_GCLOUD, marks=pytest.mark.slow)], indirect=True
 )
-both_gclouds = pytest.mark.parametrize("cloud", ["stand-in", REAL_GCLOUD], indirect=True)
-either_way = pytest.mark.parametrize("queued", [True, False], ids=["queued", "direct"])
 
 
 @pytest.fixture
 def flags(gcs, cloud):
     return {
-        **{"name": "cats", "tpu_type": "v4-8", "tpu_zone": ZONE, "gcp_project": PROJECT},
-        **{"data_dir": gcs.url("data"), "model_dir": gcs.url("run"), "poll_seconds": 0.3},
+        "name": "cats",
+        "tpu_type": "v4-8",
+        "tpu_zone": ZONE,
+        "gcp_project": PROJECT,
+        "data_dir": gcs.url("data"),
+        "model_dir": gcs.url("run"),
+        "poll_seconds": 0.3,
         "preflight": False,
     }
 
@@ -38,8 +41,8 @@ def job(action, **flags):
     return tputrain("job", action, **{"name": "cats", **flags})
 
 
-def leave(flags, **more):
-    """Submits, and goes away as if the machine were switched off. Gives the TPU's name."""
+def submit_unwatched(flags, **more):
+    """Submits a job without supervising it, and returns its TPU's name."""
     (name,) = job("submit", **flags | more, watch=False).json["tpus"]
     return name
 
@@ -55,11 +58,14 @@ def request_of(cloud, flags):
     return body
 
 
-def ending(outcome):
-    return outcome.code, json.loads(outcome.out)["state"], json.loads(outcome.out)["reason"]
+def code_state_reason(outcome):
+    """The command's exit code, and the job's state and reason."""
+    result = json.loads(outcome.out)
+    return outcome.code, result["state"], result["reason"]
 
 
 def wait_for_run(cloud, number=1):
+    """Waits until the trainer has started `number` times, and returns the TPU's name."""
     wait_until(lambda: len(cloud.calls("tputrain")) >= number)
     return next(iter(cloud.nodes | cloud.instances))
 

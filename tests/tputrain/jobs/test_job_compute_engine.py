@@ -3,23 +3,21 @@
 # ruff: noqa: F811
 import pytest
 
-from hparams.errors import Failure
 from tests.cloud_storage import gcs  # noqa: F401
+from tests.conftest import raises
 from tests.tputrain.jobs import jobs
 from tests.tputrain.jobs.jobs import (
-    both_gclouds,
+    code_state_reason,
     either_gcloud,
-    ending,
     job,
-    leave,
     real_gcloud,
     request_of,
+    submit_unwatched,
     wait_for_run,
 )
 from tests.tputrain.jobs.tpu_api import ACCOUNT, cloud  # noqa: F401
 from tputrain.jobs import agent, ledger, payload, supervisor
 
-pytestmark = pytest.mark.any_stack
 usual_flags = jobs.flags
 
 
@@ -32,7 +30,7 @@ def flags(usual_flags):
 def test_the_instance_is_what_the_flags_say_and_google_ends_it(cloud, flags):
     cloud.boots = False
     given = {"network": "lab", "subnetwork": "lab-west", "internal_ips": True, "spot": True}
-    name = leave(flags, **given, service_account=ACCOUNT, max_hours=2)
+    name = submit_unwatched(flags, **given, service_account=ACCOUNT, max_hours=2)
 
     (body,) = cloud.created
     assert body["machineType"].endswith("/tpu7x-standard-4t")
@@ -50,14 +48,14 @@ def test_the_instance_is_what_the_flags_say_and_google_ends_it(cloud, flags):
         ("automaticRestart", False),
         ("provisioningModel", "SPOT"),
     }
-    submitted = ledger.load("cats", None)
+    submitted = ledger.load_job("cats", None)
     scripts = {item["key"][:-7] + ".sh": item["value"] for item in body["metadata"]["items"]}
     assert scripts == payload.scripts(submitted, 0)
 
-    api = supervisor.api_of(submitted)
+    api = supervisor.provider_for(submitted)
     assert api.tpus()[name].phase == "ready"
     cloud.add_event(name, "compute.instances.preempted")
-    assert api.was_taken(name)
+    assert api.was_preempted(name)
     api.delete(name)
     assert cloud.is_empty
 
@@ -92,7 +90,7 @@ def test_a_reservation_and_an_image_of_ones_own(cloud, flags):
 @pytest.mark.parametrize("event", ["preempted", "terminateOnHostMaintenance"])
 def test_a_vm_that_google_takes_without_notice_is_replaced(cloud, flags, event):
     cloud.script_trainer("hang", 0)
-    name = leave(flags)
+    name = submit_unwatched(flags)
     wait_for_run(cloud)
     if event == "preempted":
         cloud.preempt(name)
@@ -108,12 +106,12 @@ def test_a_vm_that_google_takes_without_notice_is_replaced(cloud, flags, event):
 @either_gcloud
 def test_a_vm_that_someone_stops_is_deleted_and_not_replaced(cloud, flags):
     cloud.boots = False
-    name = leave(flags)
+    name = submit_unwatched(flags)
     cloud.add_event(name[:-1] + "10", "compute.instances.preempted")
     cloud.instances[name]["status"] = "STOPPING"
     assert job("status").json["tpus"] == [name]
     cloud.instances[name]["status"] = "TERMINATED"
-    assert "Someone deleted or stopped" in ending(job("status", watch=True))[2]
+    assert "Someone deleted or stopped" in code_state_reason(job("status", watch=True))[2]
     assert cloud.is_empty and len(cloud.created) == 1
 
 
@@ -121,7 +119,7 @@ def test_a_vm_that_someone_stops_is_deleted_and_not_replaced(cloud, flags):
 def test_a_full_zone_is_asked_again(cloud, flags):
     cloud.has_capacity = False
     outcome = job("submit", **flags, watch=False)
-    assert outcome.json["state"] == "pending" and "no tpu7x-8 free" in outcome.err
+    assert (outcome.json["state"], outcome.json["tpus"]) == ("pending", [])
     cloud.has_capacity = True
     assert job("status", watch=True).json["state"] == "finished" and cloud.is_empty
 
@@ -130,25 +128,26 @@ def test_a_full_zone_is_asked_again(cloud, flags):
 @pytest.mark.parametrize(
     ("lacking", "remedy"),
     [
-        ("has_capacity", "leave out --noqueued"),
+        ("has_capacity", "--noqueued"),
         ("has_quota", "under Compute Engine API"),
         ("vm_may_delete", "--role=roles/compute.instanceAdmin.v1"),
     ],
 )
 def test_a_refusal_names_its_remedy(cloud, flags, lacking, remedy):
     setattr(cloud, lacking, False)
-    code, _, reason = ending(job("submit", **flags, queued=False))
+    code, _, reason = code_state_reason(job("submit", **flags, queued=False))
     assert code == 2 and remedy in reason and cloud.is_empty
 
 
 @pytest.mark.slow
-@both_gclouds
+@either_gcloud
 def test_an_outage_is_not_an_empty_zone_and_a_repeat_is_harmless(cloud, flags):
     cloud.boots = False
-    name = leave(flags)
-    api = supervisor.api_of(submitted := ledger.load("cats", None))
+    name = submit_unwatched(flags)
+    submitted = ledger.load_job("cats", None)
+    api = supervisor.provider_for(submitted)
     cloud.outages = 100
-    with pytest.raises(Failure):
+    with raises("gcloud_failed"):
         api.tpus()
     api.start(0, payload.scripts(submitted, 0))
     api.delete(name)

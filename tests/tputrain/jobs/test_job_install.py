@@ -18,12 +18,13 @@ from tests.conftest import ROOT
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
 from tputrain.jobs import payload, pins
 
-pytestmark = pytest.mark.any_stack
 every_stack = pytest.mark.parametrize("name", pins.STACKS)
 INSTALL = ("bash", ROOT / "tputrain/jobs/install.sh", "venv")
 TRAINED = {
-    **{"jax": "jax", "tensorflow-tpu": "strategy"},
-    **{"tpu-vm-tf-2.15": "estimator", "tpu-vm-tf-2.16": "strategy"},
+    "jax": "jax",
+    "tensorflow-tpu": "strategy",
+    "tpu-vm-tf-2.15": "estimator",
+    "tpu-vm-tf-2.16": "strategy",
 }
 # A command that takes the network from what follows it. The install itself needs an index.
 SANDBOX = shlex.split(os.environ.get("TPUTRAIN_TEST_SANDBOX", ""))
@@ -37,7 +38,9 @@ def versions(packages):
 def test_the_pins_meet_tputrains_requirements(name):
     stack, pinned = pins.STACKS[name], versions(pins.read(name))
     on_vm = {"python_version": stack.python, "python_full_version": f"{stack.python}.0"}
-    wanted = [*payload.requirements(), *stack.others, *[stack.tensorflow] * (not stack.is_on_image)]
+    wanted = [*payload.requirements(), *stack.others]
+    if not stack.is_on_image:
+        wanted.append(stack.tensorflow)
     for need in map(Requirement, wanted):
         if not need.marker or need.marker.evaluate(on_vm):
             version = pinned.get(canonicalize_name(need.name))
@@ -54,7 +57,8 @@ def test_the_vm_has_the_compiler_that_preflight_ran():
 @pytest.mark.parametrize(("name", "python"), [("jax", "3.12"), ("tpu-vm-tf-2.15", "bin/python3")])
 def test_the_install_resolves_nothing_and_keeps_an_images_tensorflow(cloud, tmp_path, name, python):
     env = cloud.vm_env | ({"NO_PIP": "1"} if name == "jax" else {})
-    subprocess.run([*INSTALL, *payload.install_arguments(name)], env=env, cwd=tmp_path, check=True)
+    arguments = payload.install_arguments(name, pins.read(name))
+    subprocess.run([*INSTALL, *arguments], env=env, cwd=tmp_path, check=True)
     (venv,), (pip,) = cloud.calls("venv"), cloud.calls("pip")
     assert venv[2].endswith(python) and ("--system-site-packages" in venv) == (name != "jax")
     assert pip[3:] == ["--no-deps", payload.WHEEL, *pins.read(name)]
@@ -71,7 +75,8 @@ def why_not(package):
 
 @pytest.fixture(scope="module")
 def index():
-    if reason := why_not("absl-py"):
+    reason = why_not("absl-py")
+    if reason:
         pytest.skip(f"needs a package index: {reason}")
 
 
@@ -87,11 +92,14 @@ def test_the_pins_resolve_to_themselves(index, tmp_path, name):
 @pytest.mark.parametrize("name", [name for name in pins.STACKS if pins.STACKS[name].libtpu])
 def test_libtpu_resolves_with_the_rest(index, name):
     stack = pins.STACKS[name]
-    if reason := why_not(stack.libtpu):
+    reason = why_not(stack.libtpu)
+    if reason:
         pytest.skip(f"{stack.libtpu} cannot be had: {reason}")
     command = [sys.executable, "-m", "uv", "pip", "compile", "--no-header", "--no-annotate", "-"]
     command += ["--python-platform=x86_64-manylinux_2_31", f"--python-version={stack.python}"]
-    wanted = "\n".join([*pins.read(name), *["jax[tpu]"] * (name == "jax")])
+    wanted = "\n".join(pins.read(name))
+    if name == "jax":
+        wanted += "\njax[tpu]"
     resolved = subprocess.check_output(command, input=wanted, text=True)
     assert set(resolved.split()) == set(pins.read(name))
 
@@ -106,7 +114,8 @@ def test_the_install_imports_and_trains(index, tmp_path, name):
         pytest.skip(f"needs python{stack.python} on the PATH")
     (tmp_path / payload.WHEEL).write_bytes(payload.wheel())
     packages = [package for package in pins.read(name) if package != stack.libtpu]
-    packages += [stack.tensorflow] * stack.is_on_image
+    if stack.is_on_image:
+        packages.append(stack.tensorflow)
     subprocess.run([*INSTALL, stack.python, payload.WHEEL, *packages], cwd=tmp_path, check=True)
 
     options = {"cwd": tmp_path, "env": os.environ | {"TPU_SKIP_MDS_QUERY": "1"}}
@@ -114,7 +123,8 @@ def test_the_install_imports_and_trains(index, tmp_path, name):
     script += "; import tensorflow_metadata.proto.v0.schema_pb2"  # TFDS hides this one's failure.
     script += "; import main, tputrain.commands.train, training.trainer, tputrain.serving.export"
     subprocess.run([*SANDBOX, "venv/bin/python", "-c", script], check=True, **options)
-    if engine := TRAINED.get(name):
+    engine = TRAINED.get(name)
+    if engine:
         data = ROOT / "tests/released/format-1/data"
         command = ["venv/bin/tputrain", "train", f"--engine={engine}", "--model_name=resnet9"]
         command += [f"--data_dir={data}", "--model_dir=run", "--export_dir=export", "--epochs=1"]

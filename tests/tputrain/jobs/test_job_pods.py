@@ -8,18 +8,16 @@ import pytest
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.tputrain.jobs.jobs import (
     background,  # noqa: F401
+    code_state_reason,
     either_gcloud,
-    ending,
     flags,  # noqa: F401
     job,
-    leave,
+    submit_unwatched,
     wait_for_run,
 )
 from tests.tputrain.jobs.tpu_api import cloud, wait_until  # noqa: F401
 from tputrain import cli
 from tputrain.jobs import payload
-
-pytestmark = pytest.mark.any_stack
 
 
 def heartbeats(gcs, count):
@@ -37,7 +35,7 @@ class TestJax:
     def pod(self, cloud, flags):
         """A v5p-16, whose two hosts have yet to boot."""
         cloud.boots = False
-        name = leave(flags, tpu_type="v5p-16")
+        name = submit_unwatched(flags, tpu_type="v5p-16")
         cloud.boots = True
         return name
 
@@ -67,7 +65,7 @@ class TestJax:
         cloud.boot(pod, 1, RUN="2")
         wait_until(lambda: cloud.is_empty)
         reason = "On host 1: The trainer's own words."
-        assert ending(job("status", watch=True)) == (2, "failed", reason)
+        assert code_state_reason(job("status", watch=True)) == (2, "failed", reason)
         assert "A library's words" in job("logs").json["log"].partition("==> Host 1")[2]
 
     def test_a_stop_waits_for_whichever_host_writes_the_checkpoint(self, cloud, pod):
@@ -92,7 +90,7 @@ class TestJax:
         fields = {"runtimeVersion": "v2-alpha-tpuv5", "networkEndpoints": endpoints}
         cloud.add_tpu("mine", acceleratorType="v5p-16", **fields)
         cloud.script_trainer(0, 0)
-        leave(flags, tpu="mine", tpu_type="", internal_ips=True)
+        submit_unwatched(flags, tpu="mine", tpu_type="", internal_ips=True)
         wait_until(lambda: len(cloud.calls("tputrain")) == 2 and not cloud.processes())
         assert job("status").json["state"] == "finished" and "mine" in cloud.nodes
 
@@ -101,7 +99,7 @@ def test_a_preempted_tensorflow_host_stays_up_until_the_checkpoint_is_written(
     cloud, flags, background
 ):
     cloud.boots = False
-    name = leave(flags, tpu_type="v4-16", poll_seconds=3)
+    name = submit_unwatched(flags, tpu_type="v4-16", poll_seconds=3)
     cloud.boots = True
     for host in (1, 0):
         cloud.boot(name, host, RUN='"hang"', SAVE_SECONDS="1")
@@ -130,8 +128,9 @@ def test_tensorflow_is_given_the_hosts_of_the_metadata_once_they_listen(
     cloud.endpoints = endpoints
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
-        monkeypatch.setattr(payload, "SERVER_PORT", port := server.getsockname()[1])
-        leave(flags, tpu_type="v4-16")
+        port = server.getsockname()[1]
+        monkeypatch.setattr(payload, "SERVER_PORT", port)
+        submit_unwatched(flags, tpu_type="v4-16")
         wait_until(lambda: "Installed" in job("logs").json["log"])
         heartbeats(gcs, 3)
         assert not cloud.calls("tputrain")

@@ -1,7 +1,6 @@
 """What `job submit` decides, refuses and stages before it rents anything."""
 
 # ruff: noqa: F811
-import contextlib
 import io
 import shlex
 import subprocess
@@ -10,23 +9,23 @@ import zipfile
 
 import pytest
 
-from hparams.errors import UserError
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import command_line, tputrain
+from tests.conftest import command_line, raises, tputrain
 from tests.tputrain.jobs.jobs import (
     flags,  # noqa: F401
     job,  # noqa: F401
-    leave,  # noqa: F401
+    submit_unwatched,  # noqa: F401
     wait_for_run,  # noqa: F401
 )
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
 from tpu_utils import hub
 from tpu_utils.installation import PACKAGES
 from tputrain import cli
+from tputrain.data.shapes import draw_folder
 from tputrain.jobs import payload, staging
 from training.run import history
 
-pytestmark = pytest.mark.any_stack
+ESTIMATOR_IMAGE = "tpu-vm-tf-2.15.1-se"
 POD_IMAGE = "tpu-vm-tf-2.16.1-pod-pjrt"
 
 
@@ -55,75 +54,105 @@ def test_the_type_chooses_runtime_and_engine(flags, given, runtime, engine, tpu)
 
 
 def test_a_dry_run_prints_commands_for_a_shell_and_does_nothing(cloud, gcs, flags, capsys):
-
-    given = {"eval_name": "a 'b' $c", "init_from": "hf://timm/resnet18.a1_in1k"}
-    words = command_line("job", "submit", "--dry_run", "--noarchive_ckpt", **flags, **given)
+    given = {"tpu_job_name": "a 'b' $c", "init_from": "hf://timm/resnet18.a1_in1k"}
+    words = command_line("job", "submit", "--dry_run", "--nowhole_image", **flags, **given)
     assert cli.main(words) == 0
     lines = capsys.readouterr().out.splitlines()
     start, train, delete = (shlex.split(line) for line in lines if not line.startswith("#"))
     assert start[:5] == ["gcloud", "compute", "tpus", "queued-resources", "create"]
     assert delete[3:6] == ["queued-resources", "delete", start[5]]
     received = cli.parse(train[1:]).request
-    assert (received.eval_name, received.archive_ckpt) == (given["eval_name"], False)
+    assert (received.tpu_job_name, received.whole_image) == (given["tpu_job_name"], False)
     assert received.init_from.startswith(gcs.url())
     assert not gcs.objects and not cloud.created
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("given", "code", "named"),  # `named` is a flag or a value that the message must give.
     [
-        ({"name": "My_Job"}, "lower-case"),
-        ({"model_dir": "/tmp/run"}, "gs://BUCKET"),
-        ({"export_dir": "exports"}, "--export_dir=exports is not in Cloud Storage"),
-        ({"data_dir": "s3://bucket/data"}, "Copy it to gs://"),
-        ({"data_dir": "no/such/folder"}, "Check --data_dir"),
-        ({"model_name": "resnet51"}, "Did you mean resnet50"),
-        ({"dataset_cfg": "imagnet"}, "Did you mean imagenet"),
-        ({"hparam_str": "train.epoch=3"}, "train.epochs"),
-        ({"hparam_str": "train.ft_init_ckpt=/tmp"}, "Give it as --init_from"),
-        ({"tpu_type": ""}, "--tpu_type is required"),
-        ({"tpu_type": "v5e-8", "engine": "estimator"}, "--engine=strategy"),
-        ({"tpu_type": "v5e-8", "runtime_version": "tpu-vm-tf-2.15.1-se"}, "v2-alpha-tpuv5-lite"),
-        ({"tpu_type": "v4-32", "runtime_version": "tpu-vm-tf-2.15.1-se"}, "2.15.1-pod-se"),
-        ({"engine": "jax", "runtime_version": "tpu-vm-tf-2.15.1-se"}, "needs a base image"),
-        ({"runtime_version": "tpu-vm-tf-2.12.0"}, "no packages for the runtime"),
-        ({"tpu_type": "tpu7x-8", "engine": "strategy"}, "Use --engine=jax"),
-        ({"tpu_type": "tpu7x-16"}, "Use tpu7x-8"),
-        ({"tpu_type": "tpu7x-8", "max_hours": 3000}, "at most 2856"),
-        ({"tpu_type": "tpu7x-8", "runtime_version": "v2-alpha-tpuv6e"}, "an image family"),
-        ({"tpu_type": "v5e-8", "compute_engine": True}, "Leave out --compute_engine"),
-        ({"spot": True, "reservation": "ours"}, "Leave out --spot or --reservation"),
-        ({"queued": False, "reservation": "projects/x/reservations/y"}, "Leave out --noqueued"),
-        ({"export_format": "onnx"}, "afterwards run `tputrain export"),
-        ({"use_tpu": False}, "use `tputrain train`"),
-        ({"max_hours": "nan"}, "--max_hours must be above 0"),
-        ({"tpu": "mine", "spot": True}, "--spot is for a TPU that the job rents"),
-        ({"tpu": "mine"}, "There is no TPU mine"),
-        ({"tpu_zone": "us-central9-z"}, "Check --gcp_project and --tpu_zone"),
+        ({"name": "My_Job"}, "bad_job_name", "My_Job"),
+        ({"model_dir": "/tmp/run"}, "not_in_bucket", "--model_dir=/tmp/run"),
+        ({"export_dir": "exports"}, "not_in_bucket", "--export_dir=exports"),
+        ({"data_dir": "s3://bucket/data"}, "unreachable_path", "s3://bucket/data"),
+        ({"data_dir": "no/such/folder"}, "no_such_file", "--data_dir"),
+        ({"hparam_str": "no/such.yaml"}, "no_such_file", "--hparam_str"),
+        ({"model_name": "resnet51"}, "unknown_name", "resnet50"),
+        ({"dataset_cfg": "imagnet"}, "unknown_name", "imagenet"),
+        ({"hparam_str": "train.epoch=3"}, "unknown_name", "train.epochs"),
+        ({"hparam_str": "train.ft_init_ckpt=/tmp"}, "unreachable_path", "--init_from"),
+        ({"tpu_type": ""}, "missing_flag", "--tpu_type"),
+        (
+            {"tpu_type": "v5e-8", "engine": "estimator"},
+            "engine_runtime_mismatch",
+            "--engine=strategy",
+        ),
+        (
+            {"tpu_type": "v5e-8", "runtime_version": ESTIMATOR_IMAGE},
+            "runtime_tpu_mismatch",
+            "v2-alpha-tpuv5-lite",
+        ),
+        (
+            {"tpu_type": "v4-32", "runtime_version": ESTIMATOR_IMAGE},
+            "not_a_pod_runtime",
+            "2.15.1-pod-se",
+        ),
+        (
+            {"engine": "jax", "runtime_version": ESTIMATOR_IMAGE},
+            "engine_runtime_mismatch",
+            "tpu-ubuntu2204-base",
+        ),
+        ({"runtime_version": "tpu-vm-tf-2.12.0"}, "unsupported_runtime", "tpu-vm-tf-2.15"),
+        ({"tpu_type": "tpu7x-8", "engine": "strategy"}, "engine_tpu_mismatch", "--engine=jax"),
+        ({"tpu_type": "tpu7x-16"}, "pod_on_compute_engine", "tpu7x-8"),
+        ({"tpu_type": "tpu7x-8", "max_hours": 3000}, "bad_flag_value", "2856"),
+        (
+            {"tpu_type": "tpu7x-8", "runtime_version": "v2-alpha-tpuv6e"},
+            "bad_flag_value",
+            "--runtime_version",
+        ),
+        (
+            {"tpu_type": "v5e-8", "compute_engine": True},
+            "not_on_compute_engine",
+            "--compute_engine",
+        ),
+        ({"spot": True, "reservation": "ours"}, "conflicting_flags", "--spot"),
+        (
+            {"queued": False, "reservation": "projects/x/reservations/y"},
+            "conflicting_flags",
+            "--noqueued",
+        ),
+        ({"export_format": "onnx"}, "unsupported_export_format", "tputrain export"),
+        ({"use_tpu": False}, "conflicting_flags", "tputrain train"),
+        ({"max_hours": "nan"}, "bad_flag_value", "--max_hours"),
+        ({"tpu": "mine", "spot": True}, "conflicting_flags", "--spot"),
+        ({"tpu": "mine"}, "no_such_tpu", "mine"),
+        ({"tpu_zone": "us-central9-z"}, "permission_denied", "--tpu_zone"),
     ],
 )
-def test_a_mistake_stages_and_rents_nothing(cloud, gcs, flags, given, message):
-    assert message in job("submit", **flags | given).error
+def test_a_mistake_stages_and_rents_nothing(cloud, gcs, flags, given, code, named):
+    outcome = job("submit", **flags | given)
+    assert outcome.refusal == code and named in outcome.error
     assert not gcs.objects and not cloud.created
 
 
-def test_a_folder_of_images_is_refused_even_without_preflight(cloud, gcs, flags, shapes):
-    outcome = job("submit", **flags | {"data_dir": shapes / "images"})
-    assert "`tputrain convert --input=" in outcome.error and not cloud.nodes
+def test_a_folder_of_images_is_refused_even_without_preflight(cloud, gcs, flags, tmp_path):
+    draw_folder(str(tmp_path / "images"), per_class=2, side=24)
+    outcome = job("submit", **flags | {"data_dir": tmp_path / "images"})
+    assert "tputrain convert --input=" in outcome.error and not cloud.nodes
 
 
 def test_other_mistakes(gcs, flags, monkeypatch, tmp_path):
-    assert "Give one action" in tputrain("job", name="cats").error
-    assert "Did you mean status" in job("stats").error
-    assert "does not take --dry_run" in job("stop", dry_run=True).error
-    assert "There is no job at gs://" in job("logs", model_dir=gcs.url("run")).error
+    assert tputrain("job", name="cats").refusal == "bad_command_line"
+    assert job("stats").refusal == "unknown_name"
+    assert job("stop", dry_run=True).refusal == "unused_flag"
+    assert job("logs", model_dir=gcs.url("run")).refusal == "no_job"
     (tmp_path / "net.py").write_text("import keras\nfrom my_blocks import block\n")
     (tmp_path / "my_blocks.py").touch()
-    assert "neighbour my_blocks" in job("submit", **flags, model_name=tmp_path / "net.py").error
+    assert job("submit", **flags, model_name=tmp_path / "net.py").refusal == "model_imports_sibling"
     gcs.access = "read"
     assert gcs.bucket in job("submit", **flags).error
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert "needs gcloud" in job("submit", **flags).error
+    assert job("submit", **flags).refusal == "no_gcloud"
 
 
 def write(folder, *names):
@@ -145,7 +174,9 @@ def test_local_files_and_hub_weights_reach_the_trainer(cloud, gcs, flags, tmp_pa
     monkeypatch.setattr(hub, "cached", lambda *_: str(tmp_path / "hub"))
     monkeypatch.setattr(hub, "_download_file", lambda _, name, __: write(tmp_path, f"hub/{name}"))
     given = {"data_dir": "my data/", "model_name": "net's.py:build", "hparam_str": "short.yaml"}
-    leave(flags, **given, class_names="classes.txt", init_from="hf://timm/resnet18.a1_in1k")
+    submit_unwatched(
+        flags, **given, class_names="classes.txt", init_from="hf://timm/resnet18.a1_in1k"
+    )
     wait_for_run(cloud)
 
     received = cli.parse(cloud.calls("tputrain")[0]).request
@@ -159,8 +190,22 @@ def test_local_files_and_hub_weights_reach_the_trainer(cloud, gcs, flags, tmp_pa
     assert staged(gcs, f"{received.init_from}/preprocessor_config.json").startswith(b"# hub/pre")
 
 
+def test_every_hparam_str_reaches_the_trainer_in_order(cloud, gcs, flags, tmp_path):
+    files = [tmp_path / "base/recipe.yaml", tmp_path / "tuned/recipe.yaml"]
+    for epochs, path in enumerate(files, start=1):
+        path.parent.mkdir()
+        path.write_text(f"train:\n  epochs: {epochs}\n")
+    submit_unwatched(flags, hparam_str=[files[0], "train.epochs=9", files[1], "train.gclip=1"])
+    wait_for_run(cloud)
+
+    first, second, third, fourth = cli.parse(cloud.calls("tputrain")[0]).request.hparam_str
+    assert (second, fourth) == ("train.epochs=9", "train.gclip=1")
+    assert staged(gcs, first) == files[0].read_bytes()
+    assert staged(gcs, third) == files[1].read_bytes()
+
+
 @pytest.mark.parametrize("name", ["model.ckpt-5", "model.ckpt-5.index"])
-def test_a_checkpoint_is_staged_whole_and_alone(gcs, tmp_path, name):
+def test_a_checkpoint_is_staged_with_all_its_files_and_no_others(gcs, tmp_path, name):
     wanted = ["config.yaml", "model.ckpt-5.data-00000-of-00001", "model.ckpt-5.index"]
     wanted += [history.FILE_NAME]
     write(tmp_path, *wanted, "model.ckpt-50.index", "events.out")
@@ -182,21 +227,32 @@ def test_staging_again_sends_the_difference(gcs, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("source", "code"),
     [
-        ("import os, my_blocks", "neighbour my_blocks"),
-        ("def build_model(*_): from my_blocks.deep import block", "neighbour my_blocks"),
-        ('"""\nfrom my_blocks we took the stem.\n"""', None),
-        ("if __name__ == '__main__':\n    import my_blocks", None),
-        ("def build_model(:", "not valid Python.*line 1"),
+        ("import os, my_blocks", "model_imports_sibling"),
+        ("def build_model(*_): from my_blocks.deep import block", "model_imports_sibling"),
+        ("def build_model(:", "bad_model_file"),
     ],
 )
-def test_a_model_file_must_stand_alone(tmp_path, source, message):
+def test_a_model_file_must_work_without_the_files_beside_it(tmp_path, source, code):
     (tmp_path / "my_blocks.py").touch()
     (tmp_path / "net.py").write_text(source)
-    with pytest.raises(UserError, match=message) if message else contextlib.nullcontext():
-        staged, _ = staging.plan({"model_name": str(tmp_path / "net.py")}, "gs://bucket")
-        assert staged == {"model_name": "gs://bucket/inputs/model_name/net.py"}
+    with raises(code):
+        staging.plan({"model_name": str(tmp_path / "net.py")}, "gs://bucket")
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        '"""\nfrom my_blocks we took the stem.\n"""',
+        "if __name__ == '__main__':\n    import my_blocks",
+    ],
+)
+def test_a_model_file_may_mention_a_module_that_it_does_not_need(tmp_path, source):
+    (tmp_path / "my_blocks.py").touch()
+    (tmp_path / "net.py").write_text(source)
+    values, _ = staging.plan({"model_name": str(tmp_path / "net.py")}, "gs://bucket")
+    assert values == {"model_name": "gs://bucket/inputs/model_name/net.py"}
 
 
 def test_the_wheel_has_the_code_and_no_stock_tensorflow():

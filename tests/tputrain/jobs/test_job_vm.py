@@ -13,13 +13,12 @@ import pytest
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT
 from tests.tputrain.jobs.jobs import (
-    both_gclouds,
+    code_state_reason,
     either_gcloud,
-    ending,
     flags,  # noqa: F401
     job,
-    leave,
     preempt,
+    submit_unwatched,
     wait_for_run,
 )
 from tests.tputrain.jobs.tpu_api import (
@@ -28,7 +27,6 @@ from tests.tputrain.jobs.tpu_api import (
 )
 from tputrain.jobs import agent, ledger, payload
 
-pytestmark = pytest.mark.any_stack
 both_apis = pytest.mark.parametrize("tpu_type", ["v4-8", "tpu7x-8"])
 
 
@@ -48,12 +46,12 @@ class TestWithTheUsersMachineOff:
     def unwatched_end(self, cloud, name):
         wait_until(lambda: cloud.is_empty)
         assert cloud.deleted == [(name, "vm")]
-        return ending(job("status", watch=True))
+        return code_state_reason(job("status", watch=True))
 
     @either_gcloud
     def test_a_request_granted_later_runs_and_is_deleted(self, cloud, flags):
         cloud.has_capacity = False
-        name = leave(flags)
+        name = submit_unwatched(flags)
         cloud.grant(name)
         assert self.unwatched_end(cloud, name)[:2] == (0, "finished")
 
@@ -70,20 +68,22 @@ class TestWithTheUsersMachineOff:
     )
     def test_however_the_trainer_ends(self, cloud, flags, runs, code, reason):
         cloud.script_trainer(*runs)
-        result = self.unwatched_end(cloud, leave(flags, queued=False, max_restarts=1))
+        result = self.unwatched_end(cloud, submit_unwatched(flags, queued=False, max_restarts=1))
         assert result[0] == code and reason in result[2]
         assert len(cloud.calls("tputrain")) == len(runs)
 
     @both_apis
     def test_a_deletion_that_is_accepted_and_then_fails_is_repeated(self, cloud, flags, tpu_type):
         cloud.failing_deletions = 2
-        assert self.unwatched_end(cloud, leave(flags, tpu_type=tpu_type))[1] == "finished"
+        assert (
+            self.unwatched_end(cloud, submit_unwatched(flags, tpu_type=tpu_type))[1] == "finished"
+        )
         assert not cloud.failing_deletions
 
     @pytest.mark.parametrize("run", [0, -signal.SIGKILL])
     def test_libtpus_logs_are_kept_and_quoted_after_a_crash(self, cloud, gcs, flags, run):
         cloud.script_trainer(run)
-        reason = self.unwatched_end(cloud, leave(flags, poll_seconds=0.1))[2]
+        reason = self.unwatched_end(cloud, submit_unwatched(flags, poll_seconds=0.1))[2]
         (kept,) = (text for name, text in gcs.objects.items() if "/0-tpu_logs/0/" in name)
         assert kept == b"libtpu's last words.\n"
         assert ("libtpu's last" in job("logs").json["log"]) == ("(Killed)" in reason) == bool(run)
@@ -93,7 +93,7 @@ class TestWithTheUsersMachineOff:
     def test_a_preemption_reaches_the_trainer_by_the_shutdown_script(self, cloud, flags, tpu_type):
         cloud.vm_env["SAVE_SECONDS"] = "0.5"
         cloud.script_trainer("hang")
-        name = leave(flags, tpu_type=tpu_type, spot=True, poll_seconds=30)
+        name = submit_unwatched(flags, tpu_type=tpu_type, spot=True, poll_seconds=30)
         wait_for_run(cloud)
         cloud.preempted.add(name)
         cloud.run_script("shutdown-script", name)
@@ -103,13 +103,13 @@ class TestWithTheUsersMachineOff:
 
     def test_a_failed_install(self, cloud, flags):
         cloud.vm_env["PIP_ERROR"] = "No matching distribution"
-        reason = self.unwatched_end(cloud, leave(flags, internal_ips=True))[2]
+        reason = self.unwatched_end(cloud, submit_unwatched(flags, internal_ips=True))[2]
         assert "install failed" in reason and "Cloud NAT" in reason
         assert "No matching distribution" in job("logs").json["log"]
 
     def test_a_bucket_that_the_vm_cannot_reach(self, cloud, gcs, flags):
         cloud.has_capacity = False
-        name = leave(flags)
+        name = submit_unwatched(flags)
         gcs.access = "none"
         cloud.grant(name)
         wait_until(lambda: cloud.is_empty)
@@ -119,7 +119,7 @@ class TestWithTheUsersMachineOff:
     def test_max_hours(self, cloud, flags):
         cloud.has_capacity = False
         cloud.script_trainer("hang")
-        name = leave(flags)
+        name = submit_unwatched(flags)
         self.move_deadline(cloud, name, time.time() + 4)
         cloud.grant(name)
         assert self.unwatched_end(cloud, name) == (1, "timed_out", agent.TIMED_OUT)
@@ -128,7 +128,7 @@ class TestWithTheUsersMachineOff:
 
     def test_a_pods_other_host_deletes_it_if_the_first_is_dead(self, cloud, flags):
         cloud.has_capacity = cloud.boots = False
-        name = leave(flags, tpu_type="v4-32")
+        name = submit_unwatched(flags, tpu_type="v4-32")
         self.move_deadline(cloud, name, time.time() - 2 * agent.GRACE_SECONDS + 1)
         cloud.grant(name)
         cloud.boots = True
@@ -138,14 +138,14 @@ class TestWithTheUsersMachineOff:
 
     def test_an_agent_that_is_terminated(self, cloud, flags):
         cloud.script_trainer("hang")
-        name = leave(flags, poll_seconds=0.1)
+        name = submit_unwatched(flags, poll_seconds=0.1)
         wait_for_run(cloud)
         cloud.signal(name, signal.SIGTERM)
         assert self.unwatched_end(cloud, name)[1] == "failed"
 
     def test_a_reboot_resumes(self, cloud, gcs, flags):
         cloud.script_trainer("hang", 0)
-        name = leave(flags, poll_seconds=30)
+        name = submit_unwatched(flags, poll_seconds=30)
         wait_for_run(cloud)
         cloud.boot(name)  # A second start beside a live agent does nothing.
         cloud.run_script("shutdown-script", name)
@@ -157,7 +157,7 @@ class TestWithTheUsersMachineOff:
 
     @staticmethod
     def move_deadline(cloud, name, deadline):
-        moved = dataclasses.replace(ledger.load("cats", None), deadline=deadline)
+        moved = dataclasses.replace(ledger.load_job("cats", None), deadline=deadline)
         node = cloud.requests[name]["tpu"]["nodeSpec"][0]["node"]
         node["metadata"]["startup-script"] = payload.scripts(moved, 0)["startup.sh"]
 
@@ -170,25 +170,27 @@ class TestTheUsersOwnTpu:
         yield flags | {"tpu": "mine"}
         assert "mine" in cloud.nodes and "mine" not in dict(cloud.deleted)
 
-    @both_gclouds
+    @either_gcloud
     def test_it_is_used_and_kept(self, cloud, flags):
-        assert leave(flags, eval_name="a '$b'") == "mine"
+        assert submit_unwatched(flags, tpu_job_name="a '$b'") == "mine"
         wait_until(lambda: cloud.calls("tputrain") and not cloud.processes())
         assert job("status").json["state"] == "finished" and not cloud.created
-        assert {"--eval_name=a '$b'", "--engine=estimator"} <= set(cloud.calls("tputrain")[0])
+        assert {"--tpu_job_name=a '$b'", "--engine=estimator"} <= set(cloud.calls("tputrain")[0])
 
     def test_it_is_kept_after_a_stop(self, cloud, flags):
         cloud.script_trainer("hang")
-        leave(flags)
+        submit_unwatched(flags)
         wait_for_run(cloud)
         assert job("stop").json["state"] == "stopped"
         wait_until(lambda: not cloud.processes())
 
     def test_it_is_not_replaced_when_preempted(self, cloud, flags):
         cloud.script_trainer("hang")
-        leave(flags)
+        submit_unwatched(flags)
         preempt(cloud, 1)
-        assert ending(job("status", watch=True))[:2] == (1, "failed") and not cloud.created
+        assert (
+            code_state_reason(job("status", watch=True))[:2] == (1, "failed") and not cloud.created
+        )
 
     def test_a_job_of_the_same_name_leaves_it_alone(self, cloud, flags):
         rented = flags | {"name": "mine", "tpu": "", "tpu_type": "v3-8", "queued": False}

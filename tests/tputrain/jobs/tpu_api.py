@@ -9,6 +9,7 @@ for the real one with `REAL_GCLOUD`.
 """
 
 import contextlib
+import functools
 import http.server
 import json
 import os
@@ -32,6 +33,7 @@ ACCOUNT = f"vm@{PROJECT}.iam.gserviceaccount.com"
 REAL_GCLOUD = "real-gcloud"
 _PLACE = f"projects/{PROJECT}/locations/{ZONE}"
 _COMPUTE = f"/compute/v1/projects/{PROJECT}"
+_wheel_once = functools.cache(payload.wheel)  # Every submission would pack the same files.
 _VM_TOKEN = "token-of-the-vm"
 _VM_PROGRAMS = ("python3", "apt-get", "uv", "sudo", "tputrain")
 # Only `ssh` looks at the response, after it has added its key to the user's own TPU.
@@ -49,10 +51,9 @@ def _error(code, status, message):
 
 def wait_until(condition, seconds=240):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "Waited in vain."
+    while not condition():
+        assert time.monotonic() < deadline, "Timed out."
         time.sleep(0.05)
-    return value
 
 
 class TpuApi:
@@ -92,8 +93,12 @@ class TpuApi:
     def add_tpu(self, name, **fields):
         address = {"ipAddress": "127.0.0.1", "accessConfig": {"externalIp": "127.0.0.1"}}
         self.nodes[name] = {
-            **{"name": f"{_PLACE}/nodes/{name}", "id": "1", "state": "READY", "apiVersion": "V2"},
-            **{"networkEndpoints": [address], **fields},
+            "name": f"{_PLACE}/nodes/{name}",
+            "id": "1",
+            "state": "READY",
+            "apiVersion": "V2",
+            "networkEndpoints": [address],
+            **fields,
         }
 
     def grant(self, name):
@@ -262,7 +267,10 @@ class TpuApi:
 
     def _zone_operation(self, name, target, kind):
         return {
-            **{"name": name, "operationType": kind, "status": "DONE", "zone": self.zone_url},
+            "name": name,
+            "operationType": kind,
+            "status": "DONE",
+            "zone": self.zone_url,
             "selfLink": f"{self.zone_url}/operations/{name}",
             "targetLink": f"{self.zone_url}/instances/{target}",
         }
@@ -314,6 +322,7 @@ def cloud(request, gcs, tmp_path_factory, monkeypatch):
         address = f"127.0.0.1:{server.server_port}"
         api = server.api = TpuApi(folder, f"http://{address}")
         monkeypatch.setattr(payload, "SERVER_PORT", tensorflow.getsockname()[1])
+        monkeypatch.setattr(payload, "wheel", _wheel_once)
         shared = {
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"http://{address}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"http://{address}/compute/v1/",
