@@ -77,7 +77,9 @@ def test_a_layers_multiply_adds_are_counted_forward_and_back(layer, kernel, term
 
 @pytest.mark.both_stacks
 def test_gradient_accumulation_saves_memory_and_not_flops():
-    steps = steps_of("toy", "auto", "data.num_classes=3,train.batch_size=128,eval.isize=64")
+    no_augmentation = "data.augname=None,data.mixup_alpha=0,data.cutmix_alpha=0"
+    settings = "data.num_classes=3,train.batch_size=128,eval.isize=64"
+    steps = steps_of("toy", "auto", settings, no_augmentation)
     whole, parts = (steps.train_at(256, accum_steps).cost() for accum_steps in (1, 4))
     assert parts.flops == whole.flops
     activations = [work.activation_bytes for work in (whole, parts)]

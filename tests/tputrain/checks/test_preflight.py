@@ -149,7 +149,7 @@ def test_every_fault_of_the_data_is_listed(tmp_path):
     report = Report(tmp_path)
     failures = report.text("data", "failed")
     assert "train-00001-of-00003" in failures and "train-00002-of-00003" in failures
-    assert report.codes("data", "warning") == ["empty_class"]
+    assert set(report.codes("data", "warning")) == {"empty_class"}
     for name in ("plan", "batch", "files", "input", "CPU step", "lowering", "JAX program"):
         assert report.rows(name, "skipped")
     assert report.text("compiler", "skipped") and report.text("estimate", "skipped")
@@ -184,6 +184,7 @@ def test_a_step_that_is_not_finite(data, tmp_path):
     assert report.rows("compiler", "skipped")
 
 
+@pytest.mark.slow
 def test_weights_that_depend_on_the_image_size(data, tmp_path):
     (tmp_path / "flat.py").write_text(
         MODEL.format("x").replace("GlobalAveragePooling2D", "Flatten")

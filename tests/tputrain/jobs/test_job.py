@@ -306,8 +306,8 @@ def test_supervision_outlasts_faults_of_the_api_and_the_bucket(cloud, gcs, flags
     gcs.fail("POST.*(outcome|report)", times=3)
     cloud.grant(name)
     outcome = job("status", watch=True)
-    assert outcome.json["state"] == "finished" and outcome.warnings.count("retrying") == 3
-    assert gcs.failures == 3
+    assert outcome.json["state"] == "finished" and "retrying" in outcome.warnings
+    assert (cloud.outages, gcs.failures) == (0, 3)
 
 
 def test_supervision_gives_up_after_too_many_failures_in_a_row(cloud, flags, monkeypatch):

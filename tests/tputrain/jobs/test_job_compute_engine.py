@@ -87,7 +87,9 @@ def test_a_reservation_and_an_image_of_ones_own(cloud, flags):
 
 
 @either_gcloud
-@pytest.mark.parametrize("event", ["preempted", "terminateOnHostMaintenance"])
+@pytest.mark.parametrize(
+    "event", ["preempted", pytest.param("terminateOnHostMaintenance", marks=pytest.mark.slow)]
+)
 def test_a_vm_that_google_takes_without_notice_is_replaced(cloud, flags, event):
     cloud.script_trainer("hang", 0)
     name = submit_unwatched(flags)

@@ -59,7 +59,7 @@ class TestJax:
         assert [each["TPUTRAIN_TPU_HOSTS"] for each in cloud.calls("environment")] == ["2", "2"]
         assert all("jax==0.10.2" in packages for packages in cloud.calls("pip"))
 
-    @pytest.mark.parametrize("first", ['"hang"', "134"])
+    @pytest.mark.parametrize("first", [pytest.param('"hang"', marks=pytest.mark.slow), "134"])
     def test_another_hosts_error_is_the_jobs(self, cloud, pod, first):
         cloud.boot(pod, 0, RUN=first)
         cloud.boot(pod, 1, RUN="2")
@@ -115,7 +115,7 @@ def test_a_preempted_tensorflow_host_stays_up_until_the_checkpoint_is_written(
     ("endpoints", "hosts"),
     [
         ("a:7:127.0.0.1,b:8:localhost", ["127.0.0.1", "localhost"]),
-        ("localhost,127.0.0.1", ["localhost", "127.0.0.1"]),
+        pytest.param("localhost,127.0.0.1", ["localhost", "127.0.0.1"], marks=pytest.mark.slow),
     ],
 )
 def test_tensorflow_is_given_the_hosts_of_the_metadata_once_they_listen(

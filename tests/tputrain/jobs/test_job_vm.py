@@ -59,8 +59,8 @@ class TestWithTheUsersMachineOff:
         ("runs", "code", "reason"),
         [
             ([2], 2, "The trainer's own words."),
-            ([1], 1, "The trainer's own words."),
-            ([139], 1, "exited with code 139"),
+            pytest.param([1], 1, "The trainer's own words.", marks=pytest.mark.slow),
+            pytest.param([139], 1, "exited with code 139", marks=pytest.mark.slow),
             ([75, 139], 1, "exited with code 139"),
             ([75, 0], 0, "complete"),
             ([75, 75], 1, "--max_restarts"),

@@ -130,7 +130,8 @@ def _check_overrides(request: Job) -> None:
 
     # Only paths that are given as flags are staged, so an override may not name a local one.
     flags_by_key = {"data.data_dir": "data_dir", "train.ft_init_ckpt": "init_from"}
-    if architectures.model_file(choices.user.get("model.model_name", "")):
+    model_name = choices.user.get("model.model_name")
+    if model_name and architectures.family(model_name) == "custom":  # Refuses an unknown name.
         flags_by_key["model.model_name"] = "model_name"
     for key, flag in flags_by_key.items():
         path = choices.user.get(key)
