@@ -16,7 +16,7 @@ __all__ = ["build_model", "model_names"]
 def build_model(
     config: ModelConfig, image_size: int, *, seed: int = 0, bfloat16: bool = False
 ) -> keras.Model:
-    """The model that `config` describes, from normalised images to logits."""
+    """Returns the model that `config` describes, which maps normalised images to logits."""
     # Imported here, so that the package's other modules can be used without TensorFlow.
     from models import registry
 

@@ -2,48 +2,67 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from keras import layers
 
 from hparams.errors import UserError
 from models.initializers import Dirac, Whitening
-from models.parts import SMALL, Parts, Tensor
+from models.parts import PYTORCH_DEFAULT_INIT, Builder, Tensor
 
 WHITENING_KERNEL = "whitening/kernel"
-_PATCH = 2
+_WHITENING_PATCH_SIZE = 2
 
 
-def airbench(parts: Parts, x: Tensor) -> Tensor:
-    if not parts.config.widths:
+def airbench(builder: Builder, x: Tensor) -> Tensor:
+    config = builder.config
+    if not config.widths:
         raise UserError(
-            "airbench needs a number for each stage in model.widths, as 32|128|128.",
+            "airbench needs model.widths. Give one width for each stage, such as 32|128|128.",
             code="bad_config_value",
         )
-    filters = 2 * _PATCH**2 * parts.width(x)
-    x = _conv(parts, x, "whitening", filters, _PATCH, Whitening(), trainable=False)
-    x = parts.act(x)
-    for stage, width in enumerate(parts.config.widths, start=1):
-        parts.begin_block()
-        width = max(1, round(width * (parts.config.width_coefficient or 1)))
-        x = _unit(parts, x, f"stage{stage}_1", width, pools=parts.side(x) > 1)
-        x = _unit(parts, x, f"stage{stage}_2", width, pools=False)
-    x = layers.GlobalMaxPooling2D(data_format=parts.config.data_format)(x)
-    return parts.classify(layers.Rescaling(1 / 8)(x), SMALL)
+    x = builder.act(_whitening_conv(builder, x))
+    for stage, base_width in enumerate(config.widths, start=1):
+        builder.begin_block()
+        width = max(1, round(base_width * (config.width_coefficient or 1)))
+        can_pool = builder.spatial_size(x) > 1
+        x = _conv_norm_act(builder, x, f"stage{stage}_1", width, pool=can_pool)
+        x = _conv_norm_act(builder, x, f"stage{stage}_2", width, pool=False)
+    return builder.classifier(builder.scaled_global_max_pool(x), PYTORCH_DEFAULT_INIT)
 
 
-def _unit(parts: Parts, x: Tensor, name: str, width: int, pools: bool) -> Tensor:
+def _whitening_conv(builder: Builder, x: Tensor) -> Tensor:
+    """A frozen convolution that decorrelates the values in each small patch of the image."""
+    values_per_patch = _WHITENING_PATCH_SIZE**2 * builder.num_channels(x)
+    conv = layers.Conv2D(
+        2 * values_per_patch,  # Each filter, and its negative.
+        _WHITENING_PATCH_SIZE,
+        use_bias=False,
+        kernel_initializer=Whitening(),
+        trainable=False,
+        data_format=builder.config.data_format,
+        name="whitening",
+    )
+    return builder.apply(conv, x)
+
+
+def _conv_norm_act(builder: Builder, x: Tensor, name: str, width: int, pool: bool) -> Tensor:
+    """A 3x3 convolution that starts as the identity, an optional max pool, norm and activation."""
     padding = "same"
-    if pools and parts.side(x) % 2:  # Spares the last row and column, which pooling would drop.
-        x, padding = parts.pad(x, ((1, 0), (1, 0))), "valid"
-    x = _conv(parts, x, name, width, 3, Dirac(parts.initializer(name, SMALL)), padding=padding)
-    if pools:  # Before the normalisation and the activation, which then have a quarter of the work.
-        x = parts.max_pool(x, 2, 2, "valid")
-    return parts.act(parts.norm_layer(f"{name}_bn", width, axis=parts.axis, scale=False)(x))
-
-
-def _conv(
-    parts: Parts, x: Tensor, name: str, width: int, size: int, initializer: Any, **options: Any
-) -> Tensor:
-    options |= {"use_bias": False, "data_format": parts.config.data_format, "name": name}
-    return parts.apply(layers.Conv2D(width, size, kernel_initializer=initializer, **options), x)
+    if pool and builder.spatial_size(x) % 2 == 1:
+        # Pooling would drop the last row and column, so do not compute them.
+        x = builder.pad(x, ((1, 0), (1, 0)))
+        padding = "valid"
+    conv = layers.Conv2D(
+        width,
+        3,
+        padding=padding,
+        use_bias=False,
+        kernel_initializer=Dirac(builder.initializer(name, PYTORCH_DEFAULT_INIT)),
+        data_format=builder.config.data_format,
+        name=name,
+    )
+    x = builder.apply(conv, x)
+    if pool:
+        # Pooling first means that the norm and the activation process a quarter of the pixels.
+        x = builder.max_pool(x, size=2, stride=2, padding="valid")
+    norm = builder.norm_layer(f"{name}_bn", width, axis=builder.channel_axis, scale=False)
+    return builder.act(norm(x))

@@ -8,12 +8,12 @@ from typing import Any
 import keras
 from keras import layers
 
-from models.initializers import OwnInitializer
+from models.initializers import CustomInitializer
 from models.layers import BatchNorm, Dropout
-from models.transformer_layers import OwnLayer
+from models.transformer_layers import ConvertibleLayer
 
 
-def is_graph(layer: Any) -> bool:
+def is_functional(layer: Any) -> bool:
     """Whether this is a functional or a built Sequential model, whose layers can be replaced."""
     return isinstance(layer, keras.Model) and bool(getattr(layer, "inputs", None))
 
@@ -21,34 +21,54 @@ def is_graph(layer: Any) -> bool:
 def replace_layers(
     model: keras.Model, replace: Callable[[layers.Layer], layers.Layer]
 ) -> keras.Model:
-    """The same graph with `replace(layer)` for each layer, in nested models too."""
+    """Returns a clone of the model with `replace(layer)` for each layer, in nested models too.
+
+    A layer that `replace` returns unchanged is shared with the original, and so are its weights.
+    """
 
     def visit(layer: layers.Layer) -> layers.Layer:
-        return replace_layers(layer, replace) if is_graph(layer) else replace(layer)
+        if is_functional(layer):
+            return replace_layers(layer, replace)
+        return replace(layer)
 
     return keras.models.clone_model(model, clone_function=visit)
 
 
 def with_stock_layers(model: keras.Model) -> keras.Model:
-    """A float32 model with Keras's layers for ours, whose file loads without this project."""
-    twins = []
+    """Returns a copy of a float32 model that has built-in Keras layers in place of ours.
 
-    def stock(layer: layers.Layer) -> layers.Layer:
-        if isinstance(layer, OwnLayer):
-            return layer.stock()
+    Its saved file loads without this project.
+    """
+    # A new layer has no weights to set until the clone has been built.
+    weights_to_copy = []
+
+    def to_builtin(layer: layers.Layer) -> layers.Layer:
+        if isinstance(layer, ConvertibleLayer):
+            return layer.to_builtin()
         if isinstance(layer, Dropout):
             return layers.Dropout(layer.rate, layer.noise_shape, name=layer.name)
         if isinstance(layer, BatchNorm):
-            options = ("name", "axis", "momentum", "epsilon", "center", "scale", "trainable")
-            twin = layers.BatchNormalization(**{name: getattr(layer, name) for name in options})
-        elif isinstance(getattr(layer, "kernel_initializer", None), OwnInitializer):
-            twin = layer.from_config({**layer.get_config(), "kernel_initializer": "zeros"})
+            replacement = _builtin_batch_norm(layer)
+        elif isinstance(getattr(layer, "kernel_initializer", None), CustomInitializer):
+            replacement = layer.from_config({**layer.get_config(), "kernel_initializer": "zeros"})
         else:
             return layer
-        twins.append((layer, twin))
-        return twin
+        weights_to_copy.append((layer, replacement))
+        return replacement
 
-    copy = replace_layers(model, stock)
-    for layer, twin in twins:
-        twin.set_weights(layer.get_weights())
-    return copy
+    clone = replace_layers(model, to_builtin)
+    for layer, replacement in weights_to_copy:
+        replacement.set_weights(layer.get_weights())
+    return clone
+
+
+def _builtin_batch_norm(layer: BatchNorm) -> layers.BatchNormalization:
+    return layers.BatchNormalization(
+        axis=layer.axis,
+        momentum=layer.momentum,
+        epsilon=layer.epsilon,
+        center=layer.center,
+        scale=layer.scale,
+        trainable=layer.trainable,
+        name=layer.name,
+    )

@@ -7,33 +7,40 @@ import dataclasses
 from keras import layers
 
 from hparams.errors import UserError
-from models.parts import NORMAL, Parts, Tensor
+from models.parts import TRANSFORMER_INIT, Builder, Tensor
 
 
-def convnext(parts: Parts, x: Tensor) -> Tensor:
-    widths, depths = parts.config.widths, parts.config.depths
+def convnext(builder: Builder, x: Tensor) -> Tensor:
+    widths = builder.config.widths
+    depths = builder.config.depths
     if not widths or not depths or len(widths) != len(depths):
         raise UserError(
-            f"{parts.config.model_name} needs a number for each stage in both model.widths and "
-            "model.depths, as in 96|192|384|768 and 3|3|9|3. Mend those overrides.",
+            f"{builder.config.model_name} needs one number for each stage in both model.widths and "
+            "model.depths, such as 96|192|384|768 and 3|3|9|3. Correct those overrides.",
             code="bad_config_value",
         )
-    parts = dataclasses.replace(parts, conv_init=NORMAL)
-    x = parts.layer_norm(parts.patches(x, "stem_0", widths[0], 4), "stem_1")
-    for stage, (width, count) in enumerate(zip(widths, depths, strict=True)):
-        for index in range(count):
-            parts.begin_block()
-            if stage and not index:
-                x = parts.layer_norm(x, f"stages_{stage}_downsample_0")
-                x = parts.patches(x, f"stages_{stage}_downsample_1", width, 2)
-            drop_rate = parts.drop_rate(sum(depths[:stage]) + index, sum(depths))
-            x = _block(parts, x, f"stages_{stage}_blocks_{index}", drop_rate)
-    return parts.classify(parts.layer_norm(parts.global_mean(x), "head_norm"))
+    builder = dataclasses.replace(builder, conv_init=TRANSFORMER_INIT)
+    x = builder.patch_embed(x, "stem_0", widths[0], patch_size=4)
+    x = builder.layer_norm(x, "stem_1")
+    for stage, (width, depth) in enumerate(zip(widths, depths, strict=True)):
+        earlier_blocks = sum(depths[:stage])
+        for index in range(depth):
+            builder.begin_block()
+            if stage > 0 and index == 0:
+                x = builder.layer_norm(x, f"stages_{stage}_downsample_0")
+                x = builder.patch_embed(x, f"stages_{stage}_downsample_1", width, patch_size=2)
+            drop_path_rate = builder.drop_path_rate(earlier_blocks + index, sum(depths))
+            x = _block(builder, x, f"stages_{stage}_blocks_{index}", drop_path_rate)
+    features = builder.layer_norm(builder.global_avg_pool(x), "head_norm")
+    return builder.classifier(features)
 
 
-def _block(parts: Parts, x: Tensor, name: str, drop_rate: float) -> Tensor:
-    branch = parts.layer_norm(parts.conv(x, f"{name}_conv_dw", None, 7, bias=True), f"{name}_norm")
-    branch = parts.conv(branch, f"{name}_mlp_fc1", 4 * parts.width(x), bias=True)
+def _block(builder: Builder, x: Tensor, name: str, drop_path_rate: float) -> Tensor:
+    """A residual block: a depthwise convolution, then an MLP made of 1x1 convolutions."""
+    width = builder.num_channels(x)
+    branch = builder.depthwise_conv(x, f"{name}_conv_dw", kernel_size=7, bias=True)
+    branch = builder.layer_norm(branch, f"{name}_norm")
+    branch = builder.conv(branch, f"{name}_mlp_fc1", 4 * width, bias=True)
     branch = layers.Activation("gelu")(branch)
-    branch = parts.conv(branch, f"{name}_mlp_fc2", parts.width(x), bias=True)
-    return parts.residual(x, branch, f"{name}_ls", drop_rate)
+    branch = builder.conv(branch, f"{name}_mlp_fc2", width, bias=True)
+    return builder.residual(x, branch, f"{name}_ls", drop_path_rate)

@@ -1,6 +1,7 @@
-"""Cheaper ways for TensorFlow's CPU kernels to train stock layers, equal within float32 rounding.
+"""Faster implementations of convolutions and activations, for training on a CPU with TensorFlow.
 
-XLA makes such choices itself, so TPUs and the JAX engine have no use for these.
+The results are equal within float32 rounding. XLA makes such optimisations itself, so TPUs and the
+JAX engine do not use these.
 """
 
 from __future__ import annotations
@@ -16,55 +17,69 @@ from keras import activations, layers
 from models import winograd
 from models.cloning import replace_layers
 
-Function = Callable[[tf.Tensor], tf.Tensor]
+Elementwise = Callable[[tf.Tensor], tf.Tensor]
 
-# Each of these takes five or more passes over memory, with its gradient, unless it is fused.
-_SMOOTH: dict[Function, Function] = {
+# Unless it is fused, each of these and its gradient take five or more passes over memory.
+_FUSABLE_ACTIVATIONS: dict[Elementwise, Elementwise] = {
     activations.swish: lambda x: x * tf.sigmoid(x),
     activations.gelu: lambda x: x * (0.5 + 0.5 * tf.math.erf(x * 0.5**0.5)),
 }
-_LEAST_FUSED = 2**18  # Elements. XLA compiles for each size, which smaller tensors do not repay.
+# XLA compiles again for each tensor size, which costs more than it saves on small tensors.
+_MIN_ELEMENTS_TO_FUSE = 2**18
 
 
 def for_cpu(model: keras.Model) -> keras.Model:
-    """A model that computes the same from the same variables."""
-    return replace_layers(model, _substitute)
+    """Returns a model that shares this one's variables, and computes the same result faster."""
+    return replace_layers(model, _faster_layer)
 
 
-def _substitute(layer: layers.Layer) -> layers.Layer:
-    kind = type(layer)  # A subclass may compute something else.
-    if kind not in (layers.Activation, layers.Conv2D) or layer.compute_dtype != "float32":
+def _faster_layer(layer: layers.Layer) -> layers.Layer:
+    """Returns a faster wrapper of the layer, or the layer itself if there is none."""
+    # Types are compared exactly, since a subclass may compute something else.
+    if type(layer) is layers.Conv2D and _is_simple_conv(layer):
+        implementation = _fast_conv
+    elif type(layer) is layers.Activation and layer.activation in _FUSABLE_ACTIVATIONS:
+        implementation = _fast_activation
+    else:
         return layer
-    if kind is layers.Conv2D:
-        return _Substitute(layer, _convolve) if _is_plain(layer) else layer
-    return _Substitute(layer, _activate) if layer.activation in _SMOOTH else layer
+    if layer.compute_dtype != "float32":
+        return layer
+    return _FastLayer(layer, implementation)
 
 
-class _Substitute(layers.Layer):
-    """Calls `compute(layer, x)` for `layer(x)`, wherever the whole shape of `x` is known."""
+class _FastLayer(layers.Layer):
+    """Calls `implementation(layer, x)` in place of `layer(x)`, if the shape of `x` is static."""
 
-    def __init__(self, layer: layers.Layer, compute: Callable[[Any, tf.Tensor], tf.Tensor]) -> None:
+    def __init__(
+        self, layer: layers.Layer, implementation: Callable[[Any, tf.Tensor], tf.Tensor]
+    ) -> None:
         super().__init__(name=layer.name, dtype="float32")
-        self._layer, self._compute = layer, compute
+        self._layer = layer
+        self._implementation = implementation
 
     @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        return self._compute(self._layer, x) if x.shape.is_fully_defined() else self._layer(x)
+        if x.shape.is_fully_defined():
+            return self._implementation(self._layer, x)
+        return self._layer(x)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return self._layer.compute_output_shape(input_shape)
 
 
-def _is_plain(layer: layers.Conv2D) -> bool:
+def _is_simple_conv(layer: layers.Conv2D) -> bool:
     return (
-        layer.strides == layer.dilation_rate == (1, 1)
+        layer.strides == (1, 1)
+        and layer.dilation_rate == (1, 1)
         and layer.groups == 1
         and layer.data_format == "channels_last"
     )
 
 
-def _convolve(layer: layers.Conv2D, x: tf.Tensor) -> tf.Tensor:
-    kernel, padding = tf.convert_to_tensor(layer.kernel), int(layer.padding == "same")
+def _fast_conv(layer: layers.Conv2D, x: tf.Tensor) -> tf.Tensor:
+    """Computes a 1x1 convolution as a matrix product, and a 3x3 one by Winograd where faster."""
+    kernel = tf.convert_to_tensor(layer.kernel)
+    padding = 1 if layer.padding == "same" else 0
     if layer.kernel_size == (1, 1):  # oneDNN's convolution would reorder the kernel in each call.
         y = tf.reshape(x, [-1, x.shape[-1]]) @ tf.reshape(kernel, kernel.shape[2:])
         y = tf.reshape(y, [*x.shape[:-1], -1])
@@ -72,18 +87,21 @@ def _convolve(layer: layers.Conv2D, x: tf.Tensor) -> tf.Tensor:
         y = winograd.conv2d(x, kernel, padding)
     else:
         return layer(x)
-    return layer.activation(tf.nn.bias_add(y, layer.bias) if layer.use_bias else y)
+    if layer.use_bias:
+        y = tf.nn.bias_add(y, layer.bias)
+    return layer.activation(y)
 
 
-def _activate(layer: layers.Activation, x: tf.Tensor) -> tf.Tensor:
-    if x.shape.num_elements() < _LEAST_FUSED:
+def _fast_activation(layer: layers.Activation, x: tf.Tensor) -> tf.Tensor:
+    if x.shape.num_elements() < _MIN_ELEMENTS_TO_FUSE:
         return layer(x)
-    return tf.reshape(_fused(_SMOOTH[layer.activation])(tf.reshape(x, [-1])), x.shape)
+    activation = _fuse(_FUSABLE_ACTIVATIONS[layer.activation])
+    return tf.reshape(activation(tf.reshape(x, [-1])), x.shape)
 
 
 @functools.cache
-def _fused(function: Function) -> Function:
-    """An elementwise function of a vector, in one pass over memory, and its gradient in another."""
+def _fuse(function: Elementwise) -> Elementwise:
+    """Compiles a function of a vector with XLA, so that it and its gradient each take one pass."""
 
     def gradient(x: tf.Tensor, upstream: tf.Tensor) -> tf.Tensor:
         return tf.gradients(function(x), x, upstream)[0]
@@ -91,4 +109,9 @@ def _fused(function: Function) -> Function:
     vector = tf.TensorSpec([None])
     forward = tf.function(function, [vector], autograph=False, jit_compile=True)
     backward = tf.function(gradient, [vector, vector], autograph=False, jit_compile=True)
-    return tf.custom_gradient(lambda x: (forward(x), lambda upstream: backward(x, upstream)))
+
+    @tf.custom_gradient
+    def fused(x: tf.Tensor) -> tuple[tf.Tensor, Elementwise]:
+        return forward(x), lambda upstream: backward(x, upstream)
+
+    return fused

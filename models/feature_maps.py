@@ -1,4 +1,4 @@
-"""A model's last spatial feature map, and a class's gradient there: what Grad-CAM needs."""
+"""A model's last spatial feature map, and the gradient of a class's logit there, for Grad-CAM."""
 
 from __future__ import annotations
 
@@ -10,76 +10,107 @@ import tensorflow as tf
 
 from hparams.errors import UserError
 from models import naming
-from models.cloning import is_graph, replace_layers
+from models.cloning import is_functional, replace_layers
 from models.transformer_layers import SelfAttention, Tokens
 
 
 def with_gradients(
     model: keras.Model,
 ) -> Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]:
-    """From normalised images and a class for each, to the maps and the gradients of those classes'
-    logits. Both are float32 [batch, height, width, channels].
+    """Returns a function from (normalised images, a class for each) to (feature maps, gradients).
 
-    A transformer's map is the patches that its last attention reads, since those after it have no
-    part in the class token.
+    The gradients are those of each image's class logit with respect to its feature map. Both
+    results are float32 [batch, height, width, channels].
+
+    A transformer's feature map is the patch tokens that enter its last attention layer, since
+    later patch tokens do not affect the class token.
     """
-    reader, as_grid = _reader(model)
-    seen: list[tf.Tensor] = []
-    tapped = replace_layers(model, lambda x: _Tap(x, seen.append) if x is reader else x)
+    consumers = _feature_map_consumers(model)
+    target = consumers[-1]
+    recorded_inputs: list[tf.Tensor] = []
+
+    def hook_target(layer: keras.layers.Layer) -> keras.layers.Layer:
+        return _InputHook(layer, recorded_inputs.append) if layer is target else layer
+
+    hooked_model = replace_layers(model, hook_target)
+
+    def as_grid(x: tf.Tensor) -> tf.Tensor:
+        x = tf.cast(x, tf.float32)
+        if not isinstance(target, SelfAttention):
+            return tf.transpose(x, _channels_last_order(target))
+        tokens = next(layer for layer in consumers if isinstance(layer, Tokens))
+        height, width, channels = tokens.example_shape
+        patch_tokens = x[:, -height * width :]  # They follow the class token and the registers.
+        return tf.reshape(patch_tokens, [-1, height, width, channels])
 
     def maps_and_gradients(images: tf.Tensor, classes: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         images = tf.convert_to_tensor(images, tf.float32)
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(images)
-            logits = tf.gather(tapped(images, training=False), classes, batch_dims=1)
-        maps = seen[-1]
-        seen.clear()
-        gradients = tape.gradient(logits, maps, unconnected_gradients="zero")
-        return as_grid(tf.cast(maps, tf.float32)), as_grid(tf.cast(gradients, tf.float32))
+            logits = hooked_model(images, training=False)
+            class_logits = tf.gather(logits, classes, batch_dims=1)
+        maps = recorded_inputs[-1]
+        recorded_inputs.clear()
+        gradients = tape.gradient(class_logits, maps, unconnected_gradients="zero")
+        return as_grid(maps), as_grid(gradients)
 
     return maps_and_gradients
 
 
-class _Tap(keras.layers.Layer):
-    """Hands on what `layer` reads. A nested model's tensors cannot be reached from outside it."""
+class _InputHook(keras.layers.Layer):
+    """Wraps a layer, and passes its input to `hook`, like a forward pre-hook in PyTorch.
 
-    def __init__(self, layer: keras.layers.Layer, receive: Callable[[tf.Tensor], None]) -> None:
+    Keras has no other way to reach a tensor inside a nested model.
+    """
+
+    def __init__(self, layer: keras.layers.Layer, hook: Callable[[tf.Tensor], None]) -> None:
         super().__init__(name=layer.name, autocast=False)
-        self.layer, self.receive = layer, receive
+        self.layer = layer
+        self.hook = hook
 
     @tf.autograph.experimental.do_not_convert
     def call(
         self, x: tf.Tensor, value: tf.Tensor | None = None, training: bool | None = None
     ) -> tf.Tensor:
-        self.receive(x)
-        return self.layer(x) if value is None else self.layer(x, value)  # Attention takes two.
+        self.hook(x)
+        if value is None:
+            return self.layer(x)
+        return self.layer(x, value)  # Attention takes two inputs.
 
 
-def _reader(model: keras.Model) -> tuple[keras.layers.Layer, Callable[[tf.Tensor], tf.Tensor]]:
-    """The last layer to read a map of several places, and how to put its channels last."""
-    every = naming.all_layers(model)
-    graphs = [model, *filter(is_graph, every)]
-    in_graphs = {id(layer) for graph in graphs for layer in graph.layers if not is_graph(layer)}
-    readers = [layer for layer in every if id(layer) in in_graphs and _reads_a_map(layer)]
-    if not readers:
+def _feature_map_consumers(model: keras.Model) -> list[keras.layers.Layer]:
+    """Returns the replaceable layers whose input is a spatial feature map, in order."""
+    all_layers = naming.all_layers(model)
+    replaceable = set()
+    for container in [model, *all_layers]:
+        if is_functional(container):
+            replaceable |= {id(layer) for layer in container.layers if not is_functional(layer)}
+    consumers = [
+        layer for layer in all_layers if id(layer) in replaceable and _takes_feature_map(layer)
+    ]
+    if not consumers:
         raise UserError(
-            "No layer of this model reads a feature map. Give it a convolution.",
+            "Grad-CAM needs a spatial feature map, and this model has none. Add a convolution.",
             code="no_feature_map",
         )
-    if isinstance(readers[-1], SelfAttention):
-        grid = next(layer for layer in readers if isinstance(layer, Tokens)).item_shape
-        return readers[-1], lambda x: tf.reshape(x[:, -grid[0] * grid[1] :], [-1, *grid])
-    return readers[-1], lambda x: tf.transpose(x, _channels_last(readers[-1]))
+    return consumers
 
 
-def _reads_a_map(layer: Any) -> bool:
+def _takes_feature_map(layer: Any) -> bool:
+    """Whether the layer's input is patch tokens, or a feature map larger than 1x1."""
     if isinstance(layer, SelfAttention | Tokens):
         return True
     if isinstance(layer, keras.layers.InputLayer) or not hasattr(layer.input, "shape"):
         return False  # It has no input, or several.
     shape = tuple(layer.input.shape)
-    return len(shape) == 4 and any(shape[axis] != 1 for axis in _channels_last(layer)[1:3])
+    if len(shape) != 4:
+        return False
+    _, height_axis, width_axis, _ = _channels_last_order(layer)
+    return (shape[height_axis], shape[width_axis]) != (1, 1)
 
 
-def _channels_last(layer: keras.layers.Layer) -> tuple[int, ...]:
-    return (0, 2, 3, 1) if getattr(layer, "data_format", None) == "channels_first" else (0, 1, 2, 3)
+def _channels_last_order(layer: keras.layers.Layer) -> tuple[int, int, int, int]:
+    """The permutation that puts the layer's input in [batch, height, width, channels] order."""
+    if getattr(layer, "data_format", None) == "channels_first":
+        return (0, 2, 3, 1)
+    return (0, 1, 2, 3)

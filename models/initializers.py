@@ -1,4 +1,4 @@
-"""Kernels that start as something better than noise."""
+"""Kernel initializers that Keras lacks: the identity (Dirac), and patch whitening."""
 
 from __future__ import annotations
 
@@ -9,45 +9,59 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-_WHITENING_EPSILON = 5e-4  # Keeps directions in which the images hardly vary from being noise.
-_NO_VARIANCE = 1e-7  # Far below that of rounding to 8 bits.
-_CORRELATION = 0.9  # In photos, about that of neighbouring pixels, and of a pixel's colours.
+_WHITENING_EPSILON = 5e-4  # Limits how much the directions of low variance amplify noise.
+_NEGLIGIBLE_VARIANCE = 1e-7  # Far below the variance of rounding to 8 bits.
+# In photos, roughly the correlation between neighbouring pixels, and between colour channels.
+_TYPICAL_CORRELATION = 0.9
 
 
-class OwnInitializer(keras.initializers.Initializer):
-    """One that Keras does not know, so that a plain Keras file must leave it out."""
+class CustomInitializer(keras.initializers.Initializer):
+    """An initializer that Keras cannot load. It is replaced before a Keras file is exported."""
 
     def get_config(self) -> dict[str, Any]:
         return {}
 
 
-class Dirac(OwnInitializer):
-    """A convolution's first outputs copy its inputs. Any others start as `rest` makes them."""
+class Dirac(CustomInitializer):
+    """Makes a convolution copy its input channels to its first output channels.
 
-    def __init__(self, rest: keras.initializers.Initializer) -> None:
-        self.rest = rest
-
-    def __call__(self, shape: Sequence[int], dtype: Any = None, **kwargs: Any) -> tf.Tensor:
-        height, width, inputs, outputs = shape
-        identity = np.zeros(shape, np.float32)
-        identity[height // 2, width // 2] = np.eye(inputs, outputs)
-        return tf.where(np.arange(outputs) < inputs, identity, self.rest(shape, "float32"))
-
-
-class Whitening(OwnInitializer):
-    """Whitens the patches of typical photos. A run replaces it by the kernel of its own images."""
-
-    def __call__(self, shape: Sequence[int], dtype: Any = None, **kwargs: Any) -> tf.Tensor:
-        rows, columns, colours = (_CORRELATION + (1 - _CORRELATION) * np.eye(n) for n in shape[:3])
-        return tf.constant(whitening_kernel(np.kron(np.kron(rows, columns), colours), shape))
-
-
-def whitening_kernel(moments: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-    """From the mean of the flattened patches' outer products.
-
-    Each filter comes with its negative, so that the activation after it loses nothing. What never
-    varies is dropped, or a model of grey images would magnify any tint that it is later shown.
+    `extra_channels` initialises any output channels beyond those.
     """
-    variances, directions = np.linalg.eigh(moments)
-    filters = directions * (variances > _NO_VARIANCE) / np.sqrt(variances + _WHITENING_EPSILON)
+
+    def __init__(self, extra_channels: keras.initializers.Initializer) -> None:
+        self.extra_channels = extra_channels
+
+    def __call__(self, shape: Sequence[int], dtype: Any = None, **kwargs: Any) -> tf.Tensor:
+        height, width, in_channels, out_channels = shape
+        identity = np.zeros(shape, np.float32)
+        identity[height // 2, width // 2] = np.eye(in_channels, out_channels)
+        copies_an_input = np.arange(out_channels) < in_channels
+        return tf.where(copies_an_input, identity, self.extra_channels(shape, "float32"))
+
+
+class Whitening(CustomInitializer):
+    """Whitens the patches of typical photos. Training replaces it by one fitted to the data."""
+
+    def __call__(self, shape: Sequence[int], dtype: Any = None, **kwargs: Any) -> tf.Tensor:
+        height, width, channels, _ = shape
+        between_pixels = np.kron(_correlation_matrix(height), _correlation_matrix(width))
+        second_moments = np.kron(between_pixels, _correlation_matrix(channels))
+        return tf.constant(whitening_kernel(second_moments, shape))
+
+
+def _correlation_matrix(size: int) -> np.ndarray:
+    """Ones on the diagonal, and the typical correlation elsewhere."""
+    return _TYPICAL_CORRELATION + (1 - _TYPICAL_CORRELATION) * np.eye(size)
+
+
+def whitening_kernel(second_moments: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """Returns a convolution kernel of this shape that applies PCA whitening to image patches.
+
+    `second_moments` is the mean outer product of the flattened patches.
+    """
+    variances, eigenvectors = np.linalg.eigh(second_moments)
+    # Constant directions are dropped, or a model trained on grey images would amplify any colour.
+    eigenvectors = eigenvectors * (variances > _NEGLIGIBLE_VARIANCE)
+    filters = eigenvectors / np.sqrt(variances + _WHITENING_EPSILON)
+    # Each filter comes with its negative, so that the activation after it loses no information.
     return np.hstack([filters, -filters]).reshape(shape).astype(np.float32)

@@ -1,8 +1,8 @@
 """Batch norm and dropout that compute the same on every engine, device and Keras version.
 
-The stock layers do not: synchronised batch norm emits no cross-replica sum under TPUEstimator, its
+Keras's layers do not: synchronised batch norm emits no cross-replica sum under TPUEstimator, its
 moving variance differs between Keras 2 and 3, and dropout keeps random state that no checkpoint
-holds. These read what they need from the step's context, and infer when there is none.
+holds. These layers read the training step's context. Without one, they run in inference mode.
 """
 
 from __future__ import annotations
@@ -18,15 +18,17 @@ from tpu_utils import random
 
 
 def tf_variable(weight: Any) -> tf.Variable:
-    """The tf.Variable inside Keras 3's variable, or inside Keras 2's casting wrapper."""
-    return getattr(weight, "_variable", weight) if isinstance(weight, tf.Variable) else weight.value
+    """Returns the plain tf.Variable that holds a Keras weight."""
+    if isinstance(weight, tf.Variable):  # Keras 2, which wraps it under mixed precision.
+        return getattr(weight, "_variable", weight)
+    return weight.value
 
 
 class BatchNorm(keras.layers.Layer):
     """Batch norm with the biased variance, over the context's group of replicas.
 
     The arguments and weights are those of Keras's BatchNormalization. The statistics are float32,
-    and the output has the input's type.
+    and the output has the input's dtype.
     """
 
     def __init__(
@@ -40,78 +42,101 @@ class BatchNorm(keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{**kwargs, "dtype": "float32", "autocast": False})
-        self.axis, self.momentum, self.epsilon = axis, momentum, epsilon
-        self.center, self.scale, self.gamma_initializer = center, scale, gamma_initializer
+        self.axis = axis
+        self.momentum = momentum
+        self.epsilon = epsilon
+        self.center = center
+        self.scale = scale
+        self.gamma_initializer = gamma_initializer
 
     def build(self, input_shape: Sequence[int]) -> None:
-        def vector(name: str, initializer: Any, trainable: bool = True) -> Any:
+        def add_vector(name: str, initializer: Any, trainable: bool = True) -> Any:
             shape = (input_shape[self.axis],)
             return self.add_weight(
                 name=name, shape=shape, initializer=initializer, trainable=trainable
             )
 
-        self.gamma = vector("gamma", self.gamma_initializer) if self.scale else None
-        self.beta = vector("beta", "zeros") if self.center else None
-        self.moving_mean = vector("moving_mean", "zeros", trainable=False)
-        self.moving_variance = vector("moving_variance", "ones", trainable=False)
+        self.gamma = add_vector("gamma", self.gamma_initializer) if self.scale else None
+        self.beta = add_vector("beta", "zeros") if self.center else None
+        self.moving_mean = add_vector("moving_mean", "zeros", trainable=False)
+        self.moving_variance = add_vector("moving_variance", "ones", trainable=False)
 
     @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        step = context.current() if self.trainable else None
-        moving = [tf_variable(self.moving_mean), tf_variable(self.moving_variance)]
-        if step is None or not training:
-            return self._normalize(x, *moving)
-        if step.group_mean is None and self._layout(x):
-            y, *moments = self._fused_training(x)
+        step = context.current()
+        moving_mean = tf_variable(self.moving_mean)
+        moving_variance = tf_variable(self.moving_variance)
+        if step is None or not training or not self.trainable:
+            return self._normalize(x, moving_mean, moving_variance)
+        if step.group_mean is None and self._fused_data_format(x):
+            y, mean, variance = self._fused_training(x)
         else:
-            moments = self._moments(x, step)
-            y = self._unfused(x, *moments)
-        for variable, moment in zip(moving, moments, strict=True):
-            change = (tf.stop_gradient(moment) - variable) * (1 - self.momentum)
-            step.updates.append((variable, variable + change))
+            mean, variance = self._batch_moments(x, step)
+            y = self._normalize_unfused(x, mean, variance)
+        step.updates.append((moving_mean, self._next_average(moving_mean, mean)))
+        step.updates.append((moving_variance, self._next_average(moving_variance, variance)))
         return y
 
-    def _layout(self, x: tf.Tensor) -> str | None:
-        """The fused op's name for the layout of `x`, if it has one."""
-        return {1: "NCHW", 3: "NHWC"}.get(self.axis % 4) if x.shape.rank == 4 else None
+    def _next_average(self, average: tf.Variable, batch_value: tf.Tensor) -> tf.Tensor:
+        change = (tf.stop_gradient(batch_value) - average) * (1 - self.momentum)
+        return average + change
 
-    def _other_axes(self, x: tf.Tensor) -> list[int]:
-        return [axis for axis in range(x.shape.rank) if axis != self.axis % x.shape.rank]
+    def _fused_data_format(self, x: tf.Tensor) -> str | None:
+        """Returns the fused op's name for the layout of `x`, or None if the op cannot take it."""
+        if x.shape.rank != 4:
+            return None
+        if self.axis in (1, -3):
+            return "NCHW"
+        if self.axis in (3, -1):
+            return "NHWC"
+        return None
+
+    def _reduction_axes(self, x: tf.Tensor) -> list[int]:
+        channel_axis = self.axis % x.shape.rank
+        return [axis for axis in range(x.shape.rank) if axis != channel_axis]
 
     def _gamma_and_beta(self) -> tuple[tf.Tensor, tf.Tensor]:
         shape = self.moving_mean.shape
-        return (
-            tf_variable(self.gamma) if self.scale else tf.ones(shape),
-            tf_variable(self.beta) if self.center else tf.zeros(shape),
-        )
+        gamma = tf_variable(self.gamma) if self.scale else tf.ones(shape)
+        beta = tf_variable(self.beta) if self.center else tf.zeros(shape)
+        return gamma, beta
 
-    def _moments(self, x: tf.Tensor, step: context.Context) -> list[tf.Tensor]:
-        x, axes = tf.cast(x, tf.float32), self._other_axes(x)
+    def _batch_moments(self, x: tf.Tensor, step: context.Context) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns each channel's mean and variance, over all the replicas of the group."""
+        x = tf.cast(x, tf.float32)
+        axes = self._reduction_axes(x)
         if step.group_mean is None:
-            return list(tf.nn.moments(x, axes))
+            return tf.nn.moments(x, axes)
+        # Stacked, so that the replicas communicate only once.
         local = tf.stack([tf.reduce_mean(x, axes), tf.reduce_mean(tf.square(x), axes)])
         mean, mean_square = tf.unstack(step.group_mean(local), num=2)
-        return [mean, tf.nn.relu(mean_square - tf.square(mean))]  # Rounding can go below zero.
+        variance = tf.nn.relu(mean_square - tf.square(mean))  # Rounding can make it negative.
+        return mean, variance
 
     def _normalize(self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-        if self._layout(x):
-            return self._fused(x, mean, variance, is_training=False)[0]
-        return self._unfused(x, mean, variance)
+        if self._fused_data_format(x):
+            return self._fused_op(x, mean, variance, is_training=False)[0]
+        return self._normalize_unfused(x, mean, variance)
 
-    def _unfused(self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+    def _normalize_unfused(self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
         gamma, beta = self._gamma_and_beta()
         gain = gamma * tf.math.rsqrt(variance + self.epsilon)
-        shape = [1] * x.shape.rank
-        shape[self.axis] = -1
-        y = tf.cast(x, tf.float32) * tf.reshape(gain, shape) + tf.reshape(beta - mean * gain, shape)
-        return tf.cast(y, x.dtype)
+        broadcast_shape = [1] * x.shape.rank
+        broadcast_shape[self.axis] = -1
+        scaled = tf.cast(x, tf.float32) * tf.reshape(gain, broadcast_shape)
+        offset = tf.reshape(beta - mean * gain, broadcast_shape)
+        return tf.cast(scaled + offset, x.dtype)
 
     def _fused_training(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        y, mean, variance = self._fused(x, tf.zeros([0]), tf.zeros([0]), is_training=True)[:3]
-        count = tf.cast(tf.reduce_prod(tf.gather(tf.shape(x), self._other_axes(x))), tf.float32)
+        """Normalises with this replica's batch. Returns the output, the mean and the variance."""
+        y, mean, variance = self._fused_op(x, tf.zeros([0]), tf.zeros([0]), is_training=True)[:3]
+        reduced_sizes = tf.gather(tf.shape(x), self._reduction_axes(x))
+        count = tf.cast(tf.reduce_prod(reduced_sizes), tf.float32)
         return y, mean, variance * (count - 1) / count  # Undoes the op's Bessel correction.
 
-    def _fused(self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, is_training: bool) -> Any:
+    def _fused_op(
+        self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor, is_training: bool
+    ) -> Any:
         gamma, beta = self._gamma_and_beta()
         return tf.raw_ops.FusedBatchNormV3(
             x=x,
@@ -120,7 +145,7 @@ class BatchNorm(keras.layers.Layer):
             mean=mean,
             variance=variance,
             epsilon=self.epsilon,
-            data_format=self._layout(x),
+            data_format=self._fused_data_format(x),
             is_training=is_training,
         )
 
@@ -128,15 +153,22 @@ class BatchNorm(keras.layers.Layer):
         return input_shape
 
     def get_config(self) -> dict[str, Any]:
-        names = ("axis", "momentum", "epsilon", "center", "scale", "gamma_initializer")
-        return {**super().get_config(), **{name: getattr(self, name) for name in names}}
+        return {
+            **super().get_config(),
+            "axis": self.axis,
+            "momentum": self.momentum,
+            "epsilon": self.epsilon,
+            "center": self.center,
+            "scale": self.scale,
+            "gamma_initializer": self.gamma_initializer,
+        }
 
 
 class Dropout(keras.layers.Layer):
-    """Dropout whose mask follows from the seed, the step, the replica and the layer's name.
+    """Dropout whose mask depends only on the seed, the step, the replica and the layer's name.
 
-    In `noise_shape`, 1 shares a draw along that axis and None does not. So (None, 1, 1, 1) on a
-    residual branch is stochastic depth.
+    The mask is shared along the axes where `noise_shape` is 1, and not where it is None. So
+    (None, 1, 1, 1) on a residual branch is stochastic depth.
     """
 
     def __init__(
@@ -154,8 +186,9 @@ class Dropout(keras.layers.Layer):
         shape = tf.shape(x)
         if self.noise_shape:
             shape = tf.stack([size or shape[axis] for axis, size in enumerate(self.noise_shape)])
-        draws = random.uniform(shape, step.key(self.name))
-        return x * tf.cast(tf.cast(draws >= self.rate, tf.float32) / (1 - self.rate), x.dtype)
+        keep = random.uniform(shape, step.key(self.name)) >= self.rate
+        scaled_mask = tf.cast(keep, tf.float32) / (1 - self.rate)
+        return x * tf.cast(scaled_mask, x.dtype)
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape

@@ -1,85 +1,114 @@
-"""NASNet-A Mobile. It computes what Keras's does, which has no channels_first form."""
+"""NASNet-A Mobile. It computes the same as Keras's, and also supports channels_first."""
 
 from __future__ import annotations
 
 from keras import layers
 
-from models.parts import Parts, Tensor
+from models.parts import Builder, Tensor
 
-_NORMAL, _REDUCTION = False, True
-_CELLS = (
-    *((_REDUCTION, 11), (_REDUCTION, 22), *[(_NORMAL, 44)] * 4),
-    *((_REDUCTION, 88), *[(_NORMAL, 88)] * 4),
-    *((_REDUCTION, 176), *[(_NORMAL, 176)] * 4),
+# The type of each run of cells, its filters, and the number of cells in it.
+_STAGES = (
+    ("reduction", 11, 1),
+    ("reduction", 22, 1),
+    ("normal", 44, 4),
+    ("reduction", 88, 1),
+    ("normal", 88, 4),
+    ("reduction", 176, 1),
+    ("normal", 176, 4),
 )
 
 
-def nasnetmobile(parts: Parts, x: Tensor) -> Tensor:
-    """Each cell reads the outputs of the two before it: `x`, and the earlier one, `p`."""
-    p = x = parts.norm(parts.conv(x, "stem", 32, 3, 2, padding="valid"), "stem_bn")
-    for index, (reduces, width) in enumerate(_CELLS):
-        parts.begin_block()
+def nasnetmobile(builder: Builder, x: Tensor) -> Tensor:
+    """Each cell has two inputs: the last cell's output, and the `previous` one before that."""
+    cells = []
+    for cell_type, filters, count in _STAGES:
+        cells += [(cell_type, filters)] * count
+
+    x = builder.conv(x, "stem", 32, kernel_size=3, stride=2, padding="valid")
+    x = builder.norm(x, "stem_bn")
+    previous = x
+    follows_reduction = False
+    for index, (cell_type, filters) in enumerate(cells):
+        builder.begin_block()
         name = f"cell{index}"
-        if index and _CELLS[index - 1][0] is _REDUCTION:
-            p = _halve(parts, p, f"{name}_adjust", width)
-        elif index and parts.width(p) != width:
-            p = _project(parts, p, f"{name}_adjust", width)
-        cell = _reduction_cell if reduces else _normal_cell
-        p, x = x, cell(parts, name, _project(parts, x, f"{name}_input", width), p)
-    return parts.classify(parts.global_mean(layers.ReLU()(x)))
+        if follows_reduction:
+            previous = _factorized_reduction(builder, previous, f"{name}_adjust", filters)
+        elif index > 0 and builder.num_channels(previous) != filters:
+            previous = _project(builder, previous, f"{name}_adjust", filters)
+        current = _project(builder, x, f"{name}_input", filters)
+        cell = _reduction_cell if cell_type == "reduction" else _normal_cell
+        output = cell(builder, name, current, previous)
+        previous = x
+        x = output
+        follows_reduction = cell_type == "reduction"
+    return builder.classifier(builder.global_avg_pool(layers.ReLU()(x)))
 
 
-def _normal_cell(parts: Parts, name: str, h: Tensor, p: Tensor) -> Tensor:
-    def sep(x: Tensor, branch: str, kernel: int) -> Tensor:
-        return _separable(parts, x, f"{name}_{branch}", parts.width(h), kernel)
+def _normal_cell(builder: Builder, name: str, current: Tensor, previous: Tensor) -> Tensor:
+    """Keeps the resolution. It concatenates the sums of five pairs of branches."""
+    filters = builder.num_channels(current)
 
-    mean_p = parts.mean_pool(p, 3, 1)
+    def separable(x: Tensor, branch: str, kernel_size: int) -> Tensor:
+        return _separable_block(builder, x, f"{name}_{branch}", filters, kernel_size)
+
+    pooled_previous = builder.avg_pool(previous, size=3, stride=1)
     pairs = [
-        [sep(h, "left1", 5), sep(p, "right1", 3)],
-        [sep(p, "left2", 5), sep(p, "right2", 3)],
-        [parts.mean_pool(h, 3, 1), p],
-        [mean_p, mean_p],
-        [sep(h, "left5", 3), h],
+        [separable(current, "left1", 5), separable(previous, "right1", 3)],
+        [separable(previous, "left2", 5), separable(previous, "right2", 3)],
+        [builder.avg_pool(current, size=3, stride=1), previous],
+        [pooled_previous, pooled_previous],
+        [separable(current, "left5", 3), current],
     ]
-    return parts.concat([p, *map(layers.add, pairs)])
+    sums = [layers.add(pair) for pair in pairs]
+    return builder.concat([previous, *sums])
 
 
-def _reduction_cell(parts: Parts, name: str, h: Tensor, p: Tensor) -> Tensor:
-    def sep(x: Tensor, branch: str, kernel: int, stride: int = 2) -> Tensor:
-        return _separable(parts, x, f"{name}_{branch}", parts.width(h), kernel, stride)
+def _reduction_cell(builder: Builder, name: str, current: Tensor, previous: Tensor) -> Tensor:
+    """Halves the resolution."""
+    filters = builder.num_channels(current)
 
-    padded = parts.pad(h, [(parts.side(h) % 2, 1)] * 2)  # These zeros count in the pools.
-    max_h = parts.max_pool(padded, 3, 2, "valid")
-    first = layers.add([sep(h, "left1", 5), sep(p, "right1", 7)])
-    second = layers.add([max_h, sep(p, "right2", 7)])
+    def separable(x: Tensor, branch: str, kernel_size: int, stride: int = 2) -> Tensor:
+        return _separable_block(builder, x, f"{name}_{branch}", filters, kernel_size, stride)
+
+    # As in Keras, the pools include these zeros, which "same" padding would leave out.
+    padding = (builder.spatial_size(current) % 2, 1)
+    padded = builder.pad(current, [padding, padding])
+    max_pooled = builder.max_pool(padded, size=3, stride=2, padding="valid")
+    first = layers.add([separable(current, "left1", 5), separable(previous, "right1", 7)])
+    second = layers.add([max_pooled, separable(previous, "right2", 7)])
+    avg_pooled = builder.avg_pool(padded, size=3, stride=2, padding="valid")
     pairs = [
-        [parts.mean_pool(padded, 3, 2, "valid"), sep(p, "right3", 5)],
-        [parts.mean_pool(first, 3, 1), second],
-        [sep(first, "left5", 3, 1), max_h],
+        [avg_pooled, separable(previous, "right3", 5)],
+        [builder.avg_pool(first, size=3, stride=1), second],
+        [separable(first, "left5", 3, stride=1), max_pooled],
     ]
-    return parts.concat([second, *map(layers.add, pairs)])
+    sums = [layers.add(pair) for pair in pairs]
+    return builder.concat([second, *sums])
 
 
-def _separable(
-    parts: Parts, x: Tensor, name: str, width: int, kernel: int, stride: int = 1
+def _separable_block(
+    builder: Builder, x: Tensor, name: str, filters: int, kernel_size: int, stride: int = 1
 ) -> Tensor:
-    for number, step in ((1, stride), (2, 1)):
-        x = parts.conv(layers.ReLU()(x), f"{name}_depthwise{number}", None, kernel, step)
-        x = parts.norm(parts.conv(x, f"{name}_pointwise{number}", width), f"{name}_bn{number}")
+    """ReLU, a separable convolution and norm, twice. Only the first convolution has the stride."""
+    for number, conv_stride in enumerate([stride, 1], start=1):
+        x = layers.ReLU()(x)
+        x = builder.depthwise_conv(x, f"{name}_depthwise{number}", kernel_size, conv_stride)
+        x = builder.conv(x, f"{name}_pointwise{number}", filters)
+        x = builder.norm(x, f"{name}_bn{number}")
     return x
 
 
-def _project(parts: Parts, x: Tensor, name: str, width: int) -> Tensor:
-    return parts.norm(parts.conv(layers.ReLU()(x), name, width), f"{name}_bn")
+def _project(builder: Builder, x: Tensor, name: str, filters: int) -> Tensor:
+    """ReLU, a 1x1 convolution and norm."""
+    x = builder.conv(layers.ReLU()(x), name, filters)
+    return builder.norm(x, f"{name}_bn")
 
 
-def _halve(parts: Parts, x: Tensor, name: str, width: int) -> Tensor:
-    """Samples every other pixel twice, the second time one pixel further down and right."""
+def _factorized_reduction(builder: Builder, x: Tensor, name: str, filters: int) -> Tensor:
+    """Halves the resolution with two strided 1x1 convolutions, the second offset by one pixel."""
     x = layers.ReLU()(x)
-    crop = layers.Cropping2D([(1, 0)] * 2, data_format=parts.config.data_format)
-    shifted = crop(parts.pad(x, [(0, 1)] * 2))
-    halves = [
-        parts.conv(source, f"{name}{number}", width // 2, 1, 2)
-        for number, source in ((1, x), (2, shifted))
-    ]
-    return parts.norm(parts.concat(halves), f"{name}_bn")
+    crop_top_left = layers.Cropping2D([(1, 0), (1, 0)], data_format=builder.config.data_format)
+    shifted = crop_top_left(builder.pad(x, [(0, 1), (0, 1)]))
+    first_half = builder.conv(x, f"{name}1", filters // 2, stride=2)
+    second_half = builder.conv(shifted, f"{name}2", filters // 2, stride=2)
+    return builder.norm(builder.concat([first_half, second_half]), f"{name}_bn")

@@ -1,4 +1,4 @@
-"""The vocabulary in which the families are written."""
+"""The builder that creates the layers of every model family, as the model's config asks."""
 
 from __future__ import annotations
 
@@ -13,137 +13,195 @@ from hparams.model_config import ModelConfig
 from models.layers import BatchNorm, Dropout
 from models.transformer_layers import LayerScale
 
-Tensor: TypeAlias = Any  # Symbolic; Keras 2 and 3 have no class in common for it.
+Tensor: TypeAlias = Any  # A symbolic Keras tensor. Keras 2 and 3 have no common class for it.
 CLASSIFIER = "classifier"
 CLASSIFIER_KERNEL = f"{CLASSIFIER}/kernel"  # [features, classes].
 CLASSIFIER_BIAS = f"{CLASSIFIER}/bias"
 
 
 @dataclass(frozen=True)
-class Init:
-    """Weights with a variance of `scale` over the fan that `mode` names, if it names one."""
+class WeightInit:
+    """The arguments of Keras's VarianceScaling. If `mode` is None, `scale` is the variance."""
 
     scale: float
     mode: str | None
     distribution: str
 
 
-HE = Init(2.0, "fan_out", "untruncated_normal")
-# PyTorch's default. Under batch norm, smaller weights turn faster, which suits short runs.
-SMALL = Init(1 / 3, "fan_in", "uniform")
-NORMAL = Init(0.02**2, None, "untruncated_normal")
+HE_INIT = WeightInit(2.0, "fan_out", "untruncated_normal")
+# Under batch norm, smaller weights have a higher effective learning rate, which suits short runs.
+PYTORCH_DEFAULT_INIT = WeightInit(1 / 3, "fan_in", "uniform")
+TRANSFORMER_INIT = WeightInit(0.02**2, None, "untruncated_normal")
 
 
 @dataclass
-class _Progress:
+class _BlockCounter:
+    """Mutable, so that the copies made by `dataclasses.replace(builder, ...)` share the count."""
+
     depth: int = 0
 
 
 @dataclass(frozen=True)
-class Parts:
-    """Applies layers as the config says. Each layer's weights follow from the seed and its name."""
+class Builder:
+    """Creates layers and applies them to tensors.
+
+    A layer's initial weights depend only on the seed and the layer's name. The builder also
+    records which block each layer is in, for layer-wise learning rate decay.
+    """
 
     config: ModelConfig
     seed: int
-    conv_init: Init = HE
-    _progress: _Progress = field(default_factory=_Progress)
+    conv_init: WeightInit = HE_INIT
+    _blocks: _BlockCounter = field(default_factory=_BlockCounter)
 
     def begin_block(self) -> None:
-        """The layers made from now on lie one block deeper. The stem is at depth 0."""
-        self._progress.depth += 1
+        """Puts the layers that are created from now on in the next block. The stem is block 0."""
+        self._blocks.depth += 1
 
-    def placed(self, layer: layers.Layer) -> layers.Layer:
-        """Every layer that has weights passes here, so that `registry.depths` can find them."""
-        layer.block_depth = self._progress.depth
+    def register(self, layer: layers.Layer) -> layers.Layer:
+        """Records the current block on the layer. Every layer with weights must be registered."""
+        layer.block_depth = self._blocks.depth
         return layer
 
     def apply(self, layer: layers.Layer, x: Tensor) -> Tensor:
-        return self.placed(layer)(x)
+        """Registers the layer, and calls it on `x`."""
+        return self.register(layer)(x)
 
     @property
-    def axis(self) -> int:
+    def channel_axis(self) -> int:
+        """The channel axis of a feature map."""
         return 1 if self.config.data_format == "channels_first" else -1
 
-    def width(self, x: Tensor) -> int:
-        return x.shape[self.axis]
+    def num_channels(self, x: Tensor) -> int:
+        return x.shape[self.channel_axis]
 
-    def side(self, x: Tensor) -> int:
+    def spatial_size(self, x: Tensor) -> int:
+        """The side of a square feature map. Axis 2 is a spatial axis in both data formats."""
         return x.shape[2]
 
     def conv(
         self,
         x: Tensor,
         name: str,
-        width: int | None,
-        kernel: int = 1,
+        filters: int,
+        kernel_size: int = 1,
         stride: int = 1,
         *,
         bias: bool = False,
         padding: str = "same",
     ) -> Tensor:
-        """A convolution; depthwise if `width` is None.
+        """A 2D convolution.
 
-        `padding` may also be "symmetric", as in PyTorch. TensorFlow's "same" differs from that
-        at stride 2, where it puts an odd pixel at the bottom and right.
+        `padding` is "same", "valid", or "symmetric" as in PyTorch. TensorFlow's "same" differs
+        from "symmetric" at stride 2, where it pads the bottom and right more than the top and left.
         """
-        if padding == "symmetric":
-            x, padding = (x, "same") if stride == 1 else (self.pad(x, kernel // 2), "valid")
-        initializer = self.initializer(name, self.conv_init)
-        options = {"use_bias": bias, "data_format": self.config.data_format, "name": name}
-        if width is None:
-            options["depthwise_initializer"] = initializer
-            return self.apply(layers.DepthwiseConv2D(kernel, stride, padding, **options), x)
-        options["kernel_initializer"] = initializer
-        return self.apply(layers.Conv2D(width, kernel, stride, padding, **options), x)
+        if padding == "symmetric" and stride == 1:
+            padding = "same"
+        elif padding == "symmetric":
+            x = self.pad(x, kernel_size // 2)
+            padding = "valid"
+        layer = layers.Conv2D(
+            filters,
+            kernel_size,
+            stride,
+            padding,
+            use_bias=bias,
+            kernel_initializer=self.initializer(name, self.conv_init),
+            data_format=self.config.data_format,
+            name=name,
+        )
+        return self.apply(layer, x)
 
-    def patches(self, x: Tensor, name: str, width: int, size: int) -> Tensor:
-        """A vector for each whole patch, as in PyTorch. Less than one patch is padded."""
-        padding = "valid" if self.side(x) >= size else "same"
-        return self.conv(x, name, width, size, size, bias=True, padding=padding)
+    def depthwise_conv(
+        self, x: Tensor, name: str, kernel_size: int, stride: int = 1, *, bias: bool = False
+    ) -> Tensor:
+        layer = layers.DepthwiseConv2D(
+            kernel_size,
+            stride,
+            "same",
+            use_bias=bias,
+            depthwise_initializer=self.initializer(name, self.conv_init),
+            data_format=self.config.data_format,
+            name=name,
+        )
+        return self.apply(layer, x)
 
-    def pad(self, x: Tensor, pixels: Any) -> Tensor:
-        return layers.ZeroPadding2D(pixels, data_format=self.config.data_format)(x)
+    def conv_norm_act(
+        self, x: Tensor, name: str, filters: int, kernel_size: int = 1, stride: int = 1
+    ) -> Tensor:
+        x = self.conv(x, name, filters, kernel_size, stride)
+        return self.act(self.norm(x, f"{name}_bn"))
 
-    def norm(self, x: Tensor, name: str, gamma: str = "ones") -> Tensor:
-        return self.norm_layer(name, self.width(x), axis=self.axis, gamma_initializer=gamma)(x)
+    def depthwise_conv_norm_act(
+        self, x: Tensor, name: str, kernel_size: int, stride: int
+    ) -> Tensor:
+        x = self.depthwise_conv(x, name, kernel_size, stride)
+        return self.act(self.norm(x, f"{name}_bn"))
 
-    def norm_layer(self, name: str | None, width: int, **options: Any) -> layers.Layer:
+    def patch_embed(self, x: Tensor, name: str, filters: int, patch_size: int) -> Tensor:
+        """Projects each non-overlapping patch to a vector.
+
+        As in PyTorch, pixels beyond the last complete patch are dropped. An input that is smaller
+        than one patch is padded.
+        """
+        padding = "valid" if self.spatial_size(x) >= patch_size else "same"
+        return self.conv(x, name, filters, patch_size, patch_size, bias=True, padding=padding)
+
+    def pad(self, x: Tensor, padding: Any) -> Tensor:
+        """Pads with zeros. `padding` is that of Keras's ZeroPadding2D."""
+        return layers.ZeroPadding2D(padding, data_format=self.config.data_format)(x)
+
+    def norm(self, x: Tensor, name: str, gamma_initializer: str = "ones") -> Tensor:
+        """Applies batch norm, or group norm if the config asks for it."""
+        layer = self.norm_layer(
+            name, self.num_channels(x), axis=self.channel_axis, gamma_initializer=gamma_initializer
+        )
+        return layer(x)
+
+    def norm_layer(self, name: str | None, num_channels: int, **options: Any) -> layers.Layer:
+        """Returns a new batch norm or group norm layer. `options` go to its constructor."""
         config = self.config
         options = {"name": name, "epsilon": config.bn_epsilon, **options}
         if config.bn_type != "gn":
-            return self.placed(BatchNorm(momentum=config.bn_momentum, **options))
-        groups = max(count for count in range(1, config.gn_groups + 1) if width % count == 0)
-        return self.placed(layers.GroupNormalization(groups, dtype="float32", **options))
+            return self.register(BatchNorm(momentum=config.bn_momentum, **options))
+        # The number of groups must divide the number of channels.
+        divisors = [count for count in range(1, config.gn_groups + 1) if num_channels % count == 0]
+        return self.register(layers.GroupNormalization(max(divisors), dtype="float32", **options))
 
     def layer_norm(self, x: Tensor, name: str) -> Tensor:
-        """Over the channels of a map, of tokens or of a vector. Keras computes it in float32."""
-        norm = layers.LayerNormalization(self._channels(x), self.config.ln_epsilon, name=name)
-        return self.apply(norm, x)
+        """Applies layer norm over the channels. Keras computes it in float32."""
+        layer = layers.LayerNormalization(self._feature_axis(x), self.config.ln_epsilon, name=name)
+        return self.apply(layer, x)
 
-    def residual(self, x: Tensor, branch: Tensor, name: str, drop_rate: float) -> Tensor:
-        """Adds the branch, after layer scale and stochastic depth."""
-        if start := self.config.layer_scale:
-            branch = self.apply(LayerScale(start, self._channels(x), name), branch)
-        if drop_rate:
-            per_image = (None, *[1] * (len(x.shape) - 1))
-            branch = Dropout(drop_rate, per_image, name=f"{name}_drop")(branch)
+    def residual(self, x: Tensor, branch: Tensor, name: str, drop_path_rate: float) -> Tensor:
+        """Returns `x + branch`, with layer scale and stochastic depth applied to the branch."""
+        if self.config.layer_scale:
+            layer_scale = LayerScale(self.config.layer_scale, self._feature_axis(x), name)
+            branch = self.apply(layer_scale, branch)
+        if drop_path_rate:
+            one_per_image = [None] + [1] * (len(x.shape) - 1)
+            branch = Dropout(drop_path_rate, one_per_image, name=f"{name}_drop")(branch)
         return layers.Add()([x, branch])
 
-    def drop_rate(self, index: int, count: int) -> float:
-        """Stochastic depth that rises evenly, from none at the first of `count` blocks."""
-        return (1 - self.config.survival_prob) * index / max(1, count - 1)
+    def drop_path_rate(self, block_index: int, num_blocks: int) -> float:
+        """A block's stochastic depth rate, which rises linearly from 0 at the first block."""
+        return (1 - self.config.survival_prob) * block_index / max(1, num_blocks - 1)
 
-    def _channels(self, x: Tensor) -> int:
-        return self.axis if len(x.shape) == 4 else -1
+    def _feature_axis(self, x: Tensor) -> int:
+        """The channel axis of a feature map, or the last axis of tokens or of pooled features."""
+        return self.channel_axis if len(x.shape) == 4 else -1
 
     def act(self, x: Tensor) -> Tensor:
-        """Stock layers only, so that a model can leave as a plain Keras file."""
+        """Applies the config's activation function.
+
+        It uses only built-in Keras layers, so that the model can be exported as a Keras file.
+        """
         match self.config.act_fn:
             case "silu" | "swish" | "silu_native":
                 return layers.Activation("swish")(x)
             case "hswish":
-                gate = layers.ReLU(1.0)(layers.Rescaling(1 / 6, 0.5)(x))
-                return layers.Multiply()([x, gate])
+                hard_sigmoid = layers.ReLU(1.0)(layers.Rescaling(1 / 6, 0.5)(x))
+                return layers.Multiply()([x, hard_sigmoid])
             case "relu6":
                 return layers.ReLU(6.0)(x)
             case "leaky_relu":
@@ -151,33 +209,38 @@ class Parts:
             case name:
                 return layers.Activation(name)(x)
 
-    def unit(
-        self, x: Tensor, name: str, width: int | None, kernel: int = 1, stride: int = 1
-    ) -> Tensor:
-        """Convolution, normalisation and activation."""
-        return self.act(self.norm(self.conv(x, name, width, kernel, stride), f"{name}_bn"))
-
     def max_pool(self, x: Tensor, size: int, stride: int, padding: str = "same") -> Tensor:
         return layers.MaxPooling2D(size, stride, padding, self.config.data_format)(x)
 
-    def mean_pool(self, x: Tensor, size: int, stride: int, padding: str = "same") -> Tensor:
+    def avg_pool(self, x: Tensor, size: int, stride: int, padding: str = "same") -> Tensor:
         return layers.AveragePooling2D(size, stride, padding, self.config.data_format)(x)
 
-    def global_mean(self, x: Tensor, keepdims: bool = False) -> Tensor:
+    def global_avg_pool(self, x: Tensor, keepdims: bool = False) -> Tensor:
         pool = layers.GlobalAveragePooling2D(data_format=self.config.data_format, keepdims=keepdims)
         return pool(x)
 
-    def concat(self, tensors: list[Tensor]) -> Tensor:
-        return layers.Concatenate(self.axis)(tensors)
+    def scaled_global_max_pool(self, x: Tensor) -> Tensor:
+        """Global max pooling, divided by 8.
+
+        Maxima are large. Unscaled, they would make the classifier diverge at the learning rate
+        that suits the convolutions.
+        """
+        x = layers.GlobalMaxPooling2D(data_format=self.config.data_format)(x)
+        return layers.Rescaling(1 / 8)(x)
+
+    def concat(self, feature_maps: list[Tensor]) -> Tensor:
+        """Concatenates along the channels."""
+        return layers.Concatenate(self.channel_axis)(feature_maps)
 
     def dropout(self, x: Tensor, name: str, rate: float | None) -> Tensor:
         return Dropout(rate, name=name)(x) if rate else x
 
-    def classify(self, features: Tensor, init: Init | None = None) -> Tensor:
-        """Dropout and the classifier, in float32. Its default weights have a deviation of 0.01."""
-        init = init or Init(0.01**2 * features.shape[-1], "fan_in", "untruncated_normal")
+    def classifier(self, features: Tensor, init: WeightInit | None = None) -> Tensor:
+        """Applies dropout and the final dense layer, and returns float32 logits."""
+        if init is None:  # A standard deviation of 0.01.
+            init = WeightInit(0.01**2 * features.shape[-1], "fan_in", "untruncated_normal")
         self.begin_block()
-        classifier = layers.Dense(
+        dense = layers.Dense(
             self.config.num_classes,
             kernel_initializer=self.initializer(CLASSIFIER, init),
             bias_initializer=keras.initializers.Constant(self.config.headbias or 0.0),
@@ -185,10 +248,11 @@ class Parts:
             name=CLASSIFIER,
         )
         features = self.dropout(features, "head_dropout", self.config.dropout_rate)
-        return self.apply(classifier, features)
+        return self.apply(dense, features)
 
-    def initializer(self, name: str, init: Init) -> keras.initializers.Initializer:
-        seed = zlib.crc32(f"{self.seed}/{name}".encode()) >> 1
+    def initializer(self, name: str, init: WeightInit) -> keras.initializers.Initializer:
+        """Returns a Keras initializer that is seeded by the model's seed and by `name`."""
+        seed = zlib.crc32(f"{self.seed}/{name}".encode()) >> 1  # Fits in an int32.
         if init.mode is None:
             return keras.initializers.RandomNormal(stddev=init.scale**0.5, seed=seed)
         return keras.initializers.VarianceScaling(init.scale, init.mode, init.distribution, seed)

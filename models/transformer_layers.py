@@ -1,13 +1,11 @@
 """The layers of transformers and ConvNeXt that Keras 2 and 3 do not have in common.
 
-Their weights are float32, and their outputs have the input's type. Each has a `stock` form in
-Keras's own layers, for a file that loads without this project.
+Their weights are float32, and their outputs have the input's dtype.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -15,183 +13,264 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from models import positions
 from models.layers import tf_variable
 
-_not_converted = tf.autograph.experimental.do_not_convert
+InitializerFactory = Callable[[str], Any]  # From a weight's name to its Keras initializer.
 
 
-class OwnLayer(layers.Layer):
-    """Subclasses make their weights in `make_weights`, from `initializer(weight's name)`."""
+class ConvertibleLayer(layers.Layer):
+    """A layer that can be converted to a built-in Keras layer, for export as a Keras file.
 
-    def __init__(self, initializer: Any, name: str) -> None:
+    Subclasses implement `create_weights` and `to_builtin`.
+    """
+
+    def __init__(self, initializer_for: InitializerFactory, name: str) -> None:
         super().__init__(name=name, dtype="float32", autocast=False)
-        self.initializer = initializer
+        self.initializer_for = initializer_for
 
     def build(self, input_shape: Sequence[int]) -> None:
-        self.item_shape = tuple(input_shape[1:])
-        self.make_weights(self.item_shape[-1])
+        self.example_shape = tuple(input_shape[1:])  # The input's shape without the batch axis.
+        self.create_weights(self.example_shape[-1])
 
-    def make_weights(self, width: int) -> None:
+    def create_weights(self, width: int) -> None:
+        """Creates the weights, for an input whose last axis has size `width`."""
         raise NotImplementedError
 
-    def stock(self) -> layers.Layer:
-        """A layer that computes the same at this input shape, with a copy of the weights. It is
-        never a nested model: cloning a plain layer into one makes Keras 2 loop for ever."""
+    def to_builtin(self) -> layers.Layer:
+        """Returns a built-in layer that computes the same at this input shape, with its weights.
+
+        It must not be a nested model: cloning a layer into one makes Keras 2 loop for ever.
+        """
         raise NotImplementedError
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
-    def drawn(self, name: str, *shape: int) -> Any:
-        return self.add_weight(name=name, shape=shape, initializer=self.initializer(name))
+    def _add_parameter(self, name: str, shape: tuple[int, ...]) -> Any:
+        return self.add_weight(name=name, shape=shape, initializer=self.initializer_for(name))
 
-    def zeros(self, name: str, width: int) -> Any:
-        return self.add_weight(name=name, shape=(width,), initializer="zeros")
+    def _add_bias(self, name: str, size: int) -> Any:
+        return self.add_weight(name=name, shape=(size,), initializer="zeros")
 
-    def filled(self, twin: layers.Layer, *weights: np.ndarray, inputs: int = 1) -> layers.Layer:
-        twin(*[keras.Input(self.item_shape)] * inputs)
-        twin.set_weights(weights)
-        return twin
+    def _build_with_weights(
+        self, builtin: layers.Layer, weights: list[np.ndarray], num_inputs: int = 1
+    ) -> layers.Layer:
+        """Builds `builtin` for this layer's input shape, sets its weights, and returns it."""
+        inputs = [keras.Input(self.example_shape)] * num_inputs
+        builtin(*inputs)
+        builtin.set_weights(weights)
+        return builtin
 
 
-class TokenDense(OwnLayer):
-    """Dense, as one matrix product. Keras 3's keeps a kernel's gradient for each image."""
+class TokenDense(ConvertibleLayer):
+    """A dense layer on [batch, tokens, width], computed as one 2D matrix product.
 
-    def __init__(self, units: int, activation: str | None, initializer: Any, name: str) -> None:
-        super().__init__(initializer, name)
-        self.units, self.activation = units, activation
+    Keras 3's Dense uses a batched product, which stores a kernel gradient for each image.
+    """
 
-    def make_weights(self, width: int) -> None:
-        self.kernel = self.drawn("kernel", width, self.units)
-        self.bias = self.zeros("bias", self.units)
+    def __init__(
+        self, units: int, activation: str | None, initializer_for: InitializerFactory, name: str
+    ) -> None:
+        super().__init__(initializer_for, name)
+        self.units = units
+        self.activation = activation
 
-    @_not_converted
+    def create_weights(self, width: int) -> None:
+        self.kernel = self._add_parameter("kernel", (width, self.units))
+        self.bias = self._add_bias("bias", self.units)
+
+    @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        y = keras.activations.get(self.activation)(_affine(x, self.kernel, self.bias))
+        activation = keras.activations.get(self.activation)
+        y = activation(_flat_linear(x, self.kernel, self.bias))
         return tf.reshape(y, [-1, x.shape[1], self.units])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return (*input_shape[:-1], self.units)
 
-    def stock(self) -> layers.Layer:
-        twin = layers.Dense(self.units, self.activation, name=self.name)
-        return self.filled(twin, *self.get_weights())
+    def to_builtin(self) -> layers.Layer:
+        dense = layers.Dense(self.units, self.activation, name=self.name)
+        return self._build_with_weights(dense, self.get_weights())
 
 
-class SelfAttention(OwnLayer):
-    """Multi-head self-attention. The softmax is float32, as bfloat16 loses its small terms.
+class SelfAttention(ConvertibleLayer):
+    """Multi-head self-attention. The softmax is float32, since bfloat16 loses its small terms.
 
-    Like Keras's own, which takes its place in a stock copy, it is given its input twice.
+    Pass the input twice. `value` is ignored, but Keras's MultiHeadAttention needs it when it
+    replaces this layer.
     """
 
-    def __init__(self, num_heads: int, initializer: Any, name: str) -> None:
-        super().__init__(initializer, name)
+    def __init__(self, num_heads: int, initializer_for: InitializerFactory, name: str) -> None:
+        super().__init__(initializer_for, name)
         self.num_heads = num_heads
 
-    def make_weights(self, width: int) -> None:
-        self.qkv_kernel = self.drawn("qkv_kernel", width, 3 * width)
-        self.qkv_bias = self.zeros("qkv_bias", 3 * width)
-        self.proj_kernel = self.drawn("proj_kernel", width, width)
-        self.proj_bias = self.zeros("proj_bias", width)
+    def create_weights(self, width: int) -> None:
+        self.qkv_kernel = self._add_parameter("qkv_kernel", (width, 3 * width))
+        self.qkv_bias = self._add_bias("qkv_bias", 3 * width)
+        self.proj_kernel = self._add_parameter("proj_kernel", (width, width))
+        self.proj_bias = self._add_bias("proj_bias", width)
 
-    @_not_converted
+    @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, value: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        _, count, width = x.shape
-        head_width = width // self.num_heads
-        qkv = _affine(x, self.qkv_kernel, self.qkv_bias)
-        qkv = tf.reshape(qkv, [-1, count, 3 * self.num_heads, head_width])
+        _, num_tokens, width = x.shape
+        head_dim = width // self.num_heads
+        qkv = _flat_linear(x, self.qkv_kernel, self.qkv_bias)
+        qkv = tf.reshape(qkv, [-1, num_tokens, 3 * self.num_heads, head_dim])
         queries, keys, values = tf.split(tf.transpose(qkv, [0, 2, 1, 3]), 3, axis=1)
-        scores = tf.matmul(queries * head_width**-0.5, keys, transpose_b=True)
-        shares = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), x.dtype)
-        mixed = tf.transpose(tf.matmul(shares, values), [0, 2, 1, 3])
-        return tf.reshape(_affine(mixed, self.proj_kernel, self.proj_bias), [-1, count, width])
+        scores = tf.matmul(queries * head_dim**-0.5, keys, transpose_b=True)
+        attention = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), x.dtype)
+        y = tf.transpose(tf.matmul(attention, values), [0, 2, 1, 3])
+        y = _flat_linear(y, self.proj_kernel, self.proj_bias)
+        return tf.reshape(y, [-1, num_tokens, width])
 
-    def stock(self) -> layers.Layer:
-        width, heads = self.item_shape[-1], self.num_heads
-        kernel, bias, proj_kernel, proj_bias = self.get_weights()
-        kernel, bias = kernel.reshape(width, 3, heads, -1), bias.reshape(3, heads, -1)
-        twin = layers.MultiHeadAttention(heads, width // heads, name=self.name)
-        inner = [each for part in range(3) for each in (kernel[:, part], bias[part])]
-        return self.filled(twin, *inner, proj_kernel.reshape(heads, -1, width), proj_bias, inputs=2)
+    def to_builtin(self) -> layers.Layer:
+        width = self.example_shape[-1]
+        head_dim = width // self.num_heads
+        qkv_kernel, qkv_bias, proj_kernel, proj_bias = self.get_weights()
+        qkv_kernel = qkv_kernel.reshape(width, 3, self.num_heads, head_dim)
+        qkv_bias = qkv_bias.reshape(3, self.num_heads, head_dim)
+        weights = []
+        for index in range(3):  # Query, key and value.
+            weights += [qkv_kernel[:, index], qkv_bias[index]]
+        weights += [proj_kernel.reshape(self.num_heads, head_dim, width), proj_bias]
+        attention = layers.MultiHeadAttention(self.num_heads, head_dim, name=self.name)
+        return self._build_with_weights(attention, weights, num_inputs=2)
 
 
-class LayerScale(OwnLayer):
-    """A learned factor for each channel."""
+class LayerScale(ConvertibleLayer):
+    """Multiplies each channel by a learned factor."""
 
-    def __init__(self, start: float, axis: int, name: str) -> None:
-        super().__init__(lambda _: keras.initializers.Constant(start), name)
+    def __init__(self, initial_value: float, axis: int, name: str) -> None:
+        super().__init__(lambda _: keras.initializers.Constant(initial_value), name)
         self.axis = axis
 
-    def make_weights(self, width: int) -> None:
-        self.gamma = self.drawn("gamma", (1, *self.item_shape)[self.axis])
+    def create_weights(self, width: int) -> None:
+        input_shape = (1, *self.example_shape)  # `axis` counts the batch axis.
+        self.gamma = self._add_parameter("gamma", (input_shape[self.axis],))
 
-    @_not_converted
+    @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        shape = [1] * x.shape.rank
-        shape[self.axis] = -1
-        return x * tf.reshape(tf.cast(tf_variable(self.gamma), x.dtype), shape)
+        broadcast_shape = [1] * x.shape.rank
+        broadcast_shape[self.axis] = -1
+        return x * tf.reshape(tf.cast(tf_variable(self.gamma), x.dtype), broadcast_shape)
 
-    def stock(self) -> layers.Layer:
-        (gamma,) = self.get_weights()
-        # A batch norm whose statistics change nothing, and which training leaves alone.
-        twin = layers.BatchNormalization(
+    def to_builtin(self) -> layers.Layer:
+        """Returns a frozen batch norm. With mean 0 and variance + epsilon = 1, it only scales."""
+        [gamma] = self.get_weights()
+        mean = np.zeros_like(gamma)
+        variance = np.full_like(gamma, 0.5)
+        batch_norm = layers.BatchNormalization(
             self.axis, epsilon=0.5, center=False, trainable=False, name=self.name
         )
-        return self.filled(twin, gamma, np.zeros_like(gamma), np.full_like(gamma, 0.5))
+        return self._build_with_weights(batch_norm, [gamma, mean, variance])
 
 
-class Tokens(OwnLayer):
-    """From a grid of patches to a sequence: the class token, the registers, then the patches.
+class Tokens(ConvertibleLayer):
+    """Turns a grid of patch embeddings into a sequence, and adds the position embeddings.
 
-    The position embeddings stay on their published grid, the class token's first, and are resized
-    by constant matrices. So the weights fit every image size, and the graph compiles on a TPU.
+    The sequence is the class token, the register tokens, then the patches. The position embeddings
+    are stored for `grid_size` x `grid_size` patches, after that of the class token, so the weights
+    fit every image size. They are resized with constant matrices, which compile on a TPU.
     """
 
     def __init__(
-        self, grid: int, antialias: bool, num_registers: int, initializer: Any, name: str
+        self,
+        grid_size: int,
+        antialias: bool,
+        num_registers: int,
+        initializer_for: InitializerFactory,
+        name: str,
     ) -> None:
-        super().__init__(initializer, name)
-        self.grid, self.antialias, self.num_registers = grid, antialias, num_registers
+        super().__init__(initializer_for, name)
+        self.grid_size = grid_size
+        self.antialias = antialias
+        self.num_registers = num_registers
 
-    def make_weights(self, width: int) -> None:
-        self.cls_token = self.drawn("cls_token", 1, width)
-        self.pos_embed = self.drawn("pos_embed", 1 + self.grid**2, width)
+    def create_weights(self, width: int) -> None:
+        self.cls_token = self._add_parameter("cls_token", (1, width))
+        self.pos_embed = self._add_parameter("pos_embed", (1 + self.grid_size**2, width))
         if self.num_registers:
-            self.reg_token = self.drawn("reg_token", self.num_registers, width)
+            self.reg_token = self._add_parameter("reg_token", (self.num_registers, width))
 
-    @_not_converted
+    @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         _, side, _, width = x.shape
         patches = tf.reshape(x, [-1, side**2, width])
+        # Zeros hold the places of the class token and the registers, which the sum then fills.
         padded = tf.pad(patches, [[0, 0], [1 + self.num_registers, 0], [0, 0]])
-        return padded + tf.cast(self._addends(), x.dtype)
+        return padded + tf.cast(self._learned_embeddings(), x.dtype)
 
-    def _addends(self) -> tf.Tensor:
-        side, _, width = self.item_shape
-        first, table = tf.split(tf_variable(self.pos_embed), [1, self.grid**2])
-        if side != self.grid:
-            matrix = tf.constant(positions.resizer(self.grid, side, self.antialias), tf.float32)
-            for _ in range(2):  # Rows, and then columns.
-                table = tf.matmul(matrix, tf.reshape(table, [self.grid, -1]))
-                table = tf.transpose(tf.reshape(table, [side, -1, width]), [1, 0, 2])
-            table = tf.reshape(table, [side**2, width])
-        registers = [tf_variable(self.reg_token)] if self.num_registers else []
-        return tf.concat([first + tf_variable(self.cls_token), *registers, table], 0)
+    def _learned_embeddings(self) -> tf.Tensor:
+        """Returns [tokens, width]: the class token, the registers, then each patch's position."""
+        class_position, patch_positions = tf.split(
+            tf_variable(self.pos_embed), [1, self.grid_size**2]
+        )
+        patch_positions = self._resize_to_input(patch_positions)
+        embeddings = [class_position + tf_variable(self.cls_token)]
+        if self.num_registers:
+            embeddings.append(tf_variable(self.reg_token))
+        embeddings.append(patch_positions)
+        return tf.concat(embeddings, 0)
+
+    def _resize_to_input(self, positions: tf.Tensor) -> tf.Tensor:
+        """Interpolates the position embeddings from the stored grid to that of the input."""
+        side, _, width = self.example_shape
+        if side == self.grid_size:
+            return positions
+        matrix = tf.constant(_bicubic_matrix(self.grid_size, side, self.antialias), tf.float32)
+        for _ in range(2):  # The rows, and after the transpose the columns.
+            positions = tf.matmul(matrix, tf.reshape(positions, [self.grid_size, -1]))
+            positions = tf.transpose(tf.reshape(positions, [side, -1, width]), [1, 0, 2])
+        return tf.reshape(positions, [side**2, width])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
-        count = 1 + self.num_registers + math.prod(input_shape[1:3])
-        return (input_shape[0], count, input_shape[3])
+        batch_size, rows, columns, width = input_shape
+        return (batch_size, 1 + self.num_registers + rows * columns, width)
 
-    def stock(self) -> layers.Layer:
-        addends = self._addends().numpy()
-        side, count = self.item_shape[0], len(addends)
-        places = np.eye(count, dtype=np.float32)[-(side**2) :].reshape(side, side, count)
-        twin = layers.EinsumDense("bhwc,hwt->btc", addends.shape, bias_axes="tc", name=self.name)
-        return self.filled(twin, places, addends)
+    def to_builtin(self) -> layers.Layer:
+        """Returns an einsum layer, whose bias is the learned embeddings.
+
+        Its one-hot kernel moves each patch to its index in the sequence.
+        """
+        embeddings = self._learned_embeddings().numpy()
+        side = self.example_shape[0]
+        num_tokens = len(embeddings)
+        one_hot = np.eye(num_tokens, dtype=np.float32)[-(side**2) :]
+        kernel = one_hot.reshape(side, side, num_tokens)
+        einsum = layers.EinsumDense(
+            "bhwc,hwt->btc", embeddings.shape, bias_axes="tc", name=self.name
+        )
+        return self._build_with_weights(einsum, [kernel, embeddings])
 
 
-def _affine(x: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
-    """Gives a row for each token of the batch."""
-    kernel, bias = (tf.cast(tf_variable(weight), x.dtype) for weight in (kernel, bias))
-    return tf.nn.bias_add(tf.matmul(tf.reshape(x, [-1, kernel.shape[0]]), kernel), bias)
+def _flat_linear(x: tf.Tensor, kernel: Any, bias: Any) -> tf.Tensor:
+    """Returns `x @ kernel + bias` in the dtype of `x`, flattened to [batch * tokens, units]."""
+    kernel = tf.cast(tf_variable(kernel), x.dtype)
+    bias = tf.cast(tf_variable(bias), x.dtype)
+    rows = tf.reshape(x, [-1, kernel.shape[0]])
+    return tf.nn.bias_add(tf.matmul(rows, kernel), bias)
+
+
+def _bicubic_matrix(old_size: int, new_size: int, antialias: bool) -> np.ndarray:
+    """Returns the [new_size, old_size] matrix of PyTorch's bicubic interpolation along one axis.
+
+    `antialias` changes the kernel and the handling of the edges, so it matters when enlarging too.
+    """
+    centres = (np.arange(new_size)[:, None] + 0.5) * old_size / new_size - 0.5
+    if antialias:
+        # As in Pillow, the kernel widens when shrinking, and taps beyond the edge are left out.
+        kernel_scale = max(1, old_size / new_size)
+        weights = _cubic_kernel((np.arange(old_size) - centres) / kernel_scale, a=-0.5)
+        return weights / weights.sum(axis=1, keepdims=True)
+    # Taps beyond the edge read the value at the edge.
+    taps = np.arange(-2, old_size + 2)
+    source_of_tap = np.eye(old_size)[taps.clip(0, old_size - 1)]
+    return _cubic_kernel(taps - centres, a=-0.75) @ source_of_tap
+
+
+def _cubic_kernel(distances: np.ndarray, a: float) -> np.ndarray:
+    """Keys's cubic convolution kernel, with its parameter `a`."""
+    x = np.abs(distances)
+    near = (a + 2) * x**3 - (a + 3) * x**2 + 1
+    far = a * (x**3 - 5 * x**2 + 8 * x - 4)
+    return np.select([x <= 1, x < 2], [near, far])

@@ -18,81 +18,111 @@ from hparams.errors import UserError
 from tpu_utils import model_code, neighbours, storage
 from tpu_utils.model_code import Code, find
 
-_MODULE = "tputrain_user_model"
-_imported_neighbours: list[str] = []  # The names in `sys.modules`, from the last call.
+_MODULE_NAME = "tputrain_user_model"
+# The keys in `sys.modules` of the local modules that the last model file imported.
+_imported_local_modules: list[str] = []
 
 
 def call(model_name: str, num_classes: int, image_size: int) -> Any:
-    path, name = find(model_name)
-    code, origin = model_code.read(model_name), model_code.origin(path)
-    # A run's copy has only the code. While the user's file is the same, it runs in its own folder,
-    # where it finds whatever else it reads, such as weights.
-    if _holds(origin, code):
-        path = origin
-    with _reporting_failure(path, origin), _importing(path, origin, code):
+    """Executes the model file, calls its function, and returns what that returns."""
+    path, function_name = find(model_name)
+    code = model_code.read(model_name)
+    original_path = model_code.origin(path)
+    # A run stores a copy of the code, but not of other files that it reads, such as weights. So
+    # while the user's original is unchanged, run that, in its own folder.
+    if _has_same_code(original_path, code):
+        path = original_path
+    with _as_user_error(path, original_path), _local_imports(path, original_path, code):
         if not storage.is_remote(path):
             neighbours.refuse_clashes(Path(path))
-        module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+        module = types.ModuleType(_MODULE_NAME)
         module.__file__ = path
+        sys.modules[_MODULE_NAME] = module
         exec(compile(code.source, path, "exec"), vars(module))
-        function: Any = getattr(module, name, None)
+        function: Any = getattr(module, function_name, None)
         try:
             inspect.signature(function).bind(num_classes, image_size)
         except TypeError:
             raise UserError(
-                f"{path} has no function {name}(num_classes, image_size). Define it to return a "
-                "Keras model, or name another with --model_name=FILE.py:FUNCTION.",
+                f"{path} has no function {function_name}(num_classes, image_size). Define it to "
+                "return a Keras model, or name another with --model_name=FILE.py:FUNCTION.",
                 code="no_model_function",
             ) from None
         return function(num_classes, image_size)
 
 
-def _holds(path: str, code: Code) -> bool:
-    """Whether a file on this machine has this code. A bucket is not asked: it may be another's."""
+def _has_same_code(path: str, code: Code) -> bool:
+    """Whether `path` is a local file with this code.
+
+    A gs:// path is never read, since the bucket may belong to someone else.
+    """
     return os.access(path, os.R_OK) and model_code.read(f"{path}:{code.function}") == code
 
 
 @contextlib.contextmanager
-def _importing(path: str, origin: str, code: Code) -> Iterator[None]:
-    """Lets the file import its neighbours, as they are today, and not another model's."""
-    while _imported_neighbours:
-        sys.modules.pop(_imported_neighbours.pop(), None)
-    with contextlib.ExitStack() as undo:
-        folder = os.path.dirname(path)
-        if storage.is_remote(path):
-            folder = undo.enter_context(tempfile.TemporaryDirectory())
-            for relative, content in code.neighbours.items():
-                storage.write_bytes(storage.join(folder, relative), content)
-        # Last, so that no file there hides a module of ours; but a copy goes before its original.
-        search_path, original_folder = list(sys.path), os.path.dirname(origin)
-        if original_folder in sys.path:
-            sys.path.insert(sys.path.index(original_folder), folder)
-        else:
-            sys.path.append(folder)
-        undo.callback(setattr, sys, "path", search_path)
-        # Bytecode is taken for current after an edit of the same length in the same second.
-        undo.callback(setattr, sys, "dont_write_bytecode", sys.dont_write_bytecode)
+def _local_imports(path: str, original_path: str, code: Code) -> Iterator[None]:
+    """Lets the model file import the modules in its folder.
+
+    They are imported again on each call, since they may have been edited, or another model's folder
+    may have modules of the same names.
+    """
+    for name in _imported_local_modules:
+        sys.modules.pop(name, None)
+    _imported_local_modules.clear()
+    with _local_folder(path, code) as folder:
+        saved_sys_path = list(sys.path)
+        saved_dont_write_bytecode = sys.dont_write_bytecode
+        modules_before = set(sys.modules)
+        _add_to_sys_path(folder, os.path.dirname(original_path))
+        # Python would reuse stale bytecode after an edit of the same length in the same second.
         sys.dont_write_bytecode = True
         importlib.invalidate_caches()
-        undo.callback(_note_neighbours, folder, code, set(sys.modules))
-        yield
-
-
-def _note_neighbours(folder: str, code: Code, modules_before: set[str]) -> None:
-    for relative in code.neighbours:
-        name = relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        # An installed package of the same name comes first, and stays.
-        if getattr(sys.modules.get(name), "__file__", None) != os.path.join(folder, relative):
-            continue
-        package = name.partition(".")[0]
-        for each in sys.modules.keys() - modules_before:
-            if each.partition(".")[0] == package:
-                _imported_neighbours.append(each)
+        try:
+            yield
+        finally:
+            sys.path = saved_sys_path
+            sys.dont_write_bytecode = saved_dont_write_bytecode
+            _record_local_modules(folder, code, modules_before)
 
 
 @contextlib.contextmanager
-def _reporting_failure(path: str, origin: str) -> Iterator[None]:
-    """Names the line at fault."""
+def _local_folder(path: str, code: Code) -> Iterator[str]:
+    """Yields the model file's folder, or if that is remote, a temporary copy of its modules."""
+    if not storage.is_remote(path):
+        yield os.path.dirname(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for relative_path, content in code.neighbours.items():
+            storage.write_bytes(storage.join(folder, relative_path), content)
+        yield folder
+
+
+def _add_to_sys_path(folder: str, original_folder: str) -> None:
+    if original_folder in sys.path:
+        # A run's copy of a module must be found before the original, which may have changed.
+        sys.path.insert(sys.path.index(original_folder), folder)
+    else:
+        # Last, so that no file in the folder shadows one of our modules.
+        sys.path.append(folder)
+
+
+def _record_local_modules(folder: str, code: Code, modules_before: set[str]) -> None:
+    """Notes the modules that were imported from `folder`, so that the next call unloads them."""
+    new_modules = sys.modules.keys() - modules_before
+    for relative_path in code.neighbours:
+        name = relative_path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+        imported_from = getattr(sys.modules.get(name), "__file__", None)
+        if imported_from != os.path.join(folder, relative_path):
+            continue  # It was not imported, or an installed package of that name was.
+        package = name.partition(".")[0]
+        for module_name in new_modules:
+            if module_name.partition(".")[0] == package:
+                _imported_local_modules.append(module_name)
+
+
+@contextlib.contextmanager
+def _as_user_error(path: str, original_path: str) -> Iterator[None]:
+    """Turns an exception from the model file into a UserError that names the line."""
     try:
         yield
     except UserError:
@@ -100,16 +130,16 @@ def _reporting_failure(path: str, origin: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == path]
-        place = f"{path}, line {lines[-1]}" if lines else path
-        if path != origin:
+        location = f"{path}, line {lines[-1]}" if lines else path
+        if path != original_path:
             fix = (
-                f"This is the run's copy of {origin}, which has changed or gone. Install what it "
-                "imports, and put any other files that it reads beside it"
+                f"This is the run's copy of {original_path}, which has changed or is missing. "
+                "Install what it imports, and put any other files that it reads beside the copy."
             )
         elif isinstance(error, ImportError):
-            fix = "Install what it imports"
+            fix = "Install what it imports."
         else:
-            fix = "Mend the file"
+            fix = "Fix the error in that file."
         raise UserError(
-            f"{place}: {type(error).__name__}: {error}\n{fix}.", code="model_file_failed"
+            f"{location}: {type(error).__name__}: {error}\n{fix}", code="model_file_failed"
         ) from error

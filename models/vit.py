@@ -1,72 +1,102 @@
-"""The vision transformer, with timm's layer names. DINOv2 is one with layer scale."""
+"""The vision transformer, with timm's layer names. DINOv2 is a ViT with layer scale."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
 
+import keras
 from keras import layers
 
 from hparams.errors import UserError
-from models.parts import NORMAL, Parts, Tensor
-from models.transformer_layers import SelfAttention, TokenDense, Tokens
+from models.parts import TRANSFORMER_INIT, Builder, Tensor
+from models.transformer_layers import InitializerFactory, SelfAttention, TokenDense, Tokens
 
 _MLP_RATIO = 4
 
 
-def vit(parts: Parts, x: Tensor) -> Tensor:
-    config = parts.config
-    widths, depths = config.widths or (), config.depths or ()
-    if (
-        len(widths) != 1
-        or len(depths) != 1
-        or widths[0] % config.num_heads
-        or not config.patch_size
-    ):
+def vit(builder: Builder, x: Tensor) -> Tensor:
+    config = builder.config
+    widths = config.widths or ()
+    depths = config.depths or ()
+    has_one_stage = len(widths) == 1 and len(depths) == 1
+    if not has_one_stage or widths[0] % config.num_heads != 0 or not config.patch_size:
         raise UserError(
             f"{config.model_name} needs a model.patch_size, one number in each of model.widths "
-            "and model.depths, and a width that model.num_heads divides. Mend those overrides.",
+            "and model.depths, and a width that is a multiple of model.num_heads. Correct those "
+            "overrides.",
             code="bad_config_value",
         )
-    parts = dataclasses.replace(parts, conv_init=NORMAL)
-    x = parts.patches(x, "patch_embed_proj", widths[0], config.patch_size)
+    width = widths[0]
+    num_blocks = depths[0]
+
+    builder = dataclasses.replace(builder, conv_init=TRANSFORMER_INIT)
+    x = builder.patch_embed(x, "patch_embed_proj", width, config.patch_size)
     if config.data_format == "channels_first":
         x = layers.Permute((2, 3, 1))(x)
-    layout = config.position_grid, config.position_antialias, config.num_registers
-    x = parts.apply(Tokens(*layout, _initializers(parts, "tokens"), "tokens"), x)
-    for index in range(depths[0]):
-        x = _block(parts, x, f"blocks_{index}", parts.drop_rate(index, depths[0]))
-    return parts.classify(_pooled(parts, x))
+    tokens = Tokens(
+        grid_size=config.position_grid,
+        antialias=config.position_antialias,
+        num_registers=config.num_registers,
+        initializer_for=_initializers(builder, "tokens"),
+        name="tokens",
+    )
+    x = builder.apply(tokens, x)
+    for index in range(num_blocks):
+        x = _block(builder, x, f"blocks_{index}", builder.drop_path_rate(index, num_blocks))
+    return builder.classifier(_pool_tokens(builder, x))
 
 
-def _block(parts: Parts, x: Tensor, name: str, drop_rate: float) -> Tensor:
-    def dense(x: Tensor, name: str, width: int, activation: str | None = None) -> Tensor:
-        return parts.apply(TokenDense(width, activation, _initializers(parts, name), name), x)
+def _block(builder: Builder, x: Tensor, name: str, drop_path_rate: float) -> Tensor:
+    """A pre-norm transformer block: self-attention, then an MLP."""
+    builder.begin_block()
+    width = x.shape[-1]
+    attention_name = f"{name}_attn"
+    attention = SelfAttention(
+        builder.config.num_heads, _initializers(builder, attention_name), attention_name
+    )
+    branch = builder.layer_norm(x, f"{name}_norm1")
+    branch = builder.register(attention)(branch, value=branch)
+    x = builder.residual(x, branch, f"{name}_ls1", drop_path_rate)
 
-    parts.begin_block()
-    heads, width = parts.config.num_heads, x.shape[-1]
-    attention = SelfAttention(heads, _initializers(parts, f"{name}_attn"), f"{name}_attn")
-    branch = parts.layer_norm(x, f"{name}_norm1")
-    branch = parts.placed(attention)(branch, value=branch)
-    x = parts.residual(x, branch, f"{name}_ls1", drop_rate)
-    branch = parts.layer_norm(x, f"{name}_norm2")
-    branch = dense(branch, f"{name}_mlp_fc1", _MLP_RATIO * width, "gelu")
-    return parts.residual(x, dense(branch, f"{name}_mlp_fc2", width), f"{name}_ls2", drop_rate)
-
-
-def _pooled(parts: Parts, x: Tensor) -> Tensor:
-    def token(x: Tensor) -> Tensor:
-        return layers.Reshape((x.shape[-1],))(layers.Cropping1D((0, x.shape[1] - 1))(x))
-
-    def mean(x: Tensor) -> Tensor:
-        patches = layers.Cropping1D((1 + parts.config.num_registers, 0))(x)
-        return layers.GlobalAveragePooling1D(data_format="channels_last")(patches)
-
-    if parts.config.pooling == "token_and_mean":
-        x = parts.layer_norm(x, "norm")
-        return layers.Concatenate()([token(x), mean(x)])
-    return parts.layer_norm(token(x) if parts.config.pooling == "token" else mean(x), "norm")
+    branch = builder.layer_norm(x, f"{name}_norm2")
+    branch = _dense(builder, branch, f"{name}_mlp_fc1", _MLP_RATIO * width, "gelu")
+    branch = _dense(builder, branch, f"{name}_mlp_fc2", width)
+    return builder.residual(x, branch, f"{name}_ls2", drop_path_rate)
 
 
-def _initializers(parts: Parts, layer_name: str) -> Callable[[str], object]:
-    return lambda weight_name: parts.initializer(f"{layer_name}/{weight_name}", NORMAL)
+def _dense(
+    builder: Builder, x: Tensor, name: str, units: int, activation: str | None = None
+) -> Tensor:
+    return builder.apply(TokenDense(units, activation, _initializers(builder, name), name), x)
+
+
+def _pool_tokens(builder: Builder, x: Tensor) -> Tensor:
+    """Returns the class token, the mean patch token or both, as model.pooling says, normalised."""
+    config = builder.config
+    if config.pooling == "token":
+        return builder.layer_norm(_class_token(x), "norm")
+    if config.pooling == "token_and_mean":
+        x = builder.layer_norm(x, "norm")
+        return layers.Concatenate()([_class_token(x), _mean_patch_token(x, config.num_registers)])
+    return builder.layer_norm(_mean_patch_token(x, config.num_registers), "norm")
+
+
+def _class_token(x: Tensor) -> Tensor:
+    """`x[:, 0]`, written with built-in layers so that the model can be exported as a Keras file."""
+    _, num_tokens, width = x.shape
+    first_token = layers.Cropping1D((0, num_tokens - 1))(x)
+    return layers.Reshape((width,))(first_token)
+
+
+def _mean_patch_token(x: Tensor, num_registers: int) -> Tensor:
+    patch_tokens = layers.Cropping1D((1 + num_registers, 0))(x)
+    return layers.GlobalAveragePooling1D(data_format="channels_last")(patch_tokens)
+
+
+def _initializers(builder: Builder, layer_name: str) -> InitializerFactory:
+    """Returns a function that gives each weight of this layer a differently seeded initializer."""
+
+    def initializer_for(weight_name: str) -> keras.initializers.Initializer:
+        return builder.initializer(f"{layer_name}/{weight_name}", TRANSFORMER_INIT)
+
+    return initializer_for

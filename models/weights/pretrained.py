@@ -1,4 +1,4 @@
-"""Published weights: reading them, and putting them into a model."""
+"""Reads pretrained weights from any supported publisher, and assigns them to a model."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from models import registry
 from models.parts import CLASSIFIER, CLASSIFIER_BIAS
 from models.weights import timm_weights, torch_weights, transformers_weights, upstream_weights
 from tpu_utils import hub, storage
-from tpu_utils.hub import fetch
 
 
 @dataclass(frozen=True)
@@ -26,69 +25,96 @@ class Pretrained:
     weights: dict[str, np.ndarray]  # Under the names of `registry.variables`.
     num_classes: int  # 0 if there is no classifier.
     class_names: tuple[str, ...] | None = None
-    multi_label: bool = False  # Each of the classifier's outputs has a sigmoid of its own.
-    normalization_is_guessed: bool = False  # The files do not record it, and it could be another.
+    multi_label: bool = False  # The classifier's outputs take a sigmoid, not a softmax.
+    normalization_is_guessed: bool = False  # The files do not record the pixel normalisation.
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
-    """Reads timm's or transformers' model, as a folder or `hf://...`, or upstream's checkpoint."""
-    path = storage.absolute(fetch(location, _refuse_unknown))
-    if path.endswith(f"/{hub.WEIGHTS}"):
-        path = path.removesuffix(f"/{hub.WEIGHTS}")
-    class_names, multi_label = None, False
+    """Reads a timm or transformers model (a folder or `hf://...`), or an upstream checkpoint."""
+    path = storage.absolute(hub.fetch(location, _check_architecture))
+    path = path.removesuffix(f"/{hub.WEIGHTS}")
     if storage.exists(storage.join(path, hub.WEIGHTS)):
-        weights, (overrides, class_names, multi_label) = _read_torch(path)
-        is_transformers = hub.is_transformers(storage.read_json(storage.join(path, hub.CONFIG)))
-        is_guessed = is_transformers and not storage.exists(storage.join(path, hub.PROCESSOR))
-    elif prefix := upstream_weights.find(path):
-        overrides, weights = upstream_weights.read(prefix, prefer_ema)
-        # AdvProp and the `ft` preprocessing use `tf`, which is within a grey level of `centered`.
-        is_guessed = overrides["model.normalization"] == "torch"
-    else:
+        return _load_torch(path, location)
+    prefix = upstream_weights.find_checkpoint(path)
+    if prefix is None:
         raise hub.no_weights(location)
-    num_classes = len(weights.get(CLASSIFIER_BIAS, ()))
-    if not num_classes:  # A backbone may keep the config of the classifier that it came from.
-        class_names = None
+    return _load_upstream(prefix, prefer_ema)
+
+
+def _check_architecture(folder: str) -> None:
+    """Raises an error if the model is not supported, before its weights are downloaded."""
+    with _open_config(folder) as (reader, config):
+        typed(reader.architecture_overrides(config))
+
+
+def _load_torch(folder: str, location: str) -> Pretrained:
+    """Reads a model that timm or transformers saved. `location` is the name for error messages."""
+    with _open_config(folder) as (reader, config):
+        info = reader.model_info(config, folder)
+    state_dict = torch_weights.read_state_dict(storage.join(folder, hub.WEIGHTS))
+    weights = reader.convert_weights(state_dict)
+    overrides = typed({**info.overrides, **torch_weights.position_grid_override(weights)})
+
+    num_classes = _num_classes(weights)
+    # A backbone's config may still name the classes of a classifier that was removed.
+    class_names = info.class_names if num_classes else None
     if class_names and len(class_names) != num_classes:
         raise UserError(
             f"{location} names {len(class_names)} classes, but its classifier has {num_classes}. "
-            f"Mend label_names or id2label in its {hub.CONFIG}.",
+            f"Correct label_names or id2label in its {hub.CONFIG}.",
             code="class_names_mismatch",
         )
-    multi_label = multi_label or num_classes == 1
-    return Pretrained(overrides, weights, num_classes, class_names, multi_label, is_guessed)
+    has_processor_config = storage.exists(storage.join(folder, hub.PROCESSOR))
+    return Pretrained(
+        overrides,
+        weights,
+        num_classes,
+        class_names,
+        multi_label=info.multi_label or num_classes == 1,
+        normalization_is_guessed=hub.is_transformers(config) and not has_processor_config,
+    )
 
 
-def _refuse_unknown(folder: str) -> None:
-    with _config(folder) as (library, config):
-        typed(library.architecture(config))
+def _load_upstream(prefix: str, prefer_ema: bool) -> Pretrained:
+    overrides, weights = upstream_weights.read(prefix, prefer_ema)
+    num_classes = _num_classes(weights)
+    # A checkpoint does not record its normalisation. Where the default is `torch`, AdvProp and the
+    # `ft` preprocessing use `tf` instead. Where it is `centered`, `tf` is almost the same.
+    is_guessed = overrides["model.normalization"] == "torch"
+    return Pretrained(
+        overrides,
+        weights,
+        num_classes,
+        multi_label=num_classes == 1,
+        normalization_is_guessed=is_guessed,
+    )
 
 
-def _read_torch(folder: str) -> tuple[torch_weights.State, torch_weights.Described]:
-    with _config(folder) as (library, config):
-        described = library.describe(config, folder)
-    weights = library.weights(torch_weights.read_state(storage.join(folder, hub.WEIGHTS)))
-    keys = typed({**described.overrides, **torch_weights.position_grid(weights)})
-    return weights, described._replace(overrides=keys)
+def _num_classes(weights: dict[str, np.ndarray]) -> int:
+    return len(weights.get(CLASSIFIER_BIAS, ()))
 
 
 @contextlib.contextmanager
-def _config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
-    """The reader for the library that saved the model, and its config, whose faults it explains."""
+def _open_config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
+    """Yields the module that reads this library's models, and the contents of config.json.
+
+    Inside the `with` block, the exception from a missing or malformed key becomes a UserError.
+    """
     path = storage.join(folder, hub.CONFIG)
     if not storage.exists(path):
         raise UserError(
-            f"{path} is missing. Copy it there from where {hub.WEIGHTS} came from.",
+            f"{path} is missing. Copy it from the same place as {hub.WEIGHTS}.",
             code="no_weights_config",
         )
     try:
         config = storage.read_json(path)
-        yield transformers_weights if hub.is_transformers(config) else timm_weights, config
+        reader = transformers_weights if hub.is_transformers(config) else timm_weights
+        yield reader, config
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
-            f"{path} is not the config of a timm model or of a transformers model, or the "
-            f"preprocessor's beside it is damaged ({type(error).__name__}: {error}). Use a model "
-            "that one of them saved, such as hf://facebook/dinov2-small.",
+            f"{path} is not the config of a timm or transformers model, or the {hub.PROCESSOR} "
+            f"beside it is damaged ({type(error).__name__}: {error}). Use a model that one of "
+            "those libraries saved, such as hf://facebook/dinov2-small.",
             code="bad_weights_config",
         ) from error
 
@@ -96,26 +122,36 @@ def _config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
 def restore(
     model: keras.Model, pretrained: Pretrained, keep_classifier: bool
 ) -> tuple[list[str], list[str]]:
-    """Assigns the weights, and returns the names of the variables loaded and of those left new.
+    """Assigns the weights. Returns the names of the variables that were loaded, and of the rest.
 
-    Only the classifier may be left. Any other difference is an error, and changes nothing.
+    Only the classifier may be skipped. Any other mismatch is an error, and nothing is assigned.
     """
 
-    def wanted(name: str) -> bool:
+    def is_loaded(name: str) -> bool:
         return keep_classifier or not name.startswith(f"{CLASSIFIER}/")
 
     variables = registry.variables(model)
-    ours = {name: tuple(each.shape) for name, each in variables.items() if wanted(name)}
-    theirs = {name: each.shape for name, each in pretrained.weights.items() if wanted(name)}
-    if misfits := [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]:
-        first = misfits[0]
+    loaded = [name for name in variables if is_loaded(name)]
+    skipped = [name for name in variables if not is_loaded(name)]
+    model_shapes = {name: tuple(variables[name].shape) for name in loaded}
+    weight_shapes = {
+        name: weight.shape for name, weight in pretrained.weights.items() if is_loaded(name)
+    }
+    _check_same_shapes(model_shapes, weight_shapes)
+    for name in loaded:
+        variables[name].assign(pretrained.weights[name])
+    return loaded, skipped
+
+
+def _check_same_shapes(model_shapes: dict[str, tuple], weight_shapes: dict[str, tuple]) -> None:
+    all_names = list(model_shapes | weight_shapes)
+    mismatched = [name for name in all_names if model_shapes.get(name) != weight_shapes.get(name)]
+    if mismatched:
+        first = mismatched[0]
         raise UserError(
-            f"The weights of --init_from do not fit the model: {len(misfits)} variable(s) differ. "
-            f"{first} is {theirs.get(first, 'absent')} in the weights and "
-            f"{ours.get(first, 'absent')} in the model. Remove the model.* overrides that change "
-            "the architecture, or give other weights.",
+            f"The weights of --init_from do not fit the model: {len(mismatched)} variable(s) "
+            f"differ. {first} is {weight_shapes.get(first, 'absent')} in the weights and "
+            f"{model_shapes.get(first, 'absent')} in the model. Remove the model.* overrides that "
+            "change the architecture, or use other weights.",
             code="weights_do_not_fit",
         )
-    for name in ours:
-        variables[name].assign(pretrained.weights[name])
-    return list(ours), [name for name in variables if name not in ours]

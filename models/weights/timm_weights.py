@@ -1,4 +1,4 @@
-"""Reads a timm model's config and state into our keys, names and layouts."""
+"""Converts a timm model's config to our config keys, and its state dict to our variables."""
 
 from __future__ import annotations
 
@@ -13,28 +13,33 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from models.parts import CLASSIFIER
 from models.weights import torch_weights
-from models.weights.torch_weights import Described, State
+from models.weights.torch_weights import ModelInfo, StateDict
 from tpu_utils import hub
 
-_HARMLESS_ARGUMENTS = (
-    *("num_classes", "drop_rate", "drop_path_rate", "bn_momentum"),
-    *("img_size", "dynamic_img_size"),
+# Arguments of timm's models that do not change what the weights compute at inference.
+_IGNORED_ARGUMENTS = (
+    "num_classes",
+    "drop_rate",
+    "drop_path_rate",
+    "bn_momentum",
+    "img_size",
+    "dynamic_img_size",
 )
-_PLAIN_ARGUMENTS = (("global_pool", "avg"), ("in_chans", 3))
-# By family, the arguments that one of our keys stands for.
-_ARGUMENTS = {
-    "convnext": {"dims": "widths", "depths": "depths"},
+# Arguments that are supported only with these values.
+_FIXED_ARGUMENTS = {"global_pool": "avg", "in_chans": 3}
+# For each family, the arguments that have an equivalent in our config.
+_KEY_FOR_ARGUMENT = {
+    "convnext": {"dims": "model.widths", "depths": "model.depths"},
     "vit": {
-        "embed_dim": "widths",
-        "depth": "depths",
-        "num_heads": "num_heads",
-        "patch_size": "patch_size",
-        "init_values": "layer_scale",
-        "global_pool": "pooling",
+        "embed_dim": "model.widths",
+        "depth": "model.depths",
+        "num_heads": "model.num_heads",
+        "patch_size": "model.patch_size",
+        "init_values": "model.layer_scale",
     },
 }
-_POOLING = {"token": "token", "avg": "mean"}
-_RENAMES = (
+_VIT_POOLING = {"token": "token", "avg": "mean"}  # From global_pool to model.pooling.
+_RENAME_RULES = (
     (r"^features\.", ""),
     (r"^(fc|head|head\.fc)\.(weight|bias)$", rf"{CLASSIFIER}.\2"),
     (r"^(cls_token|reg_token|pos_embed)$", r"tokens.\1"),
@@ -42,126 +47,187 @@ _RENAMES = (
     (r"^fc_norm\.", "norm."),
     (r"^(stages\.\d+\.blocks\.\d+)\.gamma$", r"\1.ls.gamma"),
 )
-_EFFICIENTNET_ENDS = {"conv_stem": "stem", "bn1": "stem_bn", "conv_head": "head", "bn2": "head_bn"}
-# The convolutions of each kind of EfficientNet block. `bn1`, `bn2` and `bn3` follow them in order.
-_EFFICIENTNET_BLOCKS = (
-    {"conv_pw": "expand", "conv_dw": "depthwise", "conv_pwl": "project"},
-    {"conv_dw": "depthwise", "conv_pw": "project"},
-    {"conv_exp": "expand", "conv_pwl": "project"},
-    {"conv": "project"},
+_EFFICIENTNET_STEM_AND_HEAD = {
+    "conv_stem": "stem",
+    "bn1": "stem_bn",
+    "conv_head": "head",
+    "bn2": "head_bn",
+}
+# For each of timm's block types, our names for its convolutions. `bn1`, `bn2` and `bn3` follow the
+# convolutions in this order.
+_EFFICIENTNET_BLOCK_TYPES = (
+    {"conv_pw": "expand", "conv_dw": "depthwise", "conv_pwl": "project"},  # InvertedResidual.
+    {"conv_dw": "depthwise", "conv_pw": "project"},  # DepthwiseSeparableConv.
+    {"conv_exp": "expand", "conv_pwl": "project"},  # EdgeResidual.
+    {"conv": "project"},  # ConvBnAct.
 )
 
 
-def our_names() -> dict[str, str]:
-    """Our model for each of timm's architectures."""
+def supported_architectures() -> dict[str, str]:
+    """Returns our model name for each timm architecture that is supported."""
     families = architectures.FAMILIES
-    known = {name: name for name in (*families["resnet"].models, *families["densenet"].models)}
-    known |= {f"tf_{name}": name for name in families["efficientnet"].models}
-    known |= {name: name for name in families["convnext"].models}
+    names = {}
+    for family in ("resnet", "densenet"):
+        for name in families[family].models:
+            names[name] = name
+    for name in families["efficientnet"].models:
+        names[f"tf_{name}"] = name
+    for name in families["convnext"].models:
+        names[name] = name
     for size in architectures.VIT_SIZES:
-        for name in (f"vit-{size}-patch{patch}" for patch in architectures.VIT_PATCHES):
-            known |= {f"{name}-224": name, f"{name}-384": name}
+        for patch_size in architectures.VIT_PATCHES:
+            name = f"vit-{size}-patch{patch_size}"
+            names[f"{name}-224"] = name
+            names[f"{name}-384"] = name
     for size in architectures.DINOV2_SIZES:
-        known[f"vit-{size}-patch14-dinov2"] = f"dinov2-{size}"
-        known[f"vit-{size}-patch14-reg4-dinov2"] = f"dinov2-{size}-reg"
-    return {theirs.replace("-", "_"): ours for theirs, ours in known.items()}
+        names[f"vit-{size}-patch14-dinov2"] = f"dinov2-{size}"
+        names[f"vit-{size}-patch14-reg4-dinov2"] = f"dinov2-{size}-reg"
+    return {timm_name.replace("-", "_"): name for timm_name, name in names.items()}
 
 
-def architecture(config: dict[str, Any]) -> Overrides:
-    """Refuses a model that we lack."""
-    theirs, known = config["architecture"], our_names()
-    if theirs not in known:
+def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
+    """Reads config.json. `folder` is unused, since timm keeps the preprocessing in that file."""
+    overrides = {
+        **architecture_overrides(config),
+        **_preprocessing_overrides(config["pretrained_cfg"]),
+    }
+    return ModelInfo(overrides, torch_weights.class_names(config.get("label_names")))
+
+
+def architecture_overrides(config: dict[str, Any]) -> Overrides:
+    """Returns the model.* keys for a timm config, or raises an error if it is not supported."""
+    timm_name = config["architecture"]
+    supported = supported_architectures()
+    if timm_name not in supported:
         raise UserError(
-            f"These weights are for timm's {theirs}, which is not built here. "
-            f"Use weights of one of: {', '.join(known)}.",
+            f"These weights are for timm's {timm_name}, which tputrain does not support. "
+            f"Use weights for one of: {', '.join(supported)}.",
             code="unsupported_architecture",
         )
-    name, family = known[theirs], architectures.family(known[theirs])
-    arguments = {key: config[key] for key in ("global_pool",) if key in config}
-    keys: dict[str, Any] = {"model.model_name": name}
-    changes = {}
-    for key, value in (*arguments.items(), *config.get("model_args", {}).items()):
-        ours = _ARGUMENTS.get(family, {}).get(key)
-        if ours == "pooling" and value in _POOLING:
-            keys["model.pooling"] = _POOLING[value]
-        elif ours in ("widths", "depths"):
-            keys[f"model.{ours}"] = np.atleast_1d(value).tolist()
-        elif ours and ours != "pooling":
-            keys[f"model.{ours}"] = value
-        elif key not in _HARMLESS_ARGUMENTS and (key, value) not in _PLAIN_ARGUMENTS:
-            changes[key] = value
-    torch_weights.refuse_changes(theirs, changes)
-    settings = config["pretrained_cfg"]
-    keys["model.normalization"] = torch_weights.normalization(settings["mean"], settings["std"])
+    model_name = supported[timm_name]
+    family = architectures.family(model_name)
+    overrides = {"model.model_name": model_name, **_argument_overrides(config, family)}
+    pretrained_cfg = config["pretrained_cfg"]
+    overrides["model.normalization"] = torch_weights.normalization(
+        pretrained_cfg["mean"], pretrained_cfg["std"]
+    )
     if family == "vit":
-        keys["model.position_antialias"] = True
-    if name.startswith("efficientnet-"):  # The first were published with it, the second without.
-        keys["model.rounding_guard"] = True
-    return keys
+        overrides["model.position_antialias"] = True
+    if model_name.startswith("efficientnet-"):  # V1 was published with the guard, and V2 without.
+        overrides["model.rounding_guard"] = True
+    return overrides
 
 
-def describe(config: dict[str, Any], folder: str) -> Described:
-    keys = {**architecture(config), **_preprocessing(config["pretrained_cfg"])}
-    return Described(keys, torch_weights.class_names(config.get("label_names")))
+def _argument_overrides(config: dict[str, Any], family: str) -> dict[str, Any]:
+    """Translates the arguments that the timm model was created with, and refuses unknown ones."""
+    arguments = []
+    if "global_pool" in config:
+        arguments.append(("global_pool", config["global_pool"]))
+    arguments += config.get("model_args", {}).items()
+
+    overrides: dict[str, Any] = {}
+    unsupported = {}
+    for argument, value in arguments:
+        key = _KEY_FOR_ARGUMENT.get(family, {}).get(argument)
+        if key in ("model.widths", "model.depths"):
+            overrides[key] = np.atleast_1d(value).tolist()  # A ViT has one number, not a list.
+        elif key:
+            overrides[key] = value
+        elif family == "vit" and argument == "global_pool" and value in _VIT_POOLING:
+            overrides["model.pooling"] = _VIT_POOLING[value]
+        elif argument not in _IGNORED_ARGUMENTS and not _has_fixed_value(argument, value):
+            unsupported[argument] = value
+    torch_weights.check_unmodified(config["architecture"], unsupported)
+    return overrides
 
 
-def _preprocessing(settings: dict[str, Any]) -> Overrides:
-    """timm's evaluation transform. Like timm, it takes a null for the default."""
-    interpolation = settings.get("interpolation") or "bicubic"
-    crop_pct, crop_mode = settings.get("crop_pct") or 0.875, settings.get("crop_mode") or "center"
-    height, width = settings["input_size"][-2:]
+def _has_fixed_value(argument: str, value: Any) -> bool:
+    return argument in _FIXED_ARGUMENTS and value == _FIXED_ARGUMENTS[argument]
+
+
+def _preprocessing_overrides(pretrained_cfg: dict[str, Any]) -> Overrides:
+    """Returns the config keys that reproduce timm's evaluation transform."""
+    # As in timm, a null means the default.
+    interpolation = pretrained_cfg.get("interpolation") or "bicubic"
+    crop_pct = pretrained_cfg.get("crop_pct") or 0.875
+    crop_mode = pretrained_cfg.get("crop_mode") or "center"
+    height, width = pretrained_cfg["input_size"][-2:]
     if interpolation not in ("bicubic", "bilinear"):
-        raise _not_built("interpolation", interpolation, "bicubic or bilinear")
+        raise _unsupported_setting("interpolation", interpolation, "bicubic or bilinear")
     if crop_mode not in ("center", "squash"):
-        raise _not_built("crop_mode", crop_mode, "center or squash")
+        raise _unsupported_setting("crop_mode", crop_mode, "center or squash")
     if height != width:
-        raise _not_built("input_size", settings["input_size"], "a square")
-    keys = {"eval.isize": width, "data.preprocessing": "timm", "data.crop_pct": crop_pct}
+        raise _unsupported_setting("input_size", pretrained_cfg["input_size"], "a square size")
+    overrides = {"eval.isize": width, "data.preprocessing": "timm", "data.crop_pct": crop_pct}
     if interpolation != "bicubic":
-        keys["data.interpolation"] = interpolation
+        overrides["data.interpolation"] = interpolation
     if crop_mode == "squash" and crop_pct == 1:
-        keys["data.whole_image"] = True
+        overrides["data.whole_image"] = True
     elif crop_mode == "squash":
-        keys["data.crop_mode"] = crop_mode
-    return keys
+        overrides["data.crop_mode"] = crop_mode
+    return overrides
 
 
-def _not_built(name: str, value: object, built: str) -> UserError:
+def _unsupported_setting(name: str, value: object, supported_values: str) -> UserError:
     return UserError(
-        f"These weights ask for the {name} {value}, which is not built here. Use other weights, "
-        f"or a copy of these with {built} as the {name} in its {hub.CONFIG}.",
+        f"These weights are preprocessed with {name}={value}, which tputrain does not support. Use "
+        f"other weights, or copy these and set {name} to {supported_values} in their {hub.CONFIG}.",
         code="unsupported_preprocessing",
     )
 
 
-def weights(state: State) -> State:
-    if "conv_stem.weight" in state:
-        layers = _efficientnet_layers(state)
-        parts = (key.rpartition(".") for key in state)
-        keys = [f"{layers.get(module, module)}.{kind}" for module, _, kind in parts]
-        state = dict(zip(keys, state.values(), strict=True))
-    state = torch_weights.renamed(state, _RENAMES)
-    for key, value in state.items():
+def convert_weights(state_dict: StateDict) -> dict[str, np.ndarray]:
+    """Returns the weights of a timm state dict, with our variable names and layouts."""
+    if "conv_stem.weight" in state_dict:
+        state_dict = _rename_efficientnet_keys(state_dict)
+    state_dict = torch_weights.rename_keys(state_dict, _RENAME_RULES)
+    for key, value in state_dict.items():
         if key.startswith("tokens."):
-            state[key] = value.reshape(-1, value.shape[-1])
+            state_dict[key] = value.reshape(-1, value.shape[-1])  # Drops the batch axis.
         elif re.fullmatch(r"stages\..*\.mlp\.fc\d\.weight", key) and value.ndim == 2:
-            state[key] = value[..., None, None]  # We build ConvNeXt's as 1x1 convolutions.
-    table = state.get("tokens.pos_embed")
-    if table is not None and math.isqrt(len(table)) ** 2 == len(table):  # None for the class token.
-        state["tokens.pos_embed"] = np.pad(table, [(1, 0), (0, 0)])
-    return torch_weights.converted(state)
+            state_dict[key] = value[..., None, None]  # Our ConvNeXt's MLP has 1x1 convolutions.
+    positions = state_dict.get("tokens.pos_embed")
+    if positions is not None and math.isqrt(len(positions)) ** 2 == len(positions):
+        # There are embeddings only for the square grid of patches, so the class token gets zeros.
+        state_dict["tokens.pos_embed"] = np.pad(positions, [(1, 0), (0, 0)])
+    return torch_weights.to_keras(state_dict)
 
 
-def _efficientnet_layers(state: State) -> dict[str, str]:
-    """Our name for each of timm's modules. timm numbers blocks by stage, and we straight on."""
-    found = filter(None, (re.match(r"blocks\.(\d+)\.(\d+)\.", key) for key in state))
-    names = dict(_EFFICIENTNET_ENDS)
-    for number, (stage, index) in enumerate(sorted({(int(m[1]), int(m[2])) for m in found})):
-        theirs, ours = f"blocks.{stage}.{index}.", f"block{number}_"
-        kinds = (k for k in _EFFICIENTNET_BLOCKS if all(f"{theirs}{c}.weight" in state for c in k))
-        for position, (conv, role) in enumerate(next(kinds, {}).items(), start=1):
-            names[theirs + conv] = ours + role
-            names[f"{theirs}bn{position}"] = f"{ours}{role}_bn"
-        for role in ("reduce", "expand"):
-            names[f"{theirs}se.conv_{role}"] = f"{ours}se_{role}"
+def _rename_efficientnet_keys(state_dict: StateDict) -> StateDict:
+    layer_names = _efficientnet_layer_names(state_dict)
+    renamed = {}
+    for key, value in state_dict.items():
+        module, _, parameter = key.rpartition(".")
+        renamed[f"{layer_names.get(module, module)}.{parameter}"] = value
+    return renamed
+
+
+def _efficientnet_layer_names(state_dict: StateDict) -> dict[str, str]:
+    """Returns our layer name for each of timm's modules.
+
+    timm numbers the blocks within each stage, and we number them through the whole model.
+    """
+    blocks = set()
+    for key in state_dict:
+        if match := re.match(r"blocks\.(\d+)\.(\d+)\.", key):
+            blocks.add((int(match[1]), int(match[2])))
+
+    names = dict(_EFFICIENTNET_STEM_AND_HEAD)
+    for number, (stage, index) in enumerate(sorted(blocks)):
+        timm_block = f"blocks.{stage}.{index}"
+        our_block = f"block{number}"
+        convs = _efficientnet_block_type(state_dict, timm_block)
+        for position, (timm_conv, our_conv) in enumerate(convs.items(), start=1):
+            names[f"{timm_block}.{timm_conv}"] = f"{our_block}_{our_conv}"
+            names[f"{timm_block}.bn{position}"] = f"{our_block}_{our_conv}_bn"
+        names[f"{timm_block}.se.conv_reduce"] = f"{our_block}_se_reduce"
+        names[f"{timm_block}.se.conv_expand"] = f"{our_block}_se_expand"
     return names
+
+
+def _efficientnet_block_type(state_dict: StateDict, timm_block: str) -> dict[str, str]:
+    """Returns the first block type whose convolutions this block has, or {} if there is none."""
+    for convs in _EFFICIENTNET_BLOCK_TYPES:
+        if all(f"{timm_block}.{conv}.weight" in state_dict for conv in convs):
+            return convs
+    return {}

@@ -1,4 +1,4 @@
-"""What timm's and transformers' files share: PyTorch's layouts, and the parts of their configs."""
+"""What the readers for timm and transformers share: PyTorch's state dicts, and config checks."""
 
 from __future__ import annotations
 
@@ -15,18 +15,25 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from tpu_utils import storage
 
-State = dict[str, np.ndarray]
-Renames = Sequence[tuple[str, str]]  # Patterns, and what replaces each.
+StateDict = dict[str, np.ndarray]
+RenameRules = Sequence[tuple[str, str]]  # Regular expressions, and their replacements.
 
-# The mean and deviation, on a scale of 0 to 1, that each of our modes stands for.
+# The value of model.normalization for each (mean, standard deviation) of pixels from 0 to 1.
 _NORMALIZATIONS = {
-    (0.485, 0.456, 0.406, 0.229, 0.224, 0.225): "torch",
-    (0.5,) * 6: "tf",
+    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)): "torch",
+    ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)): "tf",
 }
-# safetensors's own reader for NumPy lacks bfloat16.
-_TYPES = {"F32": tf.float32, "F16": tf.float16, "BF16": tf.bfloat16, "F64": tf.float64}
-_TYPES |= {"I64": tf.int64, "I32": tf.int32}  # Batch norm's count of batches.
-_NORM_WEIGHTS = {
+# safetensors's own reader for NumPy does not support bfloat16.
+_DTYPES = {
+    "F16": tf.float16,
+    "BF16": tf.bfloat16,
+    "F32": tf.float32,
+    "F64": tf.float64,
+    # Batch norm's num_batches_tracked is an integer.
+    "I32": tf.int32,
+    "I64": tf.int64,
+}
+_NORM_PARAMETER_NAMES = {
     "weight": "gamma",
     "bias": "beta",
     "running_mean": "moving_mean",
@@ -34,84 +41,107 @@ _NORM_WEIGHTS = {
 }
 
 
-class Described(NamedTuple):
-    """What a model's config files say."""
+class ModelInfo(NamedTuple):
+    """What a model's config files say about it."""
 
     overrides: Overrides
     class_names: tuple[str, ...] | None
     multi_label: bool = False
 
 
-def normalization(mean: Sequence[float], deviation: Sequence[float]) -> str:
-    moments = tuple(round(value, 4) for value in (*mean, *deviation))
-    if moments not in _NORMALIZATIONS:
-        raise UserError(
-            f"These weights expect a mean of {mean} and a deviation of {deviation}. "
-            "Use weights that expect ImageNet's, or 0.5 and 0.5.",
-            code="unsupported_preprocessing",
-        )
-    return _NORMALIZATIONS[moments]
+def normalization(mean: Sequence[float], std: Sequence[float]) -> str:
+    """Returns the value of model.normalization that has this mean and standard deviation."""
+    rounded_mean = tuple(round(value, 4) for value in mean)
+    rounded_std = tuple(round(value, 4) for value in std)
+    for moments, name in _NORMALIZATIONS.items():
+        if moments == (rounded_mean, rounded_std):
+            return name
+    raise UserError(
+        f"These weights normalise pixels with mean {mean} and standard deviation {std}, which is "
+        "not supported. Use weights with ImageNet's mean and deviation, or with 0.5 for both.",
+        code="unsupported_preprocessing",
+    )
 
 
 def class_names(names: list[str] | dict[str, str] | None) -> tuple[str, ...] | None:
+    """Returns the class names in order, from a list or from a dictionary such as {"0": "cat"}."""
+    if not names:
+        return None
     if isinstance(names, dict):
         names = [names[str(index)] for index in range(len(names))]
-    return tuple(map(str, names)) if names else None
+    return tuple(str(name) for name in names)
 
 
-def refuse_changes(architecture: str, changes: Mapping[str, Any]) -> None:
-    """With these, the weights might load, but would compute something else."""
-    if changes:
+def check_unmodified(architecture: str, unsupported_settings: Mapping[str, Any]) -> None:
+    """Raises an error if there are any such settings: the model would compute something else."""
+    if unsupported_settings:
         raise UserError(
-            f"These weights are for an altered {architecture} ({changes}). "
-            "Use weights of the plain architecture.",
+            f"These weights are for a modified {architecture}, with settings that are not "
+            f"supported: {unsupported_settings}. Use weights for the standard architecture.",
             code="modified_architecture",
         )
 
 
-def read_state(path: str) -> State:
+def read_state_dict(path: str) -> StateDict:
+    """Reads a safetensors file."""
+    state_dict = {}
     try:
-        return {
-            name: np.frombuffer(x["data"], _TYPES[x["dtype"]].as_numpy_dtype).reshape(x["shape"])
-            for name, x in safetensors.deserialize(storage.read_bytes(path))
-        }
+        for name, tensor in safetensors.deserialize(storage.read_bytes(path)):
+            dtype = _DTYPES[tensor["dtype"]].as_numpy_dtype
+            state_dict[name] = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise UserError(
-            f"Cannot read {path} ({error}). It is damaged, or holds none of float32, float16 and "
-            "bfloat16. Download or save it again.",
+            f"Cannot read {path} ({error}). It is damaged, or its weights are not float32, float16 "
+            "or bfloat16. Download or save it again.",
             code="damaged_weights",
         ) from error
+    return state_dict
 
 
-def renamed(state: State, renames: Renames) -> State:
-    """Applies every rule to every key, in order. A key that ends up empty is dropped."""
-    result = {}
-    for key, value in state.items():
-        for pattern, replacement in renames:
+def rename_keys(state_dict: StateDict, rules: RenameRules) -> StateDict:
+    """Applies every rule to every key, in order. A key that becomes empty is dropped."""
+    renamed = {}
+    for key, value in state_dict.items():
+        for pattern, replacement in rules:
             key = re.sub(pattern, replacement, key)
         if key:
-            result[key] = value
-    return result
+            renamed[key] = value
+    return renamed
 
 
-def converted(state: State) -> State:
-    """From `LAYER.PARAMETER`, where a layer's name may have dots, to our names and layouts."""
+def to_keras(state_dict: StateDict) -> dict[str, np.ndarray]:
+    """Converts names and layouts to ours: `layer1.0.conv.weight` becomes `layer1_0_conv/kernel`."""
     weights = {}
-    for key, value in state.items():
-        module, _, kind = key.rpartition(".")
-        if kind == "num_batches_tracked":
+    for key, value in state_dict.items():
+        module, _, parameter = key.rpartition(".")
+        if parameter == "num_batches_tracked":
             continue
-        if np.ndim(state.get(f"{module}.weight", 0)) == 1:
-            kind = _NORM_WEIGHTS.get(kind, kind)
-        elif kind.endswith("weight"):
-            depthwise = module.endswith(("depthwise", "conv_dw"))
-            order = ((2, 3, 0, 1) if depthwise else (2, 3, 1, 0)) if value.ndim == 4 else None
-            kind, value = kind.removesuffix("weight") + "kernel", value.transpose(order)
-        weights[f"{module.replace('.', '_')}/{kind}"] = np.ascontiguousarray(value, np.float32)
+        module_weight = state_dict.get(f"{module}.weight")
+        is_norm_layer = module_weight is not None and module_weight.ndim == 1
+        if is_norm_layer:
+            parameter = _NORM_PARAMETER_NAMES.get(parameter, parameter)
+        elif parameter.endswith("weight"):
+            parameter = parameter.removesuffix("weight") + "kernel"
+            value = _to_keras_kernel(value, is_depthwise=module.endswith(("depthwise", "conv_dw")))
+        layer_name = module.replace(".", "_")
+        weights[f"{layer_name}/{parameter}"] = np.ascontiguousarray(value, np.float32)
     return weights
 
 
-def position_grid(weights: State) -> Overrides:
-    """A transformer's, which its weights show more surely than its config does."""
-    table = weights.get("tokens/pos_embed", ())
-    return {"model.position_grid": math.isqrt(len(table) - 1)} if len(table) > 1 else {}
+def _to_keras_kernel(weight: np.ndarray, is_depthwise: bool) -> np.ndarray:
+    if weight.ndim != 4:
+        return weight.T  # From [out, in] to [in, out].
+    if is_depthwise:
+        return weight.transpose(2, 3, 0, 1)  # From [channels, 1, h, w] to [h, w, channels, 1].
+    return weight.transpose(2, 3, 1, 0)  # From [out, in, h, w] to [h, w, in, out].
+
+
+def position_grid_override(weights: dict[str, np.ndarray]) -> Overrides:
+    """Returns model.position_grid for a transformer, and nothing for other models.
+
+    The shape of the position embeddings is more reliable than the image size in the config.
+    """
+    num_positions = len(weights.get("tokens/pos_embed", ()))
+    if num_positions <= 1:
+        return {}
+    return {"model.position_grid": math.isqrt(num_positions - 1)}  # One is the class token's.

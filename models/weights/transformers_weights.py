@@ -1,10 +1,13 @@
-"""Reads the config of a model of transformers, and its state by way of timm's names."""
+"""Converts a Hugging Face transformers model to our config keys and variables.
+
+The state dict is first renamed to timm's names, and timm_weights.py does the rest.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,14 +16,14 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from models import resnet
 from models.weights import timm_weights, torch_weights, transformers_processors
-from models.weights.torch_weights import Described, State
+from models.weights.torch_weights import ModelInfo, StateDict
 
-_ENDS = (
+_COMMON_RENAME_RULES = (
     (r"^(vit|dinov2|dinov2_with_registers|convnext|resnet)\.", ""),
-    (r"^(pooler\.|embeddings\.mask_token).*", ""),  # No classifier reads them.
+    (r"^(pooler\.|embeddings\.mask_token).*", ""),  # Dropped: classification does not use them.
     (r"^classifier(\.1)?\.", "head."),
 )
-_VIT = (
+_VIT_RENAME_RULES = (
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
     (r"^embeddings\.cls_token", "cls_token"),
     (r"^embeddings\.register_tokens", "reg_token"),
@@ -35,7 +38,7 @@ _VIT = (
     (r"\.layer_scale(\d)\.lambda1", r".ls\1.gamma"),
     (r"^layernorm\.", "norm."),
 )
-_CONVNEXT = (
+_CONVNEXT_RENAME_RULES = (
     (r"^embeddings\.patch_embeddings", "stem.0"),
     (r"^embeddings\.layernorm", "stem.1"),
     (r"^encoder\.", ""),
@@ -47,126 +50,180 @@ _CONVNEXT = (
     (r"\.layer_scale_parameter", ".gamma"),
     (r"^layernorm\.", "head.norm."),
 )
-_RESNET = (
+_RESNET_RENAME_RULES = (
     (r"^embedder\.embedder\.", "layer.0."),
-    *((rf"^encoder\.stages\.{n}\.layers\.", f"layer{n + 1}.") for n in range(4)),
-    *((rf"\blayer\.{n}\.convolution", f"conv{n + 1}") for n in range(3)),
-    *((rf"\blayer\.{n}\.normalization", f"bn{n + 1}") for n in range(3)),
+    (r"^encoder\.stages\.0\.layers\.", "layer1."),
+    (r"^encoder\.stages\.1\.layers\.", "layer2."),
+    (r"^encoder\.stages\.2\.layers\.", "layer3."),
+    (r"^encoder\.stages\.3\.layers\.", "layer4."),
+    (r"\blayer\.0\.convolution", "conv1"),
+    (r"\blayer\.1\.convolution", "conv2"),
+    (r"\blayer\.2\.convolution", "conv3"),
+    (r"\blayer\.0\.normalization", "bn1"),
+    (r"\blayer\.1\.normalization", "bn2"),
+    (r"\blayer\.2\.normalization", "bn3"),
     (r"\.shortcut\.convolution", ".downsample.0"),
     (r"\.shortcut\.normalization", ".downsample.1"),
 )
 
 
-def architecture(config: dict[str, Any]) -> Overrides:
-    """Refuses a model that we lack."""
-    kind = config["model_type"]
-    if kind not in _KINDS:
+class _Translation(NamedTuple):
+    """A transformers config in our terms."""
+
+    overrides: dict[str, Any]
+    # Settings of the transformers config that we have no key for, and the value that we implement.
+    fixed_settings: dict[str, Any]
+
+
+def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
+    """Reads config.json, and the image processor's config in `folder`."""
+    overrides = {
+        **architecture_overrides(config),
+        **transformers_processors.preprocessing_overrides(folder, config),
+    }
+    class_names = torch_weights.class_names(config.get("id2label"))
+    if class_names and all(name == f"LABEL_{index}" for index, name in enumerate(class_names)):
+        class_names = None  # These are the library's placeholders.
+    multi_label = config.get("problem_type") == "multi_label_classification"
+    return ModelInfo(overrides, class_names, multi_label)
+
+
+def architecture_overrides(config: dict[str, Any]) -> Overrides:
+    """Returns the model.* keys for a config, or raises an error if it is not supported."""
+    model_type = config["model_type"]
+    if model_type not in _TRANSLATORS:
         raise UserError(
-            f"These weights are for transformers' {kind}, which is not built here. Use weights "
-            f"whose model_type is one of: {', '.join(_KINDS)}.",
+            f"These weights have the model_type {model_type}, which tputrain does not support. Use "
+            f"weights whose model_type is one of: {', '.join(_TRANSLATORS)}.",
             code="unsupported_architecture",
         )
-    keys, plain = _KINDS[kind](config)
-    plain |= {"num_channels": 3}
-    changes = {key: config[key] for key in plain if config.get(key, plain[key]) != plain[key]}
-    torch_weights.refuse_changes(kind, changes)
-    return keys
+    translation = _TRANSLATORS[model_type](config)
+    fixed_settings = translation.fixed_settings | {"num_channels": 3}
+    unsupported = {}
+    for name, fixed_value in fixed_settings.items():
+        if name in config and config[name] != fixed_value:
+            unsupported[name] = config[name]
+    torch_weights.check_unmodified(model_type, unsupported)
+    return translation.overrides
 
 
-def describe(config: dict[str, Any], folder: str) -> Described:
-    keys = {**architecture(config), **transformers_processors.read(folder, config)}
-    names = torch_weights.class_names(config.get("id2label"))
-    is_numbered = names and all(name == f"LABEL_{i}" for i, name in enumerate(names))
-    multi_label = config.get("problem_type") == "multi_label_classification"
-    return Described(keys, None if is_numbered else names, multi_label)
+def convert_weights(state_dict: StateDict) -> dict[str, np.ndarray]:
+    """Returns the weights of a transformers state dict, with our variable names and layouts."""
+    state_dict = torch_weights.rename_keys(state_dict, _COMMON_RENAME_RULES)
+    if "embeddings.cls_token" in state_dict:
+        state_dict = torch_weights.rename_keys(state_dict, _VIT_RENAME_RULES)
+    elif "embeddings.layernorm.bias" in state_dict:
+        state_dict = torch_weights.rename_keys(state_dict, _CONVNEXT_RENAME_RULES)
+    else:
+        state_dict = torch_weights.rename_keys(state_dict, _RESNET_RENAME_RULES)
+    _fuse_qkv(state_dict)
+    if "reg_token" in state_dict and state_dict["reg_token"].size == 0:
+        del state_dict["reg_token"]
+    return timm_weights.convert_weights(state_dict)
 
 
-def weights(state: State) -> State:
-    state = torch_weights.renamed(state, _ENDS)
-    is_vit, is_convnext = "embeddings.cls_token" in state, "embeddings.layernorm.bias" in state
-    state = torch_weights.renamed(state, _VIT if is_vit else _CONVNEXT if is_convnext else _RESNET)
-    for key in list(state):
+def _fuse_qkv(state_dict: StateDict) -> None:
+    """Concatenates each attention layer's query, key and value projections, in place."""
+    for key in list(state_dict):
         if match := re.fullmatch(r"(.*\.attn)\.query\.(\w+)", key):
-            keys = [f"{match[1]}.{role}.{match[2]}" for role in ("query", "key", "value")]
-            parts = [state.pop(each) for each in keys if each in state]
-            state[f"{match[1]}.qkv.{match[2]}"] = np.concatenate(parts)
-    if state.get("reg_token", np.ones(1)).size == 0:
-        del state["reg_token"]
-    return timm_weights.weights(state)
+            module, parameter = match.groups()
+            names = [f"{module}.{role}.{parameter}" for role in ("query", "key", "value")]
+            projections = [state_dict.pop(name) for name in names if name in state_dict]
+            state_dict[f"{module}.qkv.{parameter}"] = np.concatenate(projections)
 
 
-# Each gives our keys, and the values that the config's other keys must have.
-_Reading = tuple[dict[str, Any], dict[str, Any]]
-
-
-def _transformer(config: dict[str, Any], names: list[str], epsilon: float) -> _Reading:
-    keys = {
+def _translate_transformer(
+    config: dict[str, Any], model_names: list[str], default_epsilon: float
+) -> _Translation:
+    """Translates the settings that ViT and DINOv2 share."""
+    overrides = {
         "model.widths": (config["hidden_size"],),
         "model.depths": (config["num_hidden_layers"],),
         "model.num_heads": config["num_attention_heads"],
         "model.patch_size": config["patch_size"],
-        "model.ln_epsilon": config.get("layer_norm_eps", epsilon),
+        "model.ln_epsilon": config.get("layer_norm_eps", default_epsilon),
     }
-    plain = {"hidden_act": "gelu", "qkv_bias": True, "use_swiglu_ffn": False, "mlp_ratio": 4}
-    return _named(keys, names), plain
+    fixed_settings = {
+        "hidden_act": "gelu",
+        "qkv_bias": True,
+        "use_swiglu_ffn": False,
+        "mlp_ratio": 4,
+    }
+    return _Translation(_with_closest_model(overrides, model_names), fixed_settings)
 
 
-def _vit(config: dict[str, Any]) -> _Reading:
-    sizes, patches = architectures.VIT_SIZES, architectures.VIT_PATCHES
-    keys, plain = _transformer(config, [f"vit-{s}-patch{p}" for s in sizes for p in patches], 1e-12)
-    plain["intermediate_size"] = 4 * config["hidden_size"]
-    return keys | {"model.position_antialias": False}, plain
+def _translate_vit(config: dict[str, Any]) -> _Translation:
+    model_names = []
+    for size in architectures.VIT_SIZES:
+        for patch_size in architectures.VIT_PATCHES:
+            model_names.append(f"vit-{size}-patch{patch_size}")
+    translation = _translate_transformer(config, model_names, default_epsilon=1e-12)
+    translation.overrides["model.position_antialias"] = False
+    translation.fixed_settings["intermediate_size"] = 4 * config["hidden_size"]
+    return translation
 
 
-def _dinov2(config: dict[str, Any], suffix: str = "") -> _Reading:
-    names = [f"dinov2-{size}{suffix}" for size in architectures.DINOV2_SIZES]
-    keys, plain = _transformer(config, names, 1e-6)
-    if any(name.endswith("ForImageClassification") for name in config.get("architectures") or ()):
-        keys["model.pooling"] = "token_and_mean"
-    return keys, plain
+def _translate_dinov2(config: dict[str, Any], name_suffix: str = "") -> _Translation:
+    model_names = [f"dinov2-{size}{name_suffix}" for size in architectures.DINOV2_SIZES]
+    translation = _translate_transformer(config, model_names, default_epsilon=1e-6)
+    saved_classes = config.get("architectures") or []
+    if any(name.endswith("ForImageClassification") for name in saved_classes):
+        translation.overrides["model.pooling"] = "token_and_mean"
+    return translation
 
 
-def _dinov2_with_registers(config: dict[str, Any]) -> _Reading:
-    keys, plain = _dinov2(config, "-reg")
-    return keys | {"model.num_registers": config.get("num_register_tokens", 4)}, plain
+def _translate_dinov2_with_registers(config: dict[str, Any]) -> _Translation:
+    translation = _translate_dinov2(config, name_suffix="-reg")
+    translation.overrides["model.num_registers"] = config.get("num_register_tokens", 4)
+    return translation
 
 
-def _convnext(config: dict[str, Any]) -> _Reading:
-    keys = {"model.widths": tuple(config["hidden_sizes"]), "model.depths": tuple(config["depths"])}
-    keys = _named(keys, list(architectures.FAMILIES["convnext"].models))
+def _translate_convnext(config: dict[str, Any]) -> _Translation:
+    overrides: dict[str, Any] = {
+        "model.widths": tuple(config["hidden_sizes"]),
+        "model.depths": tuple(config["depths"]),
+    }
+    overrides = _with_closest_model(overrides, list(architectures.FAMILIES["convnext"].models))
     if not config.get("layer_scale_init_value", 1):
-        keys |= {"model.layer_scale": None}  # type: ignore[dict-item]
-    return keys, {"hidden_act": "gelu", "patch_size": 4}
+        overrides["model.layer_scale"] = None
+    return _Translation(overrides, fixed_settings={"hidden_act": "gelu", "patch_size": 4})
 
 
-def _resnet(config: dict[str, Any]) -> _Reading:
-    shape = config["layer_type"] == "bottleneck", tuple(config["depths"])
-    name = next((name for name, each in resnet.SHAPES.items() if each == shape), "resnet50")
-    bottleneck, depths = resnet.SHAPES[name]
-    return {"model.model_name": name}, {
-        "depths": list(depths),
-        "layer_type": "bottleneck" if bottleneck else "basic",
-        "hidden_sizes": [(256 if bottleneck else 64) * 2**stage for stage in range(4)],
+def _translate_resnet(config: dict[str, Any]) -> _Translation:
+    saved_variant = resnet.Variant(config["layer_type"] == "bottleneck", tuple(config["depths"]))
+    # If no variant matches, the error lists how the config differs from ResNet-50.
+    model_name = "resnet50"
+    for name, variant in resnet.VARIANTS.items():
+        if variant == saved_variant:
+            model_name = name
+    variant = resnet.VARIANTS[model_name]
+    fixed_settings = {
+        "depths": list(variant.blocks_per_stage),
+        "layer_type": "bottleneck" if variant.bottleneck else "basic",
+        "hidden_sizes": [256, 512, 1024, 2048] if variant.bottleneck else [64, 128, 256, 512],
         "embedding_size": 64,
         "hidden_act": "relu",
         "downsample_in_first_stage": False,
         "downsample_in_bottleneck": False,
     }
+    return _Translation({"model.model_name": model_name}, fixed_settings)
 
 
-def _named(keys: dict[str, Any], names: list[str]) -> dict[str, Any]:
-    """Adds the name of the model that shares most of these keys, which then adjust it."""
+def _with_closest_model(overrides: dict[str, Any], model_names: list[str]) -> dict[str, Any]:
+    """Adds model.model_name: the model whose defaults agree with the most of these overrides."""
 
-    def shared(name: str) -> int:
-        return sum(architectures.defaults(name).get(key) == value for key, value in keys.items())
+    def num_agreeing(model_name: str) -> int:
+        defaults = architectures.defaults(model_name)
+        return sum(defaults.get(key) == value for key, value in overrides.items())
 
-    return {"model.model_name": max(names, key=shared), **keys}
+    return {"model.model_name": max(model_names, key=num_agreeing), **overrides}
 
 
-_KINDS: dict[str, Callable[[dict[str, Any]], _Reading]] = {
-    "vit": _vit,
-    "dinov2": _dinov2,
-    "dinov2_with_registers": _dinov2_with_registers,
-    "convnext": _convnext,
-    "resnet": _resnet,
+# The supported values of model_type.
+_TRANSLATORS: dict[str, Callable[[dict[str, Any]], _Translation]] = {
+    "vit": _translate_vit,
+    "dinov2": _translate_dinov2,
+    "dinov2_with_registers": _translate_dinov2_with_registers,
+    "convnext": _translate_convnext,
+    "resnet": _translate_resnet,
 }

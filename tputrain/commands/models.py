@@ -1,62 +1,71 @@
-"""`tputrain models`."""
-
-from collections.abc import Sequence
+"""`tputrain models`: lists the architectures and the known pretrained weights."""
 
 from hparams import architectures, catalog
 from tputrain.api.requests import Models
 from tputrain.api.results import Architecture, Catalog, KnownWeights
 
-_COST = ("Parameters", "Image", "GMACs")
+_FOOTNOTES = """\
+Parameters are counted with 1,000 classes. Each takes 4 bytes to download.
+GMACs are billions of multiply-adds in the forward pass for one image.
+* These weights were checked to give the same outputs as in their own library. For the others,
+  only the file format was checked. Other weights for these architectures load too."""
 
 
 def run(request: Models) -> Catalog:
     return Catalog(
-        architectures=list(map(_architecture, architectures.ARCHITECTURES)),
-        weights=list(map(_weights, catalog.WEIGHTS)),
+        architectures=[_architecture(name) for name in architectures.ARCHITECTURES],
+        weights=[_known_weights(weights) for weights in catalog.WEIGHTS],
     )
 
 
-def _architecture(name: str) -> Architecture:
-    parameters, gmacs = catalog.SIZES[name]
+def _architecture(model_name: str) -> Architecture:
+    million_parameters, gmacs = catalog.SIZES[model_name]
     return Architecture(
-        model_name=name,
-        family=architectures.family(name),
-        million_parameters=parameters,
-        image_size=catalog.default_size(name),
+        model_name=model_name,
+        family=architectures.family(model_name),
+        million_parameters=million_parameters,
+        image_size=catalog.default_size(model_name),
         gmacs=gmacs,
     )
 
 
-def _weights(weights: catalog.Weights) -> KnownWeights:
-    values = weights._asdict()
-    parameters = catalog.SIZES[weights.model_name][0]
-    return KnownWeights(init_from=values.pop("location"), million_parameters=parameters, **values)
-
-
-def describe(catalog: Catalog) -> str:
-    models = [(each.model_name, *_cost(each)) for each in catalog.architectures]
-    weights = [
-        (each.init_from + "*" * each.verified, *_cost(each), each.licence, each.trained_on)
-        for each in catalog.weights
-    ]
-    return "\n".join(
-        [
-            *_table([("--model_name", *_COST), *models]),
-            "",
-            *_table([("--init_from", *_COST, "Licence", "Trained on"), *weights]),
-            "",
-            "Parameters are counted with 1,000 classes, and take 4 bytes each to download.",
-            "GMACs are billions of multiply-adds, in one image's forward pass.",
-            "* The published file gives its own library's answers. Of the others, only the format",
-            "  has been checked. Other weights of these architectures load too.",
-        ]
+def _known_weights(weights: catalog.Weights) -> KnownWeights:
+    million_parameters, _ = catalog.SIZES[weights.model_name]
+    return KnownWeights(
+        init_from=weights.location,
+        model_name=weights.model_name,
+        million_parameters=million_parameters,
+        image_size=weights.image_size,
+        gmacs=weights.gmacs,
+        num_classes=weights.num_classes,
+        trained_on=weights.trained_on,
+        licence=weights.licence,
+        verified=weights.verified,
     )
 
 
-def _cost(model: Architecture | KnownWeights) -> tuple[str, ...]:
-    return f"{model.million_parameters:g} M", f"{model.image_size} px", f"{model.gmacs:g}"
+def describe(result: Catalog) -> str:
+    model_rows = [["--model_name", "Parameters", "Image", "GMACs"]]
+    for architecture in result.architectures:
+        model_rows.append([architecture.model_name, *_cost_cells(architecture)])
+    weight_rows = [["--init_from", "Parameters", "Image", "GMACs", "Licence", "Trained on"]]
+    for weights in result.weights:
+        name = f"{weights.init_from}*" if weights.verified else weights.init_from
+        weight_rows.append([name, *_cost_cells(weights), weights.licence, weights.trained_on])
+    return "\n\n".join([_format_table(model_rows), _format_table(weight_rows), _FOOTNOTES])
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def _cost_cells(model: Architecture | KnownWeights) -> list[str]:
+    """Returns the cells of the columns Parameters, Image and GMACs."""
+    return [f"{model.million_parameters:g} M", f"{model.image_size} px", f"{model.gmacs:g}"]
+
+
+def _format_table(rows: list[list[str]]) -> str:
+    """Returns the rows as text, in left-aligned columns."""
+    columns = zip(*rows, strict=True)
+    widths = [max(map(len, column)) for column in columns]
+    lines = []
+    for row in rows:
+        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

@@ -1,12 +1,13 @@
-"""`tputrain report`."""
+"""`tputrain report`: writes an HTML page about one run, or one that compares several."""
 
 import re
 
 from hparams.errors import UserError
+from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import devices, storage
 from tputrain.api.requests import Report
-from tputrain.api.results import ComparedRun, Page
+from tputrain.api.results import ComparedRun, Metrics, Page
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import required
 from tputrain.data import outputs
@@ -14,55 +15,98 @@ from training.run.folder import Run
 
 
 def run(request: Report) -> Page:
-    named = request.runs or [required(request, "model_dir")]
-    given = [storage.check_utf8(folder, "--model_dir=") for folder in named]
+    arguments = request.runs or [required(request, "model_dir")]
+    arguments = [storage.check_utf8(argument, "--model_dir=") for argument in arguments]
     if request.output and not storage.absolute(request.output).lower().endswith((".html", ".htm")):
         raise UserError(
             f"--output={request.output} must name a file that ends in .html.", code="bad_flag_value"
         )
     devices.stay_off_tpu()
-    user = settings.user_overrides(request)
-    folders = dict.fromkeys(storage.absolute(each) for text in given for each in _folders(text))
+    user_overrides = settings.user_overrides(request)
+    folders = _run_folders(arguments)
     if len(folders) == 1:
-        early_checks.check_run(next(iter(folders)), user, request.checkpoint, needs_data=False)
-    else:  # A run that the settings do not suit is compared without its scores.
-        early_checks.check_data(Choices(user=user))
-        for folder in folders:
-            early_checks.check_run(folder, {}, "last", needs_data=False)
+        return _report_one_run(request, folders[0], user_overrides)
+    return _compare_runs(request, folders, user_overrides)
 
+
+def _report_one_run(request: Report, folder: str, user_overrides: Overrides) -> Page:
+    early_checks.check_run(folder, user_overrides, request.checkpoint, needs_data=False)
+
+    # These load TensorFlow, which is slow, so the checks come first.
     from tputrain.commands.common import image_folders
-    from tputrain.reports import comparison, page
+    from tputrain.reports import page
 
-    runs, how = [Run(folder) for folder in folders], (request.checkpoint, request.max_images)
-    name = "report.html" if len(runs) == 1 else "comparison.html"
-    output = request.output or storage.join(runs[0].folder, name)
-    path = outputs.file_to_write(output, outputs.REPORT, "output")
-    if len(runs) == 1:
-        with image_folders.for_scoring(user, runs[0]) as own:
-            html, found = page.render(runs[0], own, *how)
-    else:
-        html, found = comparison.render(runs, user, *how, image_folders.for_scoring)
+    saved_run = Run(folder)
+    path = _output_path(request, saved_run, "report.html")
+    with image_folders.for_scoring(user_overrides, saved_run) as run_overrides:
+        html, scores = page.render(saved_run, run_overrides, request.checkpoint, request.max_images)
     storage.write_bytes(path, html.encode())
-    return Page.from_json({**(found or {}), "path": path, "html": html})
+    if scores is None:
+        return Page(path=path, html=html, num_seen=None, without_seen=None)
+    without_seen = Metrics.from_json(scores["without_seen"]) if scores["without_seen"] else None
+    return Page(path=path, html=html, num_seen=scores["num_seen"], without_seen=without_seen)
 
 
-def _folders(text: str) -> list[str]:
-    """A,B is two folders, unless there is one of that name."""
-    if not re.search(",.*://", text) and (
-        "," not in text or storage.exists(storage.absolute(text))
-    ):
-        return [text]
-    return [part for part in text.split(",") if part] or [text]
+def _compare_runs(request: Report, folders: list[str], user_overrides: Overrides) -> Page:
+    early_checks.check_data(Choices(user=user_overrides))
+    for folder in folders:
+        # The flags are not checked against each run: one that they do not suit is still compared,
+        # without its scores.
+        early_checks.check_run(folder, {}, "last", needs_data=False)
+
+    # These load TensorFlow, which is slow, so the checks come first.
+    from tputrain.commands.common import image_folders
+    from tputrain.reports import comparison
+
+    runs = [Run(folder) for folder in folders]
+    path = _output_path(request, runs[0], "comparison.html")
+    html, compared_runs = comparison.render(
+        runs, user_overrides, request.checkpoint, request.max_images, image_folders.for_scoring
+    )
+    storage.write_bytes(path, html.encode())
+    return Page(path=path, html=html, num_seen=None, without_seen=None, runs=compared_runs)
+
+
+def _output_path(request: Report, first_run: Run, default_name: str) -> str:
+    """Returns --output, or a file in the first run's folder, after checking that it is writable."""
+    output = request.output or storage.join(first_run.folder, default_name)
+    return outputs.file_to_write(output, outputs.REPORT, "output")
+
+
+def _run_folders(arguments: list[str]) -> list[str]:
+    """Returns the absolute path of each run that the arguments name, without repeats."""
+    folders = []
+    for argument in arguments:
+        for folder in _split_at_commas(argument):
+            path = storage.absolute(folder)
+            if path not in folders:
+                folders.append(path)
+    return folders
+
+
+def _split_at_commas(argument: str) -> list[str]:
+    """Splits `A,B` into two folders, unless a folder with the name `A,B` exists."""
+    if "," not in argument:
+        return [argument]
+    has_url_after_comma = re.search(",.*://", argument)  # That cannot be one path.
+    if not has_url_after_comma and storage.exists(storage.absolute(argument)):
+        return [argument]
+    folders = [part for part in argument.split(",") if part]
+    return folders if folders else [argument]
 
 
 def describe(page: Page) -> str:
-    return "\n".join([*map(_line, page.runs or ()), f"Wrote {page.path}"])
+    lines = [_describe_run(compared_run) for compared_run in page.runs or []]
+    lines.append(f"Wrote {page.path}")
+    return "\n".join(lines)
 
 
-def _line(run: ComparedRun) -> str:
-    if run.scores is None:
-        return f"{run.name}: not scored"
-    ends = run.intervals.get("acc_top1")
-    interval = f" (95% interval {ends[0]:.1%} to {ends[1]:.1%})" if ends else ""
-    count = f"{run.scores.num_examples:,} {run.scores.split} images"
-    return f"{run.name}: top-1 {run.scores.acc_top1:.1%}{interval} on {count}"
+def _describe_run(compared_run: ComparedRun) -> str:
+    scores = compared_run.scores
+    if scores is None:
+        return f"{compared_run.name}: not scored"
+    line = f"{compared_run.name}: top-1 {scores.acc_top1:.1%}"
+    if "acc_top1" in compared_run.intervals:
+        low, high = compared_run.intervals["acc_top1"]
+        line += f" (95% interval {low:.1%} to {high:.1%})"
+    return f"{line} on {scores.num_examples:,} {scores.split} images"

@@ -1,1 +1,1 @@
-"""Self-contained HTML pages about a run or several, and each image's answer as CSV."""
+"""Self-contained HTML reports on runs and data audits, and each image's prediction as CSV."""

@@ -1,4 +1,4 @@
-"""What a checkpoint answers for each evaluation image, and what a report shows of that."""
+"""A checkpoint's prediction for each evaluation image, and the summary that a report shows."""
 
 from __future__ import annotations
 
@@ -19,51 +19,73 @@ from training.evaluation import examples, metrics
 from training.evaluation.leakage import Leakage
 from training.run.folder import Run
 
-_MOST_MISTAKES = 24
+_MAX_MISTAKES = 24
 
 
 class Answer(NamedTuple):
+    """The model's prediction for one image, with the image's true labels."""
+
     file: str
     labels: list[int]
-    guess: int | None  # As in evaluation, logits that are not finite name no class.
+    predicted: int | None  # The top-1 class. None if the logits are not finite.
     probability: float
-    seen: bool | None  # Whether the checkpoint was trained on the image, where that is known.
-    gives_no_label: bool = False  # A multi-label model has no class above its threshold.
+    seen: bool | None  # Whether the checkpoint was trained on the image. None if unknown.
+    predicts_no_label: bool = False  # A multi-label model has no class above its threshold.
 
     @property
-    def is_top1(self) -> bool:
-        return self.guess in self.labels
+    def top1_is_a_label(self) -> bool:
+        return self.predicted in self.labels
 
     @property
     def is_correct(self) -> bool:
+        """Whether the top-1 class is a true label, or the model rightly predicts no label."""
         if self.labels:
-            return self.is_top1
-        return self.gives_no_label and self.guess is not None
+            return self.top1_is_a_label
+        return self.predicts_no_label and self.predicted is not None
+
+
+class Mistake(NamedTuple):
+    answer: Answer
+    image: np.ndarray  # After resizing and cropping, as the model received it.
+
+
+class Summary(NamedTuple):
+    scores: metrics.Scores
+    confusion: Counter[tuple[int, int]]  # Images for each (true class, predicted class).
+    mistakes: list[Mistake]  # The most confident ones, in descending order.
+    answers: list[Answer]
 
 
 def of_batch(
     batch: Batch,
-    guesses: np.ndarray,
+    top1_classes: np.ndarray,
     probabilities: np.ndarray,
-    claimed: np.ndarray | None,
+    predicted_labels: np.ndarray | None,
     knows_seen: bool,
 ) -> Iterator[Answer]:
-    """`claimed` is the labels that a multi-label model gives each image."""
+    """Yields an Answer for each image of the batch, from the model's outputs.
+
+    `predicted_labels` is a multi-label model's boolean [batch, classes], and None for other models.
+    `knows_seen` says whether it is known which images the model was trained on.
+    """
     features, labels = batch
     seen = features.get("seen", np.zeros(len(labels), bool))
-    for i, confidence in enumerate(probabilities.max(-1)):
+    for i, top_probability in enumerate(probabilities.max(axis=-1)):
         yield Answer(
-            features["file"][i].decode(errors="backslashreplace"),
-            labels[i][labels[i] >= 0].tolist(),
-            int(guesses[i]) if np.isfinite(confidence) else None,
-            float(confidence),
-            bool(seen[i]) if knows_seen else None,
-            claimed is not None and not claimed[i].any(),
+            file=features["file"][i].decode(errors="backslashreplace"),
+            labels=labels[i][labels[i] >= 0].tolist(),  # Negative labels are padding.
+            predicted=int(top1_classes[i]) if np.isfinite(top_probability) else None,
+            probability=float(top_probability),
+            seen=bool(seen[i]) if knows_seen else None,
+            predicts_no_label=predicted_labels is not None and not predicted_labels[i].any(),
         )
 
 
-class Classifier:
-    """Yields the answer for each of the first `limit` images, and the image as the model got it."""
+class EvaluationPass:
+    """Runs a checkpoint over the evaluation split, or over its first `max_images` images.
+
+    Iterating yields each image's Answer, and the image as the model received it.
+    """
 
     def __init__(
         self,
@@ -71,59 +93,61 @@ class Classifier:
         config: Config,
         source: Source,
         prefix: str,
-        limit: int | None = None,
+        max_images: int | None = None,
     ) -> None:
         split, self._knows_seen = leakage.marked_split(checkpoints.step_of(prefix))
-        self._config, self._source = config, dataclasses.replace(source, eval=split)
-        self._count = min(limit or split.num_examples, split.num_examples)
+        self._config = config
+        self._source = dataclasses.replace(source, eval=split)
+        self._num_images = min(max_images or split.num_examples, split.num_examples)
         self._classify = examples.classifier(config, prefix)
-        self._totals: list[metrics.Totals] = []
+        self._batch_totals: list[metrics.Totals] = []
 
     def __iter__(self) -> Iterator[tuple[Answer, np.ndarray]]:
-        config, count, self._totals = self._config, self._count, []
-        with progress.bar("Classifying", count, "image", leave=False, delay=5) as bar:
-            for batch in examples.batches(config, self._source, count):
+        self._batch_totals = []
+        with progress.bar("Classifying", self._num_images, "image", leave=False, delay=5) as bar:
+            for batch in examples.batches(self._config, self._source, self._num_images):
                 features, labels = batch
                 logits = self._classify(features["image"])
-                self._totals.append(metrics.batch_totals(config, count, logits, batch))
-                probabilities = losses.probabilities(config, logits).numpy()
-                probabilities[~np.isfinite(logits).all(-1)] = np.nan
-                claimed = None
-                if config.data.multiclass and losses.uses_sigmoid(config):
-                    claimed = np.asarray(logits) > 0
-                guesses = np.argmax(logits, -1)
-                found = of_batch(batch, guesses, probabilities, claimed, self._knows_seen)
-                yield from zip(found, features["image"], strict=True)
+                totals = metrics.batch_totals(self._config, self._num_images, logits, batch)
+                self._batch_totals.append(totals)
+                yield from zip(self._answers(batch, logits), features["image"], strict=True)
                 bar.update(len(labels))
 
+    def _answers(self, batch: Batch, logits: np.ndarray) -> Iterator[Answer]:
+        probabilities = losses.probabilities(self._config, logits).numpy()
+        probabilities[~np.isfinite(logits).all(axis=-1)] = np.nan
+        predicted_labels = None
+        if self._config.data.multiclass and losses.uses_sigmoid(self._config):
+            predicted_labels = np.asarray(logits) > 0
+        top1_classes = np.argmax(logits, axis=-1)
+        return of_batch(batch, top1_classes, probabilities, predicted_labels, self._knows_seen)
+
     def scores(self) -> metrics.Scores:
-        """Of the images that were yielded."""
-        totals = metrics.merged(self._totals)
+        """Returns the metrics of the images that have been classified so far."""
+        totals = metrics.merged(self._batch_totals)
         return metrics.scores(totals, self._source.class_names, self._knows_seen)
 
 
-class Summary(NamedTuple):
-    scores: metrics.Scores
-    confusion: Counter[tuple[int, int]]  # By label and guess.
-    mistakes: list[tuple[Answer, np.ndarray]]  # The most confident first.
-    answers: list[Answer]
-
-
-def collect(run: Run, config: Config, source: Source, prefix: str, limit: int | None) -> Summary:
-    """An image with several labels counts for the one that was guessed, else for its first."""
+def summarize(
+    run: Run, config: Config, source: Source, prefix: str, max_images: int | None
+) -> Summary:
+    """Evaluates the checkpoint, and collects its scores, confusion matrix and worst mistakes."""
     leakage = Leakage(run, source)
-    classifier = Classifier(leakage, config, source, prefix, limit)
+    evaluation = EvaluationPass(leakage, config, source, prefix, max_images)
     confusion: Counter[tuple[int, int]] = Counter()
-    mistakes: list[tuple[Answer, np.ndarray]] = []
+    mistakes: list[Mistake] = []
     answers = []
-    for answer, image in classifier:
+    for answer, image in evaluation:
         answers.append(answer)
-        if answer.guess is None:
+        if answer.predicted is None:
             continue
         if answer.labels:
-            confusion[answer.guess if answer.is_correct else answer.labels[0], answer.guess] += 1
+            # An image with several labels counts under the predicted one, or else under its first.
+            true_class = answer.predicted if answer.is_correct else answer.labels[0]
+            confusion[true_class, answer.predicted] += 1
         if not answer.is_correct:
-            bisect.insort(mistakes, (answer, image.copy()), key=lambda m: -m[0].probability)
-            del mistakes[_MOST_MISTAKES:]
-    scores = classifier.scores() | leakage.selection(checkpoints.step_of(prefix))
+            mistake = Mistake(answer, image.copy())  # A view would keep its batch in memory.
+            bisect.insort(mistakes, mistake, key=lambda other: -other.answer.probability)
+            del mistakes[_MAX_MISTAKES:]
+    scores = evaluation.scores() | leakage.selection(checkpoints.step_of(prefix))
     return Summary(scores, confusion, mistakes, answers)

@@ -1,42 +1,64 @@
-"""The page of pictures that `audit` writes."""
+"""The HTML page that `tputrain audit` writes, with thumbnails of the images that it flagged."""
 
 from __future__ import annotations
 
 import dataclasses
 import posixpath
-from typing import Any
 
 from tputrain.api.results import Audited
 from tputrain.data.audit.findings import Findings
 from tputrain.data.audit.records import Records
 from tputrain.reports import figures, templates
 
-_SHOWN = {"sets": 60, "twins": 6, "suspects": 200, "flawed": 48}  # At most.
+# The page shows only the start of each list. The CSV files have the rest.
+_MAX_DUPLICATE_GROUPS = 60
+_MAX_IMAGES_PER_GROUP = 6
+_MAX_SUSPECT_LABELS = 200
+_MAX_IMAGES_PER_FLAW = 48
 
 
-def with_page(result: Audited, records: Records, found: Findings, data_dir: str) -> Audited:
-    name = f"Audit of {posixpath.basename(data_dir)}"
-    html = templates.fill("audit.html", name=name, found=result, **_pictures(records, found))
+def with_page(result: Audited, records: Records, findings: Findings, data_dir: str) -> Audited:
+    """Returns the result with its `html` filled in."""
+    # Images are identified by their index in the records.
+    groups = [_images_to_show(group) for group in findings.twins[:_MAX_DUPLICATE_GROUPS]]
+    sections = {}
+    for flaw, images in findings.flawed.items():
+        sections[flaw] = list(images)[:_MAX_IMAGES_PER_FLAW]
+    suspects = findings.verdict.suspects[:_MAX_SUSPECT_LABELS]
+    sections["suspects"] = [suspect.image for suspect in suspects]
+
+    shown: set[int] = set()
+    for group in groups:
+        shown.update(group.values())
+    for section in sections.values():
+        shown.update(section)
+    thumbnails = _read_thumbnails(records, sorted(shown))
+
+    html = templates.render(
+        "audit.html",
+        title=f"Audit of {posixpath.basename(data_dir)}",
+        audit=result,
+        duplicate_groups=groups,
+        sections=sections,
+        thumbnails=thumbnails,
+    )
     return dataclasses.replace(result, html=html)
 
 
-def _pictures(records: Records, found: Findings) -> dict[str, Any]:
-    """For the start of each of the result's lists, in their order. Only these are read again."""
-    sets = [_sample(twins) for twins in found.twins[: _SHOWN["sets"]]]
-    lists = {kind: list(images)[: _SHOWN["flawed"]] for kind, images in found.flawed.items()}
-    lists["suspects"] = [each.image for each in found.verdict.suspects[: _SHOWN["suspects"]]]
-    chosen = sorted(set().union(*lists.values(), *(each.values() for each in sets)))
-    address = {
-        place: figures.thumbnail(image.pixels)
-        for place, image in zip(chosen, records.images(chosen), strict=False)
-    }
-    return {
-        "pictures": {kind: [address[i] for i in images] for kind, images in lists.items()},
-        "twin_pictures": [{at: address[i] for at, i in each.items()} for each in sets],
-    }
+def _images_to_show(group: list[int]) -> dict[int, int]:
+    """Returns the first and last few images of a group of near-duplicates, by position in it.
+
+    A group is ordered by split, so this shows both sides of a leak.
+    """
+    half = _MAX_IMAGES_PER_GROUP // 2
+    shown = {}
+    for position, image in enumerate(group):
+        if position < half or position >= len(group) - half:
+            shown[position] = image
+    return shown
 
 
-def _sample(twins: list[int]) -> dict[int, int]:
-    """Images by their place in the set: its first and last, so of both sides of a leak."""
-    half = _SHOWN["twins"] // 2
-    return {at: image for at, image in enumerate(twins) if min(at, len(twins) - 1 - at) < half}
+def _read_thumbnails(records: Records, indices: list[int]) -> dict[int, str]:
+    """Reads these images again, and returns a thumbnail's data URL for each."""
+    images = zip(indices, records.images(indices), strict=False)
+    return {index: figures.thumbnail(image.pixels) for index, image in images}

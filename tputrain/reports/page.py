@@ -1,16 +1,19 @@
-"""Gathers a run's records and its answers, and fills page.html with them."""
+"""The report on one run: its scores, curves, mistakes and config, rendered with page.html."""
 
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from hparams import Config, overrides
+from hparams.config import PROBE_STEP
 from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
+from input_pipeline.source import Source
 from tpu_utils import checkpoints
 from tputrain.reports import answers, confidence, figures, grad_cam, templates
 from training import device_settings
@@ -20,94 +23,131 @@ from training.run import inference
 from training.run.folder import Run
 from training.state import restored_model
 
-_MOST_CLASSES_IN_TABLE = 20
-_MOST_PAIRS = 15
+_MAX_CLASSES_IN_TABLE = 20  # With more, the confusion matrix is shown as an image.
+_MAX_CONFUSED_PAIRS = 15
+# Each chart's title, its key in the metrics, and the format of its y axis.
+_CHARTS = (
+    ("Loss", "loss", "g"),
+    ("Top-1", "acc_top1", ".0%"),
+    ("Learning rate", "learning_rate", "g"),
+)
 
 
 def render(
-    run: Run, user: Overrides, which: str | int | None, max_images: int | None
+    run: Run, user_overrides: Overrides, checkpoint: str | int | None, max_images: int | None
 ) -> tuple[str, Scores | None]:
-    """The page, and the scores on it."""
+    """Evaluates the checkpoint. Returns the page's HTML, and the scores if the data was found."""
     saved = run.read()
-    config = inference.for_inference(run, saved, user)
-    prefix, rows = run.checkpoint(which), run.read_metrics()
-    results = _results(run, config, prefix, max_images, must_score=bool(user))
-    html = templates.fill(
-        "page.html",
-        name=posixpath.basename(run.folder),
-        config=config,
-        recipe=saved.recipe,
-        step=checkpoints.step_of(prefix),
-        colours={"training": figures.colour(0), "evaluation": figures.colour(1)},
-        charts=list(_charts(rows["training"], rows["evaluations"])),
-        settings=_settings(saved.config),
-        **results,
-    )
-    return html, results["found"] and results["found"].scores
-
-
-def _results(
-    run: Run, config: Config, prefix: str, max_images: int | None, must_score: bool
-) -> dict[str, Any]:
+    config = inference.for_inference(run, saved, user_overrides)
+    prefix = run.checkpoint(checkpoint)
+    step = checkpoints.step_of(prefix)
+    values = {
+        "title": posixpath.basename(run.folder),
+        "config": config,
+        "recipe": saved.recipe,
+        "step": step,
+        "is_probe": is_probe(config, step),
+        "colours": {"training": figures.colour(0), "evaluation": figures.colour(1)},
+        "charts": _charts(read_curves(run, config)),
+        "settings": _settings_by_section(saved.config),
+    }
     try:
         source = inference.open_for_scoring(config, download=False)
     except UserError as error:
-        if must_score:
+        if user_overrides:  # They are for the evaluation, so the user expects one.
             raise
         warn(f"The report has only the curves and the config. {error}", code=error.code)
-        return {"found": None, "obstacle": str(error)}
-    found = answers.collect(run, config, source, prefix, max_images)
-    diagnosis.warn(run, config, source, prefix, found.scores)
-    is_small = source.num_classes <= _MOST_CLASSES_IN_TABLE
-    errors = [(*pair, n) for pair, n in found.confusion.most_common() if pair[0] != pair[1]]
+        return templates.render("page.html", summary=None, data_error=str(error), **values), None
+
+    summary = answers.summarize(run, config, source, prefix, max_images)
+    diagnosis.warn(run, config, source, prefix, summary.scores)
+    values |= _evaluation_sections(config, source, prefix, summary)
+    return templates.render("page.html", summary=summary, **values), summary.scores
+
+
+def is_probe(config: Config, step: int) -> bool:
+    """Whether the checkpoint at this step is a linear probe, which took no training steps."""
+    return bool(config.train.probe) and step == PROBE_STEP
+
+
+def read_curves(run: Run, config: Config) -> Mapping[str, list[dict]]:
+    """Returns the run's `training` and `evaluations` rows. A probe alone has no curves."""
+    if config.train.probe == "only":
+        return {"training": [], "evaluations": []}
+    return run.read_metrics()
+
+
+def _evaluation_sections(
+    config: Config, source: Source, prefix: str, summary: answers.Summary
+) -> dict[str, Any]:
+    """Returns the template's values for the sections that need the evaluation data."""
+    confusion_image = None
+    if source.num_classes > _MAX_CLASSES_IN_TABLE:
+        confusion_image = figures.confusion_image(summary.confusion, source.num_classes)
     return {
-        "found": found,
-        "looks": _looks(config, prefix, found.mistakes),
-        "confidence": confidence.Confidence(found.answers),
         "split": source.eval,
-        "names": source.class_names,
-        "classes": sorted(found.scores["per_class"], key=_worst_first),
-        "heat_map": None if is_small else figures.heat_map(found.confusion, source.num_classes),
-        "pairs": errors[:_MOST_PAIRS],
+        "class_names": source.class_names,
+        "class_scores": sorted(summary.scores["per_class"], key=_recall_sort_key),
+        "confusion_image": confusion_image,
+        "confused_pairs": _most_confused_pairs(summary.confusion),
+        "confidence": confidence.Confidence(summary.answers),
+        "grad_cams": _grad_cam_images(config, prefix, summary.mistakes),
     }
 
 
-def _looks(
-    config: Config, prefix: str, mistakes: Sequence[tuple[answers.Answer, np.ndarray]]
+def _most_confused_pairs(confusion: Counter[tuple[int, int]]) -> list[tuple[int, int, int]]:
+    """Returns (true class, predicted class, images) for the most common mistakes."""
+    pairs = []
+    for (true_class, predicted), count in confusion.most_common():
+        if true_class != predicted:
+            pairs.append((true_class, predicted, count))
+    return pairs[:_MAX_CONFUSED_PAIRS]
+
+
+def _grad_cam_images(
+    config: Config, prefix: str, mistakes: Sequence[answers.Mistake]
 ) -> list[np.ndarray]:
-    """Each mistake's image, lit where it speaks for the model's answer."""
+    """Returns each mistake's image, overlaid with the Grad-CAM of the predicted class."""
     if not mistakes:
         return []
-    images, guesses = [image for _, image in mistakes], [a.guess or 0 for a, _ in mistakes]
+    images = [mistake.image for mistake in mistakes]
+    classes = [mistake.answer.predicted or 0 for mistake in mistakes]
     model = restored_model(device_settings.portable(config), prefix)
     try:
-        heat = grad_cam.heat_maps(config, model, images, guesses)
+        heat_maps = grad_cam.heat_maps(config, model, images, classes)
     except UserError as error:
-        warn(f"The report does not show where the model looked. {error}", code=error.code)
+        warn(f"The report has no Grad-CAM images. {error}", code=error.code)
         return []
-    return list(map(figures.with_heat, images, heat))
+    return [
+        figures.overlay_heat_map(image, heat_map)
+        for image, heat_map in zip(images, heat_maps, strict=True)
+    ]
 
 
-def _worst_first(row: Mapping[str, Any]) -> tuple[bool, float]:
-    return row["recall"] is None, row["recall"] or 0
+def _recall_sort_key(class_scores: Mapping[str, Any]) -> float:
+    """Sorts the lowest recall first, and the classes that have no images last."""
+    recall = class_scores["recall"]
+    return np.inf if recall is None else recall
 
 
-def _charts(training: Sequence[Mapping], evaluations: Sequence[Mapping]) -> Iterator[figures.Chart]:
-    kinds = [("Loss", "loss", "g"), ("Top-1", "acc_top1", ".0%")]
-    for title, key, y_format in [*kinds, ("Learning rate", "learning_rate", "g")]:
-        series = {
-            name: [(row["step"], row[key]) for row in rows if row.get(key) is not None]
-            for name, rows in (("training", training), ("evaluation", evaluations))
+def _charts(rows: Mapping[str, list[dict]]) -> list[figures.Chart]:
+    charts = []
+    for title, key, y_format in _CHARTS:
+        lines = {
+            "training": figures.series(rows["training"], "step", key),
+            "evaluation": figures.series(rows["evaluations"], "step", key),
         }
-        if any(series.values()):
-            yield figures.chart(title, series, y_format)
+        if any(lines.values()):
+            charts.append(figures.chart(title, lines, y_format))
+    return charts
 
 
-def _settings(config: Config) -> dict[str, dict[str, Any]]:
-    """The keys that are set, by section."""
+def _settings_by_section(config: Config) -> dict[str, dict[str, Any]]:
+    """Returns the config keys that are set, except the class names, which the page lists above."""
     sections: dict[str, dict[str, Any]] = {}
-    for name in overrides.KEYS:
-        section, _, key = name.partition(".")
-        if (value := overrides.get(config, name)) is not None and name != "data.class_names":
-            sections.setdefault(section, {})[key] = value
+    for key in overrides.KEYS:
+        value = overrides.get(config, key)
+        if value is not None and key != "data.class_names":
+            section, _, name = key.partition(".")
+            sections.setdefault(section, {})[name] = value
     return sections
