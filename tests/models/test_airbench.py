@@ -3,9 +3,9 @@ import math
 import numpy as np
 import pytest
 
-from hparams.errors import UserError
 from models import build_model, registry
 from models.initializers import whitening_kernel
+from tests.conftest import raises
 from tests.models.test_models import model_config, values
 
 
@@ -24,7 +24,7 @@ def pooled(x):
     return x[:, : 2 * half, : 2 * half].reshape(len(x), half, 2, half, 2, -1).max((2, 4))
 
 
-@pytest.mark.parametrize("size", [3, 13, 16])
+@pytest.mark.parametrize("size", [3, pytest.param(13, marks=pytest.mark.both_stacks), 16])
 def test_the_network_matches_numpy(size):
     model = build_model(model_config("airbench", widths=(4, 6)), size)
     random = np.random.default_rng(0)
@@ -61,5 +61,5 @@ def test_a_kernel_from_grey_images_whitens_them_and_ignores_colour():
 
 
 def test_stages_must_be_given():
-    with pytest.raises(UserError, match="model.widths"):
+    with raises("bad_config_value"):
         build_model(model_config("airbench", widths=None), 8)

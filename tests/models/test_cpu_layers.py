@@ -1,4 +1,4 @@
-"""The CPU's substitutes, against the stock layers and NumPy."""
+"""The faster layers for the CPU, against Keras's layers and NumPy."""
 
 import keras
 import numpy as np
@@ -9,7 +9,7 @@ from keras import layers
 from hparams import overrides
 from models import cpu_layers, winograd
 from models.layers import tf_variable
-from tests.models.test_models_custom import FROZEN, HEADER, NESTED
+from tests.models.test_custom import FROZEN, HEADER, NESTED
 from tests.training import steps
 
 
@@ -17,8 +17,8 @@ def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
-def assert_close(found, expected, within=2e-5):
-    np.testing.assert_allclose(found, expected, rtol=0, atol=within * np.abs(expected).max())
+def assert_close(actual, expected, within=2e-5):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=within * np.abs(expected).max())
 
 
 def traced(model, x):
@@ -45,15 +45,15 @@ def test_winograd_is_the_convolution(side, padding):
     x, kernel = normal(2, side, side, 3), normal(3, 3, 3, 5)
     padded = np.pad(x.astype(np.float64), [(0, 0), (padding,) * 2, (padding,) * 2, (0, 0)])
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
-    found = winograd.conv2d(tf.constant(x), tf.constant(kernel), padding)
-    assert_close(found, np.einsum("bhwcyx,yxck->bhwk", windows, kernel))
+    actual = winograd.conv2d(tf.constant(x), tf.constant(kernel), padding)
+    assert_close(actual, np.einsum("bhwcyx,yxck->bhwk", windows, kernel))
 
 
 _BIASED = {"activation": "tanh", "bias_initializer": "random_normal"}
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape", "spared"),
+    ("layer", "shape", "avoided_op"),
     [
         (layers.Conv2D(5, 1, **_BIASED), (2, 3, 4, 6), "Conv2D"),
         (layers.Conv2D(96, 3, padding="same", **_BIASED), (32, 4, 4, 64), "Conv2D"),
@@ -62,12 +62,13 @@ _BIASED = {"activation": "tanh", "bias_initializer": "random_normal"}
         (layers.Activation("gelu"), (4, 32, 32, 64), "Exp"),
     ],
 )
-def test_a_substitute_has_the_same_output_and_gradients(layer, shape, spared):
+@pytest.mark.both_stacks
+def test_a_faster_layer_has_the_same_output_and_gradients(layer, shape, avoided_op):
     model, x = model_of(layer, shape), tf.constant(3 * normal(*shape))
     expected, stock_ops = traced(model, x)
-    found, ops = traced(cpu_layers.for_cpu(model), x)
-    assert spared in stock_ops - ops
-    for ours, theirs in zip(found, expected, strict=True):
+    actual, ops = traced(cpu_layers.for_cpu(model), x)
+    assert avoided_op in stock_ops - ops
+    for ours, theirs in zip(actual, expected, strict=True):
         assert_close(ours, theirs, within=1e-4 if "conv" in layer.name else 1e-6)
 
 
@@ -96,15 +97,15 @@ def test_other_convolutions_are_left_alone(layer, shape):
 
 def assert_same_step(config):
     _, expected, _ = steps.stepped(config, steps.examples())
-    _, found, _ = steps.stepped(config, steps.examples(), on_cpu=True)
-    assert found.keys() == expected.keys()
+    _, actual, _ = steps.stepped(config, steps.examples(), on_cpu=True)
+    assert actual.keys() == expected.keys()
     for name, value in expected.items():
-        np.testing.assert_allclose(found[name], value, rtol=1e-5, atol=1e-6, err_msg=name)
+        np.testing.assert_allclose(actual[name], value, rtol=1e-5, atol=1e-6, err_msg=name)
 
 
 @pytest.mark.slow
 def test_a_step_in_micro_batches_makes_the_same_update(monkeypatch):
-    monkeypatch.setattr(cpu_layers, "_LEAST_FUSED", 0)
+    monkeypatch.setattr(cpu_layers, "_MIN_ELEMENTS_TO_FUSE", 0)
     assert_same_step(steps.config_of("model.act_fn=silu,train.grad_accum_steps=2"))
 
 

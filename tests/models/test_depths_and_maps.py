@@ -3,10 +3,10 @@ import pytest
 import tensorflow as tf
 
 from hparams import architectures
-from hparams.errors import UserError
 from models import build_model, feature_maps, registry
+from tests.conftest import raises
+from tests.models.test_custom import NESTED, config_of  # noqa: F401
 from tests.models.test_models import IMAGES, model_config, tiny_efficientnet, values
-from tests.models.test_models_custom import NESTED, config_of  # noqa: F401
 from tests.models.test_modern_families import shaken, tiny
 
 slow = pytest.mark.slow
@@ -24,7 +24,6 @@ def layer_depths(config):
     return {name.partition("/")[0]: depth for name, depth in depths.items()}
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("config", "expected"),
     [
@@ -47,25 +46,26 @@ def test_a_family_declares_its_blocks(config, expected):
     assert set(depths.values()) == set(range(last))
 
 
+@pytest.mark.both_stacks
 def test_in_a_users_model_each_kernel_begins_a_block(config_of):  # noqa: F811
     depths = layer_depths(config_of(NESTED))
     assert list(depths.values()) == [0, 0, 1, 1, 2, 3, 3, 4]
     assert (depths["mine"], depths["classifier"]) == (1, 4)
 
 
-@pytest.mark.any_stack
 def test_families_list_real_keys_and_a_name_alone_does_not_make_one():
     listed = {key for family in architectures.FAMILIES.values() for key in family.keys}
     assert listed <= set(vars(model_config("toy")))
     assert "model.bn_momentum" in architectures.unused_keys("dinov2-base")
     assert "model.survival_prob" not in architectures.unused_keys("convnext-tiny")
-    with pytest.raises(UserError, match="Unknown model"):
+    with raises("unknown_name"):
         architectures.family("resnet19")
 
 
-@pytest.mark.parametrize("is_own", [False, True])
-def test_under_mean_pooling_the_gradient_is_the_classifiers_row(is_own, config_of):  # noqa: F811
-    model = build_model(config_of(WITH_POOLING_INSIDE) if is_own else model_config("toy"), 32)
+@pytest.mark.parametrize("is_custom", [False, True])
+@pytest.mark.both_stacks
+def test_under_mean_pooling_the_gradient_is_the_classifiers_row(is_custom, config_of):  # noqa: F811
+    model = build_model(config_of(WITH_POOLING_INSIDE) if is_custom else model_config("toy"), 32)
     classes = [2, 0, 1, 1]
     maps, gradients = tf.function(feature_maps.with_gradients(model))(IMAGES, classes)
     assert maps.shape[1:3] == (8, 8)
@@ -75,11 +75,14 @@ def test_under_mean_pooling_the_gradient_is_the_classifiers_row(is_own, config_o
     np.testing.assert_allclose(gradients, np.broadcast_to(rows[:, None, None], maps.shape), 1e-5)
 
 
+@pytest.mark.both_stacks
 def test_a_transformers_map_is_its_patches_in_place():
     model = shaken(build_model(tiny("dinov2-small-reg", "model.depths=1").model, 32))
     changed = IMAGES.copy()
     changed[:, 8:12, 20:24] += 1
-    view = feature_maps.with_gradients(model)
-    (before, gradients), (after, _) = (view(x, [0, 1, 2, 0]) for x in (IMAGES, changed))
+    maps_and_gradients = feature_maps.with_gradients(model)
+    (before, gradients), (after, _) = (
+        maps_and_gradients(x, [0, 1, 2, 0]) for x in (IMAGES, changed)
+    )
     assert np.argwhere(np.abs(after - before).max((0, 3)) > 1e-5).tolist() == [[2, 5]]
     assert gradients.shape == (4, 8, 8, 16) and np.abs(gradients).max(3).min() > 0

@@ -5,6 +5,7 @@ import tensorflow as tf
 from models import context
 from models.layers import BatchNorm, Dropout, tf_variable
 
+pytestmark = pytest.mark.both_stacks
 RANDOM = np.random.RandomState(0)
 
 
@@ -98,7 +99,7 @@ def test_a_frozen_batch_norm_keeps_to_its_moving_statistics():
     np.testing.assert_allclose(y, normalized(x, -1, 1, 0, *layer.get_weights()), atol=1e-5)
 
 
-def test_dropout_keeps_the_mean_and_draws_by_seed_step_replica_and_name():
+def test_dropout_keeps_the_mean_and_its_mask_depends_on_seed_step_replica_and_name():
     x = np.ones((100, 100), np.float32)
 
     def mask(name="a", **options):

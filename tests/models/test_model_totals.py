@@ -1,20 +1,18 @@
-import dataclasses
-import math
+"""The size and cost of the real models, against published counts and TensorFlow's FLOP counter."""
+
 import re
 
-import keras
-import numpy as np
 import pytest
+import tensorflow as tf
+from tensorflow.python.framework import ops
 
-from hparams import architectures, catalog
-from models import model_names, registry
-from models.parts import Parts
-from models.transformer_layers import SelfAttention
+from hparams import catalog
+from models import build_model, model_names, registry
 from models.weights import timm_weights
 from tests.conftest import tputrain
 from tests.models.test_models import model_config
-from tputrain.api.results import Catalog
-from tputrain.commands.models import describe
+from tputrain.api.requests import Models
+from tputrain.commands import models as models_command
 
 # With the moving statistics, at 1,000 classes, as upstream's tests, Keras and timm count them.
 TOTALS = {
@@ -70,100 +68,103 @@ TOTALS = {
     "convnext-base": 88_591_464,
     "convnext-large": 197_767_336,
 }
+UNPUBLISHED = {"toy", "resnet9", "airbench"}
+QUICK = {"resnet18", "efficientnetv2-b0", "vit-tiny-patch16", "convnext-tiny", "airbench"}
+PRODUCT_OPS = {"Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2"}
+THREE_DIGITS = 0.006  # The catalog rounds to three significant digits.
 
 
-@pytest.fixture
-def measure(monkeypatch):
-    """Counts a model's weights and multiply-adds, without allocating or tracing anything.
-
-    Each layer's own `build` and `compute_output_shape` run. Keras's bookkeeping, which takes
-    minutes over all of the models, does not.
-    """
-    sizes, products = [], []
-
-    @dataclasses.dataclass
-    class Shaped:
-        shape: tuple
-
-    def add_weight(layer, name=None, shape=None, **options):
-        sizes.append((name, int(np.prod(tuple(shape)))))
-
-    def apply(layer, inputs, value=None):
-        shapes = [x.shape for x in inputs] if isinstance(inputs, list) else inputs.shape
-        before = len(sizes)
-        type(layer).build(layer, shapes)
-        shape = tuple(layer.compute_output_shape(shapes))
-        kernels = sum(size for name, size in sizes[before:] if name.endswith("kernel"))
-        products.append(kernels * math.prod(shape[1:-1]))
-        if isinstance(layer, SelfAttention):
-            products.append(2 * shape[1] ** 2 * shape[2])
-        return Shaped(shape)
-
-    def count(config, size=64):
-        sizes.clear()
-        products.clear()
-        family = registry._FAMILIES[architectures.family(config.model_name)]
-        assert family(Parts(config, 0), Shaped((None, size, size, 3))).shape == (None, 1000)
-        return sum(size for _, size in sizes), sum(products)
-
-    monkeypatch.setattr(keras.layers.Layer, "add_weight", add_weight)
-    monkeypatch.setattr(keras.layers.Layer, "__call__", apply)
-    monkeypatch.setattr(keras.layers.Conv2D.__base__, "kernel", None, raising=False)
-    return count
+def measure(config, image_size):
+    """Builds the model, and returns its number of parameters and its GMACs for one image."""
+    # In a graph, which needs Keras 2, no weight is allocated. The largest model's would take 2 GB.
+    with tf.Graph().as_default() as graph:
+        model = build_model(config, image_size)
+        variables = registry.variables(model).values()
+        num_ops_before = len(graph.get_operations())
+        model(tf.zeros([1, image_size, image_size, 3]), training=False)
+    flops = 0
+    for op in graph.get_operations()[num_ops_before:]:
+        if op.type in PRODUCT_OPS:
+            flops += ops.get_stats_for_node_def(graph, op.node_def, "flops").value
+    return sum(variable.shape.num_elements() for variable in variables), flops / 2e9
 
 
-def rounded(number):
-    return float(f"{number:.3g}")
+@pytest.mark.estimator
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in model_names()],
+)
+def test_a_model_has_the_published_parameters_and_the_listed_cost(name):
+    parameters, gmacs = measure(model_config(name), catalog.default_size(name))
+    if name not in UNPUBLISHED:
+        assert parameters == TOTALS[name]
+    assert catalog.SIZES[name] == pytest.approx((parameters / 1e6, gmacs), rel=THREE_DIGITS)
 
 
-@pytest.mark.parametrize("name", model_names())
-def test_parameter_totals_and_the_catalogs_figures(name, measure):
-    parameters, products = measure(model_config(name), catalog.default_size(name))
-    assert name not in TOTALS or parameters == TOTALS[name]
-    assert catalog.SIZES[name] == (rounded(parameters / 1e6), rounded(products / 1e9))
+@pytest.mark.estimator
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", catalog.WEIGHTS, ids=lambda weights: weights.location)
+def test_known_weights_have_the_listed_cost(weights):
+    _, gmacs = measure(model_config(weights.model_name), weights.image_size)
+    assert weights.gmacs == pytest.approx(gmacs, rel=THREE_DIGITS)
 
 
-@pytest.mark.any_stack
-def test_the_listed_weights_are_of_models_that_we_build_at_the_listed_cost(measure):
-    for each in catalog.WEIGHTS:
-        products = measure(model_config(each.model_name), each.image_size)[1]
-        assert each.gmacs == rounded(products / 1e9), each.location
-        if match := re.fullmatch(r"hf://timm/(\w+)\..*", each.location):
-            assert timm_weights.our_names()[match[1]] == each.model_name
+def test_the_listed_timm_weights_load_as_the_listed_model():
+    from_timm = [entry for entry in catalog.WEIGHTS if entry.location.startswith("hf://timm/")]
+    assert from_timm
+    for weights in from_timm:
+        architecture = weights.location.removeprefix("hf://timm/").partition(".")[0]
+        assert timm_weights.supported_architectures()[architecture] == weights.model_name
 
 
-@pytest.mark.any_stack
-def test_the_command_lists_the_published_costs():
-    listed = tputrain("models").json
-    costs = {each["model_name"]: each["gmacs"] for each in listed["architectures"]}
-    published = {
+def test_the_command_lists_the_published_sizes_and_costs():
+    listed = {entry["model_name"]: entry for entry in tputrain("models").json["architectures"]}
+    assert set(listed) == set(TOTALS) | UNPUBLISHED
+    for name, total in TOTALS.items():
+        assert listed[name]["million_parameters"] == pytest.approx(total / 1e6, rel=THREE_DIGITS)
+    published_gmacs = {
         "resnet50": 4.1,
         "vit-base-patch16": 17.6,
         "convnext-tiny": 4.5,
         "mobilenet": 0.569,
     }
-    assert {name: costs[name] for name in published} == pytest.approx(published, rel=0.01)
-    text = describe(Catalog.from_json(listed))
+    for name, gmacs in published_gmacs.items():
+        assert listed[name]["gmacs"] == pytest.approx(gmacs, rel=0.01)
+    text = models_command.describe(models_command.run(Models()))
     assert re.search(r"(?m)^vit-base-patch16 +86.6 M +224 px +17.6$", text)
     assert re.search(r"(?m)^hf://facebook/dinov2-small\* .* Apache-2.0 ", text)
 
 
-def test_every_published_model_has_a_total():
-    assert set(model_names()) - set(TOTALS) == {"toy", "resnet9", "airbench"}
+def densenet121_parameters_without_bottlenecks(growth_rate):
+    """Batch norm has four numbers for each channel."""
+    channels = 64
+    total = 7 * 7 * 3 * channels + 4 * channels
+    for block, num_layers in enumerate((6, 12, 24, 16)):
+        if block > 0:
+            total += channels * (4 + channels // 2)
+            channels //= 2
+        for _ in range(num_layers):
+            total += channels * (4 + 3 * 3 * growth_rate)
+            channels += growth_rate
+    return total + 4 * channels + 1000 * (channels + 1)
 
 
-def test_keys_that_change_the_totals(measure):
-    def count(name, **keys):
-        return measure(model_config(name, **keys))[0]
-
-    assert count("efficientnet-b3", rounding_guard=True) == 12_320_528
-    assert count("mobilenet", width_coefficient=0.5) == 1_342_536  # As Keras's, with alpha=0.5.
-    # DenseNet-121 in arithmetic: four numbers to a normalised channel.
-    width, total = 64, 7 * 7 * 3 * 64 + 4 * 64
-    for block, layers in enumerate((6, 12, 24, 16)):
-        if block:
-            width, total = width // 2, total + width * (4 + width // 2)
-        for _ in range(layers):
-            width, total = width + 12, total + width * (4 + 9 * 12)
-    total += 4 * width + 1000 * (width + 1)
-    assert count("densenet121", growth_rate=12, bottleneck=False) == total
+@pytest.mark.estimator
+@pytest.mark.parametrize(
+    ("name", "keys", "expected"),
+    [
+        # As Keras's MobileNet with alpha=0.5.
+        ("mobilenet", {"width_coefficient": 0.5}, 1_342_536),
+        (
+            "densenet121",
+            {"growth_rate": 12, "bottleneck": False},
+            densenet121_parameters_without_bottlenecks(growth_rate=12),
+        ),
+        pytest.param(
+            "efficientnet-b3", {"rounding_guard": True}, 12_320_528, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_keys_that_change_the_totals(name, keys, expected):
+    parameters, _ = measure(model_config(name, **keys), 64)
+    assert parameters == expected

@@ -7,11 +7,11 @@ import pytest
 import tensorflow as tf
 
 from hparams import Config, architectures, overrides
-from hparams.errors import UserError
 from hparams.model_config import ACTIVATIONS
 from models import build_model, cloning, context, registry
 from models.layers import Dropout
-from models.parts import Parts
+from models.parts import Builder
+from tests.conftest import raises
 
 slow = pytest.mark.slow
 IMAGES = np.random.RandomState(0).normal(size=(4, 32, 32, 3)).astype(np.float32)
@@ -85,8 +85,8 @@ def test_models_compute_what_keras_applications_do(name, application):
 @pytest.mark.parametrize(
     "config",
     [
-        model_config("toy", dropout_rate=0.1),
-        model_config("toy", bn_type="gn", gn_groups=3),
+        pytest.param(model_config("toy", dropout_rate=0.1), marks=pytest.mark.both_stacks),
+        pytest.param(model_config("toy", bn_type="gn", gn_groups=3), marks=pytest.mark.both_stacks),
         model_config("resnet9", width_coefficient=0.25),
         tiny_efficientnet(conv_dropout=0.1),
     ],
@@ -105,6 +105,7 @@ def test_a_bfloat16_pass_reaches_every_float32_variable(config):
     assert 0 < np.abs(logits - exact).max() < 0.05 * np.abs(exact).max()
 
 
+@pytest.mark.both_stacks
 def test_weights_follow_from_the_seed_alone_and_the_build_leaves_no_trace():
     config, state = model_config("toy", headbias=-2.0), random.getstate()
     first = values(build_model(config, 32, seed=1))
@@ -117,6 +118,7 @@ def test_weights_follow_from_the_seed_alone_and_the_build_leaves_no_trace():
     assert keras.backend.image_data_format() == "channels_last"
 
 
+@pytest.mark.both_stacks
 def test_initial_weights_have_the_published_scales():
     weights = values(build_model(tiny_efficientnet(width_coefficient=8.0), 8))
     assert weights["block1_expand/kernel"].var() == pytest.approx(2 / (9 * 128), rel=0.05)
@@ -137,7 +139,7 @@ def test_stochastic_depth_grows_with_the_block_and_spares_those_without_a_skip()
 @pytest.mark.parametrize(
     "config",
     [
-        tiny_efficientnet(),
+        pytest.param(tiny_efficientnet(), marks=pytest.mark.both_stacks),
         pytest.param(model_config("resnet9", width_coefficient=0.25, bn_type="gn"), marks=slow),
         pytest.param(model_config("resnet18"), marks=slow),
         pytest.param(model_config("nasnetmobile"), marks=slow),
@@ -160,6 +162,7 @@ def test_channels_first_gives_the_same_logits(config):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.both_stacks
 def test_activations(name):
     x = tf.linspace(-8.0, 8.0, 33)[None]
     own = {
@@ -168,10 +171,11 @@ def test_activations(name):
         "silu_native": tf.nn.silu,
     }
     expected = (own.get(name) or getattr(tf.nn, name))(x)
-    actual = Parts(model_config("toy", act_fn=name), 0).act(x)
+    actual = Builder(model_config("toy", act_fn=name), 0).act(x)
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
+@pytest.mark.both_stacks
 def test_embeddings_are_what_the_classifier_reads():
     model = build_model(model_config("toy", dropout_rate=0.5), 32, bfloat16=True)
     logits, features = registry.with_embeddings(model)(IMAGES, training=False)
@@ -179,6 +183,7 @@ def test_embeddings_are_what_the_classifier_reads():
     np.testing.assert_allclose(features @ values(model)["classifier/kernel"], logits, atol=1e-6)
 
 
+@pytest.mark.both_stacks
 def test_a_stock_copy_loads_as_a_plain_keras_file(tmp_path):
     model = build_model(model_config("toy", dropout_rate=0.5, act_fn="hswish"), 32)
     for variable, value in gradients(model, IMAGES)[2]:
@@ -189,6 +194,7 @@ def test_a_stock_copy_loads_as_a_plain_keras_file(tmp_path):
     np.testing.assert_allclose(loaded(IMAGES), model(IMAGES), atol=1e-6)
 
 
+@pytest.mark.both_stacks
 def test_each_replica_may_assign_its_own_copy():
     with tf.distribute.MirroredStrategy(["cpu:0"]).scope():
         variables = registry.variables(build_model(model_config("toy"), 16, bfloat16=True))
@@ -208,5 +214,6 @@ def test_a_graph_gets_the_same_variables():
 
 @pytest.mark.parametrize("stage", ["r2_k3", "r0_k3_s1_e1_i8_o8", "r1_k3_s1_e1_i8_o8_x", ""])
 def test_a_malformed_stage_is_refused(stage):
-    with pytest.raises(UserError, match="model.blocks_args"):
+    with raises("bad_config_value") as raised:
         build_model(model_config("efficientnet-b0", blocks_args=(stage,)), 32)
+    assert repr(stage) in str(raised.value)

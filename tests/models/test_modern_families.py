@@ -1,4 +1,4 @@
-"""ViT, DINOv2 and ConvNeXt. test_torch_models.py holds their answers against their libraries'."""
+"""ViT, DINOv2 and ConvNeXt. test_torch_models.py compares them with their libraries."""
 
 import dataclasses
 import re
@@ -9,12 +9,11 @@ import pytest
 import tensorflow as tf
 
 from hparams import make_config
-from hparams.errors import UserError
 from models import build_model, cloning, registry
 from models.layers import Dropout
 from models.transformer_layers import SelfAttention
 from tests import runs
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.models.test_models import IMAGES, gradients, values
 from tputrain.serving import versions
 from training import schedules
@@ -41,6 +40,7 @@ def shaken(model):
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.both_stacks
 def test_a_bfloat16_pass_reaches_every_float32_variable(name):
     model = build_model(tiny(name).model, 32, bfloat16=True)
     logits, grads, _ = gradients(model, IMAGES)
@@ -70,15 +70,16 @@ def test_the_same_weights_fit_any_size_even_under_one_patch(name):
     assert np.ptp(small(IMAGES[:, :3, :3]), axis=0).min() > 0
 
 
-@pytest.mark.any_stack
-def test_a_size_that_leaves_pixels_unread_is_warned_of(logged):
+def test_a_size_that_leaves_pixels_unread_is_warned_of(warned, logged):
     tiny("vit-tiny-patch16", "eval.isize=32")
-    assert not logged
+    assert warned == []
     tiny("vit-tiny-patch16", "eval.isize=31")
-    assert len(logged) == 1 and "last 3 rows" in logged[0] and "such as 32" in logged[0]
+    assert warned == ["size_not_multiple_of_patch"]
+    assert "32" in logged[-1]  # The size that is suggested.
 
 
 @pytest.mark.parametrize("name", QUICK)
+@pytest.mark.both_stacks
 def test_a_stock_copy_loads_as_a_plain_keras_file(name, tmp_path):
     model = shaken(build_model(tiny(name).model, 32))
     cloning.with_stock_layers(model).save(tmp_path / "model.keras")
@@ -96,11 +97,10 @@ def test_channels_first_gives_the_same_logits(name):
     np.testing.assert_allclose(logits("channels_first"), logits("channels_last"), atol=1e-4)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("name", "rates"), [("dinov2-small-reg", [0.2, 0.2]), ("convnext-tiny", [0.1, 0.2])]
 )
-def test_published_starts_stochastic_depth_and_only_kernels_decay(name, rates):
+def test_initial_weights_stochastic_depth_and_weight_decay_are_as_published(name, rates):
     config = tiny(name, "model.survival_prob=0.8")
     model = build_model(config.model, 8)
     assert [x.rate for x in model.layers if isinstance(x, Dropout)] == pytest.approx(rates)
@@ -112,7 +112,6 @@ def test_published_starts_stochastic_depth_and_only_kernels_decay(name, rates):
     assert len({weights[x].flat[0] for x in kernels}) == len(kernels)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
@@ -123,11 +122,10 @@ def test_published_starts_stochastic_depth_and_only_kernels_decay(name, rates):
     ],
 )
 def test_an_impossible_shape_is_refused(name, keys):
-    with pytest.raises(UserError, match=keys.partition("=")[0]):
+    with raises("bad_config_value"):
         build_model(tiny(name, keys).model, 8)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("recipe", "name", "warmup", "peak"),
     [("vit", "vit-base-patch16", 10_000, 1e-3), ("convnext", "convnext-tiny", 6_256, 4e-3)],

@@ -8,10 +8,9 @@ import safetensors.numpy
 import tensorflow as tf
 
 from hparams import Config, architectures, overrides
-from hparams.errors import UserError
-from models import build_model, efficientnet_blocks, registry
+from models import build_model, efficientnet, registry
 from models.weights import pretrained
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.models.test_models import model_config
 from tpu_utils import hub
 
@@ -69,14 +68,16 @@ def filled(name, shape, gain):
 
 def outline(name, guard=False):
     """As much of an upstream checkpoint as tells the architecture."""
-    blocks = efficientnet_blocks.expand(model_config(name, rounding_guard=guard))
+    blocks = efficientnet.block_args(model_config(name, rounding_guard=guard))
     return {
-        f"{name}/blocks_{index}/conv2d/kernel": np.zeros((1, 1, 1, block.width))
+        f"{name}/blocks_{index}/conv2d/kernel": np.zeros((1, 1, 1, block.output_filters))
         for index, block in enumerate(blocks)
     }
 
 
-@pytest.mark.parametrize("repo", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+@pytest.mark.parametrize(
+    "repo", ["timm/resnet18.a1_in1k", pytest.param("timm/resnet50.a1_in1k", marks=slow)]
+)
 def test_timm_weights_give_timms_logits(repo, real_data):
     if not hub.cached(repo):
         pytest.skip(f"{repo} is not in the Hugging Face cache")
@@ -93,7 +94,12 @@ def test_timm_weights_give_timms_logits(repo, real_data):
 
 
 @pytest.mark.parametrize(
-    "name", ["efficientnetv2-b0", "efficientnet-b0", pytest.param("efficientnetv2-s", marks=slow)]
+    "name",
+    [
+        "efficientnetv2-b0",
+        pytest.param("efficientnet-b0", marks=slow),
+        pytest.param("efficientnetv2-s", marks=slow),
+    ],
 )
 def test_upstream_checkpoints_give_upstreams_logits(name, real_data, tmp_path):
     known = json.loads(real_data("efficientnet-logits.json").read_text())["models"][name]
@@ -185,19 +191,21 @@ def arrays_of(model):
     return {name: variable.numpy() for name, variable in registry.variables(model).items()}
 
 
+@pytest.mark.both_stacks
 def test_restoring_is_strict_except_for_the_classifier():
     source = build_model(model_config("toy", num_classes=3), 16, seed=1)
     weights = pretrained.Pretrained({}, arrays_of(source), 3)
     model = build_model(model_config("toy", num_classes=5), 32)
     before = arrays_of(model)
     missing = {name: w for name, w in weights.weights.items() if name != "conv2_bn/beta"}
-    for misfit, keep, message in [
+    for wrong_weights, keep, message in [
         (weights.weights, True, r"classifier/kernel is \(16, 3\) in the weights and \(16, 5\)"),
         (missing, False, "conv2_bn/beta is absent in the weights"),
         ({**weights.weights, "more/bias": np.ones(1)}, False, "more/bias .* absent in the model"),
     ]:
-        with pytest.raises(UserError, match=message):
-            pretrained.restore(model, dataclasses.replace(weights, weights=misfit), keep)
+        with raises("weights_do_not_fit") as raised:
+            pretrained.restore(model, dataclasses.replace(weights, weights=wrong_weights), keep)
+        raised.match(message)
         np.testing.assert_equal(arrays_of(model), before)
 
     loaded, reset = pretrained.restore(model, weights, keep_classifier=False)
@@ -207,64 +215,66 @@ def test_restoring_is_strict_except_for_the_classifier():
 
 
 @pytest.mark.parametrize(
-    ("config", "message"),
+    ("config", "code"),
     [
-        (
-            {"architecture": "swin_tiny_patch4_window7_224"},
-            "swin_tiny_patch4_window7_224, which is not built",
-        ),
-        ({"architecture": "efficientnet_b0"}, "tf_efficientnet_b0"),
-        ({"global_pool": "max"}, "altered resnet18"),
-        ({"pretrained_cfg": None}, "not the config of a timm model"),
-        ({"pretrained_cfg": {"mean": [0] * 3, "std": [1] * 3}}, "expect a mean"),
-        ({"label_names": ["one"]}, "names 1 classes, but its classifier has 2"),
+        ({"architecture": "swin_tiny_patch4_window7_224"}, "unsupported_architecture"),
+        ({"architecture": "efficientnet_b0"}, "unsupported_architecture"),
+        ({"global_pool": "max"}, "modified_architecture"),
+        ({"pretrained_cfg": None}, "bad_weights_config"),
+        ({"pretrained_cfg": {"mean": [0] * 3, "std": [1] * 3}}, "unsupported_preprocessing"),
+        ({"label_names": ["one"]}, "class_names_mismatch"),
     ],
 )
-def test_timm_models_that_would_not_compute_the_same_are_refused(config, message, tmp_path):
+def test_timm_models_that_would_not_compute_the_same_are_refused(config, code, tmp_path):
     folder = save_timm(tmp_path, {"fc.bias": np.zeros(2, np.float32)}, {**TIMM_CONFIG, **config})
-    with pytest.raises(UserError, match=message):
+    with raises(code):
         pretrained.load(folder)
 
 
 @pytest.mark.parametrize("content", [b"", b"\xff\xfe not this", b"[]"])
-@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
-def test_damaged_timm_files_are_named(name, content, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [("config.json", "bad_weights_config"), ("model.safetensors", "damaged_weights")],
+)
+def test_damaged_timm_files_are_named(name, code, content, tmp_path):
     folder = save_timm(tmp_path, {"fc.bias": np.zeros(2, np.float32)})
     (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=name):
+    with raises(code) as raised:
         pretrained.load(folder)
+    assert name in str(raised.value)
 
 
 @pytest.mark.parametrize("name", ["model.index", "model.data-00000-of-00001"])
+@pytest.mark.both_stacks
 def test_a_cut_checkpoint_is_named(name, tmp_path):
     save_checkpoint(tmp_path / "model", outline("efficientnet-b0"))
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:100])
-    with pytest.raises(UserError, match="Cannot read the checkpoint"):
+    with raises("damaged_weights"):
         pretrained.load(str(tmp_path))
 
 
 def test_what_holds_no_weights_is_refused(tmp_path):
     (tmp_path / "model.pth").write_bytes(b"x")
     for location in (tmp_path, tmp_path / "missing", tmp_path / "model.pth"):
-        with pytest.raises(UserError, match="Found no weights"):
+        with raises("no_weights"):
             pretrained.load(str(location))
     save_checkpoint(tmp_path / "other", {"dense/kernel": [[1.0]]})
-    with pytest.raises(UserError, match="not of a known EfficientNet"):
+    with raises("unsupported_architecture"):
         pretrained.load(str(tmp_path))
-    with pytest.raises(UserError, match="hf://OWNER/MODEL"):
+    with raises("bad_hub_name"):
         pretrained.load("hf://resnet18")
 
 
 @pytest.mark.parametrize(
-    ("change", "message"),
+    ("change", "code"),
     [
-        ({"architecture": "swin_tiny_patch4_window7_224"}, "not built here"),
-        ({"global_pool": "max"}, "altered resnet18"),
-        ({"pretrained_cfg": None}, "not the config of a timm model"),
+        ({"architecture": "swin_tiny_patch4_window7_224"}, "unsupported_architecture"),
+        ({"global_pool": "max"}, "modified_architecture"),
+        ({"pretrained_cfg": None}, "bad_weights_config"),
     ],
 )
 def test_a_hub_model_is_refused_before_its_weights_are_asked_for(
-    change, message, tmp_path, monkeypatch
+    change, code, tmp_path, monkeypatch
 ):
     asked = []
 
@@ -274,11 +284,12 @@ def test_a_hub_model_is_refused_before_its_weights_are_asked_for(
 
     (tmp_path / "config.json").write_text(json.dumps(TIMM_CONFIG | change))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    with pytest.raises(UserError, match=message):
+    with raises(code):
         pretrained.load("hf://me/net")
     assert asked == ["config.json"]
 
 
+@pytest.mark.both_stacks
 def test_weights_are_read_through_gfile(tmp_path):
     save_timm(tmp_path, {"fc.bias": np.zeros(2, np.float32)})
     tf.io.gfile.makedirs("ram://timm")

@@ -20,7 +20,7 @@ for location in sys.argv[1:]:
     try:
         print(hub.fetch(location))
     except UserError as error:
-        print(repr(error))
+        print(error.code, repr(error))
 assert "tensorflow" not in sys.modules
 """
 
@@ -66,8 +66,8 @@ def test_a_model_is_downloaded_once_and_a_missing_one_is_named(server, tmp_path)
     folder, missing, malformed = fetch("hf://me/net", "hf://me/other", "hf://me/a--b")
     with open(f"{folder}/model.safetensors") as file:
         assert json.load(file) == "model.safetensors"
-    assert "Could not download config.json of hf://me/other" in missing
-    assert "UserError" in malformed
+    assert missing.startswith("download_failed") and "hf://me/other" in missing
+    assert malformed.startswith(("bad_hub_name", "download_failed"))
 
     server.paths.clear()
     assert fetch("hf://me/net", f"hf://me/net@{COMMIT}", "a/folder") == [folder, folder, "a/folder"]

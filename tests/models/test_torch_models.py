@@ -12,11 +12,10 @@ import tensorflow as tf
 from PIL import Image
 
 from hparams import Config, architectures, overrides
-from hparams.errors import UserError
 from input_pipeline import preprocessing
 from models import build_model, registry
 from models.weights import pretrained
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.models import torch_reference as reference
 from tpu_utils import hub
 
@@ -34,6 +33,12 @@ def saved(folder, name, processor=None, **changes):
     if processor is not None:
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return str(folder)
+
+
+def png_of(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG")
+    return file.getvalue()
 
 
 def config_of(weights):
@@ -54,12 +59,20 @@ def assert_answers(location, answers, tolerance):
         assert error < tolerance * np.abs(expected).max(), (location, size)
 
 
-@pytest.mark.parametrize("name", reference.TINY)
+ON_BOTH_STACKS = ("Dinov2WithRegistersForImageClassification", "convnext_tiny")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.both_stacks if name in ON_BOTH_STACKS else [])
+        for name in reference.TINY
+    ],
+)
 def test_tiny_models_answer_as_in_their_library(name, tmp_path):
     assert_answers(saved(tmp_path, name), STORED[name]["answers"], 1e-4)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("name", "processor", "short_side", "size", "resample"),
     [
@@ -68,7 +81,9 @@ def test_tiny_models_answer_as_in_their_library(name, tmp_path):
         (
             "Dinov2Model",
             {**IMAGENET, "size": {"shortest_edge": 33}, "crop_size": {"height": 18, "width": 18}},
-            *(33, 18, Image.BICUBIC),
+            33,
+            18,
+            Image.BICUBIC,
         ),
         ("ConvNextForImageClassification", {"size": 29, "resample": 2}, 33, 29, Image.BILINEAR),
         ("ConvNextForImageClassification", {"size": 384}, None, 384, Image.BICUBIC),
@@ -82,8 +97,8 @@ def test_a_processors_settings_give_its_pixels(
     shape = (short_side * 104 // 66, short_side) if short_side else (size, size)
     left, top = ((side - size) // 2 for side in shape)
     expected = np.asarray(Image.fromarray(noise).resize(shape, resample), int)
-    view = preprocessing.for_evaluation(noise, config).numpy()
-    assert np.abs(view - expected[top : top + size, left : left + size]).max() <= 1
+    pixels = preprocessing.for_evaluation(noise, config).numpy()
+    assert np.abs(pixels - expected[top : top + size, left : left + size]).max() <= 1
     assert config.model.normalization == ("torch" if "Dino" in name else "tf")
 
 
@@ -92,7 +107,6 @@ def timm_folder(folder, **settings):
     return saved(folder, name, pretrained_cfg=STORED[name]["config"]["pretrained_cfg"] | settings)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("library", "settings", "side", "corner"),
     [
@@ -107,55 +121,79 @@ def test_weights_that_squash_and_then_crop_get_their_pixels(
     library, settings, side, corner, tmp_path
 ):
     if library == "timm":
-        view = {"input_size": [3, 20, 20], "crop_mode": "squash", "interpolation": "bicubic"}
-        folder = timm_folder(tmp_path, **view, **settings)
+        squash = {"input_size": [3, 20, 20], "crop_mode": "squash", "interpolation": "bicubic"}
+        folder = timm_folder(tmp_path, **squash, **settings)
     else:
         processor = {"image_processor_type": "DeiTImageProcessor", "crop_size": 20}
         folder = saved(tmp_path, "ViTModel", processor | settings)
     noise = np.random.RandomState(0).randint(64, 192, (66, 104, 3), np.uint8)
     expected = np.asarray(Image.fromarray(noise).resize((side, side), Image.BICUBIC), int)
-    view = preprocessing.for_evaluation(noise, config_of(pretrained.load(folder))).numpy()
-    assert np.abs(view - expected[corner : corner + 20, corner : corner + 20]).max() <= 1
+    pixels = preprocessing.for_evaluation(noise, config_of(pretrained.load(folder))).numpy()
+    assert np.abs(pixels - expected[corner : corner + 20, corner : corner + 20]).max() <= 1
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     "settings",
     [{"crop_mode": "border"}, {"interpolation": "nearest"}, {"input_size": [3, 20, 24]}],
     ids=str,
 )
 def test_timms_other_preprocessing_is_refused(settings, tmp_path):
-    with pytest.raises(UserError, match=f"ask for the {next(iter(settings))} "):
+    with raises("unsupported_preprocessing") as raised:
         pretrained.load(timm_folder(tmp_path, **settings))
+    [key] = settings
+    assert key in str(raised.value)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
-    ("changes", "processor", "message"),
+    ("changes", "code", "detail"),
     [
-        ({"model_type": "swin"}, {}, "transformers' swin, which is not built"),
-        ({"hidden_act": "relu"}, {}, "altered vit .*relu"),
-        ({"intermediate_size": 32}, {}, "altered vit .*intermediate_size"),
-        ({"hidden_size": None}, {}, "not the config of"),
-        ({"id2label": {"0": "cat"}}, {}, "names 1 classes, but its classifier has 3"),
-        ({}, {"do_normalize": False}, "turns do_normalize off"),
-        ({}, {"size": {"height": 20, "width": 24}}, "no square"),
-        ({}, {"size": {"longest_edge": 20}}, "limits the longer side"),
-        ({}, {"size": {"max_height": 20, "max_width": 20}}, "limits the longer side"),
-        ({}, {"size": {"shortest_edge": 20, "longest_edge": 20}}, "limits the longer side"),
-        ({}, {"size": 20, "do_pad": True, "pad_size": {"height": 24, "width": 24}}, "pads"),
-        ({}, {"image_processor_type": "DeiTImageProcessor", "size": 20}, "crops to 224"),
-        ({}, {"image_processor_type": "OtherImageProcessor"}, "names OtherImageProcessor"),
-        ({}, {"image_mean": [0, 0, 0]}, "expect a mean"),
-        ({}, [], "preprocessor's beside it is damaged"),
+        ({"model_type": "swin"}, "unsupported_architecture", "swin"),
+        ({"hidden_act": "relu"}, "modified_architecture", "relu"),
+        ({"intermediate_size": 32}, "modified_architecture", "intermediate_size"),
+        ({"hidden_size": None}, "bad_weights_config", "config.json"),
+        ({"id2label": {"0": "cat"}}, "class_names_mismatch", "1 classes"),
     ],
 )
-def test_what_would_not_compute_the_same_is_refused(changes, processor, message, tmp_path):
-    with pytest.raises(UserError, match=message):
-        pretrained.load(saved(tmp_path, "ViTForImageClassification", processor, **changes))
+def test_a_model_that_would_not_compute_the_same_is_refused(changes, code, detail, tmp_path):
+    with raises(code) as raised:
+        pretrained.load(saved(tmp_path, "ViTForImageClassification", {}, **changes))
+    assert detail in str(raised.value)
 
 
-@pytest.mark.any_stack
+@pytest.mark.parametrize(
+    ("processor", "detail"),
+    [
+        ({"do_normalize": False}, "do_normalize"),
+        ({"size": {"height": 20, "width": 24}}, "'width': 24"),
+        ({"size": {"longest_edge": 20}}, "longest_edge"),
+        ({"size": {"max_height": 20, "max_width": 20}}, "max_height"),
+        ({"size": {"shortest_edge": 20, "longest_edge": 20}}, "longest_edge"),
+        ({"size": 20, "do_pad": True, "pad_size": {"height": 24, "width": 24}}, "pad_size"),
+        ({"image_processor_type": "DeiTImageProcessor", "size": 20}, "224"),
+        ({"image_processor_type": "OtherImageProcessor"}, "OtherImageProcessor"),
+        ({"image_mean": [0, 0, 0]}, "[0, 0, 0]"),
+        ({"rescale_factor": 1.0}, "rescale_factor"),
+        ({"resample": 0}, "resample"),
+    ],
+)
+def test_a_processor_that_would_give_other_pixels_is_refused(processor, detail, tmp_path):
+    with raises("unsupported_preprocessing") as raised:
+        pretrained.load(saved(tmp_path, "ViTForImageClassification", processor))
+    assert detail in str(raised.value)
+
+
+def test_a_damaged_processor_file_is_named(tmp_path):
+    with raises("bad_weights_config") as raised:
+        pretrained.load(saved(tmp_path, "ViTForImageClassification", processor=[]))
+    assert "preprocessor_config.json" in str(raised.value)
+
+
+def test_a_missing_processor_file_is_warned_of(tmp_path, warned):
+    assert pretrained.load(saved(tmp_path, "ViTModel")).normalization_is_guessed
+    assert warned == ["no_preprocessor_config"]
+    assert not pretrained.load(saved(tmp_path, "ViTModel", {})).normalization_is_guessed
+
+
 def test_class_names_are_kept_unless_they_are_placeholders_or_have_no_classifier(tmp_path):
     def names(name, **changes):
         return pretrained.load(saved(tmp_path, name, {}, **changes)).class_names
@@ -166,7 +204,6 @@ def test_class_names_are_kept_unless_they_are_placeholders_or_have_no_classifier
     assert names("ViTModel", id2label=labels) is None
 
 
-@pytest.mark.any_stack
 def test_the_processors_file_is_downloaded_too_and_once(tmp_path, monkeypatch):
     saved(tmp_path / "hub", "ViTModel", {"size": 24})
     (tmp_path / "commit").mkdir()
@@ -175,14 +212,14 @@ def test_the_processors_file_is_downloaded_too_and_once(tmp_path, monkeypatch):
         return str((tmp_path / "hub" / name).rename(tmp_path / "commit" / name))
 
     def from_cache(repo, name, revision):
-        return str(path) if (path := tmp_path / "commit" / name).exists() else None
+        path = tmp_path / "commit" / name
+        return str(path) if path.exists() else None
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", from_cache)
     assert [pretrained.load("hf://me/net").overrides["eval.isize"] for _ in range(2)] == [24, 24]
 
 
-@pytest.mark.any_stack
 def test_a_hub_model_with_no_processors_file_loads_offline_too(tmp_path, monkeypatch):
     cache = tmp_path / "models--me--net"
     (cache / "snapshots").mkdir(parents=True)
@@ -198,10 +235,14 @@ def test_a_hub_model_with_no_processors_file_loads_offline_too(tmp_path, monkeyp
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert [pretrained.load("hf://me/net@abc").overrides["eval.isize"] for _ in "12"] == [20, 20]
+    assert [pretrained.load("hf://me/net@abc").overrides["eval.isize"] for _ in range(2)] == [
+        20,
+        20,
+    ]
     assert asked == ["preprocessor_config.json"]
 
 
+@pytest.mark.both_stacks
 def test_bfloat16_weights_are_read(tmp_path):
     exact = pretrained.load(saved(tmp_path, "ViTModel", {})).weights
     state = safetensors.numpy.load_file(tmp_path / "model.safetensors")
@@ -217,9 +258,8 @@ def test_a_multi_label_classifier_serves_a_sigmoid_of_each_logit(tmp_path):
     name, problem = "ViTForImageClassification", "multi_label_classification"
     folder = saved(tmp_path / "weights", name, {"size": 20}, problem_type=problem)
     result = tputrain("export", init_from=folder, export_dir=tmp_path / "export").json
-    Image.fromarray(PIXELS).save(file := io.BytesIO(), "PNG")
     served = tf.saved_model.load(result["export_path"])
-    answers = served.signatures["serving_default"](image_bytes=tf.constant([file.getvalue()]))
+    answers = served.signatures["serving_default"](image_bytes=tf.constant([png_of(PIXELS)]))
     expected = tf.sigmoid(STORED[name]["answers"]["20"])
     np.testing.assert_allclose(answers["probabilities"][0], expected, atol=0.01)
 
@@ -234,9 +274,8 @@ def test_a_backbone_exports_its_embeddings(file_format, tmp_path):
     result = tputrain("export", **flags).json
     assert result["embedding_size"] == 16
     if file_format == "saved_model":
-        Image.fromarray(PIXELS).save(file := io.BytesIO(), "PNG")
         served = tf.saved_model.load(result["export_path"])
-        answers = served.signatures["serving_default"](image_bytes=tf.constant([file.getvalue()]))
+        answers = served.signatures["serving_default"](image_bytes=tf.constant([png_of(PIXELS)]))
         assert list(answers) == ["embeddings"]
         found = answers["embeddings"]
     elif file_format == "keras":

@@ -59,13 +59,13 @@ def test_each_file_has_its_own_label_and_the_rows_agree_with_eval(run, shapes):
     assert [confidence[file] for file in named] == sorted(confidence.values(), reverse=True)[:24]
 
 
-@pytest.mark.any_stack
 def test_seen_is_true_for_training_images_and_empty_where_unknown(run):
     assert {row["seen"] for row in rows_of(run, **{"eval.split": "train"})} == {"True"}
     (run / history.FILE_NAME).unlink()
     assert {row["seen"] for row in rows_of(run)} == {""}
 
 
+@pytest.mark.both_stacks
 def test_others_records_with_several_labels_odd_names_or_none(run, tmp_path):
     records = shards.rows([[0, 3], *([index % 4] for index in range(11))])
     records[0]["filename"], records[1]["filename"] = b"=1+1", b'caf\xe9,\n"x".png'
@@ -77,14 +77,12 @@ def test_others_records_with_several_labels_odd_names_or_none(run, tmp_path):
     assert all(row["correct"] == str(row["answer"] in row["label"].split("|")) for row in rows)
 
 
-@pytest.mark.any_stack
 def test_logits_that_are_not_finite_answer_nothing(run):
     spoil(run, lambda value: np.full_like(value, np.finfo(np.float32).max))
     cells = {(row["answer"], row["probability"], row["correct"]) for row in rows_of(run)}
     assert cells == {("", "", "False")}
 
 
-@pytest.mark.any_stack
 def test_no_string_goes_to_a_device(trained):
     config = Run(trained).read().config
     dataset = eval_dataset(config, inference.open_for_scoring(config), batch_size=8)

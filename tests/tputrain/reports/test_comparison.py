@@ -10,9 +10,7 @@ import yaml
 from scipy.stats import binomtest
 
 from tests.conftest import tputrain
-from tputrain.reports import intervals, standings
-
-pytestmark = pytest.mark.any_stack
+from tputrain.reports import comparison, intervals
 
 
 @pytest.fixture
@@ -53,8 +51,8 @@ def test_intervals_are_scipys():
 
 def test_folders_of_one_name_are_told_apart():
     folders = ["/a/run", "/b/run", "/x/b/run", "/a/other", "gs://a/run"]
-    assert len(set(standings.names(folders))) == 5
-    assert standings.names(folders[:2] + folders[3:4]) == ["a/run", "b/run", "other"]
+    assert len(set(comparison.short_names(folders))) == 5
+    assert comparison.short_names(folders[:2] + folders[3:4]) == ["a/run", "b/run", "other"]
 
 
 def test_scores_curves_and_settings(copy):
@@ -90,16 +88,17 @@ def test_each_reason_not_to_compare_is_given(copy, tmp_path):
     runs = copy("own"), copy("larger", eval={"isize": 40}), copy("seen", eval={"split": "train"})
     result, page = compare(*runs, gone)
     expected = (
-        "gone was not scored",
-        "different images, labels or shards (own, larger versus seen)",
-        "different ways (own versus larger)",
-        "seen was trained on 160 of",
+        ("run_not_scored", "gone"),
+        ("different_eval_data", "own, larger versus seen"),
+        ("different_eval_setup", "own versus larger"),
+        ("scored_on_training_images", "160"),
     )
-    for part, warning in zip(expected, result["warnings"], strict=True):
-        assert part in warning and warning in html.unescape(page)
+    for (code, detail), warning in zip(expected, result["warnings"], strict=True):
+        assert warning["code"] == code and detail in warning["message"]
+        assert warning["message"] in html.unescape(page)
     assert [bool(run["intervals"]) for run in result["runs"]] == [True, True, False, False]
     assert result["runs"][3]["scores"] is None and "nowhere" in settings(page)["data.data_dir"][3]
-    assert page.count("<title>gone</title>") == 5 and "curves may not compare" in page
+    assert page.count("<title>gone</title>") == 5 and "curves may not be comparable" in page
 
 
 def test_a_folder_of_images_puts_runs_on_one_footing_and_a_part_has_no_interval(
@@ -109,11 +108,12 @@ def test_a_folder_of_images_puts_runs_on_one_footing_and_a_part_has_no_interval(
     result, _ = compare(*runs, data_dir=shapes / "images/validation", max_images=10)
     assert result["warnings"] == []
     assert [(r["scores"]["num_examples"], r["intervals"]) for r in result["runs"]] == [(10, {})] * 2
-    assert "typo" in tputrain("report", *runs, data_dir=tmp_path / "typo").error
-    assert "holds no run" in tputrain("report", model_dir=f"{runs[0]},{tmp_path}").error
+    assert tputrain("report", *runs, data_dir=tmp_path / "typo").refusal == "no_data"
+    assert tputrain("report", model_dir=f"{runs[0]},{tmp_path}").refusal == "no_run"
 
 
 def test_a_folder_with_a_comma_or_given_twice_is_one_run(copy, tmp_path):
     run = copy("lr=1,seed=2", data={"data_dir": str(tmp_path / "nowhere")})
     result, _ = compare(f"{run}/", model_dir=run)
+    assert [warning["code"] for warning in result.pop("warnings")] == ["no_data"]
     assert result == {"path": str(run / "report.html"), "num_seen": None, "without_seen": None}

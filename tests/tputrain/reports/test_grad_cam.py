@@ -1,4 +1,4 @@
-"""Where the report says that a model looked."""
+"""The Grad-CAM heat maps of the report."""
 
 import keras
 import numpy as np
@@ -10,6 +10,7 @@ from models import build_model
 from tputrain.reports import figures, grad_cam
 
 
+@pytest.mark.both_stacks
 def test_over_a_pooled_linear_head_it_is_the_class_activation_map():
     config = make_config("toy", "data.num_classes=3")
     model = build_model(config.model, 32, seed=1)
@@ -26,11 +27,10 @@ def test_over_a_pooled_linear_head_it_is_the_class_activation_map():
     np.testing.assert_allclose(found, expected, atol=1e-3)
 
 
-@pytest.mark.any_stack
-def test_the_glow_lies_where_the_heat_is():
+def test_the_overlay_is_yellow_where_the_heat_is_highest():
     heat = np.zeros((4, 4), np.float32)
     heat[0, 3] = 1
-    picture = figures.with_heat(np.full((40, 40, 3), 100, np.uint8), heat)
+    picture = figures.overlay_heat_map(np.full((40, 40, 3), 100, np.uint8), heat)
     red, green, blue = picture[4, 35]
     assert red > 170 and green > 150 and blue == 45
     assert picture[35, 4].tolist() == [45, 45, 45]

@@ -33,8 +33,9 @@ def report(folder, **flags):
 def test_the_page_agrees_with_eval_and_needs_no_other_file(run):
     page = report(run)
     scores = json.loads((run / "metrics.json").read_text())["evaluations"][-1]
-    assert f"<dd>{scores['acc_top1']:.1%}</dd><dt>top-1" in page and "at chance" not in page
-    cells = re.findall(r'<td style="--depth[^>]*>(\d*)<', page)
+    assert f"<dd>{scores['acc_top1']:.1%}</dd><dt>top-1" in page and 'class="warning"' not in page
+    assert "step 400" in page and "top-5" not in page  # There are four classes.
+    cells = re.findall(r'<td style="--intensity[^>]*>(\d*)<', page)
     matrix = np.reshape([int(cell or 0) for cell in cells], (4, 4))
     recalls = [row["recall"] for row in scores["per_class"]]
     assert matrix.sum() == 103 and matrix.diagonal() / matrix.sum(1) == pytest.approx(recalls)
@@ -48,7 +49,6 @@ def test_the_page_agrees_with_eval_and_needs_no_other_file(run):
 
 
 @pytest.mark.parametrize("count", [3, 1000])
-@pytest.mark.any_stack
 def test_class_names_stay_text(tmp_path, count):
     names = ["<b>x</b>", '"><img src=x>', "=1+1", *map(str, range(count - 3))]
     shards.converted(tmp_path / "data", names, train=[[0, 1, 2] * 6], validation=[[0, 1, 2]])
@@ -58,15 +58,33 @@ def test_class_names_stay_text(tmp_path, count):
     listed = re.findall(r"<tr><td>(.*?)</td><td>\d+</td><td>", page)
     assert sorted(map(html.unescape, listed)) == sorted(names)
     assert ('class="heat"' in page) == (count == 1000)
+    assert ("<dt>top-5" in page) == (count == 1000)
 
 
-@pytest.mark.any_stack
 def test_without_its_data_a_run_still_shows_its_curves(run):
     config = yaml.safe_load((run / "config.yaml").read_text())
     config["data"]["data_dir"] = str(run / "gone")
     (run / "config.yaml").write_text(yaml.safe_dump(config))
-    page = report(run)
-    assert "No images were scored" in page and "<polyline" in page
+    assert tputrain("report", model_dir=run).warnings == ["no_data"]
+    page = (run / "report.html").read_text("utf-8")
+    assert "<polyline" in page and 'class="headline"' not in page and str(run / "gone") in page
+
+
+def test_a_probe_has_no_step_weights_or_curves(run, shapes, tmp_path):
+    probe = tmp_path / "probe"
+    flags = {"data_dir": shapes / "data", "init_from": run, "dataset_cfg": "probe"}
+    assert tputrain("train", model_dir=probe, engine="strategy", **flags).json["probe_only"]
+    page = report(probe, max_images=8)
+    heading = page[page.index("<h1>") : page.index("<h2>")]
+    assert "linear probe · probe recipe" in heading and "<dt>top-1" in heading
+    assert not re.search("step|weights|<polyline", heading)
+
+    result = tputrain("report", probe, run, max_images=8).json
+    assert [entry["scores"].get("probe") for entry in result["runs"]] == [True, None]
+    comparison = (probe / "comparison.html").read_text("utf-8")
+    steps_and_weights = re.findall(r"</span></td>\s*<td>(.*)</td>\s*<td>(.*)</td>", comparison)
+    assert steps_and_weights == [("–", "linear probe"), ("400", "EMA")]
+    assert "<th>Top-5" not in comparison
 
 
 def test_points_lie_where_the_axes_say():
@@ -76,7 +94,7 @@ def test_points_lie_where_the_axes_say():
         (37.5, chart.y_ticks["1.5"]),
         (97.5, chart.y_ticks["0.5"]),
     ]
-    assert len(figures.heat_map(Counter({(21_842, 0): 1}), 21_843)) < 20_000
+    assert len(figures.confusion_image(Counter({(21_842, 0): 1}), 21_843)) < 20_000
 
 
 def lagging_average(values):
@@ -95,6 +113,7 @@ def blind_model(values):
     return {name: 0 * value for name, value in values.items() if "classifier" in name}
 
 
+@pytest.mark.both_stacks
 def test_each_mistake_comes_with_where_the_model_looked(run):
     values = checkpoint(run)
     checkpoints.save(str(run / "model.ckpt-400"), values | shifted_labels(values))
@@ -111,13 +130,15 @@ def test_each_mistake_comes_with_where_the_model_looked(run):
         (blind_model, "Neither the moving average nor batch norm"),
     ],
 )
-@pytest.mark.any_stack
 def test_evaluation_at_chance_is_explained(run, spoil, cause):
     values = checkpoint(run)
     checkpoints.save(str(run / "model.ckpt-400"), values | spoil(values))
     # A finished run is evaluated again by `train`.
-    outcome = tputrain("train" if spoil is stale_statistics else "eval", model_dir=run)
-    assert cause in outcome.err and cause in outcome.json.get("eval", outcome.json)["diagnosis"]
+    outcome = tputrain(
+        "train" if spoil is stale_statistics else "eval", model_dir=run, engine="strategy"
+    )
+    assert "accuracy_at_chance" in outcome.warnings
+    assert cause in outcome.json.get("eval", outcome.json)["diagnosis"]
 
 
 @pytest.mark.parametrize(
@@ -125,7 +146,6 @@ def test_evaluation_at_chance_is_explained(run, spoil, cause):
     [([0.88], [4, 4, 4, 4]), ([0.88] * 40, [140, 7, 7, 6])],
     ids=["luck", "guess"],
 )
-@pytest.mark.any_stack
 def test_a_lucky_batch_or_the_commonest_class_is_not_taken_for_learning(
     run, tmp_path, rows, shares
 ):

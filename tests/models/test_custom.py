@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hparams.errors import UserError
 from models import build_model, cloning, naming, registry, user_file
 from models.layers import BatchNorm, Dropout
+from tests.conftest import raises
 from tests.models.test_models import IMAGES, gradients, model_config, values
 
 HEADER = "import keras\nfrom keras import layers as L\n"
@@ -59,14 +59,21 @@ def sequential(layers, shape="(size, size, 3)"):
     )
 
 
+@pytest.mark.both_stacks
 def test_nested_unnamed_layers_get_our_layers_and_steady_names(config_of):
     config = config_of(NESTED)
     model = build_model(config, 32, seed=3)
     kinds = [type(layer) for layer in naming.all_layers(model)]
     assert (kinds.count(BatchNorm), kinds.count(Dropout)) == (3, 2)
     assert {name.partition("/")[0] for name in values(model)} == {
-        *("conv2d", "conv2d_1", "depthwise_conv2d", "batch_norm", "batch_norm_1", "mine"),
-        *("classifier_1", "classifier"),
+        "conv2d",
+        "conv2d_1",
+        "depthwise_conv2d",
+        "batch_norm",
+        "batch_norm_1",
+        "mine",
+        "classifier_1",
+        "classifier",
     }
     assert values(model)["classifier/kernel"].shape == (6, 3)
     assert values(model)["depthwise_conv2d/kernel"].shape == (1, 1, 4, 1)
@@ -83,6 +90,7 @@ def test_nested_unnamed_layers_get_our_layers_and_steady_names(config_of):
     assert gradients(build_model(config, 32, bfloat16=True), IMAGES)[0].dtype == tf.float32
 
 
+@pytest.mark.both_stacks
 def test_given_weights_stay_frozen_layers_stay_frozen_and_the_softmax_goes(config_of, monkeypatch):
     config = config_of(FROZEN, ":frozen")
     original = user_file.call(config.model_name, 3, 32)
@@ -94,6 +102,7 @@ def test_given_weights_stay_frozen_layers_stay_frozen_and_the_softmax_goes(confi
     assert (set(grads), updates) == ({"classifier/kernel", "classifier/bias"}, [])
 
 
+@pytest.mark.both_stacks
 def test_group_norm_replaces_batch_norm(config_of):
     model = build_model(config_of(NESTED, bn_type="gn"), 32)
     assert "group_normalization_1/gamma" in values(model)
@@ -121,41 +130,55 @@ def test_the_file_may_import_its_neighbours(config_of, tmp_path):
     assert values(build_model(config, 8))["classifier/kernel"].shape == (7, 3)
 
 
-def test_what_the_step_cannot_honour_is_warned_of(config_of, caplog):
+@pytest.mark.both_stacks
+def test_random_layers_and_regularizers_are_warned_of(config_of, warned):
     layers = "L.GaussianNoise(1.0), L.Flatten(), L.Dense(classes, kernel_regularizer='l2')"
     model = build_model(config_of(sequential(layers)), 8)
-    assert "GaussianNoise draws its own" in caplog.text
-    assert "regularizers of Dense have no effect" in caplog.text
+    assert warned == ["unseeded_layer", "regularizer_ignored"]
     assert list(values(model)) == ["classifier/kernel", "classifier/bias"]
 
 
 @pytest.mark.parametrize(
-    ("source", "message"),
+    ("source", "code", "detail"),
     [
-        ("import no_such_module", "line 3: ModuleNotFoundError: .*no_such_module"),
-        ("def build_model(:", "SyntaxError.*line 3"),
-        ("raise SystemExit(0)", "line 3: SystemExit"),
-        ("", r"no function build_model\(num_classes, image_size\)"),
-        ("def build_model(): pass", "no function build_model"),
-        ("def build_model(a, b):\n    1 / 0", "line 4: ZeroDivisionError"),
-        ("def build_model(a, b): pass", "returned NoneType"),
-        ("def build_model(a, b): return keras.Sequential([L.Dense(a)])", "starts with keras.Input"),
-        (sequential("L.Flatten(), L.Dense(10)"), r"\(10,\) for each image, but the data has 3"),
-        (sequential("L.Dense(classes)"), r"\(8, 8, 3\) for each image"),
-        (sequential("L.Flatten(), L.Dense(classes, 'relu')"), "does not end in its classifier"),
-        (sequential("L.GlobalMaxPooling2D()"), "does not end in its classifier"),
-        (sequential("L.Flatten(), L.Dense(classes)", "(28, 28, 1)"), r"shape \(28, 28, 1\)"),
-        (HIDDEN_NORM + sequential("Block(), L.Flatten(), L.Dense(classes)"), "inside a Block"),
+        ("import no_such_module", "model_file_failed", "line 3: ModuleNotFoundError"),
+        ("def build_model(:", "model_file_failed", "SyntaxError.*line 3"),
+        ("raise SystemExit(0)", "model_file_failed", "line 3: SystemExit"),
+        ("def build_model(a, b):\n    1 / 0", "model_file_failed", "line 4: ZeroDivisionError"),
+        ("", "no_model_function", "build_model"),
+        ("def build_model(): pass", "no_model_function", "build_model"),
+        ("def build_model(a, b): pass", "not_a_functional_model", "NoneType"),
+        (
+            "def build_model(a, b): return keras.Sequential([L.Dense(a)])",
+            "not_a_functional_model",
+            "my net.py",
+        ),
+        (sequential("L.Flatten(), L.Dense(10)"), "model_output_shape", r"\(10,\)"),
+        (sequential("L.Dense(classes)"), "model_output_shape", r"\(8, 8, 3\)"),
+        (sequential("L.Flatten(), L.Dense(classes, 'relu')"), "no_classifier_layer", "my net.py"),
+        (sequential("L.GlobalMaxPooling2D()"), "no_classifier_layer", "my net.py"),
+        (
+            sequential("L.Flatten(), L.Dense(classes)", "(28, 28, 1)"),
+            "model_input_shape",
+            r"\(28, 28, 1\)",
+        ),
+        (
+            HIDDEN_NORM + sequential("Block(), L.Flatten(), L.Dense(classes)"),
+            "hidden_batch_norm",
+            "Block",
+        ),
     ],
 )
-def test_mistakes_in_the_file(config_of, source, message):
-    with pytest.raises(UserError, match=message):
+@pytest.mark.both_stacks
+def test_mistakes_in_the_file(config_of, source, code, detail):
+    with raises(code) as raised:
         build_model(config_of(source), 8, bfloat16=True)
+    raised.match(detail)
     assert keras.mixed_precision.global_policy().name == "float32"
 
 
 def test_a_missing_file(tmp_path):
-    with pytest.raises(UserError, match="does not exist"):
+    with raises("no_model_file"):
         build_model(model_config(f"{tmp_path}/none.py"), 8)
 
 
@@ -180,8 +203,9 @@ def write_files(folder, files):
 )
 def test_a_neighbour_with_one_of_our_names_is_refused(config_of, tmp_path, source, files, clash):
     write_files(tmp_path, files)
-    with pytest.raises(UserError, match=f"both {tmp_path / clash} and a part of tputrain"):
+    with raises("module_name_clash") as raised:
         build_model(config_of(f"{source}\n{sequential('L.Flatten(), L.Dense(classes)')}"), 8)
+    assert str(tmp_path / clash) in str(raised.value)
 
 
 def test_a_name_of_ours_is_no_clash_unless_the_neighbour_is_imported(config_of, tmp_path):
