@@ -69,7 +69,7 @@ TOTALS = {
     "convnext-large": 197_767_336,
 }
 UNPUBLISHED = {"toy", "resnet9", "airbench"}
-QUICK = {"resnet18", "efficientnetv2-b0", "vit-tiny-patch16", "convnext-tiny", "airbench"}
+QUICK = {"resnet18", "vit-tiny-patch16", "airbench"}
 PRODUCT_OPS = {"Conv2D", "DepthwiseConv2dNative", "MatMul", "BatchMatMulV2"}
 THREE_DIGITS = 0.006  # The catalog rounds to three significant digits.
 
@@ -154,7 +154,7 @@ def densenet121_parameters_without_bottlenecks(growth_rate):
     ("name", "keys", "expected"),
     [
         # As Keras's MobileNet with alpha=0.5.
-        ("mobilenet", {"width_coefficient": 0.5}, 1_342_536),
+        pytest.param("mobilenet", {"width_coefficient": 0.5}, 1_342_536, marks=pytest.mark.slow),
         (
             "densenet121",
             {"growth_rate": 12, "bottleneck": False},

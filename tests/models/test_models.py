@@ -139,7 +139,8 @@ def test_stochastic_depth_grows_with_the_block_and_spares_those_without_a_skip()
 @pytest.mark.parametrize(
     "config",
     [
-        pytest.param(tiny_efficientnet(), marks=pytest.mark.both_stacks),
+        pytest.param(model_config("toy"), marks=pytest.mark.both_stacks),
+        pytest.param(tiny_efficientnet(), marks=slow),
         pytest.param(model_config("resnet9", width_coefficient=0.25, bn_type="gn"), marks=slow),
         pytest.param(model_config("resnet18"), marks=slow),
         pytest.param(model_config("nasnetmobile"), marks=slow),

@@ -126,6 +126,7 @@ def test_a_checkpoint_brings_its_models_preprocessing(name, family, tmp_path):
     assert pretrained.load(str(tmp_path)).overrides["data.preprocessing"] == family
 
 
+@slow
 def test_published_weights_are_served_as_they_are(tmp_path, monkeypatch):
     model = build_model(model_config("toy", num_classes=2), 16, seed=1)
     images = np.random.default_rng(0).integers(0, 256, (2, 16, 16, 3), np.uint8)

@@ -271,7 +271,7 @@ def test_a_multi_label_classifier_serves_a_sigmoid_of_each_logit(tmp_path):
 def test_a_backbone_exports_its_embeddings(file_format, tmp_path):
     folder = saved(tmp_path / "weights", "ViTModel", {"size": 20})
     flags = {"init_from": folder, "export_dir": tmp_path / "export", "export_format": file_format}
-    result = tputrain("export", **flags).json
+    result = tputrain("export", engine="strategy", **flags).json
     assert result["embedding_size"] == 16
     if file_format == "saved_model":
         served = tf.saved_model.load(result["export_path"])

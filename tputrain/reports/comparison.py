@@ -191,7 +191,7 @@ def _comparability_warnings(evaluations: Sequence[_Evaluation]) -> list[Notice]:
                 f"{evaluation.name} was trained on {num_seen:,} of the images that it was scored "
                 "on, so its scores are too optimistic."
             )
-            warnings.append(Notice(code="scored_on_training_images", message=message))
+            warnings.append(Notice(code="evaluated_on_training_images", message=message))
     return warnings
 
 

@@ -91,9 +91,10 @@ def test_each_reason_not_to_compare_is_given(copy, tmp_path):
         ("run_not_scored", "gone"),
         ("different_eval_data", "own, larger versus seen"),
         ("different_eval_setup", "own versus larger"),
-        ("scored_on_training_images", "160"),
+        ("evaluated_on_training_images", "160"),
     )
-    for (code, detail), warning in zip(expected, result["warnings"], strict=True):
+    # The first comes from evaluating `seen`, and the rest from the comparison.
+    for (code, detail), warning in zip(expected, result["warnings"][1:], strict=True):
         assert warning["code"] == code and detail in warning["message"]
         assert warning["message"] in html.unescape(page)
     assert [bool(run["intervals"]) for run in result["runs"]] == [True, True, False, False]

@@ -143,7 +143,7 @@ def test_evaluation_at_chance_is_explained(run, spoil, cause):
 
 @pytest.mark.parametrize(
     ("rows", "shares"),
-    [([0.88], [4, 4, 4, 4]), ([0.88] * 40, [140, 7, 7, 6])],
+    [([0.88], [4, 4, 4, 4]), pytest.param([0.88] * 40, [140, 7, 7, 6], marks=pytest.mark.slow)],
     ids=["luck", "guess"],
 )
 def test_a_lucky_batch_or_the_commonest_class_is_not_taken_for_learning(
