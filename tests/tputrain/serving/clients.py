@@ -7,7 +7,12 @@ from tests.conftest import ROOT
 _BLOCKS = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL
 )
-PREPROCESS, ONNX, LITERT = (
-    next(block for block in _BLOCKS if mark in block)
-    for mark in ("def preprocess", "import onnxruntime", "ai_edge_litert")
-)
+
+
+def _block_with(text):
+    return next(block for block in _BLOCKS if text in block)
+
+
+PREPROCESS = _block_with("def preprocess")
+ONNX = _block_with("import onnxruntime")
+LITERT = _block_with("ai_edge_litert")

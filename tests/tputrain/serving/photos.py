@@ -5,7 +5,8 @@ from PIL import Image
 
 
 def encoded(image, file_format, **options):
-    image.save(stream := io.BytesIO(), file_format, **options)
+    stream = io.BytesIO()
+    image.save(stream, file_format, **options)
     return stream.getvalue()
 
 

@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from tensorflow.lite.tools import flatbuffer_utils
 
-from hparams.errors import UserError
+from tests.conftest import raises
 from tputrain.serving import runtimes
+
+pytestmark = pytest.mark.both_stacks
 
 
 @pytest.fixture
@@ -18,7 +20,7 @@ def model_file(tmp_path):
 
 
 def assert_refused(model_file):
-    with pytest.raises(UserError, match="does not open"):
+    with raises("damaged_export"):
         runtimes.open_version(str(model_file.parent))
 
 

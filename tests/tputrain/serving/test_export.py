@@ -11,15 +11,18 @@ import pytest
 import tensorflow as tf
 from PIL import Image, ImageOps
 
-from tests.conftest import tputrain
+from tests.conftest import HAS_ESTIMATOR, tputrain
 from tests.runs import train
 from tputrain.serving.formats import keras_file
+
+DEFAULT_ENGINE = "estimator" if HAS_ESTIMATOR else "strategy"
 
 # Nothing of this project, and no Keras object, is within this script's reach.
 SERVE = """
 import json, pathlib, sys
 import tensorflow as tf
-serve = (model := tf.saved_model.load(sys.argv[1])).signatures["serving_default"]
+model = tf.saved_model.load(sys.argv[1])
+serve = model.signatures["serving_default"]
 files = [pathlib.Path(path).read_bytes() for path in sys.argv[2:]]
 answers = [serve(image_bytes=tf.constant(part)) for part in (files[:1], files[1:8], files[8:])]
 print(json.dumps([name.decode() for answer in answers for name in answer["class_names"].numpy()]))
@@ -29,7 +32,7 @@ print(json.dumps([name.decode() for answer in answers for name in answer["class_
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):
     @functools.cache
-    def version(engine="strategy", export_format="saved_model"):
+    def version(engine, export_format="saved_model"):
         flags = {"export_dir": tmp_path_factory.mktemp("export"), "export_format": export_format}
         return tputrain("export", model_dir=trained, engine=engine, **flags).json["export_path"]
 
@@ -62,6 +65,7 @@ def test_tensorflow_alone_serves_evals_accuracy(exported, trained, files, engine
     assert of_jpeg == names[0]
 
 
+@pytest.mark.slow
 def test_saved_model_cli_answers(exported, files, engine, tmp_path):
     Image.open(files[-1]).save(tmp_path / "last.jpg")
     paths = [files[0], tmp_path / "last.jpg"]
@@ -73,6 +77,7 @@ def test_saved_model_cli_answers(exported, files, engine, tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "out/probabilities.npy"), expected, atol=1e-5)
 
 
+@pytest.mark.both_stacks
 def test_signatures_for_decoded_images_and_embeddings(exported, files, engine):
     folder, images = exported(engine), tf.constant(np.stack([Image.open(f) for f in files[:3]]))
     for name, output in (("serving_default", "probabilities"), ("embeddings", "embeddings")):
@@ -81,9 +86,10 @@ def test_signatures_for_decoded_images_and_embeddings(exported, files, engine):
     assert found.shape == (3, 16)
 
 
+@pytest.mark.both_stacks
 def test_other_formats_give_the_saved_models_probabilities(exported, files):
     images = np.stack([Image.open(file) for file in files[::10]])
-    expected = answer(exported(), files[::10])["probabilities"]
+    expected = answer(exported(DEFAULT_ENGINE), files[::10])["probabilities"]
     lite = tf.lite.Interpreter(f"{exported('auto', 'tflite')}/model.tflite")
     assert not [op for op in lite._get_ops_details() if op["op_name"].startswith("Flex")]
     lite.allocate_tensors()
@@ -96,18 +102,21 @@ def test_other_formats_give_the_saved_models_probabilities(exported, files):
     np.testing.assert_allclose(plain(images.astype(np.float32)), expected, atol=1e-3)
 
 
-def test_formats_do_not_share_a_folder(exported, trained):
-    flags = {"export_dir": Path(exported()).parent, "export_format": "tflite"}
-    assert "--export_dir of their own" in tputrain("export", model_dir=trained, **flags).error
+def test_formats_do_not_share_a_folder(trained, tmp_path):
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1/saved_model.pb").touch()
+    flags = {"export_dir": tmp_path, "export_format": "tflite"}
+    assert tputrain("export", model_dir=trained, **flags).refusal == "other_export_format"
 
 
-@pytest.mark.any_stack
 def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatch):
     monkeypatch.setattr(keras_file, "normalize", lambda pixels, mode: pixels)
     outcome = tputrain("export", model_dir=trained, export_dir=tmp_path, export_format="keras")
-    assert outcome.code == 1 and "not published" in outcome.err and not list(tmp_path.iterdir())
+    assert (outcome.code, outcome.error_code) == (1, "self_check_failed")
+    assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.both_stacks
 def test_each_exif_file_is_served_as_its_upright_copy(exported, engine, real_data, tmp_path):
     originals = sorted(real_data("image-formats").rglob("exif/*.jpg"))
     copies = [tmp_path / f"{path.stem}.png" for path in originals]
@@ -118,14 +127,14 @@ def test_each_exif_file_is_served_as_its_upright_copy(exported, engine, real_dat
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-@pytest.mark.any_stack
 def test_predict_takes_any_format_and_keeps_names_as_text(trained, files, tmp_path):
     names = ["=1+1", "<b>x</b>", "café, crème", "-2"]
     (tmp_path / "names.json").write_text(json.dumps(names))
     folder = {"export_dir": tmp_path / "export"}
     flags = {"class_names": tmp_path / "names.json", "engine": "strategy"}
     version = tputrain("export", model_dir=trained, **folder, **flags).json["export_path"]
-    (photos := tmp_path / "photos").mkdir()
+    photos = tmp_path / "photos"
+    photos.mkdir()
     Image.open(files[0]).save(photos / "a.jpg", "WEBP", lossless=True)
     (photos / "b.png").write_bytes(files[0].read_bytes()[:60])
     (photos / ".DS_Store").write_bytes(b"junk")
@@ -150,8 +159,16 @@ def build_model(num_classes, size):
         layers.GlobalAveragePooling2D(), layers.Dropout(0.1), layers.Dense(num_classes),
     ])
 """
-FAMILIES = ["resnet9", "resnet18", "efficientnet-b0", "efficientnetv2-b0", "mobilenet"]
-FAMILIES += ["densenet121", "nasnetmobile", "airbench"]
+FAMILIES = [
+    "resnet9",
+    "resnet18",
+    "efficientnet-b0",
+    "efficientnetv2-b0",
+    "mobilenet",
+    "densenet121",
+    "nasnetmobile",
+    "airbench",
+]
 
 
 @pytest.mark.parametrize(

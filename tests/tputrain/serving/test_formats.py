@@ -15,15 +15,13 @@ from PIL import Image
 from sklearn.metrics import precision_score
 
 from hparams import make_config, overrides
-from hparams.errors import UserError
-from tests.conftest import ROOT, tputrain
+from tests.conftest import ROOT, raises, tputrain
 from tests.tputrain.serving import clients
 from tputrain.serving import runtimes, versions
-from tputrain.serving.formats import onnx_file
-from tputrain.serving.refining import Refinements
-from tputrain.serving.samples import Samples
+from tputrain.serving.export_data import ExportData
+from tputrain.serving.options import ExportOptions
 
-RELEASED = ROOT / "tests/released/format-2"
+RELEASED = ROOT / "tests/released"
 FITS = {"calibrate": True, "unknown_rate": 0.2}
 STEP = 200  # Of `trained`, which then still makes mistakes.
 
@@ -54,6 +52,10 @@ def answers(export, files, signature="serving_default"):
     return opened.run([file.read_bytes() for file in files], signature)
 
 
+def stored_description(version):
+    return json.loads(Path(version, versions.DESCRIPTION).read_text())
+
+
 def assert_same(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name, value in ours.items():
@@ -71,7 +73,7 @@ def test_every_format_answers_as_the_saved_model(exported, files, file_format):
         assert_same(*(answers(export, files, signature) for export in pair))
 
 
-@pytest.mark.any_stack
+@pytest.mark.both_stacks
 def test_the_temperature_and_unknown_are_applied(exported, files, tmp_path):
     export = exported("onnx", **FITS)
     fitted, plain = answers(export, files), answers(exported("onnx"), files)
@@ -87,12 +89,12 @@ def test_the_temperature_and_unknown_are_applied(exported, files, tmp_path):
     assert answers(export, [tmp_path / "noise.png"])["unknown"].all()
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
     ("file_format", "client"),
     [("onnx", clients.ONNX), ("tflite", clients.LITERT)],
     ids=["onnx", "litert"],
 )
+@pytest.mark.both_stacks
 def test_the_documented_clients_run_without_tputrain(
     exported, files, file_format, client, tmp_path
 ):
@@ -107,6 +109,7 @@ def test_the_documented_clients_run_without_tputrain(
     assert float(probability) == pytest.approx(expected["probabilities"].max(), abs=0.01)
 
 
+@pytest.mark.both_stacks
 def test_a_plain_tflite_file_keeps_its_one_input_and_output(exported):
     lite = tf.lite.Interpreter(f"{exported('tflite')['export_path']}/model.tflite")
     ends = [*lite.get_input_details(), *lite.get_output_details()]
@@ -118,6 +121,7 @@ def test_a_plain_tflite_file_keeps_its_one_input_and_output(exported):
     assert lite.get_signature_list() == {"serving_default": signature}
 
 
+@pytest.mark.both_stacks
 def test_a_plain_saved_model_keeps_the_released_signatures_and_description(engine, tmp_path):
     def ends(version):
         return {
@@ -128,16 +132,16 @@ def test_a_plain_saved_model_keeps_the_released_signatures_and_description(engin
             ).items()
         }
 
-    then = ROOT / "tests/released/a28edab"
+    then = RELEASED / "a28edab"
     now = tputrain("export", model_dir=then / "run", export_dir=tmp_path, engine=engine).json
     assert ends(now["export_path"]) == ends(str(then / "export/1"))
-    old = versions.description(str(RELEASED / "export/1")) | {"format_version": 4}
-    assert versions.description(now["export_path"]).items() >= old.items()
+    old = stored_description(RELEASED / "format-2/export/1") | {"format_version": 4}
+    assert stored_description(now["export_path"]).items() >= old.items()
 
 
 @pytest.mark.parametrize("file_format", ["onnx", "tflite"])
 @pytest.mark.parametrize("kind", ["int8", *slow("float16")])
-@pytest.mark.any_stack
+@pytest.mark.both_stacks
 def test_quantising_reports_what_the_published_file_does(
     exported, trained, files, file_format, kind
 ):
@@ -154,20 +158,16 @@ def test_quantising_reports_what_the_published_file_does(
     assert after["num_bytes"] == path.stat().st_size and after["latency_ms"] > 0
 
 
-@pytest.mark.any_stack
 def test_a_quantisation_that_loses_accuracy_is_not_published(trained, tmp_path, monkeypatch):
-    dark = np.full((8, 24, 24, 3), 128, np.uint8)  # Whose activations span nothing.
-    in_int8 = onnx_file._in_int8
-    monkeypatch.setattr(
-        onnx_file, "_in_int8", lambda model, _, **more: in_int8(model, dark, **more)
-    )
+    grey = np.full((8, 24, 24, 3), 128, np.uint8)  # These give far too narrow activation ranges.
+    monkeypatch.setattr(ExportData, "calibration_images", lambda _: grey)
     flags = {"export_dir": tmp_path, "export_format": "onnx", "quantize": "int8"}
     outcome = tputrain("export", model_dir=trained, **flags)
-    assert outcome.code == 3 and "--max_loss=" in outcome.err and not list(tmp_path.iterdir())
+    assert (outcome.code, outcome.error_code) == (3, "quantization_loss")
+    assert not list(tmp_path.iterdir())
     assert tputrain("export", model_dir=trained, max_loss=100, **flags).json
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize("file_format", ["onnx", *slow("tflite")])
 def test_eval_of_an_export_gives_its_runs_scores(exported, trained, shapes, file_format, tmp_path):
     data = (
@@ -192,7 +192,7 @@ def test_eval_says_what_was_fitted_and_takes_a_released_export(exported, shapes)
     found = tputrain("eval", export_dir=folder, data_dir=shapes / "data").json
     assert found["fitted_on"] == {"split": "validation", "num_examples": 103}
     assert found["num_unknown"] == 20
-    then = ROOT / "tests/released/a28edab"
+    then = RELEASED / "a28edab"
     found = tputrain("eval", export_dir=then / "export", data_dir=then / "data").json
     recorded = json.loads((then / "answers.json").read_text())["eval"]["json"]
     assert found["loss"] == pytest.approx(recorded["loss"], abs=1e-4)
@@ -201,8 +201,9 @@ def test_eval_says_what_was_fitted_and_takes_a_released_export(exported, shapes)
 @pytest.mark.slow
 @pytest.mark.parametrize("file_format", versions.MODEL_FILES)
 def test_every_label_above_its_own_threshold_is_returned(shapes, files, file_format, tmp_path):
-    run, data = RELEASED / "run-multi", {"data_dir": shapes / "images/validation"}
-    names = versions.description(str(RELEASED / "export/1"))["class_names"]
+    run = RELEASED / "a28edab/run-multi"
+    data = {"data_dir": shapes / "images/validation"}
+    names = stored_description(RELEASED / "a28edab/export/1")["class_names"]
     flags = {"export_format": file_format, "thresholds": True, "calibrate": True, "image_size": 24}
     export = tputrain("export", model_dir=run, export_dir=tmp_path, **data, **flags).json
     found, about = answers(export, files), versions.description(export["export_path"])
@@ -216,20 +217,20 @@ def test_every_label_above_its_own_threshold_is_returned(shapes, files, file_for
         assert rows[name]["precision"] == pytest.approx(precision_score(truth, claimed))
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize(
-    ("flags", "advice"),
+    ("flags", "code"),
     [
-        ({"quantize": "int8"}, "--export_format=onnx or --export_format=tflite"),
-        ({"unknown_rate": 5}, "such as 0.05"),
-        ({"unknown_rate": 0}, "such as 0.05"),
-        ({"thresholds": True}, "several labels"),
-        ({"calibrate": True, "split": "train"}, "the train split has 0"),
-        ({"calibrate": True, "data_dir": "nowhere"}, "--data_dir"),
+        ({"quantize": "int8"}, "conflicting_flags"),
+        ({"unknown_rate": 5}, "bad_flag_value"),
+        ({"unknown_rate": 0}, "bad_flag_value"),
+        ({"thresholds": True}, "thresholds_need_multi_label"),
+        ({"calibrate": True, "split": "train"}, "too_few_images_to_fit"),
+        ({"calibrate": True, "data_dir": "nowhere"}, "no_data"),
+        ({"unknown_rate": 0.001}, "too_few_images_for_rate"),
     ],
 )
-def test_what_cannot_be_fitted_is_refused(trained, tmp_path, flags, advice):
-    assert advice in tputrain("export", model_dir=trained, export_dir=tmp_path, **flags).error
+def test_what_cannot_be_fitted_is_refused(trained, tmp_path, flags, code):
+    assert tputrain("export", model_dir=trained, export_dir=tmp_path, **flags).refusal == code
     assert not list(tmp_path.iterdir())
 
 
@@ -244,32 +245,33 @@ def test_centroids_never_come_from_the_images_that_set_the_distance(
     assert found["max_distance"] == pytest.approx(expected["max_distance"], rel=1e-3)
 
 
-@pytest.mark.any_stack
-def test_without_a_run_one_split_cannot_serve_for_both(shapes, logged):
+def test_without_a_run_one_split_cannot_serve_for_both(shapes, warned):
     settings = {"data.data_dir": str(shapes / "data"), "eval.split": "train"}
     config = overrides.apply(make_config("toy", "eval.isize=24"), settings)
-    samples = Samples(config)
-    named = overrides.apply(config, {"data.class_names": samples.evaluation.class_names})
-    with pytest.raises(UserError, match="another --split"):
-        Refinements(unknown_rate=0.05).check(named, samples)
-    assert len(samples.for_calibration()) == 160 and "fitted ones" in logged[-1]
+    data = ExportData(config)
+    named = overrides.apply(config, {"data.class_names": data.eval_source.class_names})
+    with raises("centroids_need_other_split"):
+        ExportOptions(unknown_rate=0.05).check(named, data)
+    assert len(data.calibration_images()) == 160
+    assert warned == ["calibrated_on_scored_split"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "wrong", "flags"),
     [
-        ("keras_file._STEEP", -1.0, {"export_format": "keras", "unknown_rate": 0.2}),
+        ("keras_file._STEP_SLOPE", -1.0, {"export_format": "keras", "unknown_rate": 0.2}),
         ("onnx_file.Model.embed", lambda _, images: np.zeros((len(images), 16)), {}),
-        ("onnx_file._in_float16", lambda model: spoiled(model), {"quantize": "float16"}),
+        ("onnx_file._to_float16", lambda model: spoiled(model), {"quantize": "float16"}),
     ],
     ids=["unknown", "embeddings", "float16"],
 )
 def test_no_output_escapes_the_self_check(trained, tmp_path, monkeypatch, target, wrong, flags):
-    monkeypatch.setattr(f"tputrain.serving.{target}", wrong)
+    monkeypatch.setattr(f"tputrain.serving.formats.{target}", wrong)
     flags = {"export_dir": tmp_path, "export_format": "onnx", **flags}
     outcome = tputrain("export", model_dir=trained, **flags)
-    assert outcome.code == 1 and "not published" in outcome.err and not list(tmp_path.iterdir())
+    assert (outcome.code, outcome.error_code) == (1, "self_check_failed")
+    assert not list(tmp_path.iterdir())
 
 
 def spoiled(model):
@@ -305,26 +307,28 @@ def test_flowers_with_resnet18(real_data, tmp_path):
     assert_same(onnx.run(images), saved.run(images))
 
 
-@pytest.mark.any_stack
 def test_a_missing_extra_is_named_before_any_work(tmp_path, monkeypatch):
     find = importlib.util.find_spec
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: name != "tf2onnx" and find(name))
     flags = {"model_dir": tmp_path / "no-run", "export_dir": tmp_path, "export_format": "onnx"}
-    assert "pip install '.[onnx]'" in tputrain("export", **flags).error
+    outcome = tputrain("export", **flags)
+    assert outcome.refusal == "missing_extra"
+    assert "pip install '.[onnx]'" in outcome.error
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize("file_format", ["onnx", "tflite"])
+@pytest.mark.both_stacks
 def test_a_damaged_or_newer_export_is_explained(exported, files, file_format, tmp_path):
     version = shutil.copytree(exported(file_format)["export_path"], tmp_path / "1")
-    about = versions.description(str(version))
+    about = stored_description(version)
     (version / versions.DESCRIPTION).write_text(json.dumps(about | {"class_names": ["only"]}))
-    assert "names 1. Export again" in tputrain("predict", files[0], export_dir=tmp_path).error
+    assert tputrain("predict", files[0], export_dir=tmp_path).refusal == "wrong_class_count"
     model = version / versions.MODEL_FILES[file_format]
     model.write_bytes(model.read_bytes()[:500])
-    assert "does not open" in tputrain("predict", files[0], export_dir=tmp_path).error
+    assert tputrain("predict", files[0], export_dir=tmp_path).refusal == "damaged_export"
     (version / versions.DESCRIPTION).write_text('{"format_version": 99}')
-    assert "newer tputrain" in tputrain("predict", files[0], export_dir=tmp_path).error
-    for text in ('{"format_version": 4}', "[]", "{"):
+    assert tputrain("predict", files[0], export_dir=tmp_path).refusal == "newer_format"
+    for text in ('{"format_version": 4}', '{"format_version": 1}', "[]", "{"):
         (version / versions.DESCRIPTION).write_text(text)
-        assert "is damaged" in tputrain("predict", files[0], export_dir=tmp_path).error
+        with raises("damaged_export"):
+            versions.description(str(version))

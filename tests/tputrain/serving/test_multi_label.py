@@ -1,6 +1,7 @@
 """A multi-label model answers with the labels that evaluation scores."""
 
 import csv
+import json
 import shutil
 
 import numpy as np
@@ -10,8 +11,10 @@ from tests import shards
 from tests.conftest import ROOT, tputrain
 from tests.runs import checkpoint
 from tpu_utils import checkpoints
+from tputrain.serving import versions
 
 BIAS = "classifier/bias"
+KERAS = {"export_format": "keras"}  # The quickest format to write.
 
 
 def run_with_logits(folder, logits):
@@ -30,7 +33,9 @@ def run_with_logits(folder, logits):
     return run
 
 
-@pytest.mark.parametrize("file_format", ["saved_model", "keras"])
+@pytest.mark.parametrize(
+    "file_format", [pytest.param("saved_model", marks=pytest.mark.slow), "keras"]
+)
 def test_an_export_without_thresholds_gives_every_label_above_one_half(tmp_path, file_format):
     run = run_with_logits(tmp_path / "run", [0.1, 2, -0.1])
     export = tmp_path / "export"
@@ -40,10 +45,25 @@ def test_an_export_without_thresholds_gives_every_label_above_one_half(tmp_path,
     assert [label["class"] for label in row["labels"]] == [1, 0]
 
 
+@pytest.mark.parametrize(("run", "data"), [("run", "data"), ("run-multi", "data-multi")])
+def test_an_export_that_does_not_record_its_loss_gets_the_same_scores(tmp_path, run, data):
+    release = ROOT / "tests/released/format-4"
+    assert tputrain("export", model_dir=release / run, export_dir=tmp_path, **KERAS).json
+    expected = tputrain("eval", export_dir=tmp_path, data_dir=release / data).json
+
+    path = tmp_path / "1" / versions.DESCRIPTION
+    stored = json.loads(path.read_text())
+    kept = ("model_name", "step", "weights", "image_size", "preprocessing", "class_names")
+    path.write_text(json.dumps({"format_version": 1, **{key: stored[key] for key in kept}}))
+    scores = tputrain("eval", export_dir=tmp_path, data_dir=release / data).json
+    for key in ("loss", "ece", "acc_top1", "per_class"):
+        assert scores[key] == expected[key]
+
+
 def test_an_image_that_is_rightly_given_no_label_is_no_mistake(tmp_path):
     run = run_with_logits(tmp_path / "run", [-1])
     shards.write(tmp_path / "data/validation-0", shards.rows([[0], [], [0, 1]]))
-    assert tputrain("export", model_dir=run, export_dir=tmp_path / "export").json
+    assert tputrain("export", model_dir=run, export_dir=tmp_path / "export", **KERAS).json
     data = {"data_dir": tmp_path / "data"}
     for model in ({"model_dir": run}, {"export_dir": tmp_path / "export"}):
         assert tputrain("eval", csv=tmp_path / "answers.csv", **model, **data).json

@@ -6,22 +6,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
-from PIL import Image
+from PIL import ExifTags, Image
 
-from hparams.errors import UserError
 from input_pipeline.decode import decode
-from tests.conftest import ROOT, tputrain
+from tests.conftest import ROOT, raises, tputrain
 from tests.tputrain.serving.photos import damaged_jpeg, encoded, picture
 from tputrain.api.requests import Predict
 from tputrain.api.results import Predictions
-from tputrain.commands import predict as predict_action
+from tputrain.commands import predict as predict_command
 from tputrain.commands.predict import describe
 from tputrain.data import images, turning
 from tputrain.serving import intake, predict
+from tputrain.serving.upgrade import upgrade
 
 RELEASE = ROOT / "tests/released/a28edab"
 EXPORT = RELEASE / "export"
-any_stack = pytest.mark.any_stack
 
 
 @pytest.fixture(scope="module")
@@ -32,20 +31,31 @@ def model():
 @pytest.fixture
 def batches(model, monkeypatch):
     """The files that reach the export, batch by batch."""
-    seen, run = [], model._runtime.run
-    monkeypatch.setattr(model._runtime, "run", lambda *a: seen.append(a[0]) or run(*a))
+    seen = []
+    run = model._runtime.run
+
+    def record_and_run(images, signature):
+        seen.append(images)
+        return run(images, signature)
+
+    monkeypatch.setattr(model._runtime, "run", record_and_run)
     return seen
 
 
+def predictions(model, inputs):
+    return [result.to_prediction(model.class_names, 1).to_json() for result in model.run(inputs)]
+
+
 def probabilities(model, files):
-    rows = model.predict(files, top_k=4)
-    return [[a["probability"] for a in sorted(r["top_k"], key=lambda a: a["class"])] for r in rows]
+    return [result.outputs["probabilities"] for result in model.run(files)]
 
 
+@pytest.mark.both_stacks
 def test_what_the_export_decodes_is_passed_on_and_gets_converts_answer(model, batches):
     image, files = picture(), []
     for orientation in range(1, 9):
-        (exif := Image.Exif())[274] = orientation
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
         files.append(encoded(image, "JPEG", exif=exif))
     files += [encoded(image.convert("CMYK"), "JPEG"), encoded(image, "BMP"), encoded(image, "GIF")]
     image.putalpha(picture(seed=1).convert("L"))
@@ -54,20 +64,20 @@ def test_what_the_export_decodes_is_passed_on_and_gets_converts_answer(model, ba
     assert batches == [files]
     expected = probabilities(model, [encoded(images.upright(file), "PNG") for file in files])
     np.testing.assert_allclose(found, expected, atol=2e-5)
-    assert np.abs(np.subtract(found[0], found[5])).max() > 2e-4  # So a missed turn would show.
+    assert np.abs(np.subtract(found[0], found[5])).max() > 2e-4  # So a missed rotation would show.
 
 
-@any_stack
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("size", [(160, 128), (160, 120), (163, 125)])
 def test_a_sideways_jpeg_is_seen_as_evaluation_sees_it(model, batches, monkeypatch, size, is_large):
-    """Turning these sizes shifts no blocks, the colour's, and all."""
+    """Rotating these sizes shifts none of the JPEG's blocks, its colour blocks, and all of them."""
     monkeypatch.setattr(turning, "_LARGE_PIXELS", 0 if is_large else 10**6)
-    (exif := Image.Exif())[274] = 6
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
     noise = np.random.default_rng(0).integers(-12, 13, (*size[::-1], 3))
     pixels = (np.asarray(picture(*size)) + noise).clip(0, 255).astype(np.uint8)
     content = encoded(Image.fromarray(pixels), "JPEG", quality=92, exif=exif)
-    model.predict([content])
+    predictions(model, [content])
     [[served]], stored = batches, images.prepare(content).content
     seen, evaluated = (decode(tf.constant(file)).numpy().astype(int) for file in (served, stored))
     assert seen.shape == (*size, 3) and np.abs(seen - evaluated).mean() < 1
@@ -78,56 +88,61 @@ def test_published_samples_of_every_format_get_converts_answer(model, real_data)
     files, stored = [], []
     for path in images.find_images(str(real_data("image-formats"))):
         try:
-            stored.append(images.prepare(content := Path(path).read_bytes()).content)
+            content = Path(path).read_bytes()
+            stored.append(images.prepare(content).content)
             files.append(content)
         except images.Unreadable:
-            assert "error" in model.predict([path])[0]
+            assert "error" in predictions(model, [path])[0]
     assert len(files) > 50
     expected = probabilities(model, stored)
     np.testing.assert_allclose(probabilities(model, files), expected, atol=3e-4)
 
 
+@pytest.mark.both_stacks
 def test_what_only_pillow_forgives_is_answered_and_damage_fails_alone(model):
     sound = encoded(picture(), "PNG")
     wrong_checksum = sound[:-13] + bytes([sound[-13] ^ 1]) + sound[-12:]
-    rows = model.predict([sound, damaged_jpeg(), wrong_checksum, encoded(picture(), "JPEG")[:-99]])
+    rows = predictions(
+        model, [sound, damaged_jpeg(), wrong_checksum, encoded(picture(), "JPEG")[:-99]]
+    )
     assert ["damaged" in row.get("error", "") for row in rows] == [False, True, False, True]
     assert rows[2]["probability"] == pytest.approx(rows[0]["probability"], abs=1e-6)
 
 
-@any_stack
 def test_batches_are_bounded_by_pixels_and_by_count(model, batches, monkeypatch):
     monkeypatch.setattr(intake, "BATCH_PIXELS", 10_000)
     sides = [60, 60, 60, 200, *[4] * 33]
-    model.predict([encoded(picture(side, side), "JPEG") for side in sides])
+    predictions(model, [encoded(picture(side, side), "JPEG") for side in sides])
     assert list(map(len, batches)) == [2, 1, 1, 32, 1]
 
 
-@any_stack
 @pytest.mark.parametrize(
     ("file_format", "stated", "is_refused"),
     [
         ("saved_model", {}, True),
         ("saved_model", {"whole_image": True}, True),
         ("saved_model", {"preprocessing": "default"}, False),
-        ("saved_model", {"format_version": 4}, False),
+        ("saved_model", {"format_version": 4, "pixel_range": None}, False),
         ("tflite", {}, False),
     ],
 )
 def test_a_strip_is_refused_only_where_it_would_fill_the_memory(file_format, stated, is_refused):
-    description = {"format_version": 3, "image_size": 224, "preprocessing": "timm"} | stated
-    inlet = intake.Intake(types.SimpleNamespace(description=description, file_format=file_format))
+    description = upgrade(
+        {"format_version": 2, "image_size": 224, "preprocessing": "timm"} | stated
+    )
+    preparer = intake.Intake(
+        types.SimpleNamespace(description=description, file_format=file_format)
+    )
     strip = encoded(Image.new("L", (200_000, 1)), "PNG")
     if is_refused:
         with pytest.raises(images.Unreadable, match="200,000 x 1 pixels is too thin"):
-            inlet.admit(strip)
+            preparer.admit(strip)
     else:
-        assert inlet.admit(strip).pixels == 200_000
+        assert preparer.admit(strip).num_pixels == 200_000
 
 
-@any_stack
 def test_embeddings_are_the_signatures_and_keep_their_files_names(tmp_path):
-    shutil.copytree(RELEASE / "images/validation/cross", photos := tmp_path / "ü")
+    photos = shutil.copytree(RELEASE / "images/validation/cross", tmp_path / "ü")
     (photos / "0000a.png").write_bytes(b"text")
     found = tputrain("predict", photos, export_dir=EXPORT, embeddings=tmp_path / "out/e.npz").json
     assert [len(row) for row in found["predictions"]] == [4, 2, 4]
@@ -138,43 +153,55 @@ def test_embeddings_are_the_signatures_and_keep_their_files_names(tmp_path):
     np.testing.assert_allclose(stored["embeddings"], expected["embeddings"], atol=1e-6)
 
 
-@any_stack
 @pytest.mark.parametrize("flag", ["csv", "embeddings"])
 def test_a_folder_as_the_output_is_refused_before_the_work(model, batches, flag, tmp_path):
     request = Predict(RELEASE / "images", export_dir=EXPORT, **{flag: tmp_path})
-    with pytest.raises(UserError, match="is a folder"):
-        predict_action.run(request, model)
+    with raises("output_is_folder"):
+        predict_command.run(request, model)
     assert not batches
 
 
+@pytest.mark.both_stacks
 def test_the_first_releases_tflite_export_answers_as_its_saved_model(model):
     lite = predict.Predictor(str(Path(__file__).with_name("a28edab_tflite")))
-    found, expected = (each.predict([str(RELEASE / "images/validation")]) for each in (lite, model))
+    found, expected = (
+        predictions(each, [str(RELEASE / "images/validation")]) for each in (lite, model)
+    )
     assert found == [pytest.approx(row, abs=1e-5) for row in expected]
-    with pytest.raises(UserError, match="gives no embeddings"):
-        lite.predict([b""], embed=True)
+    with raises("no_embeddings"):
+        list(lite.run([b""], embed=True))
 
 
-@any_stack
 def test_labels_and_unknown_reach_the_json_the_text_and_the_csv(tmp_path):
     def row(name, labels, unknown):
         outputs = {"classes": 1, "probabilities": np.array([0.25, 0.75, 0.5])}
         outputs |= {"labels": np.array(labels, bool), "unknown": np.bool_(unknown)}
-        return {"file": name} | predict.answer(outputs, "abc", 1)
+        return predict.ImageResult(name, outputs).to_prediction("abc", 1)
 
     rows = [row("x", [1, 0, 1], False), row("y", [0, 0, 0], False), row("z", [0, 1, 0], True)]
-    result = Predictions.from_json({"predictions": rows})
-    assert result.to_json() == {"predictions": rows}
+    result = Predictions(predictions=rows)
+    assert rows[1].to_json() == {
+        "file": "y",
+        "class": 1,
+        "class_name": "b",
+        "probability": 0.75,
+        "labels": [],
+        "unknown": False,
+    }
     assert [label.class_id for label in result[0].labels] == [2, 0]
     assert describe(result).splitlines() == [
         "x: c 50.0%, a 25.0%",
         "y: no label (nearest: b 75.0%)",
         "z: unknown (nearest: b 75.0%)",
     ]
-    predict.write_csv(str(path := tmp_path / "out.csv"), rows)
+    path = tmp_path / "out.csv"
+    predict.write_csv(str(path), rows)
     lines = csv.DictReader(path.read_text("utf-8-sig").splitlines())
     keys = "file", "class_name", "above_threshold", "unknown"
     assert [" ".join(map(line.get, keys)) for line in lines] == [
-        *("x b False False", "x c True False", "x a True False"),
-        *("y b False False", "z b True True"),
+        "x b False False",
+        "x c True False",
+        "x a True False",
+        "y b False False",
+        "z b True True",
     ]

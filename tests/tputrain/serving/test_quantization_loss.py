@@ -6,9 +6,8 @@ import scipy.stats
 
 from hparams import make_config
 from hparams.errors import GateFailed
-from tputrain.serving.quantization_loss import PairedAnswers, lower_bound
-
-pytestmark = pytest.mark.any_stack
+from tests.conftest import raises
+from tputrain.serving.quantization_loss import PairedOutputs, lower_bound
 
 
 def outputs(probabilities):
@@ -19,7 +18,7 @@ def passes(count, changed, has_labels=True, max_loss=2):
     """The float model is always right, and the quantised one is wrong on `changed` images."""
     labels = np.arange(count) % 4
     wrong = np.where(np.arange(count) < changed, (labels + 1) % 4, labels)
-    paired = PairedAnswers(make_config("toy"))
+    paired = PairedOutputs(make_config("toy"))
     given = labels[:, None] if has_labels else None
     paired.add(outputs(np.eye(4)[labels]), outputs(np.eye(4)[wrong]), given)
     try:
@@ -36,8 +35,10 @@ def test_the_bound_of_a_mean_is_students():
 
 
 @pytest.mark.parametrize("has_labels", [True, False])
-def test_the_same_share_is_noise_in_a_small_split_and_a_loss_in_a_large_one(has_labels):
-    assert passes(40, 2, has_labels) and not passes(2000, 100, has_labels)
+def test_the_same_share_is_noise_in_a_small_split_and_a_loss_in_a_large_one(has_labels, warned):
+    assert passes(40, 2, has_labels)
+    assert warned == ["quantization_loss_uncertain"]
+    assert not passes(2000, 100, has_labels)
     assert not passes(50, 11, has_labels)
     assert passes(2000, 30, has_labels) and passes(2000, 100, has_labels, max_loss=5)
 
@@ -47,8 +48,9 @@ def test_several_labels_are_judged_by_mean_ap_too():
     labels = np.column_stack([np.zeros(200, int), random.integers(1, 4, 200)])
     exact = np.eye(4)[labels[:, 1]] / 2 + [0.9, 0, 0, 0]
     blurred = np.column_stack([exact[:, 0], random.random((200, 3)) / 2])
-    paired = PairedAnswers(make_config("toy", "data.multiclass=true"))
+    paired = PairedOutputs(make_config("toy", "data.multiclass=true"))
     paired.add(outputs(exact), outputs(blurred), labels)
     assert paired.agreement == 1
-    with pytest.raises(GateFailed, match="mean AP"):
+    with raises("quantization_loss") as raised:
         paired.check(2)
+    assert "mean AP" in str(raised.value)

@@ -3,9 +3,21 @@ import sys
 
 from tests.conftest import ROOT
 
+# It stops before ONNX Runtime loads, so that a failure sends no telemetry either.
+SCRIPT = """
+import os, sys
 
-def test_onnx_runtime_makes_no_device_id_to_report_with(tmp_path):
-    script = "import tputrain.serving, onnxruntime"
-    env = {"HOME": str(tmp_path), "https_proxy": "http://127.0.0.1:0"}
-    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=env, check=True)
-    assert not list(tmp_path.iterdir())
+def stop_at_import(event, arguments):
+    if event == "import" and arguments[0] == "onnxruntime":
+        print(os.environ.get("ORT_DISABLE_TELEMETRY"), flush=True)
+        os._exit(0)
+
+sys.addaudithook(stop_at_import)
+from tputrain.serving.formats import single_file
+single_file.module("onnx")
+"""
+
+
+def test_telemetry_is_turned_off_before_onnx_runtime_is_imported(monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")  # The tests' own environment sets it.
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=ROOT, text=True) == "1\n"

@@ -39,18 +39,18 @@ def expected(trained, shapes, tmp_path_factory):
     _, plain = export(trained, tmp_path_factory.mktemp("plain"), export_format="keras")
     files = sorted(shapes.glob("images/validation/*/*.png"))
     images = np.stack([Image.open(file).convert("RGB") for file in files])
-    views = images, images[:, :, ::-1]
-    probabilities = [plain.run(view)["probabilities"] for view in views]
+    both_ways = images, images[:, :, ::-1]
+    probabilities = [plain.run(batch)["probabilities"] for batch in both_ways]
     found = Expected(
         images,
         np.array([plain.description["class_names"].index(file.parent.name) for file in files]),
         scipy.special.softmax(np.log(probabilities).mean(0), -1),
-        np.mean([plain.run(view, "embeddings")["embeddings"] for view in views], 0),
+        np.mean([plain.run(batch, "embeddings")["embeddings"] for batch in both_ways], 0),
         probabilities[0],
     )
     assert np.abs(found.probabilities - found.plain).max() > 1e-2
     assert abs(found.loss(found.probabilities) - found.loss(found.plain)) > 2 * LOSS_ERROR
-    assert "tta" not in plain.description
+    assert plain.description["tta"] is False
     return found
 
 
@@ -118,4 +118,4 @@ def test_the_scores_are_never_taken_for_the_runs_own(trained, expected, tmp_path
 
 
 def test_training_refuses_it(shapes, tmp_path):
-    assert "give --tta to" in train(shapes, tmp_path / "run", "eval.tta=true").error
+    assert train(shapes, tmp_path / "run", "eval.tta=true").refusal == "tta_in_training"

@@ -38,9 +38,9 @@ def publish(tmp_path, folder, author):
     return {f"{number}/{name}": author.encode() for name in FILES}
 
 
-def test_exports_at_once_each_get_a_whole_version(place, tmp_path, monkeypatch):
+def test_exports_at_once_each_get_a_complete_version(place, tmp_path, monkeypatch):
     folder, files = place
-    numbers, together = versions._numbers, threading.Barrier(4)
+    numbers, together = versions._version_numbers, threading.Barrier(4)
 
     def numbers_seen_together(export_dir):
         """Has all look before any writes, unless a lock keeps them apart."""
@@ -49,7 +49,7 @@ def test_exports_at_once_each_get_a_whole_version(place, tmp_path, monkeypatch):
             together.wait(60)
         return found
 
-    monkeypatch.setattr(versions, "_numbers", numbers_seen_together)
+    monkeypatch.setattr(versions, "_version_numbers", numbers_seen_together)
     with ThreadPoolExecutor(4) as pool:
         expected = list(pool.map(lambda author: publish(tmp_path, folder, author), "abcd"))
     assert files() == {name: content for each in expected for name, content in each.items()}
@@ -57,7 +57,7 @@ def test_exports_at_once_each_get_a_whole_version(place, tmp_path, monkeypatch):
 
 
 def test_a_number_that_was_taken_since_the_listing_is_passed_over(gcs, tmp_path, monkeypatch):
-    monkeypatch.setattr(versions, "_numbers", lambda _: [])
+    monkeypatch.setattr(versions, "_version_numbers", lambda _: [])
     expected = publish(tmp_path, gcs.url(), "a") | publish(tmp_path, gcs.url(), "b")
     assert len(expected) == 2 * len(FILES) and gcs.objects == expected
 

@@ -10,15 +10,33 @@ from hparams import make_config
 from input_pipeline import preprocessing
 from tests.input_pipeline.test_preprocessing import resized
 from tests.tputrain.serving import clients
+from tests.tputrain.serving.photos import encoded
 from tputrain.serving import views
+from tputrain.serving.upgrade import upgrade
 
-pytestmark = pytest.mark.any_stack
+FAMILIES = [
+    pytest.param("default", marks=pytest.mark.both_stacks),
+    pytest.param("legacy", marks=pytest.mark.both_stacks),
+    pytest.param("timm,data.crop_pct=0.9", marks=pytest.mark.both_stacks),
+    "finetune",
+    "small",
+    "transformers,data.interpolation=bilinear",
+    "timm,data.whole_image=true",
+    "legacy,data.whole_image=true",
+    "default,data.antialias=true",
+    "legacy,data.antialias=true",
+    "finetune,data.antialias=true",
+    "timm,data.crop_mode=squash,data.crop_pct=0.93",
+    "transformers,data.crop_mode=squash,data.crop_pct=0.93",
+]
 
-FAMILIES = ["default", "legacy", "finetune", "small", "timm,data.crop_pct=0.9"]
-FAMILIES += ["transformers,data.interpolation=bilinear", "timm,data.whole_image=true"]
-FAMILIES += ["legacy,data.whole_image=true"]
-ANTIALIASED = [f"{name},data.antialias=true" for name in ("default", "legacy", "finetune")]
-SQUASHED = [f"{name},data.crop_mode=squash,data.crop_pct=0.93" for name in ("timm", "transformers")]
+
+def described(config, quantize=None):
+    return json.loads(json.dumps(views.describe(config))) | {"quantize": quantize}
+
+
+def first_format(family):
+    return upgrade({"format_version": 1, "image_size": 32, "preprocessing": family})
 
 
 def picture(width, height):
@@ -27,45 +45,45 @@ def picture(width, height):
     return Image.fromarray(patches).resize((width, height), Image.Resampling.BILINEAR)
 
 
-@pytest.mark.parametrize("family", FAMILIES + ANTIALIASED + SQUASHED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_description_alone_gives_evaluations_pixels(family):
     config = make_config("toy", f"eval.isize=48,data.preprocessing={family}")
-    about = json.loads(json.dumps(views.describe(config)))
-    exec(clients.PREPROCESS, client := {})
-    exact, quick = views.View(about), views.View(about | {"quantize": "int8"})
+    about = described(config)
+    client = {}
+    exec(clients.PREPROCESS, client)
+    exact = views.View(about)
+    quick = views.View(described(config, "int8"))
     pixels = tf.TensorSpec([None, None, 3], tf.uint8)
     evaluated = tf.function(lambda image: preprocessing.for_evaluation(image, config), [pixels])
     for sides in [(131, 90), (75, 120), (77, 80), (48, 48), (21, 30)]:
-        (image := picture(*sides)).save(file := io.BytesIO(), "PNG")
+        image = picture(*sides)
+        file = io.BytesIO()
+        image.save(file, "PNG")
         expected = evaluated(np.asarray(image)).numpy().astype(int)
         np.testing.assert_array_equal(exact(file.getvalue()), expected)
         for found in (quick(file.getvalue()), client["preprocess"](file, about)):
             assert found.dtype == np.uint8 and np.abs(found - expected).mean() < 0.3, sides
 
 
-@pytest.mark.parametrize("stated", [{}, {"antialias": False}], ids=str)
-def test_an_earlier_export_keeps_its_aliased_pixels(stated):
+def test_an_earlier_export_keeps_its_aliased_pixels():
     image, file = picture(131, 90), io.BytesIO()
     image.save(file, "PNG")
-    view = views.View({"image_size": 32, "preprocessing": "default", **stated})
+    view = views.View(first_format("default"))
     expected = resized(np.asarray(image)[22:67, 43:88], 32, "default")
     assert np.abs(view(file.getvalue()) - expected).max() < 0.9
 
 
 def test_a_sideways_or_grey_photo_is_seen_upright_and_in_rgb():
-    view = views.View(views.describe(make_config("toy", "eval.isize=24,data.preprocessing=timm")))
+    view = views.View(described(make_config("toy", "eval.isize=24,data.preprocessing=timm")))
     upright, exif = picture(60, 40).convert("L"), Image.Exif()
     exif[0x0112] = 6
-    turned = upright.transpose(Image.Transpose.ROTATE_90)
-    turned.save(sideways := io.BytesIO(), "JPEG", quality=100, exif=exif)
-    upright.convert("RGB").save(plain := io.BytesIO(), "PNG")
-    np.testing.assert_allclose(
-        view(sideways.getvalue()), view(plain.getvalue()).astype(int), atol=2
-    )
+    sideways = encoded(upright.transpose(Image.Transpose.ROTATE_90), "JPEG", quality=100, exif=exif)
+    plain = encoded(upright.convert("RGB"), "PNG")
+    np.testing.assert_allclose(view(sideways), view(plain).astype(int), atol=2)
 
 
-def test_an_earlier_export_that_cannot_be_cropped_for_says_so(logged):
-    views.View({"image_size": 32, "preprocessing": "default"})
-    assert not logged
-    views.View({"image_size": 32, "preprocessing": "timm"})
-    assert "does not record its crop" in logged[0]
+def test_an_earlier_export_that_cannot_be_cropped_for_says_so(warned):
+    views.View(first_format("default"))
+    assert not warned
+    views.View(first_format("timm"))
+    assert warned == ["crop_not_recorded"]

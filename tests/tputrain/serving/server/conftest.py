@@ -33,15 +33,14 @@ def b64(content):
 
 def eventually(condition):
     deadline = time.monotonic() + 60
-    while not (found := condition()):
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    return found
 
 
 def copy_version(folder, **changes):
     """The first release's export, with changes to its description."""
-    shutil.copytree(RELEASE / "export/1", staged := folder.with_name("staged"))
+    staged = shutil.copytree(RELEASE / "export/1", folder.with_name("staged"))
     path = staged / "assets.extra/tputrain.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     staged.rename(folder)
@@ -86,7 +85,8 @@ def serving(export_dir):
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
         patch.setattr(repository, "_POLL_SECONDS", 0.1)
         arguments = models, listener, LIMITS, stop
-        (thread := threading.Thread(target=lifecycle.serve, args=arguments)).start()
+        thread = threading.Thread(target=lifecycle.serve, args=arguments)
+        thread.start()
         try:
             yield Client(listener.getsockname()[1], models)
         finally:
@@ -96,7 +96,8 @@ def serving(export_dir):
 
 @pytest.fixture(scope="package")
 def client(tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("served") / "shapes").mkdir()
+    folder = tmp_path_factory.mktemp("served") / "shapes"
+    folder.mkdir()
     copy_version(folder / "7")
     with serving(folder) as client:
         yield client

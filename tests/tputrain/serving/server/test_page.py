@@ -6,7 +6,6 @@ from selenium import webdriver
 
 from tests.tputrain.serving.server.conftest import FILES, eventually
 
-pytestmark = pytest.mark.any_stack
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
 NAMES = [MARKUP + "w" * 80, "</li>ü", "square", "triangle"]
 DROP = """
@@ -38,7 +37,8 @@ def texts(browser, selector):
 
 
 def verdicts(browser, count):
-    eventually(lambda: len(found := texts(browser, ".verdict")) == count and "…" not in found)
+    eventually(lambda: len(texts(browser, ".verdict")) == count)
+    eventually(lambda: "…" not in texts(browser, ".verdict"))
     return texts(browser, ".verdict")
 
 

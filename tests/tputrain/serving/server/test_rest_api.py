@@ -15,7 +15,6 @@ from tensorflow.python.tools import saved_model_utils
 
 from tests.tputrain.serving.server.conftest import FILES, PREDICT, RELEASE, b64
 
-pytestmark = pytest.mark.any_stack
 ENCODED = [b64(file) for file in FILES]
 PIXELS = np.stack([Image.open(io.BytesIO(file)).resize((16, 16)) for file in FILES])
 
@@ -58,7 +57,7 @@ def test_an_only_output_has_no_name(client, direct, key, answer):
     np.testing.assert_allclose(reply.json()[answer], expected, atol=1e-5)
 
 
-def test_decoded_images_go_to_the_twin_signature(client, direct):
+def test_decoded_images_go_to_their_own_signature(client, direct):
     body = {"inputs": PIXELS.tolist(), "signature_name": "images:serving_default"}
     found = client.post(PREDICT, json=body).json()["outputs"]
     assert_same(found, direct("images:serving_default", PIXELS))
@@ -128,7 +127,7 @@ def test_a_wrong_address(client, line, status, message):
     assert message in reply.json()["error"]
 
 
-def twin(pixels):
+def of_pixels(pixels):
     return {"signature_name": "images:embeddings", "instances": pixels}
 
 
@@ -153,10 +152,10 @@ def twin(pixels):
         ({"instances": [ENCODED[0], b64(FILES[0][:60])]}, "Image 1: truncated or damaged"),
         ({"instances": ENCODED, "signature_name": 100}, "must be a string value"),
         ({"instances": ENCODED, "signature_name": "x"}, '"x" not found in signature def'),
-        (twin(PIXELS[:1, 1:].tolist()), "[batch, 16, 16, 3]"),
-        (twin((PIXELS[:1] / 255).tolist()), "whole numbers from 0 to 255"),
-        (twin((PIXELS[:1].astype(int) + 256).tolist()), "whole numbers from 0 to 255"),
-        (twin([[[1]], [2]]), "whole numbers"),
+        (of_pixels(PIXELS[:1, 1:].tolist()), "[batch, 16, 16, 3]"),
+        (of_pixels((PIXELS[:1] / 255).tolist()), "integers from 0 to 255"),
+        (of_pixels((PIXELS[:1].astype(int) + 256).tolist()), "integers from 0 to 255"),
+        (of_pixels([[[1]], [2]]), "integers"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import gzip
 import io
 import re
@@ -31,7 +32,6 @@ from tests.tputrain.serving.server.conftest import (
 )
 from tputrain.serving.server import app, lifecycle, uploads
 
-any_stack = pytest.mark.any_stack
 QUEUE = "tputrain_queue_images"
 
 
@@ -61,6 +61,7 @@ def held(client):
             release.set()
 
 
+@pytest.mark.both_stacks
 def test_an_upload_is_answered_as_by_predict(client):
     paths = sorted(RELEASE.glob("images/validation/*/0000.png"))
     expected = tputrain("predict", *paths, export_dir=RELEASE / "export", top_k=2).json
@@ -88,7 +89,6 @@ def test_a_format_that_takes_pixels_is_served_alike(client, tmp_path):
     assert found == expected
 
 
-@any_stack
 def test_a_wrong_upload_is_explained(client):
     form = {"Content-Type": "multipart/form-data; boundary=x"}
     for reply, message in [
@@ -101,22 +101,29 @@ def test_a_wrong_upload_is_explained(client):
         assert reply.status_code == 400 and message in reply.json()["error"]
 
 
-@any_stack
 def test_malformed_http_gets_400_and_stays_out_of_the_log(client, caplog, monkeypatch):
     monkeypatch.setattr(lifecycle._log, "handlers", [caplog.handler])
     for encoding in ("gzip", "br"):
         assert (
             client.post(PREDICT, b"{}", headers={"Content-Encoding": encoding}).status_code == 400
         )
-    assert client.get("/predict").headers["Allow"] == "POST" and "Traceback" not in caplog.text
+    assert client.get("/predict").headers["Allow"] == "POST"
+    assert not [record for record in caplog.records if record.exc_info]
 
 
-@any_stack
+@pytest.mark.both_stacks
 def test_waiting_requests_share_a_batch_and_a_bad_image_fails_alone(client):
     alone = [top(client.post("/predict", file)) for file in FILES]
     with held(client) as (pool, sizes), pytest.MonkeyPatch.context() as patch:
-        submitted, submit = [], app.Batcher.submit
-        patch.setattr(app.Batcher, "submit", lambda *a: submitted.append(f := submit(*a)) or f)
+        submitted = []
+        submit = app.Batcher.submit
+
+        def submit_and_record(*arguments):
+            futures = submit(*arguments)
+            submitted.append(futures)
+            return futures
+
+        patch.setattr(app.Batcher, "submit", submit_and_record)
         replies = []
         for file in [FILES[0], damaged_jpeg(), *FILES[1:]]:
             replies.append(pool.submit(client.post, "/predict", file))
@@ -127,7 +134,6 @@ def test_waiting_requests_share_a_batch_and_a_bad_image_fails_alone(client):
     assert sizes[0] == LIMITS.batch_size
 
 
-@any_stack
 def test_a_full_queue_answers_503_while_the_model_is_still_busy(client):
     with held(client) as (pool, _):
         waiting = pool.submit(client.post, PREDICT, json={"instances": [b64(FILES[0])] * 6})
@@ -142,7 +148,6 @@ def test_a_full_queue_answers_503_while_the_model_is_still_busy(client):
     assert waiting.result().ok and client.metric(QUEUE) == 0
 
 
-@any_stack
 def test_what_is_over_a_limit_gets_413(client):
     large, wide = bytes(LIMITS.body_bytes + 1), encoded(Image.new("1", (1001, 1000)), "PNG")
     for reply, message in [
@@ -160,7 +165,6 @@ def test_what_is_over_a_limit_gets_413(client):
     assert client.post("/predict", encoded(Image.new("1", (1000, 1000)), "PNG")).ok
 
 
-@any_stack
 def test_a_stalled_upload_and_a_failing_model_cost_only_their_request(client, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(client.runtime, "run", lambda *_: 1 / 0)
@@ -171,7 +175,6 @@ def test_a_stalled_upload_and_a_failing_model_cost_only_their_request(client, mo
     assert client.post("/predict", FILES[0]).ok and client.metric(QUEUE) == 0
 
 
-@any_stack
 def test_metrics_count_requests_and_images(client):
     names = 'tputrain_requests_total{code="200",route="v1"}', "tputrain_batch_size_sum"
     before = [client.metric(name) for name in names]
@@ -180,9 +183,9 @@ def test_metrics_count_requests_and_images(client):
     assert client.metric("tputrain_model_version") == 7
 
 
-@any_stack
 def test_versions_come_and_go_and_no_request_fails(tmp_path):
-    (folder := tmp_path / "shapes").mkdir()
+    folder = tmp_path / "shapes"
+    folder.mkdir()
     copy_version(folder / "1", class_names=["old"] * 4)
     replies, done = [], threading.Event()
 
@@ -195,7 +198,10 @@ def test_versions_come_and_go_and_no_request_fails(tmp_path):
             replies.append(client.post("/predict", FILES[0]))
 
     with serving(folder) as client, ThreadPoolExecutor() as pool:
-        asking, first = pool.submit(ask), weakref.ref(client.runtime)
+        asking = pool.submit(ask)
+        first = weakref.ref(client.runtime._model)
+        # A frozen object is not listed, and no collection has to scan it.
+        assert not any(tracked is first() for tracked in gc.get_objects())
         try:
             eventually(lambda: replies)
             (folder / "2").mkdir()  # A copy in progress, by hand.
@@ -215,7 +221,6 @@ def test_versions_come_and_go_and_no_request_fails(tmp_path):
     assert answers == {(1, "old"), (2, "new")}
 
 
-@any_stack
 def test_the_command_listens_on_loopback_and_drains_on_sigterm():
     process = start("serve", export_dir=RELEASE / "export/1", port=0)
     try:
@@ -236,16 +241,17 @@ def test_the_command_listens_on_loopback_and_drains_on_sigterm():
     assert finish(process).json["requests"] >= 2
 
 
-@any_stack
 def test_mistakes_at_the_start(tmp_path, monkeypatch):
-    assert "holds no export" in tputrain("serve", export_dir=tmp_path, port=0).error
-    assert "--host is empty" in tputrain("serve", export_dir=tmp_path, host="").error
-    assert "Cannot listen" in tputrain("serve", export_dir=tmp_path, port=70000).error
+    assert tputrain("serve", export_dir=tmp_path, port=0).refusal == "no_export"
+    assert tputrain("serve", export_dir=tmp_path, host="").refusal == "bad_flag_value"
+    assert tputrain("serve", export_dir=tmp_path, port=70000).refusal == "cannot_listen"
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert "another --port" in tputrain("serve", export_dir=tmp_path, port=port).error
+        assert tputrain("serve", export_dir=tmp_path, port=port).refusal == "cannot_listen"
     monkeypatch.setitem(sys.modules, "aiohttp", None)
-    assert "pip install '.[serve]'" in tputrain("serve", export_dir=tmp_path).error
+    outcome = tputrain("serve", export_dir=tmp_path)
+    assert outcome.refusal == "missing_extra"
+    assert "pip install '.[serve]'" in outcome.error
 
 
 def test_a_connection_is_kept_only_if_its_body_was_read(client):

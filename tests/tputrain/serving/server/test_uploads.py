@@ -17,8 +17,6 @@ from tests.tputrain.serving.server.conftest import FILES, LIMITS, PREDICT, b64, 
 from tests.tputrain.serving.server.test_server import QUEUE, held, top
 from tputrain.serving.server import app, uploads
 
-pytestmark = pytest.mark.any_stack
-
 UPLOADS, SPOOLED, BUFFERED = "tputrain_uploads", "tputrain_spool_bytes", "tputrain_buffer_bytes"
 LARGE = FILES[0].ljust(90_000, b"\0")  # Decoders ignore what follows a PNG's end.
 FORM = "multipart/form-data; boundary=x"
@@ -62,7 +60,7 @@ def test_room_is_made_by_dropping_an_upload_that_only_trickles(client):
 
 
 def test_stalled_uploads_do_not_use_up_the_file_descriptors(client, monkeypatch):
-    monkeypatch.setattr(uploads, "_most_uploads", lambda: 1)
+    monkeypatch.setattr(uploads, "_max_uploads", lambda: 1)
     with client.begin(10) as stalled:
         eventually(lambda: client.metric(UPLOADS) == 1)
         assert client.post("/predict", FILES[0]).ok and status(stalled) == 503
@@ -133,8 +131,14 @@ def test_a_failed_request_frees_its_body_without_the_garbage_collector(client, f
 
 def test_only_a_few_images_are_decoded_ahead_of_the_model(client, monkeypatch):
     """A small WebP file may become a large PNG, which the bodies' budget does not count."""
-    decoded, admit = [], app.Intake.admit
-    monkeypatch.setattr(app.Intake, "admit", lambda *a: decoded.append(1) or admit(*a))
+    decoded = []
+    admit = app.Intake.admit
+
+    def record_and_admit(intake, content):
+        decoded.append(content)
+        return admit(intake, content)
+
+    monkeypatch.setattr(app.Intake, "admit", record_and_admit)
     with held(client) as (pool, _):
         first = pool.submit(client.post, PREDICT, json={"instances": [b64(FILES[0])] * 5})
         eventually(lambda: len(decoded) > LIMITS.batch_size)
