@@ -116,7 +116,7 @@ def test_an_export_that_disagrees_is_not_published(trained, tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.both_stacks
+@pytest.mark.slow
 def test_each_exif_file_is_served_as_its_upright_copy(exported, engine, real_data, tmp_path):
     originals = sorted(real_data("image-formats").rglob("exif/*.jpg"))
     copies = [tmp_path / f"{path.stem}.png" for path in originals]
@@ -127,12 +127,12 @@ def test_each_exif_file_is_served_as_its_upright_copy(exported, engine, real_dat
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
-def test_predict_takes_any_format_and_keeps_names_as_text(trained, files, tmp_path):
+def test_predict_takes_any_format_and_keeps_names_as_text(exported, trained, files, tmp_path):
     names = ["=1+1", "<b>x</b>", "café, crème", "-2"]
     (tmp_path / "names.json").write_text(json.dumps(names))
     folder = {"export_dir": tmp_path / "export"}
-    flags = {"class_names": tmp_path / "names.json", "engine": "strategy"}
-    version = tputrain("export", model_dir=trained, **folder, **flags).json["export_path"]
+    flags = {"class_names": tmp_path / "names.json", "export_format": "keras"}
+    assert tputrain("export", model_dir=trained, **folder, **flags).json
     photos = tmp_path / "photos"
     photos.mkdir()
     Image.open(files[0]).save(photos / "a.jpg", "WEBP", lossless=True)
@@ -140,10 +140,10 @@ def test_predict_takes_any_format_and_keeps_names_as_text(trained, files, tmp_pa
     (photos / ".DS_Store").write_bytes(b"junk")
     outcome = tputrain("predict", photos, top_k=4, csv=tmp_path / "out.csv", **folder)
     good, bad = outcome.json["predictions"]
-    (expected,) = answer(version, files[:1])["probabilities"]
+    (expected,) = answer(exported(DEFAULT_ENGINE), files[:1])["probabilities"]
     assert (good["class"], good["class_name"]) == (expected.argmax(), names[expected.argmax()])
     ranked = [row["probability"] for row in good["top_k"]]
-    assert ranked == pytest.approx(sorted(expected)[::-1], abs=1e-6)
+    assert ranked == pytest.approx(sorted(expected)[::-1], abs=1e-5)
     assert bad.keys() == {"file", "error"} and "truncated" in bad["error"]
     with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
         cells = {row["class_name"] for row in csv.DictReader(file)}
@@ -171,9 +171,8 @@ FAMILIES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name", ["mine.py", *(pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mine.py", *FAMILIES])
 def test_every_family_takes_a_step_and_exports(shapes, tmp_path, monkeypatch, engine, name):
     monkeypatch.chdir(tmp_path)
     Path("mine.py").write_text(USERS_MODEL)

@@ -9,7 +9,7 @@ from tests.models.test_torch_models import saved
 
 def test_without_a_processor_each_normalization_gets_a_command(tmp_path):
     flags = {"init_from": saved(tmp_path / "weights", "ViTModel"), "export_dir": tmp_path / "out"}
-    outcome = tputrain("export", **flags)
+    outcome = tputrain("export", export_format="keras", **flags)
     assert outcome.refusal == "unknown_normalization"
     torch, tf = (line for line in outcome.error.splitlines() if line.startswith("tputrain "))
     assert "normalization=torch" in torch and "normalization=tf" in tf

@@ -14,6 +14,8 @@ from tputrain.serving.server import lifecycle, repository
 from tputrain.serving.server.admission import Limits
 
 RELEASE = ROOT / "tests/released/a28edab"
+SAVED_MODEL = RELEASE / "export/1"
+TFLITE = ROOT / "tests/tputrain/serving/a28edab_tflite"  # It loads far more quickly.
 FILES = [path.read_bytes() for path in sorted(RELEASE.glob("images/validation/*/0000.png"))]
 LIMITS = Limits(
     body_bytes=100_000,
@@ -38,9 +40,9 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-def copy_version(folder, **changes):
-    """The first release's export, with changes to its description."""
-    staged = shutil.copytree(RELEASE / "export/1", folder.with_name("staged"))
+def copy_version(folder, source=SAVED_MODEL, **changes):
+    """Copies one of the first release's exports, with changes to its description."""
+    staged = shutil.copytree(source, folder.with_name("staged"))
     path = staged / "assets.extra/tputrain.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     staged.rename(folder)

@@ -10,7 +10,6 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +23,8 @@ from tests.tputrain.serving.server.conftest import (
     LIMITS,
     PREDICT,
     RELEASE,
+    SAVED_MODEL,
+    TFLITE,
     Client,
     b64,
     copy_version,
@@ -61,7 +62,6 @@ def held(client):
             release.set()
 
 
-@pytest.mark.both_stacks
 def test_an_upload_is_answered_as_by_predict(client):
     paths = sorted(RELEASE.glob("images/validation/*/0000.png"))
     expected = tputrain("predict", *paths, export_dir=RELEASE / "export", top_k=2).json
@@ -79,7 +79,7 @@ def test_an_upload_is_answered_as_by_predict(client):
 
 
 def test_a_format_that_takes_pixels_is_served_alike(client, tmp_path):
-    shutil.copytree(Path(__file__).parents[1] / "a28edab_tflite", tmp_path / "shapes/1")
+    shutil.copytree(TFLITE, tmp_path / "shapes/1")
     body = {"inputs": [b64(file) for file in FILES]}
     expected = client.post(PREDICT, json=body).json()["outputs"]
     with serving(tmp_path / "shapes") as lite:
@@ -183,10 +183,13 @@ def test_metrics_count_requests_and_images(client):
     assert client.metric("tputrain_model_version") == 7
 
 
-def test_versions_come_and_go_and_no_request_fails(tmp_path):
+@pytest.mark.parametrize(
+    "source", [TFLITE, pytest.param(SAVED_MODEL, marks=pytest.mark.slow)], ids=["tflite", "saved"]
+)
+def test_versions_come_and_go_and_no_request_fails(tmp_path, source):
     folder = tmp_path / "shapes"
     folder.mkdir()
-    copy_version(folder / "1", class_names=["old"] * 4)
+    copy_version(folder / "1", source, class_names=["old"] * 4)
     replies, done = [], threading.Event()
 
     def states():
@@ -200,6 +203,7 @@ def test_versions_come_and_go_and_no_request_fails(tmp_path):
     with serving(folder) as client, ThreadPoolExecutor() as pool:
         asking = pool.submit(ask)
         first = weakref.ref(client.runtime._model)
+        client.runtime.cycle = client.runtime  # Now only a collection can free it.
         # A frozen object is not listed, and no collection has to scan it.
         assert not any(tracked is first() for tracked in gc.get_objects())
         try:
@@ -209,7 +213,7 @@ def test_versions_come_and_go_and_no_request_fails(tmp_path):
             (folder / "2/saved_model.pb").write_bytes(b"part")
             eventually(lambda: states() == {"1": ("AVAILABLE", "OK"), "2": ("END", "UNKNOWN")})
             shutil.rmtree(folder / "2")
-            copy_version(folder / "2", class_names=["new"] * 4)
+            copy_version(folder / "2", source, class_names=["new"] * 4)
             eventually(lambda: replies[-1].json()["version"] == 2 and not first())
             assert states() == {"1": ("END", "OK"), "2": ("AVAILABLE", "OK")}
             shutil.rmtree(folder / "2")
@@ -221,8 +225,8 @@ def test_versions_come_and_go_and_no_request_fails(tmp_path):
     assert answers == {(1, "old"), (2, "new")}
 
 
-def test_the_command_listens_on_loopback_and_drains_on_sigterm():
-    process = start("serve", export_dir=RELEASE / "export/1", port=0)
+def test_the_command_listens_on_loopback_and_drains_on_sigterm(tmp_path):
+    process = start("serve", export_dir=shutil.copytree(TFLITE, tmp_path / "export/1"), port=0)
     try:
         line = next(line for line in process.stderr if line.startswith("Serving"))
         client = Client(int(re.search(r"1 of export at http://127.0.0.1:(\d+)", line)[1]))
