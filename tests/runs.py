@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests.conftest import start, tputrain
@@ -13,6 +14,18 @@ BUSY = (
     "data.preprocessing=default,data.augname=randaug,data.mixup_alpha=0.2,data.cutmix_alpha=0.2,"
     "model.dropout_rate=0.2,train.ema_decay=0.9,train.optimizer=rmsprop,train.gclip=1,"
     "eval.every_steps=0"
+)
+# RandAugment is left out, since tracing it takes most of a short run's time.
+BUSY_BUT_QUICK = f"{BUSY},data.augname=None"
+
+# In place of the `engine` fixture: the quick test takes the cheapest engine, on both stacks.
+quick_on_strategy = pytest.mark.parametrize(
+    "engine",
+    [
+        "strategy",
+        pytest.param("estimator", marks=[pytest.mark.estimator, pytest.mark.slow]),
+        pytest.param("jax", marks=[pytest.mark.jax, pytest.mark.slow]),
+    ],
 )
 
 

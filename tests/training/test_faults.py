@@ -15,11 +15,21 @@ import pytest
 
 from tests import shards
 from tests.conftest import ROOT, finish, start, tputrain
-from tests.runs import BUSY, assert_same, checkpoint, snapshot, start_training, train, wait_for
+from tests.runs import (
+    BUSY_BUT_QUICK,
+    assert_same,
+    checkpoint,
+    quick_on_strategy,
+    snapshot,
+    start_training,
+    train,
+    wait_for,
+)
 from tpu_utils import checkpoints
 from training.monitor import Display
 
-LONG = f"{BUSY},train.epochs=10,runtime.save_checkpoints_steps=5,runtime.keep_checkpoint_max=0"
+LONG = f"{BUSY_BUT_QUICK},train.epochs=10,runtime.save_checkpoints_steps=5"
+LONG += ",runtime.keep_checkpoint_max=0"
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +48,7 @@ def terminate_from_step_13(display, step, readings):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+@quick_on_strategy
 def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(
     shapes, tmp_path, engine, unbroken, monkeypatch
 ):
@@ -89,10 +100,10 @@ def test_train_survives_20_kills(shapes, tmp_path, unbroken):
     assert not [path for path in folder.iterdir() if "partial" in path.name or "temp" in path.name]
 
 
-@pytest.mark.parametrize("kills", [1, pytest.param(20, marks=pytest.mark.slow)])
-def test_export_survives_kills(trained, tmp_path, kills):
+@pytest.mark.slow
+def test_export_survives_20_kills(trained, tmp_path):
     rng, flags = random.Random(0), {"model_dir": trained, "export_dir": tmp_path}
-    for _ in range(kills):
+    for _ in range(20):
         seen, process = set(tmp_path.iterdir()), start("export", engine="strategy", **flags)
         wait_for(lambda: any(map(Path.is_dir, set(tmp_path.iterdir()) - seen)), process)  # noqa: B023
         time.sleep(rng.expovariate(200))
@@ -106,7 +117,7 @@ def test_export_survives_kills(trained, tmp_path, kills):
     assert len(listings) == 1
 
 
-@pytest.mark.parametrize("command", ["train", "export"])
+@pytest.mark.parametrize("command", ["train", pytest.param("export", marks=pytest.mark.slow)])
 @pytest.mark.both_stacks
 def test_a_full_disk_leaves_nothing_that_looks_whole(trained, tmp_path, command):
     shutil.copytree(trained, tmp_path / "run")
@@ -136,6 +147,7 @@ def test_damaged_checkpoints_fall_back_to_the_one_before(shapes, tmp_path, unbro
 
 
 @pytest.mark.estimator
+@pytest.mark.slow
 def test_a_checkpoint_that_estimator_saved_by_itself_is_passed_over(trained, tmp_path, monkeypatch):
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
     once = [lambda: checkpoints.point_at(f"{tmp_path}/model.ckpt-300")]
@@ -144,6 +156,7 @@ def test_a_checkpoint_that_estimator_saved_by_itself_is_passed_over(trained, tmp
     assert tputrain("train", model_dir=tmp_path, **flags).json["step"] == 410
 
 
+@quick_on_strategy
 def test_divergence_names_step_and_rate_and_keeps_the_checkpoint(trained, tmp_path, engine):
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
     before = {path: value for path, value in snapshot(tmp_path).items() if "ckpt" in path.name}
@@ -155,7 +168,9 @@ def test_divergence_names_step_and_rate_and_keeps_the_checkpoint(trained, tmp_pa
 
 
 def test_a_fault_before_any_update_is_not_blamed_on_the_rate(shapes, tmp_path):
-    outcome = train(shapes, tmp_path, "train.weight_decay=1e38", engine="strategy")
+    outcome = train(
+        shapes, tmp_path, "train.weight_decay=1e38,data.augname=None", engine="strategy"
+    )
     assert (outcome.code, outcome.error_code) == (1, "initial_loss_not_finite")
     assert "at step 1," in outcome.err
 

@@ -14,7 +14,7 @@ from models import registry
 from models.weights.pretrained import Pretrained
 from tests import shards
 from tests.conftest import tputrain
-from tests.runs import assert_same, checkpoint, train
+from tests.runs import assert_same, checkpoint, quick_on_strategy, train
 from training import initial
 from training.run.folder import Run
 from training.state import model_for
@@ -75,7 +75,9 @@ def test_adding_a_class_keeps_the_others_rows(logged):
 
 def test_a_run_starts_from_anothers_average_with_a_new_classifier(trained, tmp_path):
     shards.converted(tmp_path / "data", train=[[0, 1, 2] * 6])
-    outcome = train(tmp_path, tmp_path / "run", init_from=trained, engine="strategy")
+    outcome = train(
+        tmp_path, tmp_path / "run", "data.augname=None", init_from=trained, engine="strategy"
+    )
     assert outcome.json and "reset classifier/kernel, classifier/bias" in outcome.err
     first, theirs = checkpoint(tmp_path / "run", 0), checkpoint(trained)
     assert np.array_equal(first["conv1/kernel"], theirs["conv1/kernel/ExponentialMovingAverage"])
@@ -102,6 +104,7 @@ def train_airbench(shapes, folder, engine, steps):
     return checkpoint(folder, steps)
 
 
+@quick_on_strategy
 def test_the_first_layer_whitens_the_training_images_and_stays(shapes, tmp_path, engine):
     found = train_airbench(shapes, tmp_path, engine, 2)
     assert "stage1_1/kernel/Momentum" in found and "classifier/kernel/Adam" in found

@@ -90,6 +90,7 @@ def test_clipping_limits_each_gradient_and_then_all(plain):
     assert_same(clipped, {name: g * limit / norm for name, g in found.items()})
 
 
+@pytest.mark.slow
 def test_two_replicas_match_one_with_twice_the_batch(plain):
     busy = "train.gclip=0.05,train.optimizer=rmsprop,model.bn_type=gn,train.grad_accum_steps=2"
     command = [sys.executable, "-m", "tests.training.steps", "", busy]
@@ -122,7 +123,6 @@ def test_each_block_learns_more_slowly_than_the_one_above(plain):
     assert_same(found, expected)
 
 
-@pytest.mark.both_stacks
 def test_only_the_chosen_variables_train():
     before, after, _ = stepped(config_of("train.varsexp=classifier|conv2/"), examples())
     moved = {name for name, gradient in gradients(before, after).items() if gradient.any()}

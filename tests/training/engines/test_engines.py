@@ -15,7 +15,16 @@ from input_pipeline import datasets
 from input_pipeline.preprocessing import for_evaluation
 from tests import shards
 from tests.conftest import HAS_ESTIMATOR, finish, tputrain
-from tests.runs import BUSY, assert_same, checkpoint, events, start_training, train
+from tests.runs import (
+    BUSY,
+    BUSY_BUT_QUICK,
+    assert_same,
+    checkpoint,
+    events,
+    quick_on_strategy,
+    start_training,
+    train,
+)
 from training.engines import loops
 from training.evaluation import average_precision
 from training.run.folder import Run
@@ -32,8 +41,13 @@ def test_a_run_learns_and_keeps_its_records(trained):
 
 
 @pytest.mark.estimator
-def test_both_engines_make_the_same_updates(shapes, tmp_path):
-    hparams = f"{BUSY},train.lr_warmup_epoch=0,runtime.save_checkpoints_steps=1,train.max_steps=3"
+@pytest.mark.parametrize(
+    "base",
+    [BUSY_BUT_QUICK, pytest.param(BUSY, marks=pytest.mark.slow)],
+    ids=["plain", "RandAugment"],
+)
+def test_both_engines_make_the_same_updates(shapes, tmp_path, base):
+    hparams = f"{base},train.lr_warmup_epoch=0,runtime.save_checkpoints_steps=1,train.max_steps=3"
     hparams += ",runtime.iterations_per_loop=1,runtime.log_step_count_steps=1"
     folders = [tmp_path / engine for engine in ("estimator", "strategy")]
     for folder in folders:
@@ -57,20 +71,27 @@ def test_103_images_are_scored_as_103_with_one_accuracy(trained, engine, batch):
     assert found["loss"] == pytest.approx(expected["loss"], abs=1e-5)
 
 
-def test_stages_resume_anywhere_and_histograms_and_profiles_are_written(shapes, tmp_path, engine):
-    hparams = "train.stages=2,data.ibase=17,train.grad_accum_steps=2,eval.every_steps=0"
-    hparams += ",runtime.log_step_count_steps=5"
-    extras = "runtime.histogram_steps=10,runtime.profile_steps=10|15"
-    assert train(shapes, tmp_path / "whole", f"{hparams},{extras}", engine=engine).json
-    for limit in (7, None):
-        assert train(
-            shapes, tmp_path / "parts", f"{hparams},train.max_steps={limit}", engine=engine
-        ).json
-    assert_same(checkpoint(tmp_path / "whole", 20), checkpoint(tmp_path / "parts", 20))
-    tags = events(tmp_path / "whole")
+STAGES = "train.stages=2,data.ibase=17,eval.every_steps=0,runtime.log_step_count_steps=5"
+SUMMARIES = "runtime.histogram_steps=10,runtime.profile_steps=10|15"
+
+
+@quick_on_strategy
+def test_a_run_in_stages_writes_histograms_and_a_profile(shapes, tmp_path, engine):
+    assert train(shapes, tmp_path, f"{STAGES},{SUMMARIES},data.augname=None", engine=engine).json
+    tags = events(tmp_path)
     for tag in ("weights/conv2/kernel", "gradients/conv2/kernel", "kernels/conv1/kernel"):
         assert tags[tag] == [10, 20]
-    assert list(tmp_path.glob("whole/plugins/profile/*/*.xplane.pb"))
+    assert list(tmp_path.glob("plugins/profile/*/*.xplane.pb"))
+
+
+@pytest.mark.slow
+def test_stages_resume_anywhere_and_summaries_change_no_update(shapes, tmp_path, engine):
+    hparams = f"{STAGES},train.grad_accum_steps=2"
+    assert train(shapes, tmp_path / "whole", f"{hparams},{SUMMARIES}", engine=engine).json
+    for limit in (7, None):
+        part = f"{hparams},train.max_steps={limit}"
+        assert train(shapes, tmp_path / "parts", part, engine=engine).json
+    assert_same(checkpoint(tmp_path / "whole", 20), checkpoint(tmp_path / "parts", 20))
 
 
 @pytest.mark.slow
@@ -104,7 +125,7 @@ def test_the_input_is_kept_only_for_its_config_and_its_step():
         assert (second is first, next(second)) == (is_kept, step)
 
 
-@pytest.mark.both_stacks
+@pytest.mark.slow
 def test_multi_label_scores_are_those_of_the_exports_probabilities(tmp_path, engine, monkeypatch):
     labels = [[0, 1], [2], [1, 2], [0]] * 5
     for split in ("train", "validation"):

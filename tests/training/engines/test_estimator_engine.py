@@ -17,6 +17,7 @@ from training import device_settings, engines, initial, planning
 pytestmark = pytest.mark.estimator
 
 
+@pytest.mark.slow
 def test_an_evaluation_leaves_no_thread_open_file_or_graph(tmp_path):
     shards.converted(tmp_path, train=[[0, 1, 2]], validation=[[0, 1, 2]])
     user = overrides.parse_pairs(f"model.model_name=toy,data.data_dir={tmp_path}")

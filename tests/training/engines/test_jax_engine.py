@@ -14,7 +14,17 @@ import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, command_line, finish
-from tests.runs import BUSY, assert_same, checkpoint, events, flags, start_training, train, wait_for
+from tests.runs import (
+    BUSY,
+    BUSY_BUT_QUICK,
+    assert_same,
+    checkpoint,
+    events,
+    flags,
+    start_training,
+    train,
+    wait_for,
+)
 from tests.training.engines.test_workers import start_workers
 from tpu_utils import checkpoints
 
@@ -22,7 +32,9 @@ pytestmark = pytest.mark.jax
 slow = pytest.mark.slow
 
 # The second loop is shorter than the first, and so fills only part of a call.
-FIVE_STEPS = f"{BUSY},train.lr_warmup_epoch=0,train.max_steps=5,runtime.iterations_per_loop=3"
+FIVE_STEPS = (
+    f"{BUSY_BUT_QUICK},train.lr_warmup_epoch=0,train.max_steps=5,runtime.iterations_per_loop=3"
+)
 FIVE_STEPS += ",runtime.log_step_count_steps=2,eval.every_steps=None"
 USERS_MODEL = """
 import keras, numpy as np, tensorflow as tf
@@ -103,6 +115,7 @@ def test_batch_norm_shares_statistics_within_groups(shapes, tmp_path):
     assert (alone < pairs).all() and (pairs < whole).all()
 
 
+@slow
 def test_eight_devices_score_103_images_as_the_strategy_engine_did(trained):
     found = run_module("looping", "eval", f"--model_dir={trained}", "--engine=jax", env=devices(8))
     expected = json.loads((trained / "metrics.json").read_text())["evaluations"][-1]

@@ -29,9 +29,9 @@ def convolutions(shapes, mode, use_tpu, text=""):
     ("mode", "use_tpu", "text", "dtype"),
     [
         ("train", True, "", tf.bfloat16),
-        ("eval", True, "", tf.bfloat16),
+        pytest.param("eval", True, "", tf.bfloat16, marks=pytest.mark.slow),
         ("eval", True, "runtime.mixed_precision=false", tf.float32),
-        ("eval", False, "", tf.float32),
+        pytest.param("eval", False, "", tf.float32, marks=pytest.mark.slow),
     ],
 )
 def test_a_tpu_gets_bfloat16_unless_told_otherwise(shapes, mode, use_tpu, text, dtype):

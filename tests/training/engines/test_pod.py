@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
-from tests.conftest import ROOT, STRATEGY_MARKS, Outcome, command_line, finish, tputrain
+from tests.conftest import ROOT, Outcome, command_line, finish, tputrain
 from tests.runs import BASE, events, wait_for
 
 HOST = """
@@ -24,7 +24,7 @@ HPARAMS = (
 )
 OWN = "/proc/self/cwd"  # One path, and another folder in each process.
 
-pytestmark = STRATEGY_MARKS
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

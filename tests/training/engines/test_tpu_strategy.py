@@ -87,7 +87,7 @@ def test_training_sums_across_cores(device, tmp_path):
     [
         pytest.param(False, 3, set(), marks=pytest.mark.slow),
         pytest.param(True, 3, {"scores", "labels"}, marks=pytest.mark.both_stacks),
-        (True, 10**9, {"positives", "negatives"}),
+        pytest.param(True, 10**9, {"positives", "negatives"}, marks=pytest.mark.slow),
     ],
     ids=["single-label", "multi-label", "past the budget for scores"],
 )

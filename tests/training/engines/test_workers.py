@@ -5,11 +5,11 @@ import socket
 
 import pytest
 
-from tests.conftest import STRATEGY_MARKS, finish, tputrain
+from tests.conftest import finish, tputrain
 from tests.runs import start_training, train, wait_for
 from tpu_utils import checkpoints
 
-HPARAMS = "train.epochs=20,runtime.save_checkpoints_steps=10,eval.every_steps=200"
+HPARAMS = "data.augname=None,train.epochs=20,runtime.save_checkpoints_steps=10,eval.every_steps=200"
 
 
 def start_workers(shapes, folder, engine="strategy", env=None, hparams=HPARAMS, **flags):
@@ -29,7 +29,7 @@ def start_workers(shapes, folder, engine="strategy", env=None, hparams=HPARAMS, 
 @pytest.mark.parametrize(
     ("engine", "kill", "device"),
     [
-        pytest.param("strategy", False, "2 workers (CPU)", marks=STRATEGY_MARKS),
+        pytest.param("strategy", False, "2 workers (CPU)", marks=pytest.mark.slow),
         pytest.param("strategy", True, "2 workers (CPU)", marks=pytest.mark.slow),
         pytest.param("jax", False, "2 CPU devices on 2 hosts", marks=pytest.mark.jax),
     ],

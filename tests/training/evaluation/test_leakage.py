@@ -10,7 +10,7 @@ from input_pipeline.sources import digests
 from input_pipeline.sources.digests import Digests
 from tests import shards
 from tests.conftest import tputrain
-from tests.runs import train
+from tests.runs import quick_on_strategy, train
 from training.run import history
 from training.run.history import History
 
@@ -36,11 +36,12 @@ def root(tmp_path_factory):
     first = convert(root, "first", range(32), range(100, 110), max_side=20)
     convert(root, "second", range(7, 42), [*range(7), *range(100, 110)], max_side=20, num_shards=5)
     convert(root, "third", range(200, 216), [0, 1, 2, 40, 41, 300], max_side=24)
-    scores = train(first, root / "run", **STRATEGY).json["eval"]
+    scores = train(first, root / "run", "data.augname=None", **STRATEGY).json["eval"]
     assert (scores["num_seen"], scores["without_seen"]) == (0, None)
     return root
 
 
+@quick_on_strategy
 def test_eval_counts_seen_images_and_scores_without_them(root, engine):
     outcome = tputrain("eval", model_dir=root / "run", data_dir=root / "second/data", engine=engine)
     assert (outcome.json["num_examples"], outcome.json["num_seen"]) == (17, 7)
@@ -51,6 +52,7 @@ def test_eval_counts_seen_images_and_scores_without_them(root, engine):
     assert without["loss"] != pytest.approx(outcome.json["loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_report_says_so_whatever_size_the_images_were_stored_at(root, tmp_path):
     flags = {"data_dir": root / "third/data", "output": tmp_path / "report.html"}
     found = tputrain("report", model_dir=root / "run", **flags).json
@@ -58,6 +60,7 @@ def test_the_report_says_so_whatever_size_the_images_were_stored_at(root, tmp_pa
     assert "was trained on 3 of these images" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_record_follows_resumes_and_fine_tuning(root, tmp_path):
     run = shutil.copytree(root / "run", tmp_path / "run")
     resumed = train(root / "second", run, "train.epochs=4", **STRATEGY)
@@ -84,6 +87,7 @@ def test_what_cannot_be_known_is_null(root, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_records_of_two_conversions_give_null_but_their_matches_are_warned_of(root, tmp_path):
     """Format 1 has no digests of the sources, and another --max_side would hide a match."""
     for name in ("first", "second"):

@@ -78,7 +78,7 @@ def test_multi_label_scores_match_keras():
         assert found[name] == pytest.approx(float(metric(hot, tf.sigmoid(logits))), abs=1e-6)
 
 
-@pytest.mark.parametrize("loss", ["custom", "softmax"])
+@pytest.mark.parametrize("loss", ["custom", pytest.param("softmax", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("scale", "offset"), [(1, 0), (1, -12), (1, 9), (1e-4, 0), (60, 0), (0, 0)]
 )

@@ -117,6 +117,7 @@ def test_tuning_that_ruins_the_probe_exports_the_probe(trained, tmp_path):
     assert json.loads(description.read_text()).items() >= {"step": 1, "whole_image": True}.items()
 
 
+@pytest.mark.slow
 def test_crops_stay_where_the_whole_image_is_no_better(shapes, trained, tmp_path, fits):
     hparams = "data.preprocessing=timm,train.max_steps=1,eval.every_steps=0"
     outcome = train(shapes, tmp_path, hparams, init_from=trained, engine="strategy")
@@ -181,6 +182,7 @@ def test_a_resume_warns_that_it_ignores_other_weights(tmp_path, warned):
     assert warned == ["init_from_ignored"]
 
 
+@pytest.mark.slow
 def test_fine_tuning_begun_before_there_were_probes_goes_on_as_it_began(tmp_path):
     release = shutil.copytree(ROOT / "tests/released/format-2", tmp_path / "release")
     path = release / "run/config.yaml"

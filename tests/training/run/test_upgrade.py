@@ -10,7 +10,7 @@ import yaml
 from hparams import overrides
 from input_pipeline.sources.digests import DTYPE, Digests
 from tests.conftest import ROOT, tputrain
-from tests.runs import assert_same, checkpoint
+from tests.runs import assert_same, checkpoint, quick_on_strategy
 from tputrain.serving import versions
 from training import initial
 from training.run import history, upgrade
@@ -34,6 +34,7 @@ def settings(content):
 
 
 @pytest.mark.both_stacks
+@quick_on_strategy
 def test_a_run_with_random_crops_ends_with_the_weights_that_its_release_gave(stored, engine):
     # In two parts, so that the second reads the config as the first has rewritten it.
     assert tputrain("train", **stored, engine=engine, hparam_str="train.max_steps=6").json
@@ -42,12 +43,14 @@ def test_a_run_with_random_crops_ends_with_the_weights_that_its_release_gave(sto
 
 
 @pytest.mark.both_stacks
+@quick_on_strategy
 def test_a_run_that_shrinks_its_images_gives_the_loss_that_it_gave(stored, engine):
     recorded = json.loads((CROPS / "scores.json").read_text())
     scores = tputrain("eval", **stored, engine=engine).json
     assert scores["loss"] == pytest.approx(recorded["loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stored_run_exports_its_own_preprocessing_and_a_new_run_from_it_antialiases(
     stored, tmp_path
 ):
