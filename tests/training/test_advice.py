@@ -35,6 +35,7 @@ def test_slow_tuning_is_timed_once(recipe, kind, seconds, is_slow, logged, warne
     clock = iter(range(0, 10**6, seconds))
     monkeypatch.setattr(advice, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     plan = plan_of(config_of(recipe, "train.isize=None"))
+    warned.clear()
     pace = advice.Pace(plan, types.SimpleNamespace(kind=kind), "COMMAND")
     for _ in range(4):
         pace.after_loop(5)

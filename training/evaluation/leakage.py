@@ -38,11 +38,14 @@ class Leakage:
     """Compares the images of `source.eval` with those that a run was trained or selected on."""
 
     def __init__(self, run: Run, source: Source) -> None:
-        assert source.eval is not None
         self._run = run
         self._source = source
-        self._split = source.eval
         self._reported_counts: set[int] = set()
+
+    @property
+    def _split(self) -> Split:
+        assert self._source.eval is not None
+        return self._source.eval
 
     @functools.cached_property
     def _digests(self) -> digests.Digests | None:

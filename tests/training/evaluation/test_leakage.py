@@ -74,6 +74,7 @@ def test_the_record_follows_resumes_and_fine_tuning(root, tmp_path):
     assert tuned.json["eval"]["num_seen"] == 5 and "training_images_changed" not in tuned.warnings
 
 
+@pytest.mark.slow
 def test_what_cannot_be_known_is_null(root, tmp_path):
     run = shutil.copytree(root / "run", tmp_path / "run")
     shards.converted(tmp_path / "data", "ab", validation=[[0, 1]])  # It has no sources' digests.

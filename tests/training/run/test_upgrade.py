@@ -1,5 +1,6 @@
 """A stored run keeps its settings' meaning, its data order and its scores."""
 
+import copy
 import json
 import shutil
 
@@ -19,6 +20,14 @@ from training.run.folder import Run
 RELEASED = ROOT / "tests/released"
 CROPS = RELEASED / "format-3-crops"
 CONFIGS = sorted(RELEASED.glob("*/run/config.yaml"))
+# They never had an effect.
+DROPPED_KEYS = [
+    "data.resize",
+    "data.tfds_split",
+    "model.local_pooling",
+    "runtime.use_async_checkpointing",
+    "runtime.strategy",
+]
 
 
 @pytest.fixture
@@ -30,7 +39,11 @@ def stored(tmp_path):
 
 def settings(content):
     sections = ("model", "train", "eval", "data", "runtime")
-    return overrides.typed({name: content[name] for name in sections})
+    values = copy.deepcopy({name: content[name] for name in sections})
+    for key in DROPPED_KEYS:
+        section, name = key.split(".")
+        values[section].pop(name, None)
+    return overrides.typed(values)
 
 
 @pytest.mark.both_stacks
@@ -72,6 +85,9 @@ def test_an_upgrade_keeps_every_stored_value_and_leaves_none_to_a_default(path):
     assert content == yaml.safe_load(path.read_text())
     assert upgraded["format_version"] == upgrade.FORMAT_VERSION
     assert settings(upgraded).items() >= settings(content).items()
+    for key in DROPPED_KEYS:
+        section, name = key.split(".")
+        assert name not in upgraded[section]
     assert settings(upgraded).keys() == overrides.KEYS.keys()
     assert upgrade.upgrade(upgraded) == upgraded
 
