@@ -45,7 +45,10 @@ def test_an_export_without_thresholds_gives_every_label_above_one_half(tmp_path,
     assert [label["class"] for label in row["labels"]] == [1, 0]
 
 
-@pytest.mark.parametrize(("run", "data"), [("run", "data"), ("run-multi", "data-multi")])
+@pytest.mark.parametrize(
+    ("run", "data"),
+    [pytest.param("run", "data", marks=pytest.mark.slow), ("run-multi", "data-multi")],
+)
 def test_an_export_that_does_not_record_its_loss_gets_the_same_scores(tmp_path, run, data):
     release = ROOT / "tests/released/format-4"
     assert tputrain("export", model_dir=release / run, export_dir=tmp_path, **KERAS).json

@@ -9,7 +9,7 @@ import tensorflow as tf
 from PIL import ExifTags, Image
 
 from input_pipeline.decode import decode
-from tests.conftest import ROOT, raises, tputrain
+from tests.conftest import ROOT, raises
 from tests.tputrain.serving.photos import damaged_jpeg, encoded, picture
 from tputrain.api.requests import Predict
 from tputrain.api.results import Predictions
@@ -128,7 +128,7 @@ def test_batches_are_bounded_by_pixels_and_by_count(model, batches, monkeypatch)
 )
 def test_a_strip_is_refused_only_where_it_would_fill_the_memory(file_format, stated, is_refused):
     description = upgrade(
-        {"format_version": 2, "image_size": 224, "preprocessing": "timm"} | stated
+        {"format_version": 1, "image_size": 224, "preprocessing": "timm"} | stated
     )
     preparer = intake.Intake(
         types.SimpleNamespace(description=description, file_format=file_format)
@@ -141,14 +141,15 @@ def test_a_strip_is_refused_only_where_it_would_fill_the_memory(file_format, sta
         assert preparer.admit(strip).num_pixels == 200_000
 
 
-def test_embeddings_are_the_signatures_and_keep_their_files_names(tmp_path):
+def test_embeddings_are_the_signatures_and_keep_their_files_names(model, tmp_path):
     photos = shutil.copytree(RELEASE / "images/validation/cross", tmp_path / "ü")
     (photos / "0000a.png").write_bytes(b"text")
-    found = tputrain("predict", photos, export_dir=EXPORT, embeddings=tmp_path / "out/e.npz").json
+    request = Predict(photos, export_dir=EXPORT, embeddings=tmp_path / "out/e.npz")
+    found = predict_command.run(request, model).to_json()
     assert [len(row) for row in found["predictions"]] == [4, 2, 4]
     stored, paths = np.load(tmp_path / "out/e.npz"), [photos / "0000.png", photos / "0001.png"]
     assert stored["files"].tolist() == list(map(str, paths))
-    loaded = tf.saved_model.load(str(EXPORT / "1"))
+    loaded = model._runtime._model
     expected = loaded.signatures["embeddings"](tf.constant([path.read_bytes() for path in paths]))
     np.testing.assert_allclose(stored["embeddings"], expected["embeddings"], atol=1e-6)
 
