@@ -84,7 +84,12 @@ def test_scores_curves_and_settings(copy):
 
 def test_each_reason_not_to_compare_is_given(copy, tmp_path):
     gone = copy("gone", data={"data_dir": str(tmp_path / "nowhere")})
+    # Nothing records how this run's evaluations were made.
     shutil.rmtree(gone / "archive")
+    rows = json.loads((gone / "metrics.json").read_text())
+    for row in rows["evaluations"]:
+        row["basis"] = None
+    (gone / "metrics.json").write_text(json.dumps(rows))
     runs = copy("own"), copy("larger", eval={"isize": 40}), copy("seen", eval={"split": "train"})
     result, page = compare(*runs, gone)
     expected = (
