@@ -1,14 +1,20 @@
-"""One host's input, for every engine: endless batches of one core's size, in static shapes.
+"""One host's `tf.data` pipelines, for every engine.
 
-A batch is (features, labels). Labels are int32 [B, K], padded with -1. The features are `image`
-(uint8, transposed and flat if so configured), `weight` and `valid` (false for padding), and in
-training `starved`, which is 1 if the batch was wanted as soon as it was ready. Evaluation has
-`seen` where the model was trained on some of the split. A split that `keeps_features` has each
-example's `index` in it (-1 for padding), and a hash of its `group` (-1 for none).
+They never end, and yield batches of the per-core size with static shapes. A batch is (features,
+labels). The labels are int32 [batch, max_labels], padded with -1. The features are:
+
+    image    uint8 pixels; transposed and flat with `runtime.transpose_input`
+    weight   each example's weight in the loss
+    valid    false for the examples that pad an evaluation batch
+    starved  in training: 1 if the device had to wait for this batch
+    seen     in evaluation, if `Split.seen` is set: whether the model was trained on the example
+    index    with `Split.keeps_features`: the example's position in the split, or -1 for padding
+    group    with `Split.keeps_features`: a hash of the example's group, or -1 for none
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,51 +23,68 @@ import tensorflow as tf
 
 from hparams import Config
 from hparams.errors import UserError
-from input_pipeline import cache, draws, order, preprocessing, records, sources, transpose
+from input_pipeline import (
+    cache,
+    order,
+    preprocessing,
+    records,
+    sources,
+    stateless_random,
+    transpose,
+)
+from input_pipeline.records import RawRecord
 from input_pipeline.source import Source, Split, count
 
 Features = dict[str, tf.Tensor]
 Batch = tuple[Features, tf.Tensor]
 
-_MAX_HOSTS, _MAX_CORES = 1 << 16, 1 << 10
-_GROUP_HASHES = 1 << 24  # As many as a float32 tells apart. Two groups that collide act as one.
-_PREFETCHED_BYTES = 256 << 20
+_MAX_HOSTS = 1 << 16
+_MAX_CPU_CORES = 1 << 10
+# As many as float32 can represent exactly. Two groups whose hashes collide count as one.
+_NUM_GROUP_HASHES = 1 << 24
+_PREFETCH_BYTES = 256 << 20
+# If a batch is taken this soon after it is ready, the device was already waiting for it.
+_STARVED_SECONDS = 0.002
 
 
 def input_fn(mode: str, params: Mapping[str, Any]) -> tf.data.Dataset:
     """TPUEstimator's per-host (PER_HOST_V2) `input_fn`.
 
-    `params` holds `config`, and may hold `start_step`, the step at which training goes on, and
+    `params` holds `config`. It may hold `start_step`, the step at which training resumes, and
     `source`, the data already opened. TPUEstimator adds the per-core `batch_size` and `context`.
     """
-    config, training = params["config"], mode == "train"
-    source = params.get("source") or sources.open_source(config, train=training, eval=not training)
-    host, num_hosts = 0, 1
+    config = params["config"]
+    is_training = mode == "train"
+    source = params.get("source")
+    if source is None:
+        source = sources.open_source(config, train=is_training, eval=not is_training)
+    host = 0
+    num_hosts = 1
     if "context" in params:
         _, host, num_hosts, _ = params["context"].current_input_fn_deployment()
-    place = {"host": host, "num_hosts": num_hosts, "batch_size": params["batch_size"]}
-    if training:
-        return train_dataset(config, source, start_step=params.get("start_step", 0), **place)
-    return eval_dataset(config, source, **place)
+    sharding = {"host": host, "num_hosts": num_hosts, "batch_size": params["batch_size"]}
+    if is_training:
+        return train_dataset(config, source, start_step=params.get("start_step", 0), **sharding)
+    return eval_dataset(config, source, **sharding)
 
 
 def distributed(
     strategy: tf.distribute.Strategy, config: Config, source: Source, start_step: int | None = None
 ) -> tf.distribute.DistributedDataset:
-    """`input_fn`'s twin for tf.distribute: training from `start_step`, or else evaluation."""
+    """Returns the input for tf.distribute: for training from `start_step`, else for evaluation."""
+    global_batch_size = config.eval.batch_size if start_step is None else config.train.batch_size
 
-    def for_host(context: tf.distribute.InputContext) -> tf.data.Dataset:
-        section = config.eval if start_step is None else config.train
-        place = {
+    def host_dataset(context: tf.distribute.InputContext) -> tf.data.Dataset:
+        sharding = {
             "host": context.input_pipeline_id,
             "num_hosts": context.num_input_pipelines,
-            "batch_size": context.get_per_replica_batch_size(section.batch_size),
+            "batch_size": context.get_per_replica_batch_size(global_batch_size),
         }
         if start_step is None:
-            return eval_dataset(config, source, **place)
-        return train_dataset(config, source, start_step=start_step, **place)
+            return eval_dataset(config, source, **sharding)
+        return train_dataset(config, source, start_step=start_step, **sharding)
 
-    return strategy.distribute_datasets_from_function(for_host)
+    return strategy.distribute_datasets_from_function(host_dataset)
 
 
 @tf.autograph.experimental.do_not_convert
@@ -75,49 +98,65 @@ def train_dataset(
     start_step: int = 0,
     budget: cache.Budget | None = None,
 ) -> tf.data.Dataset:
-    """`budget` takes the place of what the config allows the host's cache."""
+    """Returns the host's shuffled and augmented training batches, from `start_step` on.
+
+    `budget` overrides the cache sizes that would follow from the config.
+    """
     split = source.train
     assert split is not None
     shards = split.host_shards(host, num_hosts)
     if not shards:
         raise UserError(
-            f"{split.num_examples} training images cannot feed {num_hosts} hosts. Use fewer hosts.",
+            f"{split.num_examples} training images are too few for {num_hosts} hosts. "
+            "Use fewer hosts.",
             code="too_many_hosts",
         )
-    position = start_step * config.train.batch_size // num_hosts
-    stream = config.train.seed * _MAX_HOSTS + host
+    start_position = start_step * config.train.batch_size // num_hosts
+    host_seed = config.train.seed * _MAX_HOSTS + host
     class_weights = _class_weights(source, split) if config.train.class_weights else None
-    images = cache.ImageCache(config, source, budget or cache.budget(config, source, shards))
+    image_cache = cache.ImageCache(config, source, budget or cache.budget(config, source, shards))
 
-    def example(index: tf.Tensor, element: tuple[tf.Tensor, cache.Raw]) -> tuple[tf.Tensor, ...]:
-        number, raw = element
-        # Negated, so that augmentation shares no seed with the order.
-        seed, own = (tf.stack([tf.constant(-1 - stream, tf.int64), x]) for x in (index, number))
-        mirrored = None
+    def preprocess(
+        position: tf.Tensor, element: tuple[tf.Tensor, RawRecord]
+    ) -> tuple[tf.Tensor, ...]:
+        record_id, raw = element
+        # Negative, so that augmentation never uses a seed that shuffling uses.
+        augmentation_seed = tf.constant(-1 - host_seed, tf.int64)
+        seed = tf.stack([augmentation_seed, position])
+        flip = None
         if config.data.flip and config.data.flip_order == "alternating":
-            epoch = tf.cast(index // count(shards), tf.int32)
-            mirrored = (draws.integers(own, "first flip", 2) + epoch) % 2
-        view, labels, weight = images.view(number, raw, seed)
-        return preprocessing.varied(view, config, seed, mirrored), labels, weight
+            # Each image gets a random first orientation, and the other one in the next epoch.
+            record_seed = tf.stack([augmentation_seed, record_id])
+            epoch = tf.cast(position // count(shards), tf.int32)
+            flip = (stateless_random.integers(record_seed, "first flip", 2) + epoch) % 2
+        image, labels, weight = image_cache.load(record_id, raw, seed)
+        return preprocessing.flip_and_augment(image, config, seed, flip), labels, weight
 
-    def batch(images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor) -> tuple[Batch, tf.Tensor]:
-        weights = _weighted(weights, labels, class_weights)
-        packed = _packed(config, images, labels, weights, tf.ones([batch_size], tf.bool))
-        with tf.control_dependencies([packed[0]["image"]]):
-            return packed, tf.timestamp()
-
-    def delivered(batch: Batch, ready_at: tf.Tensor) -> Batch:
-        starved = tf.cast([tf.timestamp() - ready_at < 0.002], tf.float32)
-        return {**batch[0], "starved": starved}, batch[1]
+    def finish_batch(
+        images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor
+    ) -> tuple[Batch, tf.Tensor]:
+        weights = _apply_class_weights(weights, labels, class_weights)
+        features = _features(config, images, weights, valid=tf.ones([batch_size], tf.bool))
+        with tf.control_dependencies([features["image"]]):
+            ready_time = tf.timestamp()
+        return (features, labels), ready_time
 
     dataset = order.shuffled_from(
-        position, shards, source.format, config, stream, split.counted, images
+        start_position, shards, source.format, config, host_seed, split.counted, image_cache
     )
-    dataset = dataset.enumerate(position).map(example, num_parallel_calls=tf.data.AUTOTUNE)
+    dataset = dataset.enumerate(start_position)
+    dataset = dataset.map(preprocess, num_parallel_calls=tf.data.AUTOTUNE)
     dataset = dataset.batch(batch_size, drop_remainder=True)
-    # A parallel map keeps as many results ready as it has calls, so it is the prefetch too.
-    dataset = dataset.map(batch, num_parallel_calls=_prefetched(batch_size, config.train_size))
-    return _finished(dataset.map(delivered))
+    # A parallel map keeps as many results ready as it has calls, so it also prefetches.
+    num_prefetched = _batches_to_prefetch(batch_size, config.train_size)
+    dataset = dataset.map(finish_batch, num_parallel_calls=num_prefetched)
+    return _with_options(dataset.map(_add_starved_flag))
+
+
+def _add_starved_flag(batch: Batch, ready_time: tf.Tensor) -> Batch:
+    features, labels = batch
+    is_starved = tf.timestamp() - ready_time < _STARVED_SECONDS
+    return {**features, "starved": tf.cast([is_starved], tf.float32)}, labels
 
 
 @tf.autograph.experimental.do_not_convert
@@ -130,111 +169,142 @@ def eval_dataset(
     num_hosts: int = 1,
     with_files: bool = False,
 ) -> tf.data.Dataset:
-    """The host's examples once each, then padding for ever. Run it for `eval_steps` steps.
+    """Returns each of the host's examples once, then padding for ever. Take `eval_steps` steps.
 
-    `with_files` adds the feature `file`, for use on the host: a TPU takes no strings.
+    `with_files` adds the feature `file`. It is for use on the host, since a TPU takes no strings.
     """
-    split, size = source.eval, config.eval.isize
+    split = source.eval
     assert split is not None
-    weighs = split.keeps_features and config.train.class_weights
-    class_weights = _class_weights(source, split) if weighs else None
+    class_weights = None
+    if split.keeps_features and config.train.class_weights:
+        # A probe is fitted to these features, so they are weighted as training examples are.
+        class_weights = _class_weights(source, split)
 
-    def example(_: tf.Tensor, raw: cache.Raw) -> tuple[Any, ...]:
-        path, place, serialized = raw
-        record = records.parse(path, place, serialized, source)
+    def preprocess(_: tf.Tensor, raw: RawRecord) -> tuple[Any, ...]:
+        path, index, serialized = raw
+        record = records.parse(path, index, serialized, source)
         image = preprocessing.for_evaluation(record.image, config)
+        weight = _apply_class_weights(record.weight, record.labels, class_weights)
         extras = {}
         if split.seen:
-            extras["seen"] = tf.gather(np.frombuffer(split.seen, bool), _index(split, path, place))
+            is_seen = np.frombuffer(split.seen, bool)
+            extras["seen"] = tf.gather(is_seen, _index_in_split(split, path, index))
         if split.keeps_features:
-            extras["index"] = tf.cast(_index(split, path, place), tf.int32)
-            extras["group"] = _hashed(records.group(serialized))
+            extras["index"] = tf.cast(_index_in_split(split, path, index), tf.int32)
+            extras["group"] = _hash_group(records.group(serialized))
         if with_files:
-            extras["file"] = records.file_name(path, place, serialized, source.format, split)
-        weight = _weighted(record.weight, record.labels, class_weights)
+            extras["file"] = records.file_name(path, index, serialized, source.format, split)
         return image, record.labels, weight, tf.constant(True), extras
 
-    def batch(*columns: Any) -> Batch:
-        features, labels = _packed(config, *columns[:-1])
-        return features | columns[-1], labels
+    def finish_batch(
+        images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor, valid: tf.Tensor, extras: Features
+    ) -> Batch:
+        return _features(config, images, weights, valid) | extras, labels
 
-    blank = tf.zeros([size, size, 3], tf.uint8), tf.fill([source.format.max_labels], -1), 0.0, False
-    extras: dict[str, Any] = {"seen": False} if split.seen else {}
-    extras |= {"file": b""} if with_files else {}
-    extras |= {"index": -1, "group": -1} if split.keeps_features else {}
-    dataset = tf.data.Dataset.from_tensors((*blank, extras)).repeat()
-    if shards := split.host_shards(host, num_hosts):
+    padding = _padding_example(config, source.format.max_labels, split, with_files)
+    dataset = tf.data.Dataset.from_tensors(padding).repeat()
+    shards = split.host_shards(host, num_hosts)
+    if shards:
         examples = order.in_file_order(shards, source.format)
-        dataset = examples.map(example, num_parallel_calls=tf.data.AUTOTUNE).concatenate(dataset)
-    dataset = dataset.batch(batch_size, drop_remainder=True).map(batch)
-    return _finished(dataset.prefetch(_prefetched(batch_size, size)))
+        dataset = examples.map(preprocess, num_parallel_calls=tf.data.AUTOTUNE).concatenate(dataset)
+    dataset = dataset.batch(batch_size, drop_remainder=True).map(finish_batch)
+    return _with_options(dataset.prefetch(_batches_to_prefetch(batch_size, config.eval.isize)))
+
+
+def _padding_example(
+    config: Config, max_labels: int, split: Split, with_files: bool
+) -> tuple[Any, ...]:
+    """Returns an example that is not valid, with the same structure as the real ones."""
+    image = tf.zeros([config.eval.isize, config.eval.isize, 3], tf.uint8)
+    labels = tf.fill([max_labels], -1)
+    weight = 0.0
+    valid = False
+    extras: dict[str, Any] = {}
+    if split.seen:
+        extras["seen"] = False
+    if split.keeps_features:
+        extras["index"] = -1
+        extras["group"] = -1
+    if with_files:
+        extras["file"] = b""
+    return image, labels, weight, valid, extras
 
 
 def eval_steps(config: Config, split: Split, num_hosts: int) -> int:
-    """Steps until the host with the most examples has given them all."""
-    most = max(count(split.host_shards(host, num_hosts)) for host in range(num_hosts))
-    return -(-most // (config.eval.batch_size // num_hosts))
+    """Returns the number of steps after which every host has yielded all its examples."""
+    max_examples = max(count(split.host_shards(host, num_hosts)) for host in range(num_hosts))
+    host_batch_size = config.eval.batch_size // num_hosts
+    return math.ceil(max_examples / host_batch_size)
 
 
 def images_of(config: Config, batch: Batch, image_size: int) -> tf.Tensor:
-    """A batch's images as uint8 [B, S, S, 3]. This runs on the device."""
+    """Returns a batch's images as uint8 NHWC, undoing the host's transpose. Runs on the device."""
     features, labels = batch
     if not config.runtime.transpose_input:
         return features["image"]
     return transpose.on_device(features["image"], labels.shape[0], image_size)
 
 
-def _packed(
-    config: Config, images: tf.Tensor, labels: tf.Tensor, weights: tf.Tensor, valid: tf.Tensor
-) -> Batch:
+def _features(config: Config, images: tf.Tensor, weights: tf.Tensor, valid: tf.Tensor) -> Features:
+    """Returns the features that every batch has, with the images transposed if so configured."""
     if config.runtime.transpose_input:
         images = transpose.on_host(images)
-    return {"image": images, "weight": weights, "valid": valid}, labels
+    return {"image": images, "weight": weights, "valid": valid}
 
 
-def _index(split: Split, path: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
-    """A record's position in the split, from its position in its file."""
+def _index_in_split(split: Split, path: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+    """Converts a record's index in its file to its index in the whole split."""
     table = records.shard_table(split.shards)
-    holds = tf.equal(table["path"], path) & (table["start"] <= place) & (place < table["stop"])
-    before = np.cumsum([0, *(len(shard.records) for shard in split.shards[:-1])])
-    return tf.gather((place - table["start"]) // table["step"] + before, tf.argmax(holds))
+    is_in_shard = (
+        tf.equal(table["path"], path) & (table["start"] <= index) & (index < table["stop"])
+    )
+    sizes = [len(shard.records) for shard in split.shards]
+    records_before = np.cumsum([0, *sizes[:-1]])
+    index_by_shard = (index - table["start"]) // table["step"] + records_before
+    return tf.gather(index_by_shard, tf.argmax(is_in_shard))
 
 
-def _hashed(group: tf.Tensor) -> tf.Tensor:
-    number = tf.cast(tf.strings.to_hash_bucket_fast(group, _GROUP_HASHES), tf.int32)
-    return tf.where(tf.equal(group, b""), -1, number)
+def _hash_group(group: tf.Tensor) -> tf.Tensor:
+    """Returns an int32 hash of a group's name, or -1 if the name is empty."""
+    hashed = tf.cast(tf.strings.to_hash_bucket_fast(group, _NUM_GROUP_HASHES), tf.int32)
+    return tf.where(tf.equal(group, b""), -1, hashed)
 
 
-def _weighted(weights: tf.Tensor, labels: tf.Tensor, of_classes: np.ndarray | None) -> tf.Tensor:
-    """An example with several labels takes the mean of their weights, and one with none, 1."""
-    if of_classes is None:
+def _apply_class_weights(
+    weights: tf.Tensor, labels: tf.Tensor, class_weights: np.ndarray | None
+) -> tf.Tensor:
+    """Multiplies each example's weight by the mean weight of its classes, or by 1 if it has none."""
+    if class_weights is None:
         return weights
-    present = tf.cast(labels >= 0, tf.float32)
-    total = tf.reduce_sum(tf.gather(of_classes, tf.maximum(labels, 0)) * present, -1)
-    number = tf.reduce_sum(present, -1)
-    return weights * tf.where(number > 0, total / tf.maximum(number, 1), 1.0)
+    is_label = tf.cast(labels >= 0, tf.float32)
+    total = tf.reduce_sum(tf.gather(class_weights, tf.maximum(labels, 0)) * is_label, -1)
+    num_labels = tf.reduce_sum(is_label, -1)
+    return weights * tf.where(num_labels > 0, total / tf.maximum(num_labels, 1), 1.0)
 
 
 def _class_weights(source: Source, split: Split) -> np.ndarray:
-    """Inverse frequencies, scaled so that the average example weighs 1."""
+    """Returns inverse class frequencies, scaled so that the mean weight of an example is 1."""
     counts = np.array(sources.class_counts(source, split), np.float64)
     return (counts.sum() / np.count_nonzero(counts) / np.maximum(counts, 1)).astype(np.float32)
 
 
-def _prefetched(batch_size: int, image_size: int) -> int:
-    """Enough batches for each of a host's cores to find one waiting, within a budget."""
-    return max(2, min(16, _PREFETCHED_BYTES // (batch_size * image_size**2 * 3)))
+def _batches_to_prefetch(batch_size: int, image_size: int) -> int:
+    """Returns enough for each of a host's TPU cores to find a batch ready, if memory allows."""
+    batch_bytes = batch_size * image_size**2 * 3
+    return max(2, min(16, _PREFETCH_BYTES // batch_bytes))
 
 
-def _finished(dataset: tf.data.Dataset) -> tf.data.Dataset:
+def _with_options(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Sets the tf.data options of every pipeline, and declares that the dataset is infinite."""
     options = tf.data.Options()
     options.deterministic = True
-    options.autotune.ram_budget = _PREFETCHED_BYTES
+    options.autotune.ram_budget = _PREFETCH_BYTES
     if hasattr(options.autotune, "initial_parallelism"):  # TensorFlow 2.15 lacks it.
-        # The tuner times every op of every image, for 7% of the cost. Without it, AUTOTUNE means
-        # the host's cores, up to this many.
-        options.autotune.enabled, options.autotune.initial_parallelism = False, _MAX_CORES
+        # The autotuner times every op of every image, which costs 7%. When it is off, AUTOTUNE
+        # means the number of CPU cores, up to `initial_parallelism`.
+        options.autotune.enabled = False
+        options.autotune.initial_parallelism = _MAX_CPU_CORES
     # Without this declaration tf.distribute expects a short last batch, takes axis 0 of the
     # transposed images for the batch axis, and drops its static size.
-    endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-    return dataset.apply(endless).with_options(options)
+    infinite = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+    return dataset.apply(infinite).with_options(options)

@@ -1,4 +1,8 @@
-"""manifest.json: what `convert` wrote. It is written last, so it marks a data folder as whole."""
+"""manifest.json, which describes a folder that `convert` wrote.
+
+It is written last, so a folder that has one is complete. A folder consists of parts: part 1 is the
+first conversion, and each `convert --extend` adds another.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from hparams.errors import UserError
 from input_pipeline import pixel_range
@@ -15,10 +19,12 @@ from input_pipeline.source import RecordFormat
 from tpu_utils import storage
 
 FILE_NAME = "manifest.json"
-CLAIM_NAME = "convert.json"  # Written first, so it marks a folder as `convert`'s.
+CLAIM_NAME = "convert.json"  # Written first, to show that the folder belongs to `convert`.
 DIGESTS_NAME = "digests.bin"
 DIGEST_BYTES = 8
 FORMAT_VERSION = 3
+
+# The features of the records that `convert` writes.
 IMAGE_KEY = "image/encoded"
 LABEL_KEY = "image/class/label"
 WEIGHT_KEY = "image/class/weight"
@@ -29,9 +35,9 @@ GROUP_KEY = "image/group"
 @dataclass(frozen=True)
 class ShardEntry:
     name: str
-    count: int
+    count: int  # The number of records.
     num_bytes: int
-    crc32c: str  # Of the whole file, in base64, as Cloud Storage reports it.
+    crc32c: str  # The file's checksum in base64, as Cloud Storage reports it.
 
 
 @dataclass(frozen=True)
@@ -42,12 +48,15 @@ class SplitEntry:
 
 @dataclass(frozen=True)
 class DigestsEntry:
-    """A file with the first 8 bytes of the SHA-256 of each record's source, whatever the options
-    made of it. They are in the manifest's order: by split, then shard, then record."""
+    """The file that holds a digest of each record's original image.
+
+    A digest is the first 8 bytes of the SHA-256 of the image before any resizing or re-encoding.
+    They are in the manifest's order: by split, then shard, then record.
+    """
 
     name: str
     crc32c: str
-    kind: str  # Of the sources: "file" or "array". Digests of two kinds do not compare.
+    kind: str  # What was hashed: "file" or "array". Digests of different kinds cannot be compared.
 
 
 _Entry = TypeVar("_Entry", ShardEntry, DigestsEntry)
@@ -55,19 +64,25 @@ _Entry = TypeVar("_Entry", ShardEntry, DigestsEntry)
 
 @dataclass(frozen=True)
 class Settings:
-    """How the images were treated, so that `convert --extend` treats later ones alike."""
+    """The options of the conversion, so that `convert --extend` treats new images the same way."""
 
-    shares: dict[str, float] | None = None  # Of the drawn splits; None if the input had its own.
+    # Each split's share in a random split. None if the input came with its own splits.
+    shares: dict[str, float] | None = None
     max_side: int | None = None
-    scale: list[float] | None = None  # Unlike `pixel_range`, also one that runs do not keep.
-    scales_uint8: bool = False  # Whether it applied to arrays of 8 bits.
-    stores_groups: bool = False  # False if some shards are older than GROUP_KEY.
-    labels: dict[str, int] = dataclasses.field(default_factory=dict)  # Class ids, as written.
+    # The pixel range that was applied. Unlike `Manifest.pixel_range`, runs do not inherit it.
+    scale: list[float] | None = None
+    scales_uint8: bool = False  # Whether `scale` was applied to uint8 arrays too.
+    stores_groups: bool = False  # False if some shards were written before GROUP_KEY existed.
+    # The class id of each label, as the input spelled it.
+    labels: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Outgrown:
-    """The folder before an extension changed its task, by new classes or several labels."""
+    """The state of the folder before an extension added classes or made the data multi-label.
+
+    It lets a run that was trained before that extension still open its data.
+    """
 
     parts: int
     max_labels: int
@@ -75,7 +90,7 @@ class Outgrown:
 
     @property
     def num_classes(self) -> int:
-        return max(map(len, self.class_counts.values()))
+        return max(len(counts) for counts in self.class_counts.values())
 
 
 @dataclass(frozen=True)
@@ -84,43 +99,56 @@ class Manifest:
     splits: dict[str, SplitEntry]  # Some of train, validation and test.
     image_side: int  # The median shorter side.
     max_labels: int = 1
-    label_offset: int = 1  # As in ImageNet's records, so that other trainers read ours.
-    fingerprint: str = ""  # Of the inputs and options, so that a repeated `convert` knows its work.
-    pixel_range: list[float] | None = None  # Black and white in sources of over 8 bits.
-    digests: DigestsEntry | None = None  # Version 1 has none.
-    raw_shape: list[int] | None = None  # Height, width and 3, where records hold raw pixels.
-    settings: Settings | None = None  # Versions 1 and 2 have none.
-    parts: int = 1  # The first conversion, and each extension.
-    outgrown: list[Outgrown] = dataclasses.field(default_factory=list)
+    label_offset: int = 1  # As in ImageNet's records, so that other trainers can read ours.
+    fingerprint: str = ""  # A hash of the inputs and options, by which `convert` skips a repeat.
+    pixel_range: list[float] | None = None  # Black and white, in images of more than 8 bits.
+    digests: DigestsEntry | None = None  # None if they were not recorded.
+    raw_shape: list[int] | None = None  # Height, width and 3, if records hold raw pixels.
+    settings: Settings | None = None  # None if they were not recorded.
+    parts: int = 1
+    outgrown: list[Outgrown] = dataclasses.field(default_factory=list)  # Oldest first.
 
     @property
     def record_format(self) -> RecordFormat:
         return RecordFormat(
-            *(IMAGE_KEY, LABEL_KEY, self.label_offset, self.max_labels, WEIGHT_KEY, NAME_KEY),
-            raw_shape=tuple(self.raw_shape or ()) or None,
+            image_key=IMAGE_KEY,
+            label_key=LABEL_KEY,
+            label_offset=self.label_offset,
+            max_labels=self.max_labels,
+            weight_key=WEIGHT_KEY,
+            name_key=NAME_KEY,
+            raw_shape=tuple(self.raw_shape) if self.raw_shape else None,
         )
 
-    def as_it_was(self, then: Outgrown) -> Manifest:
-        splits = {
-            name: SplitEntry(
-                [s for s in self.splits[name].shards if part_of(s.name) <= then.parts], counts
-            )
-            for name, counts in then.class_counts.items()
-        }
-        names = self.class_names[: then.num_classes]
+    @property
+    def shards(self) -> list[ShardEntry]:
+        """The shards of all splits, in order."""
+        return [shard for split in self.splits.values() for shard in split.shards]
+
+    def rolled_back_to(self, earlier: Outgrown) -> Manifest:
+        """Returns the manifest without the shards and classes that were added after `earlier`."""
+        splits = {}
+        for name, class_counts in earlier.class_counts.items():
+            shards = self.splits[name].shards
+            old_shards = [shard for shard in shards if part_of(shard.name) <= earlier.parts]
+            splits[name] = SplitEntry(old_shards, class_counts)
         return dataclasses.replace(
-            self, class_names=names, splits=splits, max_labels=then.max_labels, parts=then.parts
+            self,
+            class_names=self.class_names[: earlier.num_classes],
+            splits=splits,
+            max_labels=earlier.max_labels,
+            parts=earlier.parts,
         )
 
     def checksums(self) -> dict[str, str]:
-        """The CRC32C of each file that it lists, by name."""
-        found = {s.name: s.crc32c for split in self.splits.values() for s in split.shards}
+        """Returns the CRC32C of each file that the manifest lists, by file name."""
+        checksums = {shard.name: shard.crc32c for shard in self.shards}
         if self.digests:
-            found[self.digests.name] = self.digests.crc32c
-        return found
+            checksums[self.digests.name] = self.digests.crc32c
+        return checksums
 
     def with_file_names(self, new_names: Mapping[str, str]) -> Manifest:
-        """The same data, where some of its files have other names."""
+        """Returns a copy in which files are renamed. `new_names` maps old names to new ones."""
 
         def renamed(entry: _Entry) -> _Entry:
             return dataclasses.replace(entry, name=new_names.get(entry.name, entry.name))
@@ -137,71 +165,125 @@ class Manifest:
 
 
 def in_part(stem: str, part: int) -> str:
-    """How the name of a part's file begins."""
+    """Adds a part's number to the start of a file name: `train` becomes `train-part2`."""
     return stem if part == 1 else f"{stem}-part{part}"
 
 
 def name_before(part: int) -> str:
-    """Of the copy that an extension keeps of the manifest which it replaces."""
+    """Returns the file name under which the manifest is backed up before this part is added."""
     return f"{in_part('manifest-before', part)}.json"
 
 
 def part_of(path: str) -> int:
-    found = re.search(r"-part(\d+)(-\d+-of-\d+|\.bin|\.json)$", path)
-    return int(found[1]) if found else 1
+    """Returns the number of the part that a file belongs to, from its name."""
+    match = re.search(r"-part(\d+)(-\d+-of-\d+|\.bin|\.json)$", path)
+    return int(match[1]) if match else 1
 
 
 def read(data_dir: str) -> Manifest | None:
+    """Reads a folder's manifest. Returns None if it has none."""
     path = storage.join(data_dir, FILE_NAME)
-    return parse(storage.read_bytes(path), path) if storage.exists(path) else None
+    if not storage.exists(path):
+        return None
+    return parse(storage.read_bytes(path), path)
 
 
 def parse(content: bytes, path: str) -> Manifest:
+    """Parses and checks a manifest of any released version. `path` is for messages."""
     try:
-        values = dict(json.loads(content))
-        if values.pop("format_version") > FORMAT_VERSION:
+        stored = dict(json.loads(content))
+        if stored["format_version"] > FORMAT_VERSION:
             raise UserError(
                 f"{path} was written by a newer tputrain. Upgrade to read it.", code="newer_format"
             )
-        splits = {
-            name: SplitEntry([ShardEntry(**s) for s in split["shards"]], split["class_counts"])
-            for name, split in values.pop("splits").items()
-        }
-        if values.get("digests") is not None:
-            values["digests"] = DigestsEntry(**values["digests"])
-        if values.get("settings") is not None:
-            values["settings"] = Settings(**values["settings"])
-        values["outgrown"] = [Outgrown(**then) for then in values.get("outgrown", [])]
-        return _checked(Manifest(splits=splits, **values))
+        manifest = _from_json(upgrade(stored))
+        _validate(manifest)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else error
         raise UserError(
-            f"{path} is damaged or not tputrain's ({cause}). Run `tputrain convert` again. If "
-            "another program wrote the records, move that file away to have them scanned.",
+            f"{path} is damaged, or tputrain did not write it ({cause}). Run `tputrain convert` "
+            "again. If another program wrote the records, move that file away, and they will be "
+            "read without it.",
             code="damaged_manifest",
         ) from None
+    return manifest
 
 
-def _checked(manifest: Manifest) -> Manifest:
-    """People edit manifests, to rename classes above all. A slip must not shift the labels."""
-    names, splits = manifest.class_names, manifest.splits.values()
-    shards = [shard for split in splits for shard in split.shards]
-    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
+    """Converts a manifest's JSON from any earlier format version to the current one."""
+    version = stored["format_version"]
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"there is no format_version {version}")
+    for step in _UPGRADE_STEPS[version - 1 :]:
+        stored = step(stored)
+    return stored
+
+
+def _upgrade_1_to_2(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 added the pixel range and the images' digests."""
+    return {"pixel_range": None, "digests": None, **stored, "format_version": 2}
+
+
+def _upgrade_2_to_3(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 3 added records of raw pixels, and what `convert --extend` needs."""
+    added = {"raw_shape": None, "settings": None, "parts": 1, "outgrown": []}
+    return {**added, **stored, "format_version": 3}
+
+
+_UPGRADE_STEPS = [_upgrade_1_to_2, _upgrade_2_to_3]
+
+
+def _from_json(current: dict[str, Any]) -> Manifest:
+    fields = dict(current)
+    del fields["format_version"]
+    fields["splits"] = {
+        name: SplitEntry([ShardEntry(**shard) for shard in split["shards"]], split["class_counts"])
+        for name, split in current["splits"].items()
+    }
+    if current["digests"] is not None:
+        fields["digests"] = DigestsEntry(**current["digests"])
+    if current["settings"] is not None:
+        fields["settings"] = Settings(**current["settings"])
+    fields["outgrown"] = [Outgrown(**earlier) for earlier in current["outgrown"]]
+    return Manifest(**fields)
+
+
+def _validate(manifest: Manifest) -> None:
+    """Raises ValueError for a field of the wrong type or length.
+
+    People edit manifests by hand, mostly to rename classes. A typo must not shift the labels.
+    """
+    names = manifest.class_names
+    if not isinstance(names, list) or not _are_strings(*names):
         raise ValueError("class_names must be a list of strings")
-    if any(len(split.class_counts) != len(names) for split in splits):
-        raise ValueError(f"there are {len(names)} class_names, and another number of class_counts")
-    if not all(isinstance(text, str) for s in shards for text in (s.name, s.crc32c)):
-        raise ValueError("a shard's name and crc32c must be strings")
-    if manifest.digests and not all(isinstance(x, str) for x in vars(manifest.digests).values()):
+    for split in manifest.splits.values():
+        if len(split.class_counts) != len(names):
+            raise ValueError(
+                f"there are {len(names)} class_names, but {len(split.class_counts)} class_counts"
+            )
+        _require_counts(*split.class_counts)
+    for shard in manifest.shards:
+        if not _are_strings(shard.name, shard.crc32c):
+            raise ValueError("a shard's name and crc32c must be strings")
+        _require_counts(shard.count, shard.num_bytes)
+
+    digests = manifest.digests
+    if digests and not _are_strings(digests.name, digests.crc32c, digests.kind):
         raise ValueError("the name, crc32c and kind of digests must be strings")
     if manifest.pixel_range is not None and not pixel_range.is_valid(manifest.pixel_range):
         raise ValueError("pixel_range must be two numbers, the lower first")
-    numbers = [manifest.image_side, manifest.max_labels, manifest.label_offset, manifest.parts]
-    numbers += manifest.raw_shape or []
     if manifest.settings and not set(manifest.settings.labels.values()) <= set(range(len(names))):
         raise ValueError("settings.labels must give the ids of classes")
-    numbers += [number for shard in shards for number in (shard.count, shard.num_bytes)]
-    for number in numbers + [number for split in splits for number in split.class_counts]:
-        if type(number) is not int or number < 0:
-            raise ValueError(f"{number!r} stands where a whole number must")
-    return manifest
+    _require_counts(manifest.image_side, manifest.max_labels, manifest.label_offset, manifest.parts)
+    if manifest.raw_shape:
+        _require_counts(*manifest.raw_shape)
+
+
+def _are_strings(*values: object) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _require_counts(*values: object) -> None:
+    for value in values:
+        if type(value) is not int or value < 0:  # `isinstance` would let True and False pass.
+            raise ValueError(f"expected an integer of 0 or more, but found {value!r}")

@@ -1,22 +1,22 @@
-"""From pixels to a model's input. This runs on the device, so that the host sends bytes."""
+"""Normalises pixels for a model. This runs on the device, so that the host can send uint8."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
-# What each mode subtracts and then divides by, in grey levels.
-_MODES = {
-    "centered": ((128.0,) * 3, (128.0,) * 3),
-    "tf": ((127.5,) * 3, (127.5,) * 3),
+# The mean and standard deviation of each channel, on a scale of 0 to 255.
+_MEAN_AND_STD = {
+    "centered": ((128.0, 128.0, 128.0), (128.0, 128.0, 128.0)),
+    "tf": ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
     "torch": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-    "caffe": ((103.939, 116.779, 123.68), (1.0,) * 3),  # Blue, green, red.
-    "none": ((0.0,) * 3, (1.0,) * 3),
+    "caffe": ((103.939, 116.779, 123.68), (1.0, 1.0, 1.0)),  # In BGR order.
+    "none": ((0.0, 0.0, 0.0), (1.0, 1.0, 1.0)),
 }
 
 
 def normalize(pixels: tf.Tensor, mode: str) -> tf.Tensor:
     """`pixels` is float32 RGB from 0 to 255, channels last; `mode` is `model.normalization`."""
-    mean, deviation = _MODES[mode]
+    mean, std = _MEAN_AND_STD[mode]
     if mode == "caffe":
-        pixels = tf.reverse(pixels, [-1])
-    return (pixels - tf.constant(mean)) / tf.constant(deviation)
+        pixels = tf.reverse(pixels, [-1])  # RGB to BGR.
+    return (pixels - tf.constant(mean)) / tf.constant(std)

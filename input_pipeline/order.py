@@ -1,7 +1,8 @@
-"""The order in which a host sees its records: a function of the seed, the epoch and the host.
+"""The order in which a host reads its records. It depends only on the seed, epoch and host.
 
-An element is (the record's number among the host's, (path, index in the file, serialized record)).
-Nothing here parses or decodes. A record that the image cache spares comes as b"".
+Each element of these datasets is (record id, `RawRecord`). A record's id is its position among the
+host's records, in file order. Nothing here parses or decodes. A record whose image is already in
+the image cache may come as b"", without being read.
 """
 
 from __future__ import annotations
@@ -15,19 +16,21 @@ import tensorflow as tf
 from hparams import Config
 from input_pipeline import records
 from input_pipeline.branching import switch
-from input_pipeline.cache import ImageCache, Raw, record_bytes
+from input_pipeline.cache import ImageCache, record_bytes
+from input_pipeline.records import RawRecord
 from input_pipeline.source import RecordFormat, Shard, count
 
 Dataset: TypeAlias = tf.data.Dataset
-Table = Mapping[str, tf.Tensor]
+Table = Mapping[str, tf.Tensor]  # Columns, with one row per shard.
 
-OPEN_FILES = 16
-_CHUNK = 4096  # Until a batch is whole, each of its numbers is a tensor of its own.
+OPEN_FILES = 16  # How many files are interleaved.
+_ENDLESS = 2**62  # The end of a range that must never run out.
+_CHUNK_SIZE = 4096
 
 
 def in_file_order(shards: Sequence[Shard], format: RecordFormat) -> Dataset:
-    """Each record once."""
-    return _read(_table(shards), format)
+    """Yields each record once, interleaving the files, without shuffling."""
+    return _interleave(_shard_table(shards), format)
 
 
 def shuffled_from(
@@ -35,99 +38,168 @@ def shuffled_from(
     shards: Sequence[Shard],
     format: RecordFormat,
     config: Config,
-    stream: int,
+    host_seed: int,
     counted: bool,
     cache: ImageCache,
 ) -> Dataset:
-    """The records epoch after epoch, from the `position`-th on. `stream` seeds the shuffles."""
-    size = count(shards)
-    first_epoch, offset = divmod(position, size)
+    """Yields the records for ever, shuffled anew in each epoch.
 
-    def seed_and_offset(epoch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        is_first = tf.cast(tf.equal(epoch, first_epoch), tf.int64)
-        return tf.stack([tf.constant(stream, tf.int64), epoch]), is_first * offset
+    It leaves out the first `position` records of that stream, so that a run resumes exactly.
+    """
+    first_epoch, offset = divmod(position, count(shards))
 
-    def permuted(epoch: tuple[tf.Tensor, ...], held: tuple[tf.Tensor, Raw]) -> Dataset:
-        (seed, skipped), (numbers, (paths, places, serialized)) = epoch, held
+    def seed_and_skip_count(epoch: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        seed = tf.stack([tf.constant(host_seed, tf.int64), epoch])
+        is_first_epoch = tf.cast(tf.equal(epoch, first_epoch), tf.int64)
+        return seed, is_first_epoch * offset
 
-        def element(row: tf.Tensor) -> tuple[tf.Tensor, Raw]:
-            number, path, place = (tf.gather(column, row) for column in (numbers, paths, places))
-            record = switch(cache.spares(number), [_gather, _blank], serialized, row)
-            return number, (path, place, record)
-
-        return Dataset.from_tensor_slices(_permutation(size, seed)[skipped:]).map(element)
-
-    def streamed(seed: tf.Tensor, skipped: tf.Tensor) -> Dataset:
-        files = _permutation(len(shards), seed)
-        table = {name: tf.gather(column, files) for name, column in _table(shards).items()}
-        buffer_size = max(1, (config.data.shuffle_mb << 20) * size // record_bytes(shards))
-        buffer_seed = tf.random.stateless_uniform([], seed, 1, 2**62, tf.int64)
-
-        def rest(epoch: Dataset) -> Dataset:
-            shuffled = epoch.shuffle(min(size, buffer_size), buffer_seed, False)
-            return shuffled.skip(skipped)
-
-        if not counted:  # An epoch's length must be known, for a position to mean anything.
-            return rest(_read(table, format, counted=False).repeat().take(size))
-        if not offset:
-            return rest(_read(table, format, cache=cache))
-        # The same shuffle of bare numbers tells which is the first record still to come.
-        numbers = rest(Dataset.range(tf.where(skipped > 0, tf.constant(size, tf.int64), 1)))
-        wanted = numbers.batch(_CHUNK).map(tf.reduce_min).batch(size).map(tf.reduce_min)
-        return wanted.flat_map(lambda first: rest(_read_from(first, table, format, cache)))
-
-    epochs = Dataset.range(first_epoch, 2**62).map(seed_and_offset)
+    epochs = Dataset.range(first_epoch, _ENDLESS).map(seed_and_skip_count)
     if cache.budget.holds_records:
-        everything = in_file_order(shards, format).batch(size).cache().repeat()
-        return Dataset.zip(epochs, everything).flat_map(permuted)
-    return epochs.flat_map(streamed)
-
-
-def _table(shards: Sequence[Shard]) -> Table:
-    sizes = [len(shard.records) for shard in shards]
-    firsts = list(itertools.accumulate(sizes, initial=0))[:-1]
-    numbering = {"size": tf.constant(sizes, tf.int64), "first": tf.constant(firsts, tf.int64)}
-    return records.shard_table(shards) | numbering
-
-
-def _read(
-    table: Table, format: RecordFormat, counted: bool = True, cache: ImageCache | None = None
-) -> Dataset:
-    def shard(row: dict[str, tf.Tensor]) -> Dataset:
-        is_spared = cache.spares(row["first"] + row["size"] - 1) if cache else False
-        raw = records.read_shard(row, format, counted, blank=is_spared)
-        return Dataset.zip(Dataset.range(row["first"], 2**62), raw)
-
-    return Dataset.from_tensor_slices(table).interleave(
-        shard, cycle_length=OPEN_FILES, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+        return _shuffle_in_memory(epochs, shards, format, cache)
+    return _shuffle_with_buffer(
+        epochs, shards, format, config, cache, counted=counted, starts_mid_epoch=offset > 0
     )
 
 
-def _read_from(first: tf.Tensor, table: Table, format: RecordFormat, cache: ImageCache) -> Dataset:
-    """`_read`, with blanks for most records before the `first`, whose shards are never opened.
+def _shuffle_in_memory(
+    epochs: Dataset, shards: Sequence[Shard], format: RecordFormat, cache: ImageCache
+) -> Dataset:
+    """Reads all records into one batch, once, and yields a permutation of them in each epoch."""
+    num_records = count(shards)
 
-    `interleave` has a slot for each open file, and takes a record from each in a round. A slot
-    spends one round on finding that its shard has ended, and then gets the next.
+    def one_epoch(epoch: tuple[tf.Tensor, ...], batch: tuple[tf.Tensor, RawRecord]) -> Dataset:
+        seed, skip_count = epoch
+        record_ids, (paths, indexes, serialized) = batch
+
+        def element(row: tf.Tensor) -> tuple[tf.Tensor, RawRecord]:
+            record_id = tf.gather(record_ids, row)
+            # Gathering copies the record's bytes, which are not needed if its image is cached.
+            record = switch(cache.holds_all_up_to(record_id), [_gather, _empty], serialized, row)
+            return record_id, (tf.gather(paths, row), tf.gather(indexes, row), record)
+
+        rows = _permutation(num_records, seed)[skip_count:]
+        return Dataset.from_tensor_slices(rows).map(element)
+
+    all_records = in_file_order(shards, format).batch(num_records).cache().repeat()
+    return Dataset.zip(epochs, all_records).flat_map(one_epoch)
+
+
+def _shuffle_with_buffer(
+    epochs: Dataset,
+    shards: Sequence[Shard],
+    format: RecordFormat,
+    config: Config,
+    cache: ImageCache,
+    *,
+    counted: bool,
+    starts_mid_epoch: bool,
+) -> Dataset:
+    """In each epoch, shuffles the files, and streams their records through a shuffle buffer."""
+    num_records = count(shards)
+    records_that_fit = (config.data.shuffle_mb << 20) * num_records // record_bytes(shards)
+    buffer_size = min(num_records, max(1, records_that_fit))
+
+    def one_epoch(seed: tf.Tensor, skip_count: tf.Tensor) -> Dataset:
+        table = _gather_rows(_shard_table(shards), _permutation(len(shards), seed))
+        buffer_seed = tf.random.stateless_uniform([], seed, 1, 2**62, tf.int64)
+
+        def shuffle_and_skip(dataset: Dataset) -> Dataset:
+            shuffled = dataset.shuffle(buffer_size, buffer_seed, reshuffle_each_iteration=False)
+            return shuffled.skip(skip_count)
+
+        if not counted:
+            # Resuming at a position needs epochs of a known length, whatever the files hold.
+            unshuffled = _interleave(table, format, counted=False).repeat().take(num_records)
+            return shuffle_and_skip(unshuffled)
+        if not starts_mid_epoch:
+            return shuffle_and_skip(_interleave(table, format, cache=cache))
+
+        # Avoid reading the records that are skipped. The same shuffle, applied to the positions
+        # 0, 1, 2..., shows the earliest position that is still needed. In later epochs that is 0.
+        num_positions = tf.where(skip_count > 0, tf.constant(num_records, tf.int64), 1)
+        needed = shuffle_and_skip(Dataset.range(num_positions))
+        # In two stages, since `batch` keeps each number as its own tensor until the batch is full.
+        earliest = needed.batch(_CHUNK_SIZE).map(tf.reduce_min)
+        earliest = earliest.batch(num_records).map(tf.reduce_min)
+        return earliest.flat_map(
+            lambda position: shuffle_and_skip(_interleave_from(position, table, format, cache))
+        )
+
+    return epochs.flat_map(one_epoch)
+
+
+def _shard_table(shards: Sequence[Shard]) -> Table:
+    """Returns `records.shard_table`, with each shard's number of records and first record id."""
+    sizes = [len(shard.records) for shard in shards]
+    first_ids = list(itertools.accumulate(sizes, initial=0))[:-1]
+    table = records.shard_table(shards)
+    table["size"] = tf.constant(sizes, tf.int64)
+    table["first_id"] = tf.constant(first_ids, tf.int64)
+    return table
+
+
+def _gather_rows(table: Table, rows: tf.Tensor) -> Table:
+    return {name: tf.gather(column, rows) for name, column in table.items()}
+
+
+def _interleave(
+    table: Table, format: RecordFormat, counted: bool = True, cache: ImageCache | None = None
+) -> Dataset:
+    """Reads the shards, several at a time. It does not open one whose images are all cached."""
+
+    def read_shard(row: dict[str, tf.Tensor]) -> Dataset:
+        is_cached = False
+        if cache:
+            is_cached = cache.holds_all_up_to(row["first_id"] + row["size"] - 1)
+        raw_records = records.read_shard(row, format, counted, skip_reading=is_cached)
+        return Dataset.zip(Dataset.range(row["first_id"], _ENDLESS), raw_records)
+
+    return Dataset.from_tensor_slices(table).interleave(
+        read_shard, cycle_length=OPEN_FILES, num_parallel_calls=tf.data.AUTOTUNE, deterministic=True
+    )
+
+
+def _interleave_from(
+    position: tf.Tensor, table: Table, format: RecordFormat, cache: ImageCache
+) -> Dataset:
+    """Like `_interleave`, but most records before `position` are placeholders and are not read.
+
+    To find where to start in each shard, this simulates `Dataset.interleave`. That has one slot
+    per open file, and takes one record from each slot in every round. When a shard ends, its slot
+    spends one round on finding that out, and then gets the next shard.
     """
     sizes = table["size"]
-    width = min(OPEN_FILES, sizes.shape[0])
+    num_slots = min(OPEN_FILES, sizes.shape[0])
+    zero = tf.zeros([], tf.int64)
 
-    def assign(state: tuple[tf.Tensor, ...], size: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        free_at = state[0]
-        slot = tf.argmin(free_at)
-        return tf.tensor_scatter_nd_add(free_at, [[slot]], [size + 1]), slot, free_at[slot]
+    def assign_slot(state: tuple[tf.Tensor, ...], size: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Returns the round in which each slot is free, this shard's slot, and its first round."""
+        free_in_round = state[0]
+        slot = tf.argmin(free_in_round)
+        first_round = free_in_round[slot]
+        return tf.tensor_scatter_nd_add(free_in_round, [[slot]], [size + 1]), slot, first_round
 
-    zero, rounds = tf.zeros([], tf.int64), first // width
-    _, slots, opened_at = tf.scan(assign, sizes, (tf.zeros([width], tf.int64), zero, zero))
-    taken = tf.clip_by_value(rounds - opened_at, 0, sizes)
-    advance = {"start": taken * table["step"], "first": taken, "size": -taken}
-    # The shards that are open by then, slot by slot, and then those to come.
-    rows = tf.argsort(tf.where(opened_at <= rounds, slots, width), stable=True)
-    rows = tf.boolean_mask(rows, tf.gather(opened_at + sizes >= rounds, rows))
-    table = {**table, **{name: table[name] + change for name, change in advance.items()}}
-    remaining = _read({k: tf.gather(v, rows) for k, v in table.items()}, format, cache=cache)
-    blank: Any = zero, (b"", zero, b"")
-    return Dataset.from_tensors(blank).repeat(tf.reduce_sum(taken)).concatenate(remaining)
+    initial_state = (tf.zeros([num_slots], tf.int64), zero, zero)
+    _, slots, first_rounds = tf.scan(assign_slot, sizes, initial_state)
+
+    # Move the start of each shard past the records that the skipped rounds took from it.
+    skipped_rounds = position // num_slots
+    num_skipped = tf.clip_by_value(skipped_rounds - first_rounds, 0, sizes)
+    advanced = dict(table)
+    advanced["start"] = table["start"] + num_skipped * table["step"]
+    advanced["first_id"] = table["first_id"] + num_skipped
+    advanced["size"] = sizes - num_skipped
+
+    # First the shards that are open by then, in the order of their slots, and then the others.
+    was_opened = first_rounds <= skipped_rounds
+    rows = tf.argsort(tf.where(was_opened, slots, num_slots), stable=True)
+    is_unfinished = first_rounds + sizes >= skipped_rounds
+    rows = tf.boolean_mask(rows, tf.gather(is_unfinished, rows))
+    remaining = _interleave(_gather_rows(advanced, rows), format, cache=cache)
+
+    placeholder: Any = (zero, (b"", zero, b""))
+    placeholders = Dataset.from_tensors(placeholder).repeat(tf.reduce_sum(num_skipped))
+    return placeholders.concatenate(remaining)
 
 
 def _permutation(size: int, seed: tf.Tensor) -> tf.Tensor:
@@ -138,5 +210,5 @@ def _gather(column: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     return tf.gather(column, row)
 
 
-def _blank(column: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
+def _empty(column: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     return tf.constant(b"")

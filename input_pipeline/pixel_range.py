@@ -1,4 +1,7 @@
-"""Which values are black and white in images of over 8 bits. One range serves a whole data set."""
+"""Scales images of more than 8 bits to uint8.
+
+A pixel range is the pair of values that become black and white. One range serves a whole data set.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +15,23 @@ from hparams.errors import UserError, printable, warn
 
 PixelRange = tuple[float, float]
 
-_WHITES = [2.0**bits - 1 for bits in (1, 8, 10, 12, 14, *range(16, 33))]
-_OVERSHOOT = 0.1  # Of the range. Rounding and resampling take floats a little past its ends.
-_NEARLY = 1 / 15  # Of the range: a little more than 12 bits take up of 16.
-_FEW = 0.01  # Of the images. So many may well be dark or pale in truth.
+_BIT_DEPTHS = [8, 10, 12, 14, *range(16, 33)]
+# Rounding and resampling take float pixels past the ends of their range, by up to this fraction.
+_FLOAT_TOLERANCE = 0.1
+# An image counts as black or white if it stays within this fraction of the range from that end.
+# It is just over 1/16, so that 12-bit data on a 16-bit scale counts as black.
+_BLANK_MARGIN = 1 / 15
+# Up to this fraction of a data set may really be black or white.
+_MAX_BLANK_FRACTION = 0.01
 
 
 class Levels(NamedTuple):
-    """Of one image's values."""
+    """Statistics of the pixel values of one image, or of several."""
 
-    least: float
+    least: float  # The minimum.
     dark: float  # The 1st percentile.
-    bright: float  # The 99th.
-    most: float
+    bright: float  # The 99th percentile.
+    most: float  # The maximum.
     is_integer: bool
 
     def __str__(self) -> str:
@@ -32,67 +39,100 @@ class Levels(NamedTuple):
 
 
 def parse(text: str) -> PixelRange:
+    """Parses the value of --pixel_range."""
+    error = UserError(
+        f"--pixel_range={text} must be the values of black and white, the lower first. For "
+        "example: 0,4095 or -1,1.",
+        code="bad_flag_value",
+    )
     try:
         low, high = map(float, re.split("[,|]", text))
     except ValueError:
-        low = high = 0
+        raise error from None
     if not is_valid([low, high]):
-        raise UserError(
-            f"--pixel_range={text} must be the values of black and white, the lower first: 0,4095 "
-            "or -1,1, say.",
-            code="bad_flag_value",
-        )
+        raise error
     return low, high
 
 
 def is_valid(ends: object) -> bool:
+    """Whether `ends` is two increasing numbers, by which float32 can scale without overflow."""
     match ends:
         case [int() | float() as low, int() | float() as high]:
-            return -1e30 < low < high - 1e-30 < 1e30  # So that float32 can scale by it.
+            return -1e30 < low < high - 1e-30 < 1e30
     return False
 
 
 def measure(values: np.ndarray) -> Levels:
-    """Raises ValueError if a value is not finite."""
+    """Returns the statistics of one image. Raises ValueError if a value is not finite."""
     last = values.size - 1
     ranks = [0, last // 100, last - last // 100, last]
-    least, dark, bright, most = map(float, np.partition(values, ranks, axis=None)[ranks])
-    if not np.isfinite([least, most]).all():
+    minimum, dark, bright, maximum = map(float, np.partition(values, ranks, axis=None)[ranks])
+    if not np.isfinite([minimum, maximum]).all():
         raise ValueError("values that are not finite")
-    return Levels(least, dark, bright, most, values.dtype.kind in "iu")
+    return Levels(minimum, dark, bright, maximum, is_integer=values.dtype.kind in "iu")
 
 
 def overall(images: Collection[Levels]) -> Levels:
-    least, dark, bright, most, is_integer = zip(*images, strict=True)
-    return Levels(min(least), min(dark), max(bright), max(most), any(is_integer))
+    """Combines the statistics of several images, by taking the most extreme of each."""
+    return Levels(
+        least=min(levels.least for levels in images),
+        dark=min(levels.dark for levels in images),
+        bright=max(levels.bright for levels in images),
+        most=max(levels.most for levels in images),
+        is_integer=any(levels.is_integer for levels in images),
+    )
 
 
 def usual(levels: Levels) -> PixelRange | None:
-    """The narrowest that holds these: 0 to 1 for floats, or 0 to the top of a bit depth."""
-    slack, whites = (0, _WHITES[1:]) if levels.is_integer else (_OVERSHOOT, _WHITES)
-    white = next((white for white in whites if levels.most <= white * (1 + slack)), None)
-    return (0.0, white) if white and levels.least >= -max(levels.most, 1) * slack else None
+    """Returns the narrowest standard range that holds these values, or None if none does.
+
+    The standard ranges are 0 to 2**bits - 1 for the common bit depths, and 0 to 1 for floats.
+    """
+    whites = [2.0**bits - 1 for bits in _BIT_DEPTHS]
+    tolerance = 0.0
+    if not levels.is_integer:
+        whites.insert(0, 1.0)
+        tolerance = _FLOAT_TOLERANCE
+    if levels.least < -max(levels.most, 1) * tolerance:
+        return None
+    for white in whites:
+        if levels.most <= white * (1 + tolerance):
+            return 0.0, white
+    return None
 
 
 def blank(images: Mapping[str, Levels], pixel_range: PixelRange) -> Iterator[tuple[str, Levels]]:
-    """Where many images come out black, or white: a sentence that says so, and their levels."""
+    """Checks whether this range would turn many of the images black, or white.
+
+    For each of the two colours where it would, yields a sentence that says so, and the combined
+    statistics of those images. `images` maps the images' names to their statistics.
+    """
     low, high = pixel_range
-    margin = (high - low) * _NEARLY
-    # What is plain black or white at its source has lost nothing.
-    drawn = {name: x for name, x in images.items() if not x.dark == x.bright in pixel_range}
-    for colour, found in (
-        ("black", {name: x for name, x in drawn.items() if x.bright <= low + margin}),
-        ("white", {name: x for name, x in drawn.items() if x.dark >= high - margin}),
-    ):
-        if len(found) > _FEW * len(images):
+    margin = (high - low) * _BLANK_MARGIN
+    black = {}
+    white = {}
+    for name, levels in images.items():
+        if levels.dark == levels.bright and levels.bright in pixel_range:
+            continue  # It was pure black or white before scaling, so it loses nothing.
+        if levels.bright <= low + margin:
+            black[name] = levels
+        if levels.dark >= high - margin:
+            white[name] = levels
+
+    for colour, affected in [("black", black), ("white", white)]:
+        if len(affected) > _MAX_BLANK_FRACTION * len(images):
             cause = (
-                f"{len(found):,} of {len(images):,} images, such as {printable(min(found))}, come "
-                f"out nearly all {colour} on a scale of {low:.10g} to {high:.10g}."
+                f"{len(affected):,} of {len(images):,} images, such as {printable(min(affected))}, "
+                f"come out nearly all {colour} on a scale of {low:.10g} to {high:.10g}."
             )
-            yield cause, overall(found.values())
+            yield cause, overall(affected.values())
 
 
 def warn_of_blank(images: Mapping[str, Levels], pixel_range: PixelRange, fix: str) -> None:
+    """Warns if this range turns many images black or white.
+
+    `fix` is a format string, which gets the two ends of a range that would suit those images.
+    """
     for cause, levels in blank(images, pixel_range):
         advice = fix.format(levels.dark, levels.bright)
         warn(
@@ -102,7 +142,10 @@ def warn_of_blank(images: Mapping[str, Levels], pixel_range: PixelRange, fix: st
 
 
 def to_eight_bit(values: np.ndarray, pixel_range: PixelRange) -> np.ndarray:
-    """`decoders.png` does the same in a graph."""
+    """Scales the range to 0 to 255, and clips. `decoders.png` does the same in a graph."""
     low, high = pixel_range
     scaled = (values - np.float32(low)) * np.float32(255 / (high - low))
-    return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+    # In place, since an image may take hundreds of megabytes.
+    np.clip(scaled, 0, 255, out=scaled)
+    np.rint(scaled, out=scaled)
+    return scaled.astype(np.uint8)

@@ -1,4 +1,4 @@
-"""The input side of serving: encoded files in, the images that evaluation would see out."""
+"""Preprocessing for serving. It is the same as for evaluation."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ IMAGES = "images"
 
 
 def images_from_bytes(files: tf.Tensor, config: Config) -> tf.Tensor:
+    """Decodes and resizes a batch of encoded image files, to uint8 [batch, size, size, 3]."""
     size = config.eval.isize
     return tf.map_fn(
         lambda content: preprocessing.for_evaluation(content, config),

@@ -1,4 +1,8 @@
-"""From shards to parsed records, in standard ops, so that remote workers can run it too."""
+"""Reads shards and parses their records.
+
+It uses only standard TensorFlow ops, so that remote workers can run it too. TensorFlow's own
+errors do not name the file, so they are caught here and replaced by assertions that do.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +18,12 @@ from input_pipeline.manifest import GROUP_KEY
 from input_pipeline.source import RecordFormat, Shard, Source, Split
 
 Dataset: TypeAlias = tf.data.Dataset
+# An unparsed record: its file's path, its index in that file, and its bytes.
+RawRecord = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
-_MOST_RECORDS = 2**31  # In a file that nobody counted.
-_NO_LABEL = -(2**62)
-_ADVICE = "Run `tputrain inspect` on the data to find every such fault."
+_MAX_RECORDS = 2**31  # The limit for a file whose records were not counted.
+_MISSING_LABEL = -(2**62)  # The default value of the label feature.
+_ADVICE = "Run `tputrain inspect` on the data to find all such problems."
 
 
 class Record(NamedTuple):
@@ -27,164 +33,170 @@ class Record(NamedTuple):
 
 
 def shard_table(shards: Sequence[Shard]) -> dict[str, tf.Tensor]:
-    """One row to a shard, for `Dataset.from_tensor_slices` and then `read_shard`."""
-    table = {"path": tf.constant([shard.path for shard in shards], tf.string)}
-    for name in ("start", "stop", "step"):
-        table[name] = tf.constant([getattr(shard.records, name) for shard in shards], tf.int64)
-    return table
+    """Returns a table with one row per shard, for `Dataset.from_tensor_slices` and `read_shard`."""
+    return {
+        "path": tf.constant([shard.path for shard in shards], tf.string),
+        "start": tf.constant([shard.records.start for shard in shards], tf.int64),
+        "stop": tf.constant([shard.records.stop for shard in shards], tf.int64),
+        "step": tf.constant([shard.records.step for shard in shards], tf.int64),
+    }
 
 
 def read_shard(
     row: dict[str, tf.Tensor],
     format: RecordFormat,
     counted: bool = True,
-    blank: tf.Tensor | bool = False,
+    skip_reading: tf.Tensor | bool = False,
 ) -> Dataset:
-    """A shard's (path, index in the file, serialized record), unparsed.
+    """Returns a dataset of the `RawRecord`s of one row of `shard_table`.
 
-    A counted shard yields exactly its number of records, so that positions in the stream never
-    shift: a damaged or absent record comes as b"", which `parse` refuses. An uncounted one yields
-    what its file has, and raises at damage. If `blank`, the file is not opened, and all are b"".
+    If `counted`, it yields exactly the shard's number of records, so that positions in the stream
+    never shift: a damaged or missing record comes as b"", which `parse` rejects. Otherwise it
+    yields what the file has, and raises an error at a damaged record.
+
+    With `skip_reading`, the file is not opened, and every record comes as b"".
     """
     path, start, step = row["path"], row["start"], row["step"]
-    stop = row["stop"] if counted else tf.constant(_MOST_RECORDS, tf.int64)
+    stop = row["stop"] if counted else tf.constant(_MAX_RECORDS, tf.int64)
 
-    def contents(path: tf.Tensor) -> Dataset:
-        in_file = tf.data.TFRecordDataset(path, format.compression)
+    def read_file(path: tf.Tensor) -> Dataset:
+        file_records = tf.data.TFRecordDataset(path, format.compression)
         if not counted:
-            return _naming_damage(in_file, path)
-        return _despite_errors(in_file, stop).map(lambda _, record: record)
+            return _raise_at_damage(file_records, path)
+        return _enumerate_and_drop_errors(file_records, stop).map(lambda _, record: record)
 
-    # Prefetching reads on after an error, so a missing file must never reach `contents`.
-    stored = _if_present(path).take(1 - tf.cast(blank, tf.int64)).flat_map(contents)
+    # Prefetching continues after an error, so a missing file must never reach `read_file`.
+    files_to_read = 1 - tf.cast(skip_reading, tf.int64)
+    serialized = _path_if_readable(path).take(files_to_read).flat_map(read_file)
     if counted:
-        stored = stored.concatenate(Dataset.from_tensors(b"").repeat())
+        serialized = serialized.concatenate(Dataset.from_tensors(b"").repeat())
     return Dataset.zip(
         Dataset.from_tensors(path).repeat(),
         Dataset.range(start, stop, step),
-        stored.skip(start).shard(step, 0),
+        serialized.skip(start).shard(step, 0),
     )
 
 
-def _despite_errors(dataset: Dataset, tries: tf.Tensor | int) -> Dataset:
-    """(Number of the try, element) for the tries that succeed.
+def _enumerate_and_drop_errors(dataset: Dataset, max_attempts: tf.Tensor | int) -> Dataset:
+    """Yields (attempt number, element) for each read that succeeds.
 
-    TensorFlow's errors do not name the file, so we drop them and raise our own. `ignore_errors`
-    alone would try for ever to open a missing file; here each failure uses up a try.
+    `ignore_errors` alone would try to open a missing file for ever. Here, each failure uses up
+    one of the attempts.
     """
-    return Dataset.zip(Dataset.range(tries), dataset).ignore_errors()
+    return Dataset.zip(Dataset.range(max_attempts), dataset).ignore_errors()
 
 
-def _if_present(path: tf.Tensor) -> Dataset:
-    """Yields the path, or raises if the file does not open."""
+def _path_if_readable(path: tf.Tensor) -> Dataset:
+    """Yields the path once, or raises an error if the file cannot be opened."""
     first_byte = tf.data.FixedLengthRecordDataset(path, 1, buffer_size=1)
-    or_nothing = first_byte.concatenate(Dataset.from_tensors(b""))
-    failure = Dataset.from_tensors((tf.constant(-1, tf.int64), b""))
+    first_byte = first_byte.concatenate(Dataset.from_tensors(b""))  # An empty file is readable.
+    failure = Dataset.from_tensors((tf.constant(-1, tf.int64), b""))  # The attempt number is -1.
+
+    def message() -> tf.Tensor:
+        return _error_message("missing_shard", path, " is missing, or cannot be read from here.")
 
     def check(attempt: tf.Tensor, _: tf.Tensor) -> tf.Tensor:
+        return _assert_then(attempt >= 0, path, message)
+
+    return _enumerate_and_drop_errors(first_byte, 1).concatenate(failure).take(1).map(check)
+
+
+def _raise_at_damage(file_records: Dataset, path: tf.Tensor) -> Dataset:
+    """Yields the same records, but a damaged one raises an error with its file and index.
+
+    After a failed read, the next element's attempt number is ahead of its position. An empty
+    record is added as an end marker, so that there always is a next element.
+    """
+    with_end_marker = file_records.concatenate(Dataset.from_tensors(b""))
+
+    def check(position: tf.Tensor, element: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
+        attempt, record = element
+
         def message() -> tf.Tensor:
-            return _message("missing_shard", path, " is missing, or this machine may not read it. ")
+            return _error_message("damaged_shard", _location(path, position), " is damaged.")
 
-        return _checked(attempt >= 0, path, message)
+        return _assert_then(tf.equal(attempt, position), record, message)
 
-    return _despite_errors(or_nothing, 1).concatenate(failure).take(1).map(check)
-
-
-def _naming_damage(in_file: Dataset, path: tf.Tensor) -> Dataset:
-    """After a failed try, the end marker's number is ahead of its position."""
-    marked = in_file.concatenate(Dataset.from_tensors(b""))
-
-    def check(position: tf.Tensor, read: tuple[tf.Tensor, tf.Tensor]) -> tf.Tensor:
-        attempt, record = read
-
-        def message() -> tf.Tensor:
-            return _message("damaged_shard", _where(path, position), " is damaged. ")
-
-        return _checked(tf.equal(attempt, position), record, message)
-
-    checked = _despite_errors(marked, _MOST_RECORDS).enumerate().map(check)
-    return checked.filter(_is_record)
+    checked = _enumerate_and_drop_errors(with_end_marker, _MAX_RECORDS).enumerate().map(check)
+    return checked.filter(_is_not_empty)
 
 
-def _is_record(content: tf.Tensor) -> tf.Tensor:
-    return tf.not_equal(content, b"")  # In Estimator's graphs, `!=` would compare identities.
+def _is_not_empty(record: tf.Tensor) -> tf.Tensor:
+    return tf.not_equal(record, b"")  # In Estimator's graphs, `!=` compares object identities.
 
 
 def parse(path: tf.Tensor, index: tf.Tensor, record: tf.Tensor, source: Source) -> Record:
+    """Parses a serialized record, and asserts that it has an image and valid labels."""
     format = source.format
-    first, last = format.label_offset, format.label_offset + source.num_classes - 1
-    features = tf.io.parse_single_example(record, _features(format))
-    image, stored = features[format.image_key], features[format.label_key]
+    features = tf.io.parse_single_example(record, _feature_spec(format))
+    image = features[format.image_key]
+    stored_labels = features[format.label_key]
 
-    labels = stored - first
-    in_range = tf.reduce_all((stored >= first) & (stored <= last))
-    size = tf.strings.length(image)
-    has_image = (
-        size > 0 if format.raw_shape is None else tf.equal(size, math.prod(format.raw_shape))
-    )
-    sound = in_range & has_image
+    image_bytes = tf.strings.length(image)
+    if format.raw_shape is None:
+        has_image = image_bytes > 0
+    else:
+        has_image = tf.equal(image_bytes, math.prod(format.raw_shape))
+    min_label, max_label = _label_range(source)
+    is_valid = tf.reduce_all((stored_labels >= min_label) & (stored_labels <= max_label))
+    is_valid &= has_image
+
+    labels = stored_labels - min_label
     if format.max_labels > 1:
-        room = format.max_labels - tf.size(labels)
-        sound &= room >= 0
+        is_valid &= tf.size(labels) <= format.max_labels
         padding = tf.constant(-1, tf.int64, [format.max_labels])
         labels = tf.concat([labels, padding], 0)[: format.max_labels]
 
-    def fault() -> tf.Tensor:
-        listed = tf.strings.reduce_join(tf.strings.as_string(stored), separator=", ")
-        of_labels = [" has the label ", listed, f", but labels must be {first} to {last}"]
-        if format.max_labels > 1:
-            of_labels.append(f", and at most {format.max_labels} to a record")
-        where = _where(path, index)
-        image_message = tf.where(
-            size > 0,
-            _message("image_shape_mismatch", where, " has pixels of another shape. "),
-            _message("damaged_shard", where, " is damaged or missing. "),
+    def message() -> tf.Tensor:
+        location = _location(path, index)
+        return tf.where(
+            has_image,
+            _bad_label_message(location, stored_labels, source),
+            _bad_image_message(location, image_bytes),
         )
-        label_message = tf.where(
-            tf.equal(listed, str(_NO_LABEL)),
-            _message("bad_label", where, " has no label. "),
-            _message("bad_label", where, *of_labels, ". "),
-        )
-        return tf.where(has_image, label_message, image_message)
 
-    # The image passes through the check, so that nothing can decode it first.
-    image = _checked(sound, image, fault)
+    # The image passes through the assertion, so that nothing can decode it first.
+    image = _assert_then(is_valid, image, message)
     with tf.control_dependencies([image]):
         labels = tf.ensure_shape(tf.cast(labels, tf.int32), [format.max_labels])
-    return Record(
-        image if format.raw_shape is None else _raw_pixels(image, format.raw_shape),
-        labels,
-        features[format.weight_key] if format.weight_key else tf.constant(1.0),
-    )
+    if format.raw_shape is not None:
+        image = _decode_raw_pixels(image, format.raw_shape)
+    weight = features[format.weight_key] if format.weight_key else tf.constant(1.0)
+    return Record(image, labels, weight)
 
 
 def file_name(
     path: tf.Tensor, index: tf.Tensor, record: tf.Tensor, format: RecordFormat, split: Split
 ) -> tf.Tensor:
-    """The original file's name, else SHARD:INDEX, without the folder that all the shards share."""
-    shared = os.path.commonprefix([shard.path for shard in split.shards])
-    shard = tf.strings.substr(path, shared.encode().rfind(b"/") + 1, -1)
-    place = tf.strings.join([shard, tf.strings.as_string(index)], ":")
+    """Returns the name of the record's original file, or SHARD:INDEX if the record has none.
+
+    SHARD is the shard's path, relative to the folder that holds all the split's shards.
+    """
+    common_prefix = os.path.commonprefix([shard.path for shard in split.shards])
+    relative_path = tf.strings.substr(path, common_prefix.encode().rfind(b"/") + 1, -1)
+    fallback = tf.strings.join([relative_path, tf.strings.as_string(index)], ":")
     if format.name_key is None:
-        return place
-    name = _text(record, format.name_key)
-    return tf.where(tf.equal(name, b""), place, name)
+        return fallback
+    name = _string_feature(record, format.name_key)
+    return tf.where(tf.equal(name, b""), fallback, name)
 
 
 def group(record: tf.Tensor) -> tf.Tensor:
-    """The record's group, or b"" if it has none."""
-    return _text(record, GROUP_KEY)
+    """Returns the record's group, such as a patient's id, or b"" if it has none."""
+    return _string_feature(record, GROUP_KEY)
 
 
-def _text(record: tf.Tensor, key: str) -> tf.Tensor:
+def _string_feature(record: tf.Tensor, key: str) -> tf.Tensor:
+    """Returns the feature's first value, or b"" if it has none."""
     feature = tf.io.FixedLenSequenceFeature([], tf.string, allow_missing=True)
-    return tf.strings.reduce_join(tf.io.parse_single_example(record, {key: feature})[key][:1])
+    values = tf.io.parse_single_example(record, {key: feature})[key]
+    return tf.strings.reduce_join(values[:1])
 
 
-def _features(format: RecordFormat) -> dict[str, Any]:
-    """Every feature has a default, so that a fault reaches our check, which names the file."""
+def _feature_spec(format: RecordFormat) -> dict[str, Any]:
+    # Every feature has a default, so that a bad record reaches our assertion, which names the file.
     if format.max_labels == 1:
-        label = tf.io.FixedLenFeature([1], tf.int64, [_NO_LABEL])
+        label = tf.io.FixedLenFeature([1], tf.int64, [_MISSING_LABEL])
     else:
         label = tf.io.FixedLenSequenceFeature([], tf.int64, allow_missing=True)
     features = {
@@ -196,23 +208,53 @@ def _features(format: RecordFormat) -> dict[str, Any]:
     return features
 
 
-def _raw_pixels(content: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
+def _label_range(source: Source) -> tuple[int, int]:
+    """Returns the stored labels of the first class and the last."""
+    offset = source.format.label_offset
+    return offset, offset + source.num_classes - 1
+
+
+def _decode_raw_pixels(content: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     pixels = tf.reshape(tf.io.decode_raw(content, tf.uint8), shape)
-    return tf.tile(pixels, [1, 1, 3]) if shape[2] == 1 else pixels
+    is_greyscale = shape[2] == 1
+    return tf.tile(pixels, [1, 1, 3]) if is_greyscale else pixels
 
 
-def _where(path: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
+def _bad_image_message(location: tf.Tensor, image_bytes: tf.Tensor) -> tf.Tensor:
+    return tf.where(
+        image_bytes > 0,
+        _error_message("image_shape_mismatch", location, " has raw pixels of the wrong shape."),
+        _error_message("damaged_shard", location, " is damaged or missing."),
+    )
+
+
+def _bad_label_message(location: tf.Tensor, stored_labels: tf.Tensor, source: Source) -> tf.Tensor:
+    min_label, max_label = _label_range(source)
+    rule = f"labels must be {min_label} to {max_label}"
+    if source.format.max_labels > 1:
+        rule += f", with at most {source.format.max_labels} in a record"
+    labels_text = tf.strings.reduce_join(tf.strings.as_string(stored_labels), separator=", ")
+    return tf.where(
+        tf.equal(labels_text, str(_MISSING_LABEL)),
+        _error_message("bad_label", location, " has no label."),
+        _error_message("bad_label", location, " has the label ", labels_text, f", but {rule}."),
+    )
+
+
+def _location(path: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
     return tf.strings.join(["Record ", tf.strings.as_string(index), " of ", path])
 
 
-def _message(code: str, *parts: tf.Tensor | str) -> tf.Tensor:
-    """The text of an assertion, tagged so that `errors.from_graph` makes a UserError of it."""
+def _error_message(code: str, *parts: tf.Tensor | str) -> tf.Tensor:
+    """Joins the parts, with the tags by which `errors.from_graph` turns them into a UserError."""
     opening_tag, closing_tag = graph_tags(code)
-    return tf.strings.join([opening_tag, *parts, _ADVICE, closing_tag])
+    return tf.strings.join([opening_tag, *parts, f" {_ADVICE}{closing_tag}"])
 
 
-def _checked(condition: tf.Tensor, value: tf.Tensor, message: Callable[[], tf.Tensor]) -> tf.Tensor:
-    """`value`, or an error whose text is put together only when it is raised."""
+def _assert_then(
+    condition: tf.Tensor, value: tf.Tensor, message: Callable[[], tf.Tensor]
+) -> tf.Tensor:
+    """Asserts the condition, then returns `value`. The message is built only on failure."""
 
     def fail() -> tf.Tensor:
         with tf.control_dependencies([tf.Assert(False, [message()])]):

@@ -1,27 +1,32 @@
-"""The ways to resize. Each takes and gives uint8, rounded to the nearest level."""
+"""Resizes uint8 RGB images. Results are rounded to the nearest uint8 value."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
 from input_pipeline import cropping
-from input_pipeline.branching import bound, switch
+from input_pipeline.branching import cached_partial, switch
 
-# An image with one side over this many times the other is a strip. The usual ways would enlarge
-# its short side along all of its length, and a file of a hundred bytes could then fill the memory.
+# A strip is an image with one side more than this many times the other. Resizing it in the usual
+# way enlarges the short side along the whole length, so a file of 100 bytes could fill the memory.
 STRIP_ASPECT = 32
 _KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
-_KERNEL_RADIUS = 2  # Bicubic's, which is the wider.
+_MAX_KERNEL_RADIUS = 2  # That of the bicubic kernel.
 
 
 def bilinear(image: tf.Tensor, size: int) -> tf.Tensor:
-    """The kernel reads floats faster than bytes, which repays the cast of a small image."""
+    """Resizes to a square, bilinearly and without antialiasing."""
+    # The op reads floats faster than bytes. For a small image, that is worth a cast.
     is_small = tf.size(image) <= 2 * 3 * size**2
-    return switch(is_small, [bound(_bilinear, size, t) for t in (tf.uint8, tf.float32)], image)
+    branches = [
+        cached_partial(_bilinear, size, tf.uint8),
+        cached_partial(_bilinear, size, tf.float32),
+    ]
+    return switch(is_small, branches, image)
 
 
-def _bilinear(size: int, dtype: tf.DType, image: tf.Tensor) -> tf.Tensor:
-    image = tf.cast(image, dtype)
+def _bilinear(size: int, input_dtype: tf.DType, image: tf.Tensor) -> tf.Tensor:
+    image = tf.cast(image, input_dtype)
     resized = tf.raw_ops.ResizeBilinear(
         images=tf.expand_dims(image, 0), size=[size, size], half_pixel_centers=True
     )
@@ -29,95 +34,111 @@ def _bilinear(size: int, dtype: tf.DType, image: tf.Tensor) -> tf.Tensor:
 
 
 def legacy_bicubic(image: tf.Tensor, size: int) -> tf.Tensor:
-    """TensorFlow 1's, which takes a pixel's corner for its place."""
+    """Resizes to a square as TensorFlow 1 did: bicubic, without half-pixel centres."""
     resized = tf.raw_ops.ResizeBicubic(images=tf.expand_dims(image, 0), size=[size, size])
-    return tf.reshape(_levels(resized), [size, size, 3])
+    return tf.reshape(_round_to_uint8(resized), [size, size, 3])
 
 
-def smooth_bilinear(image: tf.Tensor, size: int) -> tf.Tensor:
-    """Where nothing shrinks there is nothing to antialias, and the plain kernel is far quicker."""
-    shrinks = tf.reduce_max(tf.shape(image)[:2]) > size
-    branches = [bound(_bilinear, size, tf.float32), bound(smooth_square, size, "bilinear")]
-    return switch(shrinks, branches, image)
+def antialiased_bilinear(image: tf.Tensor, size: int) -> tf.Tensor:
+    """Resizes to a square, bilinearly and with antialiasing."""
+    # Upscaling needs no antialiasing, and the plain op is much faster.
+    is_downscaling = tf.reduce_max(tf.shape(image)[:2]) > size
+    branches = [
+        cached_partial(_bilinear, size, tf.float32),
+        cached_partial(antialiased_square, size, "bilinear"),
+    ]
+    return switch(is_downscaling, branches, image)
 
 
-def smooth_square(size: int, method: str, image: tf.Tensor) -> tf.Tensor:
+def antialiased_square(size: int, method: str, image: tf.Tensor) -> tf.Tensor:
+    """Resizes to a square as Pillow does. `method` is "bicubic" or "bilinear"."""
     return tf.ensure_shape(smooth(image, [size, size], method), [size, size, 3])
 
 
 def smooth(image: tf.Tensor, shape: tf.Tensor, method: str) -> tf.Tensor:
-    """Pillow's `bicubic` or `bilinear`, which are antialiased."""
+    """Resizes to (height, width) with antialiasing, like Pillow's "bicubic" or "bilinear"."""
     shape = tf.convert_to_tensor(shape)
     height, width, _ = tf.unstack(tf.shape(image))
-    is_flat_strip = (width // STRIP_ASPECT > height) & (shape[0] > height)
-    branches = [bound(_height_first, method), bound(_width_first, method)]
-    return switch(is_flat_strip, branches, image, shape)
+    # The op resizes the height first, which would make a wide strip huge in between.
+    enlarges_wide_strip = (width // STRIP_ASPECT > height) & (shape[0] > height)
+    branches = [
+        cached_partial(_resize_height_first, method),
+        cached_partial(_resize_width_first, method),
+    ]
+    return switch(enlarges_wide_strip, branches, image, shape)
 
 
-def _height_first(method: str, image: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    # In float64: TensorFlow may multiply by a constant's reciprocal, and float32 would show that.
+def _resize_height_first(method: str, image: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    # In float64: TensorFlow may turn the division into a product, which in float32 moves pixels.
     scale = tf.cast(shape, tf.float64) / tf.cast(tf.shape(image)[:2], tf.float64)
-    return _resampled(image, shape, scale, tf.zeros([2]), method)
+    return _scale_and_translate(image, shape, scale, tf.zeros([2]), method)
 
 
-def _width_first(method: str, image: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    resized = _height_first(method, tf.transpose(image, [1, 0, 2]), shape[::-1])
+def _resize_width_first(method: str, image: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    resized = _resize_height_first(method, tf.transpose(image, [1, 0, 2]), shape[::-1])
     return tf.transpose(resized, [1, 0, 2])
 
 
-def smooth_window(
+def antialiased_resize_and_crop(
     image: tf.Tensor, shape: tf.Tensor, corner: tf.Tensor, size: int, method: str
 ) -> tf.Tensor:
-    """The square at `corner` of the image resized to `shape`. Both are int64.
+    """Resizes the image to `shape`, and returns the square whose top left is at `corner`.
 
-    The two ways differ in rounding, so only a strip takes the one that spares memory.
+    `shape` and `corner` are int64.
     """
+    # Cropping first saves memory, but rounds some pixels differently, so only strips do it.
     is_strip = tf.reduce_max(shape) // STRIP_ASPECT > tf.reduce_min(shape)
-    branches = [bound(_window_of_resized, size, method), bound(_resized_window, size, method)]
+    branches = [
+        cached_partial(_resize_then_crop, size, method),
+        cached_partial(_crop_then_resize, size, method),
+    ]
     return tf.ensure_shape(switch(is_strip, branches, image, shape, corner), [size, size, 3])
 
 
-def _window_of_resized(
+def _resize_then_crop(
     size: int, method: str, image: tf.Tensor, shape: tf.Tensor, corner: tf.Tensor
 ) -> tf.Tensor:
     resized = smooth(image, tf.cast(shape, tf.int32), method)
     return cropping.crop(resized, tf.concat([tf.cast(corner, tf.int32), [size, size]], 0))
 
 
-def _resized_window(
+def _crop_then_resize(
     size: int, method: str, image: tf.Tensor, shape: tf.Tensor, corner: tf.Tensor
 ) -> tf.Tensor:
-    """First cuts out what the filter reaches: the op's float32 cannot count far along a strip."""
-    sides, corner = tf.cast(tf.shape(image)[:2], tf.float64), tf.cast(corner, tf.float64)
-    scale = tf.cast(shape, tf.float64) / sides
-    reach = _KERNEL_RADIUS * tf.maximum(1 / scale, 1)
-    start = tf.maximum(tf.floor(corner / scale - reach), 0)
-    stop = tf.minimum(tf.math.ceil((corner + size) / scale + reach), sides)
-    part = cropping.crop(image, tf.cast(tf.concat([start, stop - start], 0), tf.int32))
-    return _resampled(part, tf.constant([size, size]), scale, start * scale - corner, method)
+    """Cuts out the source pixels that the square depends on, and resizes only those."""
+    # The op could crop by itself, but its float32 coordinates are inexact far along a strip.
+    source_shape = tf.cast(tf.shape(image)[:2], tf.float64)
+    corner = tf.cast(corner, tf.float64)
+    scale = tf.cast(shape, tf.float64) / source_shape
+    radius = _MAX_KERNEL_RADIUS * tf.maximum(1 / scale, 1)  # In source pixels.
+    start = tf.maximum(tf.floor(corner / scale - radius), 0)
+    stop = tf.minimum(tf.math.ceil((corner + size) / scale + radius), source_shape)
+    region = cropping.crop(image, tf.cast(tf.concat([start, stop - start], 0), tf.int32))
+    translation = start * scale - corner
+    return _scale_and_translate(region, tf.constant([size, size]), scale, translation, method)
 
 
-def _resampled(
-    image: tf.Tensor, shape: tf.Tensor, scale: tf.Tensor, shift: tf.Tensor, method: str
+def _scale_and_translate(
+    image: tf.Tensor, shape: tf.Tensor, scale: tf.Tensor, translation: tf.Tensor, method: str
 ) -> tf.Tensor:
-    """The op behind `tf.image.resize`. A point of the image lands at `point * scale + shift`."""
+    """Runs the op behind `tf.image.resize`. A point moves to `point * scale + translation`."""
     resized = tf.raw_ops.ScaleAndTranslate(
         images=tf.expand_dims(image, 0),
         size=shape,
         scale=tf.cast(scale, tf.float32),
-        translation=tf.cast(shift, tf.float32),
+        translation=tf.cast(translation, tf.float32),
         kernel_type=_KERNELS[method],
         antialias=True,
     )
-    return _levels(tf.squeeze(resized, 0))
+    return _round_to_uint8(tf.squeeze(resized, 0))
 
 
-def within(shape: tf.Tensor, most_pixels: int) -> tf.Tensor:
-    """A height and width in the proportions of `shape`, with up to that many pixels."""
+def shape_with_area(shape: tf.Tensor, max_pixels: int) -> tf.Tensor:
+    """Returns the largest (height, width) of the same aspect ratio with up to `max_pixels`."""
     shape = tf.cast(shape, tf.float64)
-    scaled = tf.floor(shape * tf.sqrt(most_pixels / tf.reduce_prod(shape)))
-    return tf.cast(tf.clip_by_value(scaled, 1, most_pixels), tf.int32)
+    scaled = tf.floor(shape * tf.sqrt(max_pixels / tf.reduce_prod(shape)))
+    return tf.cast(tf.clip_by_value(scaled, 1, max_pixels), tf.int32)
 
 
-def _levels(values: tf.Tensor) -> tf.Tensor:
+def _round_to_uint8(values: tf.Tensor) -> tf.Tensor:
     return tf.saturate_cast(tf.round(values), tf.uint8)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import numpy as np
 
-UNEVEN = 1.1  # The ratio of two hosts' records beyond which a run is skewed.
+UNEVEN = 1.1  # Hosts are unbalanced if one has over this many times the records of another.
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class RecordFormat:
     image_key: str
     label_key: str
     label_offset: int = 0  # The stored label of class 0.
-    max_labels: int = 1  # The most labels that a record holds.
-    weight_key: str | None = None  # A float feature; a record without it weighs 1.
+    max_labels: int = 1  # The largest number of labels in one record.
+    weight_key: str | None = None  # A float feature. A record without it has the weight 1.
     name_key: str | None = None  # The original file's name, where records have it.
     raw_shape: tuple[int, ...] | None = None  # Height, width, channels; None if encoded.
     compression: str = ""  # As TFRecordDataset takes it.
@@ -29,39 +29,45 @@ class RecordFormat:
 
 @dataclass(frozen=True)
 class Shard:
-    """Some of the records of one TFRecord file."""
+    """A TFRecord file, or some of its records."""
 
     path: str
     records: range  # Their indexes in the file.
-    num_bytes: int  # Roughly what those records take up, uncompressed.
+    num_bytes: int  # The approximate size of those records, uncompressed.
 
     def every(self, count: int, starting_at: int) -> Shard:
+        """Returns every `count`-th record, like `Dataset.shard`."""
         records = self.records[starting_at::count]
         return dataclasses.replace(self, records=records, num_bytes=self.num_bytes // count)
 
     def first(self, count: int) -> Shard:
+        """Returns the first `count` records."""
         return self.part(0, count)
 
     def part(self, start: int, stop: int) -> Shard:
+        """Returns the slice `[start:stop]` of the records."""
         records = self.records[start:stop]
         return Shard(self.path, records, self.num_bytes * len(records) // len(self.records))
 
 
 @dataclass(frozen=True)
 class Split:
+    """The records of one split, such as train or validation."""
+
     name: str
     shards: tuple[Shard, ...]
-    class_counts: tuple[int, ...] | None = None  # Where known without reading the records.
-    # False where the user gave the total and no scan was made: then the shards' record counts
-    # add up to that total, but each one is an estimate.
+    class_counts: tuple[int, ...] | None = None  # None if the records must be read to count them.
+    # False if the user gave the total and the files were not scanned. The shards' record counts
+    # then add up to that total, but each one is an estimate.
     counted: bool = True
-    # For each example in order, 1 if the model was trained on it.
+    # One byte for each example, in order: 1 if the model was trained on it.
     seen: bytes | None = dataclasses.field(default=None, kw_only=True)
-    # Whether evaluating it also returns each example's pooled features.
+    # Whether evaluation also returns each example's pooled features (its embedding).
     keeps_features: bool = dataclasses.field(default=False, kw_only=True)
-    # Whether hosts get about as many records each, even if that splits a file between them.
+    # Whether all hosts get about the same number of records, even if two must share a file.
     even_shares: bool = dataclasses.field(default=False, kw_only=True)
-    # By path, where the files have been read: the stored labels, and the record that each is in.
+    # For each file's path: its stored labels, and the index of the record that holds each label.
+    # None if the files have not been read.
     labels: Mapping[str, tuple[np.ndarray, np.ndarray]] | None = dataclasses.field(
         default=None, kw_only=True, compare=False, repr=False
     )
@@ -71,37 +77,45 @@ class Split:
         return count(self.shards)
 
     def host_shards(self, host: int, num_hosts: int) -> tuple[Shard, ...]:
-        """One host's share. The shares are disjoint, and together complete."""
-        filled = [shard for shard in self.shards if shard.records]
-        if len(filled) < num_hosts:
+        """Returns the records that one host reads. Every record goes to exactly one host."""
+        non_empty = [shard for shard in self.shards if shard.records]
+        if len(non_empty) < num_hosts:
             return self.dealt(host, num_hosts)
-        shares = [filled[each::num_hosts] for each in range(num_hosts)]
-        sizes = [count(share) for share in shares]
+        shards_by_host = [non_empty[index::num_hosts] for index in range(num_hosts)]
+        sizes = [count(shards) for shards in shards_by_host]
         if self.even_shares and self.counted and max(sizes) > UNEVEN * min(sizes):
-            # Dealing by record would make every host read every file. This cuts two at most.
-            in_a_row = [shard for share in shares for shard in share]
+            # Sharding by record would make every host read every file. With one contiguous slice
+            # each, a host shares at most two files with others.
+            all_shards = [shard for shards in shards_by_host for shard in shards]
             total = sum(sizes)
-            return _between(in_a_row, total * host // num_hosts, total * (host + 1) // num_hosts)
-        return tuple(shares[host])
+            start = total * host // num_hosts
+            stop = total * (host + 1) // num_hosts
+            return _slice_records(all_shards, start, stop)
+        return tuple(shards_by_host[host])
 
-    def dealt(self, hand: int, num_hands: int) -> tuple[Shard, ...]:
-        """One share of the records, dealt out like cards from file to file."""
-        shares, seen = [], 0
+    def dealt(self, index: int, num_parts: int) -> tuple[Shard, ...]:
+        """Returns records `index`, `index + num_parts` and so on, counting across all the files."""
+        parts = []
+        records_before = 0
         for shard in self.shards:
-            shares.append(shard.every(num_hands, starting_at=(hand - seen) % num_hands))
-            seen += len(shard.records)
-        return tuple(share for share in shares if share.records)
+            part = shard.every(num_parts, starting_at=(index - records_before) % num_parts)
+            if part.records:
+                parts.append(part)
+            records_before += len(shard.records)
+        return tuple(parts)
 
 
 @dataclass(frozen=True)
 class Source:
+    """An opened data set: its record format, its classes and the splits that were asked for."""
+
     format: RecordFormat
     class_names: tuple[str, ...]
-    train: Split | None  # Each is None if it was not asked for, or is optional and missing.
-    eval: Split | None
+    train: Split | None  # None if it was not asked for.
+    eval: Split | None  # None if it was not asked for, or is optional and missing.
     image_side: int  # The median shorter side of a sample of the images.
     folder: str = ""  # Where the shards are, which need not be `data.data_dir`.
-    pixel_range: tuple[float, ...] | None = None  # What `convert` took for black and white.
+    pixel_range: tuple[float, ...] | None = None  # The values that `convert` made black and white.
 
     @property
     def num_classes(self) -> int:
@@ -109,15 +123,17 @@ class Source:
 
 
 def count(shards: Sequence[Shard]) -> int:
+    """Returns the total number of records in the shards."""
     return sum(len(shard.records) for shard in shards)
 
 
-def _between(shards: Sequence[Shard], start: int, stop: int) -> tuple[Shard, ...]:
-    """The records from `start` to `stop`, counting through all the shards."""
-    parts, before = [], 0
+def _slice_records(shards: Sequence[Shard], start: int, stop: int) -> tuple[Shard, ...]:
+    """Returns the records from `start` to `stop`, counting across all the shards."""
+    parts = []
+    records_before = 0
     for shard in shards:
-        part = shard.part(max(start - before, 0), max(stop - before, 0))
+        part = shard.part(max(start - records_before, 0), max(stop - records_before, 0))
         if part.records:
             parts.append(part)
-        before += len(shard.records)
+        records_before += len(shard.records)
     return tuple(parts)

@@ -1,4 +1,4 @@
-"""From a user's bytes to text."""
+"""Decodes the user's text files and names, which may be in any encoding."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ _ADVICE = "Name its encoding with --encoding, such as shift_jis or windows-1251"
 
 
 def read_text(path: str, encoding: str | None = None) -> str:
-    full = storage.absolute(path)
-    if not storage.exists(full) or storage.is_folder(full):
+    """Reads a local or remote text file. See `decode_text`."""
+    full_path = storage.absolute(path)
+    if not storage.exists(full_path) or storage.is_folder(full_path):
         raise UserError(f"There is no file {path}. Check the path.", code="no_such_file")
-    return decode_text(storage.read_bytes(full), path, encoding)
+    return decode_text(storage.read_bytes(full_path), path, encoding)
 
 
 def decode_text(content: bytes, path: str, encoding: str | None = None) -> str:
-    """A text file as editors and spreadsheets save them, with every line ending in `\\n`."""
+    """Decodes a file that an editor or a spreadsheet saved, and makes every line end in `\\n`."""
     text = _decode(content, path, encoding)
     if "\0" in text:
         raise UserError(
@@ -33,20 +34,25 @@ def decode_text(content: bytes, path: str, encoding: str | None = None) -> str:
 def decode_names(
     names: Iterable[bytes], origin: str, encoding: str | None, usual: str = "windows-1252"
 ) -> dict[bytes, str]:
-    """Names that come from one place have one encoding, so they are decoded together."""
-    distinct = sorted(set(names))
-    ended = b"".join(name + b"\0" for name in distinct)
-    texts = _decode(ended, origin, encoding, usual).split("\0")[:-1]
-    if len(texts) != len(distinct):
+    """Maps each name to its text. They are decoded together, since they share one encoding.
+
+    `origin` says where they come from, for messages. `usual` is the encoding to assume if they
+    are not Unicode and the user gave no `encoding`.
+    """
+    distinct_names = sorted(set(names))
+    joined = b"".join(name + b"\0" for name in distinct_names)
+    texts = _decode(joined, origin, encoding, usual).split("\0")[:-1]
+    if len(texts) != len(distinct_names):
         raise UserError(
             f"The names in {origin} are not plain text. Store them as UTF-8.", code="not_plain_text"
         )
-    return dict(zip(distinct, texts, strict=True))
+    return dict(zip(distinct_names, texts, strict=True))
 
 
 def codec(encoding: str) -> str:
+    """Checks the value of --encoding, and returns Python's standard name for it."""
     try:
-        "a".encode(encoding)  # Unlike `lookup`, it refuses such codecs as base64.
+        "a".encode(encoding)  # Unlike `codecs.lookup`, this rejects non-text codecs such as base64.
     except (LookupError, ValueError):
         raise UserError(
             f"--encoding={encoding} is not known. Give one of Python's names, such as utf-8, "
@@ -56,31 +62,42 @@ def codec(encoding: str) -> str:
     return codecs.lookup(encoding).name
 
 
-def _decode(content: bytes, origin: str, encoding: str | None, usual: str = "windows-1252") -> str:
+def _decode(
+    content: bytes, origin: str, encoding: str | None, default_encoding: str = "windows-1252"
+) -> str:
+    """Decodes as Unicode if possible, else as `encoding`, else as the default with a warning."""
     if not content:
         return ""
-    from bs4.dammit import UnicodeDammit  # A tenth of a second, which most commands are spared.
+    from bs4.dammit import UnicodeDammit  # It takes 0.1 s to import, and few commands need it.
 
-    # UTF-8 goes first, since a codec of one byte to a letter would garble it without complaint.
-    # But plain ASCII may be a codec that is built of it, such as ISO-2022-JP.
-    stated = codec(encoding) if encoding else usual
-    expected = [stated, "utf-8"] if encoding and content.isascii() else ["utf-8", stated]
-    found = UnicodeDammit(content, user_encodings=expected)
-    text, used = found.unicode_markup or "", found.original_encoding
-    # Past these, the library guesses, and then replaces what it cannot read.
-    is_guess = used not in (*expected, found.detector.sniffed_encoding)
-    if is_guess or (text and found.contains_replacement_characters):
+    fallback = codec(encoding) if encoding else default_encoding
+    if encoding and content.isascii():
+        # Some encodings, such as ISO-2022-JP, use only ASCII bytes, and would pass as UTF-8.
+        candidates = [fallback, "utf-8"]
+    else:
+        # UTF-8 goes first, since a single-byte encoding would garble it without any error.
+        candidates = ["utf-8", fallback]
+    decoded = UnicodeDammit(content, user_encodings=candidates)
+    text = decoded.unicode_markup or ""
+
+    # If no candidate and no byte order mark fits, the library guesses an encoding, and replaces
+    # the characters that it cannot read.
+    was_guessed = decoded.original_encoding not in [*candidates, decoded.detector.sniffed_encoding]
+    if was_guessed or (text and decoded.contains_replacement_characters):
         raise UserError(
-            f"{origin} is not {' or '.join(expected)} text. {_ADVICE}.", code="wrong_encoding"
+            f"{origin} is not {' or '.join(candidates)} text. {_ADVICE}.", code="wrong_encoding"
         )
-    if not encoding and used == usual:
-        names = dict.fromkeys(
-            x.strip() for x in re.split('[\0\r\n\t,;|"]', text) if not x.isascii()
-        )
-        examples = ", ".join(repr(name[:40]) for name in list(names)[:3])
+    if not encoding and decoded.original_encoding == default_encoding:
         warn(
-            f"{origin} is not Unicode. Read as {usual}, it has {examples}. Is that garbled? "
-            f"{_ADVICE}.",
+            f"{origin} is not Unicode, so it was read as {default_encoding}, which gives "
+            f"{_non_ascii_examples(text)}. Is that garbled? {_ADVICE}.",
             code="assumed_encoding",
         )
     return text
+
+
+def _non_ascii_examples(text: str) -> str:
+    """Quotes up to three cells or lines that would look wrong in the wrong encoding."""
+    cells = re.split('[\0\r\n\t,;|"]', text)
+    distinct_cells = list(dict.fromkeys(cell.strip() for cell in cells if not cell.isascii()))
+    return ", ".join(repr(cell[:40]) for cell in distinct_cells[:3])

@@ -1,8 +1,9 @@
-"""Both halves of the double transpose.
+"""The TPU "double transpose" trick.
 
-A TPU wants the batch as an image tensor's minor axis. The host sends it in that order, flat so that
-nothing reorders it on the way. The step transposes it back on paper, and the compiler, which would
-have made the host's transpose itself, cancels the two.
+A TPU wants the batch to be the last axis of an image tensor. The host transposes the images to
+that layout, and flattens them so that nothing reorders them on the way. The training step
+transposes them back to NHWC. XLA then adds its own transpose to the TPU's layout, and those two
+cancel, so the device does no work.
 """
 
 from __future__ import annotations
@@ -15,10 +16,12 @@ HWCN = (1, 2, 3, 0)
 
 
 def on_host(images: tf.Tensor) -> tf.Tensor:
+    """Transposes NHWC images to HWCN, and flattens them."""
     return tf.reshape(tf.transpose(images, HWCN), [-1])
 
 
 def on_device(flat: tf.Tensor, batch_size: int, image_size: int) -> tf.Tensor:
-    nhwc = (batch_size, image_size, image_size, 3)
-    sent = tf.reshape(flat, [nhwc[axis] for axis in HWCN])
-    return tf.transpose(sent, np.argsort(HWCN))
+    """Undoes `on_host`, and returns NHWC images."""
+    nhwc_shape = (batch_size, image_size, image_size, 3)
+    transposed = tf.reshape(flat, [nhwc_shape[axis] for axis in HWCN])
+    return tf.transpose(transposed, np.argsort(HWCN))

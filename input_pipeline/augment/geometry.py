@@ -1,4 +1,4 @@
-"""The operations that move or cover pixels. They sample as Pillow does, from the nearest pixel."""
+"""The operations that move or cover pixels. Like Pillow, they use nearest-neighbour sampling."""
 
 from __future__ import annotations
 
@@ -7,83 +7,94 @@ import math
 import numpy as np
 import tensorflow as tf
 
-GREY = 128  # Fills what an operation leaves empty.
+GREY = 128  # Fills the pixels that an operation leaves empty.
 
 
 def rotate(image: tf.Tensor, degrees: tf.Tensor) -> tf.Tensor:
-    """Anticlockwise, about the centre."""
+    """Rotates anticlockwise about the centre."""
     size = image.shape[0]
-    cos, sin = tf.cos(degrees * (math.pi / 180)), tf.sin(degrees * (math.pi / 180))
-    along = _centres(size) - size / 2
-    rows = (cos * along + size / 2)[:, None] + sin * along
-    columns = (size / 2 - sin * along)[:, None] + cos * along
-    return _sample(image, rows, columns)
+    radians = degrees * (math.pi / 180)
+    cos = tf.cos(radians)
+    sin = tf.sin(radians)
+    from_centre = _pixel_centres(size) - size / 2
+    source_rows = (cos * from_centre + size / 2)[:, None] + sin * from_centre
+    source_columns = (size / 2 - sin * from_centre)[:, None] + cos * from_centre
+    return _sample_nearest(image, source_rows, source_columns)
 
 
 def shear_x(image: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
-    """Each row moves as a whole, and only a string can be cut at many places in one op."""
+    """Shifts each row left by `slope` times its distance from the top."""
     size = image.shape[0]
-    shifts = tf.cast(tf.floor(slope * _centres(size) + 0.5), tf.int32)
+    shifts = tf.cast(tf.floor(slope * _pixel_centres(size) + 0.5), tf.int32)
     shifts = tf.clip_by_value(shifts, -size, size)
-    # A row's worth of grey on each side of every row. The pixels end the serialised tensor.
-    spaced = tf.pad(_rows(image), [[1, 0], [0, 3 * size]], constant_values=GREY)
-    starts_from_end = 3 * shifts + 6 * size * np.arange(-size, 0, dtype=np.int32)
-    rows = tf.strings.substr(tf.io.serialize_tensor(spaced), starts_from_end, [3 * size] * size)
+    # Each output row is one slice of the padded image. Only `substr` takes many slices in one op,
+    # so the image is serialised to a string. Every row has a row's length of grey on both sides.
+    padded = tf.pad(_as_rows(image), [[1, 0], [0, 3 * size]], constant_values=GREY)
+    # The string starts with a header and ends with the pixels, so offsets count from its end.
+    offsets = 3 * shifts + 6 * size * np.arange(-size, 0, dtype=np.int32)
+    rows = tf.strings.substr(tf.io.serialize_tensor(padded), offsets, [3 * size] * size)
     return tf.reshape(tf.io.decode_raw(rows, tf.uint8), image.shape)
 
 
 def shear_y(image: tf.Tensor, slope: tf.Tensor) -> tf.Tensor:
-    along = _centres(image.shape[0])
-    return _sample(image, along[:, None] + slope * along, along)
+    """Shifts each column up by `slope` times its distance from the left edge."""
+    centres = _pixel_centres(image.shape[0])
+    return _sample_nearest(image, centres[:, None] + slope * centres, centres)
 
 
 def translate(image: tf.Tensor, up: tf.Tensor, left: tf.Tensor) -> tf.Tensor:
-    """By whole pixels."""
+    """Shifts the image by a whole number of pixels. Negative values shift down or right."""
     size = image.shape[0]
     shift = tf.clip_by_value(tf.stack([up, left]), -size, size) * [1, 3]
-    start, gap = tf.maximum(shift, 0), tf.maximum(-shift, 0)
-    kept = tf.slice(_rows(image), start, [size, 3 * size] - start - gap)
-    return tf.reshape(tf.pad(kept, tf.stack([gap, start], 1), constant_values=GREY), image.shape)
+    cut_at_start = tf.maximum(shift, 0)
+    cut_at_end = tf.maximum(-shift, 0)
+    kept = tf.slice(_as_rows(image), cut_at_start, [size, 3 * size] - cut_at_start - cut_at_end)
+    padding = tf.stack([cut_at_end, cut_at_start], 1)
+    return tf.reshape(tf.pad(kept, padding, constant_values=GREY), image.shape)
 
 
 def cut_out(
-    image: tf.Tensor, centre: tf.Tensor, reach: tf.Tensor, fill: tf.Tensor | None = None
+    image: tf.Tensor, centre: tf.Tensor, half_side: tf.Tensor, fill: tf.Tensor | None = None
 ) -> tf.Tensor:
-    """Covers the pixels within `reach` of (row, column) with grey, or with those of `fill`."""
-    return cover_box(image, centre - reach, centre + reach, fill)
+    """Covers a square around `centre`, a (row, column). See `cover_box`."""
+    return cover_box(image, centre - half_side, centre + half_side, fill)
 
 
 def cover_box(
     image: tf.Tensor, start: tf.Tensor, end: tf.Tensor, fill: tf.Tensor | None
 ) -> tf.Tensor:
-    """Likewise from one (row, column) up to another."""
+    """Covers the box between two (row, column) corners with grey, or with that box of `fill`."""
     size = image.shape[0]
-    start, end = (tf.clip_by_value(corner, 0, size) * [1, 3] for corner in (start, end))
+    start = tf.clip_by_value(start, 0, size) * [1, 3]
+    end = tf.clip_by_value(end, 0, size) * [1, 3]
     extent = end - start
-    grey = tf.constant(GREY, tf.uint8)
-    cover = tf.fill(extent, grey) if fill is None else tf.slice(_rows(fill), start, extent)
+    if fill is None:
+        cover = tf.fill(extent, tf.constant(GREY, tf.uint8))
+    else:
+        cover = tf.slice(_as_rows(fill), start, extent)
+    # The sizes before the box, of the box and after it, along each axis.
     heights, widths = tf.unstack(tf.stack([start, extent, [size, 3 * size] - end], 1))
-    above, band, below = tf.split(_rows(image), heights, num=3)
-    left, _, right = tf.split(band, widths, axis=1, num=3)
-    band = tf.concat([left, cover, right], 1)
-    return tf.reshape(tf.concat([above, band, below], 0), image.shape)
+    above, middle, below = tf.split(_as_rows(image), heights, num=3)
+    left, _, right = tf.split(middle, widths, axis=1, num=3)
+    middle = tf.concat([left, cover, right], 1)
+    return tf.reshape(tf.concat([above, middle, below], 0), image.shape)
 
 
-def _rows(image: tf.Tensor) -> tf.Tensor:
+def _as_rows(image: tf.Tensor) -> tf.Tensor:
+    """Reshapes to [height, width * 3]."""
     return tf.reshape(image, [image.shape[0], -1])
 
 
-def _centres(size: int) -> np.ndarray:
+def _pixel_centres(size: int) -> np.ndarray:
     return np.arange(size, dtype=np.float32) + 0.5
 
 
-def _sample(image: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
-    """The pixels at these coordinates. TensorFlow's projective transform is four times slower,
-    as it works out the coordinates anew for each channel."""
+def _sample_nearest(image: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor) -> tf.Tensor:
+    """Returns the pixels at these float coordinates, and grey for those outside the image."""
+    # TensorFlow's projective transform is four times slower: it repeats the work for each channel.
     size = image.shape[0]
-    framed = tf.pad(_rows(image), [[1, 1], [3, 3]], constant_values=GREY)
-    row, column = (
-        tf.cast(tf.clip_by_value(place + 1, 0, size + 1), tf.int32) for place in (rows, columns)
-    )
-    indexes = tf.reshape(row * (size + 2) + column, [-1, 1])
-    return tf.reshape(tf.gather_nd(tf.reshape(framed, [-1, 3]), indexes), image.shape)
+    with_border = tf.pad(_as_rows(image), [[1, 1], [3, 3]], constant_values=GREY)
+    row_indexes = tf.cast(tf.clip_by_value(rows + 1, 0, size + 1), tf.int32)
+    column_indexes = tf.cast(tf.clip_by_value(columns + 1, 0, size + 1), tf.int32)
+    indexes = tf.reshape(row_indexes * (size + 2) + column_indexes, [-1, 1])
+    return tf.reshape(tf.gather_nd(tf.reshape(with_border, [-1, 3]), indexes), image.shape)

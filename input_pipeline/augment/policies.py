@@ -1,17 +1,17 @@
-"""Which operations an image gets: RandAugment, AutoAugment, cutout and random erasing."""
+"""Chooses the operations that an image gets: RandAugment, AutoAugment, cutout and random erasing."""
 
 from __future__ import annotations
 
 import tensorflow as tf
 
 from hparams.config import DataConfig
-from input_pipeline import draws
+from input_pipeline import stateless_random
 from input_pipeline.augment import geometry, operations
 from input_pipeline.augment.operations import NAMES, SKIP, Strength
-from input_pipeline.branching import bound, switch
+from input_pipeline.branching import cached_partial, switch
 
-# AutoAugment's policy v0 (Cubuk et al., 2019): pairs of (operation, chance in 10, magnitude).
-_POLICY = (
+# Policy v0 (Cubuk et al., 2019). A sub-policy is two of (operation, probability * 10, magnitude).
+_AUTO_AUGMENT_POLICY = (
     (("Equalize", 8, 1), ("ShearY", 8, 4)),
     (("Color", 4, 9), ("Equalize", 6, 3)),
     (("Color", 4, 1), ("Rotate", 6, 8)),
@@ -38,24 +38,29 @@ _POLICY = (
     (("Solarize", 6, 8), ("Equalize", 6, 1)),
     (("Color", 8, 6), ("Rotate", 4, 5)),
 )
-_AUTO_AUGMENT_REACH = 2.5  # Its shifts are that much longer than RandAugment's.
+_AUTO_AUGMENT_LENGTH_SCALE = 2.5  # Its translations are this much longer than RandAugment's.
 # Random erasing (Zhong et al., 2020), with timm's limits.
-_ERASED_AREA, _ERASED_ASPECT = (0.02, 1 / 3), 0.3
+_MIN_ERASED_AREA = 0.02
+_MAX_ERASED_AREA = 1 / 3
+_MIN_ERASED_ASPECT = 0.3
 
 
 def augment(image: tf.Tensor, data: DataConfig, seed: tf.Tensor) -> tf.Tensor:
-    image = _named_policy(image, data, seed)
+    """Applies the policy `data.augname`, and then random erasing."""
+    image = _apply_policy(image, data, seed)
     if data.erase_prob:
-        erases = draws.uniform(seed, "erase chance") < data.erase_prob
-        image = switch(erases, [_unchanged, _erase], image, seed)
+        should_erase = stateless_random.uniform(seed, "erase chance") < data.erase_prob
+        image = switch(should_erase, [_unchanged, _random_erase], image, seed)
     return image
 
 
-def _named_policy(image: tf.Tensor, data: DataConfig, seed: tf.Tensor) -> tf.Tensor:
+def _apply_policy(image: tf.Tensor, data: DataConfig, seed: tf.Tensor) -> tf.Tensor:
+    """Applies each policy that `data.augname` contains. `ra_aa` picks one of two at random."""
     name = data.augname or ""
-    rand_augment = bound(_rand_augment, data.ra_num_layers, float(data.ram))
+    rand_augment = cached_partial(_rand_augment, data.ra_num_layers, float(data.ram))
     if "ra_aa" in name:
-        return switch(draws.integers(seed, "policy", 2), [_auto_augment, rand_augment], image, seed)
+        choice = stateless_random.integers(seed, "policy", 2)
+        return switch(choice, [_auto_augment, rand_augment], image, seed)
     if "autoaug" in name:
         image = _auto_augment(image, seed)
     if "randaug" in name:
@@ -65,44 +70,62 @@ def _named_policy(image: tf.Tensor, data: DataConfig, seed: tf.Tensor) -> tf.Ten
     return image
 
 
-def _rand_augment(layers: int, magnitude: float, image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    for layer in range(layers):
-        index = draws.integers(seed, f"randaug operation {layer}", len(NAMES))
-        draw = draws.integers(seed, f"randaug luck {layer}", operations.draw_limit(image))
-        image = operations.apply(image, index, Strength(magnitude, 1.0, draw))
+def _rand_augment(
+    num_layers: int, magnitude: float, image: tf.Tensor, seed: tf.Tensor
+) -> tf.Tensor:
+    """Applies `num_layers` operations, each chosen uniformly."""
+    limit = operations.random_limit(image)
+    for layer in range(num_layers):
+        index = stateless_random.integers(seed, f"randaug operation {layer}", len(NAMES))
+        random = stateless_random.integers(seed, f"randaug luck {layer}", limit)
+        image = operations.apply(image, index, Strength(magnitude, 1.0, random))
     return image
 
 
 def _auto_augment(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    table = [[(NAMES.index(name), *rest) for name, *rest in pair] for pair in _POLICY]
-    pair = tf.gather(table, draws.integers(seed, "autoaug pair", len(table)))
-    for layer, entry in enumerate(tf.unstack(pair)):
-        index, chance, magnitude = tf.unstack(entry)
-        index = tf.where(draws.integers(seed, f"autoaug chance {layer}", 10) < chance, index, SKIP)
-        draw = draws.integers(seed, f"autoaug luck {layer}", operations.draw_limit(image))
-        strength = Strength(tf.cast(magnitude, tf.float32), _AUTO_AUGMENT_REACH, draw)
-        image = operations.apply(image, index, strength)
+    """Picks a sub-policy, and applies each of its two operations with its probability."""
+    table = [_with_operation_indexes(sub_policy) for sub_policy in _AUTO_AUGMENT_POLICY]
+    sub_policy = tf.gather(table, stateless_random.integers(seed, "autoaug pair", len(table)))
+    limit = operations.random_limit(image)
+    for layer, entry in enumerate(tf.unstack(sub_policy)):
+        index, chance_in_10, magnitude = tf.unstack(entry)
+        is_applied = stateless_random.integers(seed, f"autoaug chance {layer}", 10) < chance_in_10
+        random = stateless_random.integers(seed, f"autoaug luck {layer}", limit)
+        strength = Strength(tf.cast(magnitude, tf.float32), _AUTO_AUGMENT_LENGTH_SCALE, random)
+        image = operations.apply(image, tf.where(is_applied, index, SKIP), strength)
     return image
 
 
+def _with_operation_indexes(
+    sub_policy: tuple[tuple[str, int, int], ...],
+) -> list[tuple[int, int, int]]:
+    return [(NAMES.index(name), chance, magnitude) for name, chance, magnitude in sub_policy]
+
+
 def _noisy_cutout(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """Fine-tuning's cutout: half the image's side, filled with noise from grey to white."""
+    """The cutout for fine-tuning: a square of half the image's side, with noise from 128 to 255."""
     size = image.shape[0]
-    words = draws.integers(seed, "cutout noise", 2**31 - 1, (size * size * 3 // 4 + 1,))
-    noise = tf.reshape(tf.bitcast(words, tf.uint8), [-1])[: size * size * 3]
+    num_values = size * size * 3
+    # Each random int32 gives four bytes of noise.
+    words = stateless_random.integers(seed, "cutout noise", 2**31 - 1, (num_values // 4 + 1,))
+    noise = tf.reshape(tf.bitcast(words, tf.uint8), [-1])[:num_values]
     noise = tf.bitwise.bitwise_or(tf.reshape(noise, image.shape), geometry.GREY)
-    return geometry.cut_out(image, draws.integers(seed, "cutout", size, (2,)), size // 4, noise)
+    centre = stateless_random.integers(seed, "cutout", size, (2,))
+    return geometry.cut_out(image, centre, half_side=size // 4, fill=noise)
 
 
-def _erase(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    size, (least, most) = image.shape[0], _ERASED_AREA
-    area, aspect, place = tf.split(draws.uniform(seed, "erased box", (4,)), [1, 1, 2])
-    area, aspect = least + area * (most - least), _ERASED_ASPECT ** (2 * aspect - 1)
-    shares = tf.sqrt(tf.concat([area * aspect, area / aspect], 0))
-    extent = tf.cast(tf.round(size * tf.minimum(shares, 1)), tf.int32)
-    start = tf.cast(place * tf.cast(size - extent + 1, tf.float32), tf.int32)
-    noise = tf.cast(draws.integers(seed, "erased pixels", 256, (size, size, 3)), tf.uint8)
-    return geometry.cover_box(image, start, start + extent, noise)
+def _random_erase(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Covers a box of a random area, aspect ratio and position with noise."""
+    size = image.shape[0]
+    samples = stateless_random.uniform(seed, "erased box", (4,))
+    area_sample, aspect_sample, position_sample = tf.split(samples, [1, 1, 2])
+    area = _MIN_ERASED_AREA + area_sample * (_MAX_ERASED_AREA - _MIN_ERASED_AREA)
+    aspect = _MIN_ERASED_ASPECT ** (2 * aspect_sample - 1)  # Log-uniform.
+    relative_sides = tf.sqrt(tf.concat([area * aspect, area / aspect], 0))
+    extent = tf.cast(tf.round(size * tf.minimum(relative_sides, 1)), tf.int32)
+    start = tf.cast(position_sample * tf.cast(size - extent + 1, tf.float32), tf.int32)
+    noise = stateless_random.integers(seed, "erased pixels", 256, (size, size, 3))
+    return geometry.cover_box(image, start, start + extent, tf.cast(noise, tf.uint8))
 
 
 def _unchanged(image: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

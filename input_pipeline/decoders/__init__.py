@@ -1,1 +1,4 @@
-"""One module to a file format. Each has `decode(content)`, which gives uint8 RGB."""
+"""One module per file format. Each has `decode(content)`, which returns uint8 RGB.
+
+`header`, `exif` and `alpha` hold what the formats share.
+"""

@@ -1,4 +1,8 @@
-"""Reads and checks the fields of a file inside a graph. A read past the end gives zeros."""
+"""Reads and checks the binary fields of a file, inside a graph.
+
+`content` is always the file, as a scalar string tensor. Offsets and sizes are int64. Reading past
+the end of the file is not an error: it gives zeros, or a shorter string.
+"""
 
 from __future__ import annotations
 
@@ -15,75 +19,91 @@ def length(content: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.strings.length(content), tf.int64)
 
 
-def text(content: tf.Tensor, offset: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    """Up to `size` bytes from `offset`. Offsets and sizes are int64 throughout."""
-    offset, size = (tf.convert_to_tensor(value, tf.int64) for value in (offset, size))
+def substring(content: tf.Tensor, offset: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    """Returns up to `size` bytes from `offset`, as a string."""
+    offset = tf.convert_to_tensor(offset, tf.int64)
+    size = tf.convert_to_tensor(size, tf.int64)
     return tf.strings.substr(content, tf.minimum(offset, length(content)), size)
 
 
-def octets(content: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-    """The first `count` bytes, at least one, as uint8."""
+def to_uint8(content: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+    """Returns the first `count` bytes as a vector, padded with zeros. `count` must not be 0."""
     return tf.raw_ops.DecodePaddedRaw(input_bytes=content, fixed_length=count, out_type=tf.uint8)
 
 
 def unpack(layout: str, content: tf.Tensor, offset: tf.Tensor | None = None) -> list[tf.Tensor]:
-    """`struct.unpack_from` for unsigned fields of up to 4 bytes, which come as int64."""
+    """Like `struct.unpack_from`, for unsigned fields of up to 4 bytes. Returns int64 scalars."""
     size = struct.calcsize(layout)
-    # What a 1 in each byte adds to each field.
-    places = [struct.unpack(layout, (256**at).to_bytes(size, "little")) for at in range(size)]
-    digits = octets(content if offset is None else text(content, offset, size), size)
-    digits = tf.cast(tf.expand_dims(digits, 1), tf.int64)
-    return tf.unstack(tf.reduce_sum(digits * tf.constant(places, tf.int64), 0), len(places[0]))
+    # A field is a weighted sum of bytes. To get one byte's weight in every field, unpack a buffer
+    # in which that byte is 1 and the others are 0.
+    weights = [struct.unpack(layout, (256**byte).to_bytes(size, "little")) for byte in range(size)]
+    if offset is not None:
+        content = substring(content, offset, size)
+    values = tf.cast(tf.expand_dims(to_uint8(content, size), 1), tf.int64)
+    fields = tf.reduce_sum(values * tf.constant(weights, tf.int64), 0)
+    return tf.unstack(fields, num=len(weights[0]))
 
 
-def mentions(content: tf.Tensor, name: str) -> tf.Tensor:
-    """Whether the regex `name` occurs anywhere. That is quicker to learn than by a `walk`."""
-    return length(tf.strings.regex_replace(content, name, "", False)) < length(content)
+def contains(content: tf.Tensor, pattern: str) -> tf.Tensor:
+    """Whether the regex occurs anywhere in the file. This is faster than `skip_blocks`."""
+    without_match = tf.strings.regex_replace(content, pattern, "", replace_global=False)
+    return length(without_match) < length(content)
 
 
-def walk(start: tf.Tensor, stride: Callable[[tf.Tensor], tf.Tensor], most: int = 4096) -> tf.Tensor:
-    """Goes from block to block, to the first whose `stride` is 0. Real metadata has far fewer
-    blocks than `most`."""
+def skip_blocks(
+    start: tf.Tensor, bytes_to_skip: Callable[[tf.Tensor], tf.Tensor], max_blocks: int = 4096
+) -> tf.Tensor:
+    """Moves from block to block, and returns the first offset where `bytes_to_skip` returns 0.
+
+    It gives up after `max_blocks`, which is far more than the metadata of a real file has.
+    """
 
     def step(offset: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        size = tf.ensure_shape(stride(offset), [])
+        size = tf.ensure_shape(bytes_to_skip(offset), [])
         return offset + size, size > 0
 
-    state = tf.convert_to_tensor(start, tf.int64), tf.constant(True)
-    return tf.while_loop(lambda _, moved: moved, step, state, maximum_iterations=most)[0]
+    initial_state = (tf.convert_to_tensor(start, tf.int64), tf.constant(True))
+    offset, _ = tf.while_loop(
+        lambda _, has_moved: has_moved, step, initial_state, maximum_iterations=max_blocks
+    )
+    return offset
 
 
-def when(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
-    """`value`, or else 0."""
+def value_or_zero(condition: tf.Tensor, value: tf.Tensor) -> tf.Tensor:
+    """Returns `value` if the condition holds, else 0, as int64."""
     return value * tf.cast(condition, tf.int64)
 
 
 def require(
     content: tf.Tensor, condition: tf.Tensor, message: str, *values: tf.Tensor, code: str
 ) -> tf.Tensor:
-    """`content`, once `condition` holds. `values` fill the message's braces."""
+    """Asserts the condition, and returns `content`. `values` fill the `{}` in the message.
+
+    Use the returned tensor from then on, so that the assertion runs before any decoding.
+    """
     opening_tag, closing_tag = graph_tags(code)
-    first, *pieces = f"{opening_tag}{message}{closing_tag}".split("{}")
-    parts = [first]
-    for value, piece in zip(values, pieces, strict=True):
-        parts += [value if value.dtype == tf.string else tf.strings.as_string(value), piece]
-    check = tf.raw_ops.Assert(condition=condition, data=[tf.strings.join(parts)])
-    with tf.control_dependencies([check]):
+    texts = f"{opening_tag}{message}{closing_tag}".split("{}")
+    parts = [texts[0]]
+    for value, following_text in zip(values, texts[1:], strict=True):
+        parts.append(value if value.dtype == tf.string else tf.strings.as_string(value))
+        parts.append(following_text)
+    assertion = tf.raw_ops.Assert(condition=condition, data=[tf.strings.join(parts)])
+    with tf.control_dependencies([assertion]):
         return tf.identity(content)
 
 
-def within_limits(content: tf.Tensor, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
-    """`content`, once its size and the size that its header states are known to be safe."""
-    size = tf.strings.length(content)
-    pixels = tf.cast(height, tf.float64) * tf.cast(width, tf.float64)  # No integer overflow.
+def require_safe_size(content: tf.Tensor, height: tf.Tensor, width: tf.Tensor) -> tf.Tensor:
+    """Asserts that the file's bytes and pixels are within the limits, and returns `content`."""
+    num_bytes = tf.strings.length(content)
+    pixels = tf.cast(height, tf.float64) * tf.cast(width, tf.float64)  # Integers could overflow.
     return require(
         content,
-        (pixels > 0) & (pixels <= MAX_PIXELS) & (size <= MAX_FILE_BYTES),
+        (pixels > 0) & (pixels <= MAX_PIXELS) & (num_bytes <= MAX_FILE_BYTES),
         "An image has {} x {} pixels in {} bytes, but must have from 1 pixel to "
         f"{MAX_PIXELS // 10**6} megapixels, in at most {MAX_FILE_BYTES >> 20} MiB. "
         "Shrink it, or replace it if it is damaged.",
         width,
         height,
-        size,
+        num_bytes,
         code="image_size_out_of_range",
     )

@@ -1,33 +1,42 @@
-"""What a data folder says about itself, before its records are checked."""
+"""A catalog lists a data folder's files and splits, before any of its records are checked.
+
+A stored split is one that the data itself has, such as `validation`. The config can define others
+in `data.splits`, such as `minival`. The name `eval` stands for validation, or else test.
+"""
 
 from __future__ import annotations
 
 import abc
 import fnmatch
-import functools
-import logging
 import posixpath
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from hparams.config import DataConfig, SplitConfig, Splits
-from hparams.errors import UserError, warn
+from hparams.errors import UserError
 from input_pipeline.source import RecordFormat, Shard, Split
+from input_pipeline.sources.messages import log_once
 
-CONFIGURABLE = tuple(field.name for field in fields(Splits))
-EVAL_SPLITS = ("validation", "test")  # What `eval` means, in order of preference.
+CONFIGURABLE = tuple(field.name for field in fields(Splits))  # The splits under `data.splits`.
+EVAL_SPLITS = ("validation", "test")  # What `eval` stands for, in order of preference.
 
 
 @dataclass(frozen=True)
 class RecordFile:
-    """A TFRecord file that should exist. What the catalog does not state is None."""
+    """A TFRecord file that should exist. A field is None if the catalog does not know it."""
 
     path: str
-    count: int | None = None
-    part: range | None = None  # The records that belong to the split, if not all.
-    size: int | None = None
+    count: int | None = None  # The number of records in the whole file.
+    part: range | None = None  # The records that belong to the split. None means all.
+    size: int | None = None  # In bytes.
     crc32c: str | None = None
+
+    def to_shard(self, num_readable: int, num_bytes: int) -> Shard:
+        """Returns the split's records among the first `num_readable`, which take `num_bytes`."""
+        part = range(num_readable) if self.part is None else self.part
+        records = range(min(part.start, num_readable), min(part.stop, num_readable))
+        return Shard(self.path, records, num_bytes * len(records) // max(num_readable, 1))
 
 
 @dataclass(frozen=True)
@@ -41,57 +50,65 @@ class Selection:
 
 
 class Catalog(abc.ABC):
+    """The base class for each kind of data folder."""
+
     data: DataConfig
     folder: str
     format: RecordFormat
-    image_side: int
-    class_names: tuple[str, ...] | None = None  # None where only the records can tell.
-    text_key: str | None = None  # The feature in which each record names its class.
+    image_side: int  # The median shorter side of a sample of the images.
+    class_names: tuple[str, ...] | None = None  # None if they must be found from the records.
+    class_name_key: str | None = None  # The feature in which each record names its class.
     pixel_range: tuple[float, ...] | None = None
-    outgrown: str | None = None  # Why only the images from before an extension are on offer.
-    needs_scan = False  # Whether the format is incomplete until the records have been read.
-    idle_split_keys: tuple[str, ...]  # Those of `data.splits.*` that are for another kind of data.
+    # A sentence that says how the folder was extended, if the catalog leaves the new images out.
+    extension_note: str | None = None
+    needs_scan = False  # Whether the records must be read to complete `format`.
+    unused_split_keys: tuple[str, ...]  # The keys of `data.splits.*` that this kind ignores.
 
     @abc.abstractmethod
     def stored_splits(self) -> list[str]:
-        """The splits that the data itself has."""
+        """Returns the names of the splits that the data itself has."""
 
     @abc.abstractmethod
     def stored_files(self, name: str) -> tuple[RecordFile, ...]:
-        """All of a stored split, whatever `data.splits` says."""
+        """Returns all the files of a stored split, ignoring `data.splits`."""
 
     @abc.abstractmethod
     def select(self, name: str) -> Selection | None:
-        """A stored split, or one that `data.splits` defines. None if there is no such split."""
+        """Returns a stored split, or one that `data.splits` defines, or None if there is none."""
 
     @abc.abstractmethod
-    def defines(self, split: SplitConfig) -> bool:
-        """Whether these settings say where a split of this kind of data is."""
+    def defines_split(self, split: SplitConfig) -> bool:
+        """Whether this entry of `data.splits` selects any of this data."""
 
     def announce(self, format: RecordFormat, class_names: Sequence[str]) -> None:  # noqa: B027
-        """A chance to say what had to be detected."""
+        """Logs what was detected about the records. Most kinds of data have nothing to report."""
 
-    def make_split(self, split: Split, selection: Selection) -> Split:
-        """A chance to give an undamaged split its own way of sharing out records."""
+    def with_host_sharding(self, split: Split, selection: Selection) -> Split:
+        """Returns the split. A subclass may change how its records are divided among hosts."""
         return split
 
-    def leave_out_test(self) -> None:
+    def log_unlabelled_test_split(self) -> None:
         log_once(f"The test records in {self.folder} have no labels, so they are not used.")
 
     def split_config(self, name: str) -> SplitConfig:
+        """Returns `data.splits.NAME`, or empty settings if the config has no such section."""
         return getattr(self.data.splits, name) if name in CONFIGURABLE else SplitConfig()
 
     def stored_name(self, name: str) -> str:
-        """The stored split that `name` stands for."""
-        if name != "eval":
-            return name
-        return next((split for split in EVAL_SPLITS if split in self.stored_splits()), name)
+        """Resolves `eval` to validation or test, if the data has one. Other names are unchanged."""
+        if name == "eval":
+            for candidate in EVAL_SPLITS:
+                if candidate in self.stored_splits():
+                    return candidate
+        return name
 
     def split_names(self) -> list[str]:
-        defined = [name for name in CONFIGURABLE if self.defines(self.split_config(name))]
-        return list(dict.fromkeys([*self.stored_splits(), *defined]))
+        """Returns the stored splits, and then those that only the config defines."""
+        defined = [name for name in CONFIGURABLE if self.defines_split(self.split_config(name))]
+        return list(dict.fromkeys(self.stored_splits() + defined))
 
     def no_such_split(self, name: str) -> str:
+        """Returns the message for a split that `select` did not find."""
         wanted = "validation or test" if name == "eval" else name
         return (
             f"{self.folder} has no {wanted} split. Its splits: {', '.join(self.split_names())}. "
@@ -100,33 +117,44 @@ class Catalog(abc.ABC):
 
 
 class FileCatalog(Catalog):
-    """A folder whose splits are whole files, chosen by `data.splits.*.files` and `slice`."""
+    """A folder whose splits are sets of files, chosen by `data.splits.*.files` and `slice`."""
 
-    files: dict[str, RecordFile]  # By path under the folder.
-    members: dict[str, list[str]]  # Those paths, for each stored split.
-    idle_split_keys = ("tfds_split",)
+    files: dict[str, RecordFile]  # By name, which is the path relative to the folder.
+    names_by_split: dict[str, list[str]]  # The names of the files of each stored split.
+    unused_split_keys = ("tfds_split",)
 
     def stored_splits(self) -> list[str]:
-        return list(self.members)
+        return list(self.names_by_split)
 
     def stored_files(self, name: str) -> tuple[RecordFile, ...]:
-        return tuple(self.files[member] for member in self.members.get(name, []))
+        return tuple(self.files[file_name] for file_name in self.names_by_split.get(name, []))
 
-    def defines(self, split: SplitConfig) -> bool:
-        return bool(split.files and matching(list(self.files), split.files))
+    def defines_split(self, split: SplitConfig) -> bool:
+        return bool(split.files and match_glob(list(self.files), split.files))
 
     def select(self, name: str) -> Selection | None:
-        config, stored = self.split_config(name), self.stored_name(name)
-        own = self.members.get(stored, [])
-        names = matching(list(self.files), config.files) if config.files else own
-        if not names:
+        config = self.split_config(name)
+        if config.files:
+            file_names = match_glob(list(self.files), config.files)
+        else:
+            file_names = self.names_by_split.get(self.stored_name(name), [])
+        if not file_names:
             return None
         if config.slice:
-            names = _sliced(names, config.slice, f"data.splits.{name}.slice")
-        # Files of the test split are named so, whatever pattern took them: they choose no model.
-        candidates = EVAL_SPLITS if name == "eval" else [stored]
-        holders = (each for each in candidates if set(names) <= set(self.members.get(each, [])))
-        return Selection(next(holders, name), tuple(self.files[n] for n in names))
+            file_names = _apply_slice(file_names, config.slice, f"data.splits.{name}.slice")
+        if name == "eval":
+            name = self._eval_split_name(file_names)
+        return Selection(name, tuple(self.files[file_name] for file_name in file_names))
+
+    def _eval_split_name(self, file_names: list[str]) -> str:
+        """Returns validation or test if that split holds all these files, and otherwise `eval`.
+
+        Test data must be called test however it was selected, so that it never chooses a model.
+        """
+        for split in EVAL_SPLITS:
+            if set(file_names) <= set(self.names_by_split.get(split, [])):
+                return split
+        return "eval"
 
     def no_such_split(self, name: str) -> str:
         pattern = self.split_config(name).files
@@ -139,44 +167,29 @@ class FileCatalog(Catalog):
         )
 
 
-def matching(names: Sequence[str], pattern: str) -> list[str]:
+def match_glob(names: Sequence[str], pattern: str) -> list[str]:
+    """Returns, sorted, the relative paths that match the pattern, or whose base name does."""
     return sorted(
         name
         for name in names
-        if any(fnmatch.fnmatchcase(form, pattern) for form in (name, posixpath.basename(name)))
+        if fnmatch.fnmatchcase(name, pattern)
+        or fnmatch.fnmatchcase(posixpath.basename(name), pattern)
     )
 
 
-def _sliced(names: list[str], text: str, key: str) -> list[str]:
+def _apply_slice(names: list[str], text: str, key: str) -> list[str]:
+    """Slices a list of files by `text`, such as "20:". `key` is the config key, for messages."""
     match = re.fullmatch(r"\s*(-?\d+)?\s*:\s*(-?\d+)?\s*", text)
     if not match:
         raise UserError(
             f"{key} must be START:STOP, such as 20: or :20, not {text!r}.", code="bad_config_value"
         )
-    chosen = names[slice(*(int(bound) if bound else None for bound in match.groups()))]
-    if not chosen:
+    start = int(match[1]) if match[1] else None
+    stop = int(match[2]) if match[2] else None
+    if not names[start:stop]:
         raise UserError(
             f"{key}={text} leaves none of the {len(names)} files ({names[0]} and so on). "
             f"Set {key}=None to use them all.",
             code="empty_split",
         )
-    return chosen
-
-
-def shard_of(file: RecordFile, count: int, num_bytes: int) -> Shard:
-    """The split's share of a file's first `count` records, which take up `num_bytes`."""
-    part = range(count) if file.part is None else file.part
-    records = range(min(part.start, count), min(part.stop, count))
-    return Shard(file.path, records, num_bytes * len(records) // max(count, 1))
-
-
-@functools.cache
-def log_once(message: str) -> None:
-    """Logs a message once, though a run opens its data several times."""
-    logging.getLogger(__name__).info(message)
-
-
-@functools.cache
-def warn_once(message: str, *, code: str) -> None:
-    """Gives a warning once, though a run opens its data several times."""
-    warn(message, code=code)
+    return names[start:stop]

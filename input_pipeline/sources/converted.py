@@ -1,4 +1,4 @@
-"""A folder that `convert` wrote, read through its manifest."""
+"""The catalog of a folder that `convert` wrote. It comes from the manifest."""
 
 from __future__ import annotations
 
@@ -7,71 +7,106 @@ import itertools
 
 from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate
-from input_pipeline.manifest import FILE_NAME, Manifest, part_of
+from input_pipeline.manifest import FILE_NAME, Manifest, Outgrown, part_of
 from input_pipeline.source import Shard, Split
-from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection, warn_once
+from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection
+from input_pipeline.sources.messages import warn_once
 from tpu_utils import storage
 
 
 class _ExtendedSplit(Split):
+    """A split of a folder to which `convert --extend` has added parts."""
+
     def host_shards(self, host: int, num_hosts: int) -> tuple[Shard, ...]:
-        """Each part is shared out by itself. A host that had only an extension's small shards
-        would repeat their images far more often than the others do theirs."""
-        parts = itertools.groupby(self.shards, lambda shard: part_of(shard.path))
+        """Divides each part among the hosts separately.
+
+        Otherwise a host might get only the small shards of an extension, and repeat their images
+        far more often than the other hosts repeat theirs.
+        """
         shards: list[Shard] = []
-        for _, part in parts:
-            split = Split(self.name, tuple(part), even_shares=self.even_shares)
-            shards += split.host_shards(host, num_hosts)
+        for _, part_shards in itertools.groupby(self.shards, lambda shard: part_of(shard.path)):
+            part = Split(self.name, tuple(part_shards), even_shares=self.even_shares)
+            shards += part.host_shards(host, num_hosts)
         return tuple(shards)
 
 
-class Converted(FileCatalog):
+class ConvertedCatalog(FileCatalog):
     def __init__(self, folder: str, manifest: Manifest, data: DataConfig) -> None:
-        manifest, self.outgrown = _for_task(manifest, folder, data)
-        self.folder, self.data, self._manifest = folder, data, manifest
-        self.format, self.image_side = manifest.record_format, manifest.image_side
-        self.class_names = tuple(manifest.class_names)
-        self.pixel_range = tuple(manifest.pixel_range or ()) or None
-        self.members = {
-            name: [shard.name for shard in split.shards] for name, split in manifest.splits.items()
-        }
-        self.files = {
-            s.name: RecordFile(
-                storage.join(folder, s.name), s.count, size=s.num_bytes, crc32c=s.crc32c
-            )
-            for split in manifest.splits.values()
-            for s in split.shards
-        }
-        if not self.files:
+        earlier = _earlier_state_for(data, manifest)
+        if earlier:
+            self.extension_note = _describe_extension(folder, manifest, earlier)
+            manifest = manifest.rolled_back_to(earlier)
+        if not manifest.shards:
             raise UserError(
                 f"{FILE_NAME} in {folder} lists no shards. Run `tputrain convert`.", code="no_data"
             )
-        stated = {**dataclasses.asdict(self.format), "image_shape": self.format.raw_shape}
-        for key in ("image_key", "label_key", "label_offset", "image_shape"):
-            if getattr(data, key) not in (None, stated[key]):
-                warn_once(f"data.{key} has no effect: {folder} has a manifest.", code="unused_key")
+
+        self.folder = folder
+        self.data = data
+        self._manifest = manifest
+        self.format = manifest.record_format
+        self.image_side = manifest.image_side
+        self.class_names = tuple(manifest.class_names)
+        self.pixel_range = tuple(manifest.pixel_range) if manifest.pixel_range else None
+        self.names_by_split = {}
+        for name, split in manifest.splits.items():
+            self.names_by_split[name] = [shard.name for shard in split.shards]
+        self.files = {}
+        for shard in manifest.shards:
+            path = storage.join(folder, shard.name)
+            self.files[shard.name] = RecordFile(
+                path, shard.count, size=shard.num_bytes, crc32c=shard.crc32c
+            )
+        self._warn_of_unused_keys()
 
     def select(self, name: str) -> Selection | None:
         selection = super().select(name)
         if selection is None or set(selection.files) != set(self.stored_files(selection.name)):
             return selection
+        # It is exactly a stored split, so the manifest has its class counts.
         counts = self._manifest.splits[selection.name].class_counts
         return dataclasses.replace(selection, class_counts=tuple(counts))
 
-    def make_split(self, split: Split, selection: Selection) -> Split:
+    def with_host_sharding(self, split: Split, selection: Selection) -> Split:
         return _ExtendedSplit(**vars(split)) if self._manifest.parts > 1 else split
 
+    def _warn_of_unused_keys(self) -> None:
+        """Warns about the config keys that describe records, where the manifest disagrees."""
+        manifest_values = {
+            "image_key": self.format.image_key,
+            "label_key": self.format.label_key,
+            "label_offset": self.format.label_offset,
+            "image_shape": self.format.raw_shape,
+        }
+        for key, value in manifest_values.items():
+            if getattr(self.data, key) not in (None, value):
+                warn_once(
+                    f"data.{key} has no effect: {self.folder} has a manifest.", code="unused_key"
+                )
 
-def _for_task(manifest: Manifest, folder: str, data: DataConfig) -> tuple[Manifest, str | None]:
-    """A run from before an extension changed the task gets the folder as it was, and the cause."""
+
+def _earlier_state_for(data: DataConfig, manifest: Manifest) -> Outgrown | None:
+    """Returns the latest earlier state of the folder that fits the run's classes.
+
+    Returns None if the current state fits, or if no earlier one does.
+    """
 
     def fits(num_classes: int, max_labels: int) -> bool:
-        has_classes = len(data.class_names or ()) in (0, num_classes)
-        return has_classes and not (data.multiclass is False and max_labels > 1)
+        if data.class_names and len(data.class_names) != num_classes:
+            return False
+        is_single_label_run = data.multiclass is False  # None leaves it to the data.
+        return not (is_single_label_run and max_labels > 1)
 
-    then = next((x for x in manifest.outgrown[::-1] if fits(x.num_classes, x.max_labels)), None)
-    if not then or fits(len(manifest.class_names), manifest.max_labels):
-        return manifest, None
-    gained = abbreviate(manifest.class_names[then.num_classes :])
-    change = f"classes that the run lacks ({gained})" if gained else "multi-label images"
-    return manifest.as_it_was(then), f"{folder} has been extended with {change}."
+    if fits(len(manifest.class_names), manifest.max_labels):
+        return None
+    for earlier in reversed(manifest.outgrown):
+        if fits(earlier.num_classes, earlier.max_labels):
+            return earlier
+    return None
+
+
+def _describe_extension(folder: str, manifest: Manifest, earlier: Outgrown) -> str:
+    new_classes = abbreviate(manifest.class_names[earlier.num_classes :])
+    if new_classes:
+        return f"{folder} has been extended with classes that the run lacks ({new_classes})."
+    return f"{folder} has been extended with multi-label images."

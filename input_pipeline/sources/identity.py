@@ -1,4 +1,4 @@
-"""A split's id: equal for two splits only if a model would learn the same from them."""
+"""A split's id, which is equal for two splits only if a model would learn the same from them."""
 
 from __future__ import annotations
 
@@ -18,31 +18,35 @@ _BATCH_SIZE = 256
 
 
 def data_set_id(source: Source, split: Split) -> str:
-    """Of the images with their labels, weights and groups, whatever their names and order.
+    """Returns a hash of the images, labels, weights and groups. Names and order do not count.
 
-    A split that is too large to read here goes by its files. Then the same images in other shards
-    get another id, so a result may be computed again, and is never reused wrongly.
+    If the split is too large to read here, it is a hash of the files' checksums or dates instead.
+    The same images in other shards then get another id, so a result may be computed again without
+    need, but is never reused wrongly.
     """
     import tensorflow as tf
 
     if digests.is_quick_to_read(split):
         try:
-            examples = [each for shard in split.shards for each in _examples(shard, source.format)]
-            return short_hash(sorted(examples))
+            record_digests: list[bytes] = []
+            for shard in split.shards:
+                record_digests += _record_digests(shard, source.format)
+            return short_hash(sorted(record_digests))
         except (tf.errors.DataLossError, tf.errors.InvalidArgumentError):
-            pass  # Training names the damaged record, or skips it if it was told to.
-    return short_hash(_files(source, split))
+            pass  # Training reports the damaged record, or skips it if it was told to.
+    return short_hash(_shard_versions(source, split))
 
 
 def short_hash(parts: Iterable[bytes]) -> str:
+    """Returns the first 16 hex digits of the SHA-256 of the joined parts."""
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:_ID_LENGTH]
 
 
-def _examples(shard: Shard, format: RecordFormat) -> Iterator[bytes]:
-    """A digest of each record."""
+def _record_digests(shard: Shard, format: RecordFormat) -> Iterator[bytes]:
+    """Yields a digest of each record's image, classes, group and weight."""
     import tensorflow as tf
 
     features = {
@@ -52,9 +56,9 @@ def _examples(shard: Shard, format: RecordFormat) -> Iterator[bytes]:
     }
     if format.weight_key:
         features[format.weight_key] = tf.io.FixedLenFeature([], tf.float32, 1.0)
-    wanted = shard.records
-    stored = stored_records(shard.path, format.compression)
-    records = itertools.islice(stored, wanted.start, wanted.stop, wanted.step)
+    indexes = shard.records
+    file_records = stored_records(shard.path, format.compression)
+    records = itertools.islice(file_records, indexes.start, indexes.stop, indexes.step)
     while batch := list(itertools.islice(records, _BATCH_SIZE)):
         parsed = tf.io.parse_example(batch, features)
         images = parsed[format.image_key].numpy().tolist()
@@ -70,7 +74,8 @@ def _examples(shard: Shard, format: RecordFormat) -> Iterator[bytes]:
             yield hashlib.sha256(repr((classes, group, weight)).encode() + image).digest()
 
 
-def _files(source: Source, split: Split) -> Iterator[bytes]:
+def _shard_versions(source: Source, split: Split) -> Iterator[bytes]:
+    """Yields, for each shard, bytes that change whenever its file or its range of records does."""
     checksums = digests.checksums(source.folder)
     for shard in split.shards:
         version = checksums.get(shard.path)

@@ -1,4 +1,4 @@
-"""Tells which kind of data set a config points at."""
+"""Finds out which kind of data set a config points at."""
 
 from __future__ import annotations
 
@@ -9,89 +9,118 @@ from hparams.errors import UserError
 from input_pipeline import manifest
 from input_pipeline.sources import foreign, synthetic, tfds_folders
 from input_pipeline.sources.catalog import Catalog
-from input_pipeline.sources.converted import Converted
+from input_pipeline.sources.converted import ConvertedCatalog
 from tpu_utils import access, storage
 
 
 def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
+    """Returns the catalog of the config's data. With `download`, TFDS may prepare a missing set."""
     folder = data.data_dir
     if folder:
         access.probe(folder, write=False)
     if data.ds_name == "null":
         return synthetic.catalog(data)
-    if folder and (written := manifest.read(folder)):
-        return Converted(folder, written, data)
-    if folder and storage.exists(storage.join(folder, manifest.CLAIM_NAME)):
-        raise UserError(
-            f"The conversion into {folder} is unfinished: it has no {manifest.FILE_NAME}. "
-            "Run the same `tputrain convert` again.",
-            code="unfinished_conversion",
-        )
-    names = foreign.record_files(folder, data) if folder else []
-    if prepared := tfds_folders.find(data, beside_records=bool(names)):
-        return _tfds(prepared, data)
-    if folder and names:
-        return foreign.Foreign(folder, names, data)
-    if data.tfds_name:
-        return _tfds(tfds_folders.prepare(data, download), data)
-    if folder and (names := foreign.record_files_further_down(folder, data)):
-        # Without its manifest, a conversion would lose its class names; and a run's are no data.
-        homes = {posixpath.dirname(storage.join(folder, name)) for name in names}
-        if ours := sorted(x for x in homes if storage.exists(storage.join(x, manifest.CLAIM_NAME))):
+
+    record_names = []
+    if folder:
+        folder_manifest = manifest.read(folder)
+        if folder_manifest:
+            return ConvertedCatalog(folder, folder_manifest, data)
+        if _belongs_to_convert(folder):
             raise UserError(
-                f"{folder} holds a converted folder. Give --data_dir={ours[0]}.",
-                code="data_in_subfolder",
+                f"The conversion into {folder} is unfinished: it has no {manifest.FILE_NAME}. "
+                "Run the same `tputrain convert` again.",
+                code="unfinished_conversion",
             )
-        return foreign.Foreign(folder, names, data)
-    raise UserError(_nothing_there(folder), code="no_data")
+        record_names = foreign.record_files(folder, data)
+
+    tfds_folder = tfds_folders.find(data, has_record_files=bool(record_names))
+    if tfds_folder:
+        return _tfds_catalog(tfds_folder, data)
+    if folder and record_names:
+        return foreign.ForeignCatalog(folder, record_names, data)
+    if data.tfds_name:
+        return _tfds_catalog(tfds_folders.prepare(data, download), data)
+    if folder:
+        return _catalog_of_subfolders(folder, data)
+    raise _no_data_error(folder)
 
 
 def check_folder(data: DataConfig) -> None:
-    """Refuses what `find_catalog` would for want of a folder. Synthetic data and TFDS make one."""
+    """Raises the error that `find_catalog` would if the data folder is missing. Reads no data."""
     if data.ds_name == "null" or data.tfds_name:
-        return
-    if folder := data.data_dir:
+        return  # Synthetic data and TFDS create their folder.
+    folder = data.data_dir
+    if folder:
         access.probe(folder, write=False)
-    if not (folder and storage.is_folder(folder)):
-        raise UserError(_nothing_there(folder), code="no_data")
+    if not folder or not storage.is_folder(folder):
+        raise _no_data_error(folder)
 
 
 def record_files(data: DataConfig) -> list[str] | None:
-    """The files that `find_catalog` would take for others' records, going by their names.
+    """Returns the names of the files that `find_catalog` would read as another program's records.
 
-    None where it would not look for any: the data is synthetic, converted or TFDS's."""
+    Returns None if it would not look for any: the data is synthetic, converted, or from TFDS.
+    """
     folder = data.data_dir
     if not folder or data.ds_name == "null" or data.ds_name.startswith("tfds:"):
         return None
     access.probe(folder, write=False)
-    marks = (manifest.FILE_NAME, manifest.CLAIM_NAME, *["downloads"] * bool(data.tfds_name))
-    if not storage.is_folder(folder) or any(storage.exists(storage.join(folder, m)) for m in marks):
+    if not storage.is_folder(folder):
+        return None
+    signs_of_other_kinds = [manifest.FILE_NAME, manifest.CLAIM_NAME]
+    if data.tfds_name:
+        signs_of_other_kinds.append("downloads")  # TFDS makes this folder.
+    if any(storage.exists(storage.join(folder, name)) for name in signs_of_other_kinds):
         return None
     names = foreign.record_files(folder, data)
-    return None if tfds_folders.find(data, beside_records=bool(names)) else names
+    if tfds_folders.find(data, has_record_files=bool(names)):
+        return None
+    return names
 
 
-def _tfds(folder: str, data: DataConfig) -> Catalog:
-    from input_pipeline.sources.tfds_sets import TfdsCatalog  # TFDS takes seconds to import.
+def _belongs_to_convert(folder: str) -> bool:
+    return storage.exists(storage.join(folder, manifest.CLAIM_NAME))
+
+
+def _tfds_catalog(folder: str, data: DataConfig) -> Catalog:
+    from input_pipeline.sources.tfds_catalog import TfdsCatalog  # TFDS takes seconds to import.
 
     return TfdsCatalog(folder, data)
 
 
-def _nothing_there(folder: str | None) -> str:
+def _catalog_of_subfolders(folder: str, data: DataConfig) -> Catalog:
+    """The last resort: records that are one level deeper, as in an unpacked download."""
+    names = foreign.record_files_in_subfolders(folder, data)
+    if not names:
+        raise _no_data_error(folder)
+    # Our own shards, read without their manifest, would lose their class names.
+    for subfolder in sorted({posixpath.dirname(storage.join(folder, name)) for name in names}):
+        if _belongs_to_convert(subfolder):
+            raise UserError(
+                f"{folder} holds a converted folder. Give --data_dir={subfolder}.",
+                code="data_in_subfolder",
+            )
+    return foreign.ForeignCatalog(folder, names, data)
+
+
+def _no_data_error(folder: str | None) -> UserError:
+    advice = "`tputrain convert --input=IMAGES --data_dir=FOLDER` makes TFRecords from images."
     if not folder:
-        return (
+        message = (
             "--data_dir is required: a folder of images in class folders, or one that `tputrain "
-            "convert` wrote. For synthetic images, say --data_dir=null."
+            "convert` wrote. For synthetic images, use --data_dir=null."
         )
-    if storage.exists(folder) and not storage.is_folder(folder):
-        return f"{folder} is a file. Give --data_dir the folder that holds the TFRecords."
-    convert = "`tputrain convert --input=IMAGES --data_dir=FOLDER` makes TFRecords from images."
-    if not storage.exists(folder):
-        return f"The data folder {folder} does not exist. Check --data_dir. {convert}"
-    if not storage.names_in(folder):
-        return f"The data folder {folder} is empty. {convert}"
-    return (
-        f"{folder} holds no TFRecords, and no images in class folders. {convert} If it holds "
-        "records with unusual names, set data.splits.train.files and data.splits.eval.files to "
-        "their patterns."
-    )
+    elif not storage.exists(folder):
+        message = f"The data folder {folder} does not exist. Check --data_dir. {advice}"
+    elif not storage.is_folder(folder):
+        message = f"{folder} is a file. Set --data_dir to the folder that holds the TFRecords."
+    elif not storage.names_in(folder):
+        message = f"The data folder {folder} is empty. {advice}"
+    else:
+        message = (
+            f"{folder} holds no TFRecords, and no images in class folders. {advice} If it holds "
+            "records with unusual names, set data.splits.train.files and data.splits.eval.files "
+            "to their patterns."
+        )
+    return UserError(message, code="no_data")
