@@ -273,7 +273,7 @@ def _hash_group(group: tf.Tensor) -> tf.Tensor:
 def _apply_class_weights(
     weights: tf.Tensor, labels: tf.Tensor, class_weights: np.ndarray | None
 ) -> tf.Tensor:
-    """Multiplies each example's weight by the mean weight of its classes, or by 1 if it has none."""
+    """Multiplies each example's weight by the mean weight of its classes, if it has any."""
     if class_weights is None:
         return weights
     is_label = tf.cast(labels >= 0, tf.float32)

@@ -226,7 +226,7 @@ def _upgrade_1_to_2(stored: dict[str, Any]) -> dict[str, Any]:
 
 def _upgrade_2_to_3(stored: dict[str, Any]) -> dict[str, Any]:
     """Version 3 added records of raw pixels, and what `convert --extend` needs."""
-    added = {"raw_shape": None, "settings": None, "parts": 1, "outgrown": []}
+    added: dict[str, Any] = {"raw_shape": None, "settings": None, "parts": 1, "outgrown": []}
     return {**added, **stored, "format_version": 3}
 
 

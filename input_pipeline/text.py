@@ -71,12 +71,11 @@ def _decode(
     from bs4.dammit import UnicodeDammit  # It takes 0.1 s to import, and few commands need it.
 
     fallback = codec(encoding) if encoding else default_encoding
+    # UTF-8 goes first, since a single-byte encoding would garble it without any error.
+    candidates = ["utf-8", fallback]
     if encoding and content.isascii():
         # Some encodings, such as ISO-2022-JP, use only ASCII bytes, and would pass as UTF-8.
         candidates = [fallback, "utf-8"]
-    else:
-        # UTF-8 goes first, since a single-byte encoding would garble it without any error.
-        candidates = ["utf-8", fallback]
     decoded = UnicodeDammit(content, user_encodings=candidates)
     text = decoded.unicode_markup or ""
 

@@ -1,6 +1,7 @@
-"""Writes small data sets as `convert` and other programs do."""
+"""Helpers that write small data sets, as `convert` and other programs do, and read them back."""
 
 import base64
+import contextlib
 import io
 import select
 import socket
@@ -11,13 +12,14 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
-from hparams import overrides, resolve
+from hparams import errors, overrides, resolve
 from input_pipeline import manifest, records
 from input_pipeline.sources import open_source
 from tpu_utils import storage
 
 
 def picture(seed, size=(12, 8), format="JPEG"):
+    """Returns an image file of random pixels. `size` is (width, height)."""
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, format)
@@ -25,6 +27,7 @@ def picture(seed, size=(12, 8), format="JPEG"):
 
 
 def example(features):
+    """Serializes a dictionary of values, or of lists of values, as a `tf.train.Example`."""
     message = tf.train.Example()
     for key, value in features.items():
         values = value if isinstance(value, list) else [value]
@@ -49,12 +52,18 @@ def write(path, rows, compression=""):
 
 
 def rows(labels, image_key="image", label_key="label", seed=0):
+    """Returns the features of one record per label, each with a different image."""
     return [{image_key: picture(seed + i), label_key: label} for i, label in enumerate(labels)]
 
 
 def converted(folder, class_names=("a", "b", "c"), **splits):
-    """Each split is a list of shards, each a list of 0-based labels. Returns record offsets."""
-    entries, offsets, seed = {}, {}, 0
+    """Writes shards and a manifest, and returns the byte offsets of the records by file name.
+
+    Each split is a list of shards, and each shard is a list of labels that count from 0.
+    """
+    entries = {}
+    offsets = {}
+    seed = 0
     for split, shards in splits.items():
         written = []
         for index, labels in enumerate(shards):
@@ -67,7 +76,8 @@ def converted(folder, class_names=("a", "b", "c"), **splits):
             content = path.read_bytes()
             crc = base64.b64encode(google_crc32c.Checksum(content).digest()).decode()
             written.append(manifest.ShardEntry(path.name, len(labels), len(content), crc))
-        counts = [sum(shards, []).count(label) for label in range(len(class_names))]
+        split_labels = [label for labels in shards for label in labels]
+        counts = [split_labels.count(label) for label in range(len(class_names))]
         entries[split] = manifest.SplitEntry(written, counts)
     content = manifest.Manifest(list(class_names), entries, image_side=8).to_json()
     storage.write_json(str(folder / manifest.FILE_NAME), content)
@@ -75,7 +85,10 @@ def converted(folder, class_names=("a", "b", "c"), **splits):
 
 
 def prepared(root, name, num_classes, extra=(), **splits):
-    """Has TFDS write a set, 16 records to a shard. Each split is a list of labels."""
+    """Has TFDS write a set, with 16 records per shard, and returns its folder.
+
+    Each split is a list of labels. `extra` names more ClassLabel features.
+    """
     import tensorflow_datasets as tfds
 
     folder = root / name / "1.0.0"
@@ -106,7 +119,7 @@ def prepared(root, name, num_classes, extra=(), **splits):
 
 @pytest.fixture
 def offline(monkeypatch):
-    """Fails a test that looks up or dials a host, in Python or through TensorFlow's libcurl."""
+    """Fails a test that looks up or connects to a host, in Python or through TensorFlow's libcurl."""
     attempts = []
 
     def refuse(*arguments, **_):
@@ -125,6 +138,18 @@ def offline(monkeypatch):
         assert not waiting, proxy.accept()[0].recv(200)
 
 
+@contextlib.contextmanager
+def raises_in_graph(code, *details):
+    """The block must fail one of our graph assertions, with this code and these details."""
+    with pytest.raises(tf.errors.InvalidArgumentError) as raised:
+        yield
+    error = errors.from_graph(raised.value.message)
+    assert error is not None, raised.value.message
+    assert error.code == code, error
+    for detail in details:
+        assert detail in str(error)
+
+
 def flip_bit(path, at):
     content = bytearray(path.read_bytes())
     content[at] ^= 4
@@ -132,6 +157,7 @@ def flip_bit(path, at):
 
 
 def cut(path, at):
+    """Truncates a file to `at` bytes."""
     path.write_bytes(path.read_bytes()[:at])
 
 
@@ -142,7 +168,10 @@ def toy_run(*overrides):
 
 
 def config(folder, hparams="", recipe="auto"):
-    user = overrides.parse_pairs(hparams) | ({"data.data_dir": str(folder)} if folder else {})
+    """Returns the config with which a command would open this folder."""
+    user = overrides.parse_pairs(hparams)
+    if folder:
+        user["data.data_dir"] = str(folder)
     return resolve.data_config(resolve.Choices(recipe, user))
 
 
@@ -151,14 +180,17 @@ def opened(folder, hparams="", recipe="auto", **options):
 
 
 def stream(shards, format, counted=True):
+    """Returns a dataset of the unparsed records, one shard after the other."""
     table = tf.data.Dataset.from_tensor_slices(records.shard_table(shards))
     return table.flat_map(lambda row: records.read_shard(row, format, counted))
 
 
 def parsed(source, shards, counted=True):
-    dataset = stream(shards, source.format, counted).map(lambda *x: records.parse(*x, source))
+    """Returns the shards' parsed records, as NumPy values."""
+    dataset = stream(shards, source.format, counted).map(lambda *raw: records.parse(*raw, source))
     return list(dataset.as_numpy_iterator())
 
 
 def first_labels(source, split):
+    """Returns the first label of each of the split's records."""
     return [int(record.labels[0]) for record in parsed(source, split.shards, split.counted)]

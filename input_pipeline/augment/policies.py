@@ -1,4 +1,4 @@
-"""Chooses the operations that an image gets: RandAugment, AutoAugment, cutout and random erasing."""
+"""The augmentation policies: RandAugment, AutoAugment, cutout and random erasing."""
 
 from __future__ import annotations
 

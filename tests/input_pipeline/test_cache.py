@@ -1,4 +1,4 @@
-"""The cache of decoded images, and resuming without reading back. A label is an identity."""
+"""The cache of decoded images, and resuming without reading back. Each record has its own label."""
 
 import gc
 import io
@@ -12,16 +12,16 @@ from input_pipeline import cache
 from input_pipeline.datasets import train_dataset
 from input_pipeline.source import RecordFormat, Shard, Source, Split
 from tests import shards
-from tests.input_pipeline.test_input import config_of, labels_of
+from tests.input_pipeline.test_datasets import config_of, labels_of
 from training.engines.loops import KeptIterator
 
-pytestmark = pytest.mark.any_stack
 PLAIN = "data.preprocessing=default,data.augname=None,runtime.transpose_input=false"
 
 
 def written(folder, sizes, image=lambda label: shards.picture(label, (40, 30)), padding=0):
     """Files of those lengths. `padding` counts towards each record's bytes, but is not written."""
-    files, first = [], 0
+    files = []
+    first = 0
     for index, size in enumerate(sizes):
         rows = [{"image": image(label), "label": label} for label in range(first, first + size)]
         num_bytes = shards.write(folder / str(index), rows)[-1] + size * padding
@@ -58,8 +58,13 @@ def test_cached_files_are_read_once(tmp_path):
 
 def test_a_stage_s_cache_is_freed_before_the_next_is_made(tmp_path, monkeypatch):
     source, config, caches = written(tmp_path, [12]), config_of(PLAIN), weakref.WeakSet()
-    view = cache.ImageCache.view
-    monkeypatch.setattr(cache.ImageCache, "view", lambda it, *x: caches.add(it) or view(it, *x))
+    load = cache.ImageCache.load
+
+    def track_and_load(image_cache, *arguments):
+        caches.add(image_cache)
+        return load(image_cache, *arguments)
+
+    monkeypatch.setattr(cache.ImageCache, "load", track_and_load)
     kept = KeptIterator(lambda config, step: len(caches))
     gc.disable()
     try:
@@ -70,7 +75,7 @@ def test_a_stage_s_cache_is_freed_before_the_next_is_made(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(("format", "size"), [("JPEG", (1600, 1200)), ("PNG", (300, 500))])
-def test_a_shrunk_image_gives_the_crops_that_a_streamed_one_does(tmp_path, format, size):
+def test_a_downscaled_image_gives_the_crops_that_a_streamed_one_does(tmp_path, format, size):
     def photo(label):
         file = io.BytesIO()
         colours = np.random.default_rng(label).integers(0, 256, (3, 4, 3), np.uint8)
@@ -98,7 +103,7 @@ def test_a_shrunk_image_gives_the_crops_that_a_streamed_one_does(tmp_path, forma
         ("data.cache=false", 0, 0),
     ],
 )
-def test_the_budget_buys_all_images_before_it_buys_pixels(settings, num_images, most_pixels):
+def test_the_budget_prefers_more_images_to_larger_ones(settings, num_images, most_pixels):
     files = (Shard("a", range(100_000), 10**10),)
     source = Source(RecordFormat("image", "label"), ("a",), Split("train", files), None, 200)
     config = config_of(f"{PLAIN},eval.isize=100,data.cache_records_mb=1024,{settings}")

@@ -9,7 +9,12 @@ from PIL import Image, ImageOps
 
 from input_pipeline import limits
 from input_pipeline.decode import decode
+from tests.shards import raises_in_graph
 from tputrain.data import images
+
+pytestmark = pytest.mark.both_stacks
+UNSUPPORTED = "unsupported_image_format"
+TOO_LARGE = "image_size_out_of_range"
 
 decode_in_graph = tf.function(decode, [tf.TensorSpec([], tf.string)], autograph=False)
 PIXELS = np.random.default_rng(0).integers(0, 256, (11, 13, 4), np.uint8)
@@ -26,14 +31,14 @@ def picture(mode):
     return image if mode == "RGBA" else image.convert("RGB").convert(mode)
 
 
-def turned(orientation):
+def exif_with(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     return exif.tobytes()
 
 
 def distance_from_convert(content):
-    """A turned JPEG is stored with a small loss, so it is compared with its source."""
+    """A rotated JPEG is stored with a small loss, so it is compared with its source."""
     stored = content if images.check(content).is_turned_jpeg else images.prepare(content).content
     expected = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(stored))).convert("RGB"))
     decoded = decode_in_graph(content).numpy()
@@ -41,16 +46,11 @@ def distance_from_convert(content):
     return np.abs(decoded.astype(int) - expected)
 
 
-def refusal(content):
-    with pytest.raises(tf.errors.InvalidArgumentError) as raised:
-        decode_in_graph(content)
-    return raised.value.message.split("<tputrain>")[1].split("</tputrain>")[0]
-
-
 def bmp(depth, rows, width, *, top_down=False, masks=(), palette=b"", compression=None):
     info = b"".join(struct.pack("<I", mask) for mask in masks)
     height = -len(rows) if top_down else len(rows)
-    compression = compression or (3 if masks else 0)
+    if compression is None:
+        compression = 3 if masks else 0
     size = 56 if len(masks) == 4 else 40
     info = struct.pack("<IiiHHI20x", size, width, height, 1, depth, compression) + info + palette
     pixels = b"".join(row.tobytes() + bytes(-row.nbytes % 4) for row in rows)
@@ -78,27 +78,29 @@ def test_real_files_decode_as_convert_does(real_data):
 
 
 WORDS = PIXELS[..., :2].copy().view("<u2")[..., 0]
-DRAWN = {
+VARIANTS = {
     **{f"jpeg {mode}": saved(picture(mode), "JPEG") for mode in ("RGB", "L", "CMYK")},
     "jpeg progressive": saved(picture("RGB"), "JPEG", progressive=True),
     "jpeg with metadata": saved(
-        picture("RGB"), "JPEG", exif=turned(6), icc_profile=bytes(100_000), comment="Exif\0\0"
+        picture("RGB"), "JPEG", exif=exif_with(6), icc_profile=bytes(100_000), comment="Exif\0\0"
     ),
     **{f"png {mode}": saved(picture(mode), "PNG") for mode in ("1", "L", "LA", "P", "RGBA")},
-    "png with a clear colour": saved(
+    "png with a transparent colour": saved(
         picture("RGB"), "PNG", transparency=tuple(PIXELS[0, 0, :3].tolist())
     ),
-    "png with a clear grey": saved(picture("L"), "PNG", transparency=picture("L").getpixel((0, 0))),
-    "png with a clear palette": saved(picture("P"), "PNG", transparency=bytes(range(200))),
-    "png of 2 bits, clear": saved(picture("RGB").quantize(4), "PNG", bits=2, transparency=1),
-    "png turned": saved(picture("RGB"), "PNG", exif=turned(8)),
-    "png turned late": exif_last(saved(picture("RGB"), "PNG", exif=turned(6))),
+    "png with a transparent grey": saved(
+        picture("L"), "PNG", transparency=picture("L").getpixel((0, 0))
+    ),
+    "png with a transparent palette": saved(picture("P"), "PNG", transparency=bytes(range(200))),
+    "png of 2 bits, transparent": saved(picture("RGB").quantize(4), "PNG", bits=2, transparency=1),
+    "png rotated": saved(picture("RGB"), "PNG", exif=exif_with(8)),
+    "png with exif last": exif_last(saved(picture("RGB"), "PNG", exif=exif_with(6))),
     "gif": saved(picture("P"), "GIF", interlace=False),
     "gif interlaced": saved(picture("P").resize((30, 40)), "GIF", interlace=True),
-    "gif clear": saved(picture("RGB").quantize(8), "GIF", transparency=3, comment=b"x" * 600),
+    "gif transparent": saved(picture("RGB").quantize(8), "GIF", transparency=3, comment=b"x" * 600),
     "gif animated": saved(picture("P"), "GIF", save_all=True, append_images=[picture("L")], loop=0),
     "gif on a canvas": on_larger_canvas(saved(picture("P"), "GIF")),
-    "gif on a clear canvas": on_larger_canvas(
+    "gif on a transparent canvas": on_larger_canvas(
         saved(picture("RGB").quantize(8), "GIF", transparency=3)
     ),
     **{f"bmp {mode}": saved(picture(mode), "BMP") for mode in ("1", "L", "P", "RGB", "RGBA")},
@@ -110,31 +112,32 @@ DRAWN = {
 }
 
 
-@pytest.mark.parametrize("name", DRAWN)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_every_variant_decodes_as_convert_does(name):
-    assert distance_from_convert(DRAWN[name]).max() <= 1
+    assert distance_from_convert(VARIANTS[name]).max() <= 1
 
 
 @pytest.mark.parametrize(
-    ("content", "named"),
+    ("content", "code", "detail"),
     [
-        (saved(picture("RGB"), "WEBP"), "WebP"),
-        (saved(picture("RGB"), "TIFF"), "TIFF"),
-        (b"\0\0\0\x18ftypheic" + bytes(20), "HEIC"),
-        (b"/9j/4AAQSkZJRgABAQ", "base64"),
-        (b"", "empty"),
-        (b"G", "no known format"),
-        (bmp(8, PIXELS[..., 0], 13, palette=bytes(1024), compression=1), "compressed"),
-        (DRAWN["bmp RGB"][:-50], "ends before its last row"),
-        (DRAWN["gif"][:20], "no first frame"),
+        (saved(picture("RGB"), "WEBP"), UNSUPPORTED, "WebP"),
+        (saved(picture("RGB"), "TIFF"), UNSUPPORTED, "TIFF"),
+        (b"\0\0\0\x18ftypheic" + bytes(20), UNSUPPORTED, "HEIC"),
+        (b"/9j/4AAQSkZJRgABAQ", UNSUPPORTED, "base64"),
+        (b"", UNSUPPORTED, "empty"),
+        (b"G", UNSUPPORTED, "no known format"),
+        (bmp(8, PIXELS[..., 0], 13, palette=bytes(1024), compression=1), UNSUPPORTED, "compressed"),
+        (VARIANTS["bmp RGB"][:-50], "damaged_image", "BMP"),
+        (VARIANTS["gif"][:20], "damaged_image", "GIF"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_refusal_says_what_the_file_is(content, named):
-    assert named in refusal(content)
+def test_an_error_says_what_the_file_is(content, code, detail):
+    with raises_in_graph(code, detail):
+        decode_in_graph(content)
 
 
-def claiming(format, width, height):
+def with_false_size(format, width, height):
     """A tiny file whose header states another size."""
     content = bytearray(saved(picture("RGB"), format))
     if format == "JPEG":
@@ -151,28 +154,31 @@ def claiming(format, width, height):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF", "BMP"])
 def test_too_many_pixels_are_refused_from_the_header(format):
-    assert "60000 x 50000 pixels" in refusal(claiming(format, 60_000, 50_000))
+    with raises_in_graph(TOO_LARGE, "60000 x 50000"):
+        decode_in_graph(with_false_size(format, 60_000, 50_000))
 
 
 def test_a_size_that_overflows_is_refused():
-    assert "megapixels" in refusal(claiming("PNG", 2**32 - 1, 2**32 - 1))
+    with raises_in_graph(TOO_LARGE):
+        decode_in_graph(with_false_size("PNG", 2**32 - 1, 2**32 - 1))
 
 
 @pytest.mark.slow
 def test_too_many_bytes_are_refused():
-    assert "MiB" in refusal(DRAWN["jpeg RGB"] + bytes(limits.MAX_FILE_BYTES))
+    with raises_in_graph(TOO_LARGE):
+        decode_in_graph(VARIANTS["jpeg RGB"] + bytes(limits.MAX_FILE_BYTES))
 
 
 @pytest.mark.slow
 def test_a_108_megapixel_photo_passes():
-    content = saved(Image.new("L", (12_000, 9_000), 77), "JPEG", exif=turned(6))
+    content = saved(Image.new("L", (12_000, 9_000), 77), "JPEG", exif=exif_with(6))
     decoded = decode_in_graph(content)
     assert decoded.shape == (12_000, 9_000, 3)
     assert list(decoded[-1, -1]) == [77] * 3
 
 
 def test_it_runs_in_a_session_and_from_a_saved_model(tmp_path):
-    contents = list(DRAWN.values())
+    contents = list(VARIANTS.values())
     expected = [decode_in_graph(content).numpy().sum() for content in contents]
 
     def totals(files):
@@ -185,5 +191,5 @@ def test_it_runs_in_a_session_and_from_a_saved_model(tmp_path):
     tf.saved_model.save(module, str(tmp_path))
     loaded = tf.saved_model.load(str(tmp_path))
     assert list(loaded.totals(contents)) == expected
-    with pytest.raises(tf.errors.InvalidArgumentError, match="<tputrain>.*megapixels"):
-        loaded.totals([claiming("JPEG", 60_000, 50_000)])
+    with raises_in_graph(TOO_LARGE):
+        loaded.totals([with_false_size("JPEG", 60_000, 50_000)])

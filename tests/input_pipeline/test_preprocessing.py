@@ -13,7 +13,7 @@ from input_pipeline.datasets import eval_dataset, train_dataset
 from input_pipeline.decoders import jpeg
 from input_pipeline.normalization import normalize
 from tests import shards
-from tests.input_pipeline.test_decode import DRAWN, saved, turned
+from tests.input_pipeline.test_decode import VARIANTS, exif_with, saved
 
 SIZE = 33
 
@@ -25,7 +25,7 @@ def config_of(family, size=SIZE, **data):
 
 
 def ramp(width, height):
-    """Red counts the columns and green the rows, so a view shows where it came from."""
+    """Red counts the columns and green the rows, so a crop shows where it came from."""
     columns, rows = np.meshgrid(np.linspace(0, 255, width), np.linspace(0, 255, height))
     return np.stack([columns, rows, np.full_like(rows, 90)], -1).round().astype(np.uint8)
 
@@ -44,7 +44,8 @@ def over_seeds(function, count, *elements):
     return results.reshape(len(elements[0]), count, *results.shape[1:])
 
 
-def views(images, config, count):
+def training_images(images, config, count):
+    """Preprocesses each image for training under `count` seeds."""
     return over_seeds(lambda x, seed: preprocessing.for_training(x, config, seed), count, images)
 
 
@@ -110,7 +111,7 @@ def test_the_small_family_takes_every_shift_past_reflected_edges(flip):
     padded = np.pad(noise(33, 33), [(2, 2), (2, 2), (0, 0)], "reflect")
     expected = [padded[y : y + 33, x : x + 33] for y in range(5) for x in range(5)]
     expected += [view[:, ::-1] for view in expected if flip]
-    (seen,) = views([noise(33, 33)], config_of("small", flip=flip), 600)
+    (seen,) = training_images([noise(33, 33)], config_of("small", flip=flip), 600)
     assert {view.tobytes() for view in seen} == {view.tobytes() for view in expected}
 
 
@@ -137,14 +138,14 @@ def test_where_no_window_fits_legacy_takes_the_centre_and_the_others_everything(
 
 
 def test_min_crop_area_bounds_the_crop():
-    (seen,) = views([ramp(200, 200)], config_of("default", min_crop_area=0.6), 100)
-    spans = np.ptp(seen, axis=(1, 2)) / 255 * 33 / 32  # A view's pixels are at their centres.
+    (seen,) = training_images([ramp(200, 200)], config_of("default", min_crop_area=0.6), 100)
+    spans = np.ptp(seen, axis=(1, 2)) / 255 * 33 / 32  # The output's pixels are at their centres.
     assert 0.59 < (spans[:, 0] * spans[:, 1]).min() < 0.65
 
 
 @pytest.mark.parametrize("flip", [True, False])
 def test_fine_tuning_keeps_the_whole_image_and_mirrors_half(flip):
-    (seen,) = views([noise(70, 50)], config_of("finetune", flip=flip), 200)
+    (seen,) = training_images([noise(70, 50)], config_of("finetune", flip=flip), 200)
     whole = resized(noise(70, 50), SIZE, "finetune")
     straight, mirrored = (np.abs(seen - v).max((1, 2, 3)) < 0.6 for v in (whole, whole[:, ::-1]))
     assert (straight ^ mirrored).all()
@@ -160,8 +161,8 @@ def stored_every_way(pixels):
         "progressive": saved(image, "JPEG", progressive=True, **fine),
         "grey": saved(image.convert("L"), "JPEG", quality=98),
         "cmyk": saved(image.convert("CMYK"), "JPEG", **fine),
-        "with exif": saved(image, "JPEG", exif=turned(1), **fine),
-        "turned": saved(image.rotate(90, expand=True), "JPEG", exif=turned(6), **fine),
+        "with exif": saved(image, "JPEG", exif=exif_with(1), **fine),
+        "rotated": saved(image.rotate(90, expand=True), "JPEG", exif=exif_with(6), **fine),
         "png": saved(image, "PNG"),
     }
 
@@ -172,15 +173,17 @@ def test_a_files_training_crop_is_that_of_its_pixels(family):
     for shape in ((531, 397), (67, 135)):  # Their crops are decoded at every scale from 1/8 to 1.
         files = stored_every_way(ramp(*shape))
         grey = np.asarray(Image.fromarray(ramp(*shape)).convert("L").convert("RGB"))
-        in_colour, in_grey = views([ramp(*shape), grey], config, 20).astype(int)
-        for name, seen in zip(files, views(list(files.values()), config, 20), strict=True):
+        in_colour, in_grey = training_images([ramp(*shape), grey], config, 20).astype(int)
+        for name, seen in zip(
+            files, training_images(list(files.values()), config, 20), strict=True
+        ):
             distance = np.abs(seen - (in_grey if name == "grey" else in_colour))
-            # A scaled window may be off by a pixel of the view, which is 255 / 33 levels or less.
+            # A scaled window may be off by a pixel of the output, which is 255 / 33 levels or less.
             assert distance.mean((1, 2, 3)).max() <= (0 if name == "png" else 7), (name, shape)
 
 
 @pytest.mark.parametrize(("side", "ratio"), [(65, 1), (66, 2), (131, 2), (133, 4), (397, 8)])
-def test_a_window_is_decoded_at_the_smallest_scale_that_fills_the_view(side, ratio):
+def test_a_window_is_decoded_at_the_smallest_scale_that_fills_the_output(side, ratio):
     content = stored_every_way(ramp(531, 397))["plain"]
     corner = (397 - side, 531 - side)  # Against the odd edges.
     decoded = jpeg.decode_window(tf.constant(content), tf.constant([*corner, side, side]), SIZE)
@@ -190,18 +193,18 @@ def test_a_window_is_decoded_at_the_smallest_scale_that_fills_the_view(side, rat
     assert np.array_equal(decoded, expected[: side // ratio, : side // ratio])
 
 
-def test_tiny_and_thin_images_give_a_view():
+def test_tiny_and_thin_images_are_preprocessed():
     shapes = ((1, 1), (1, 300), (300, 1), (2, 3))
     files = [saved(Image.new("L", shape, 77), kind) for shape in shapes for kind in ("JPEG", "PNG")]
-    assert (views(files, config_of("default"), 5) == 77).all()
+    assert (training_images(files, config_of("default"), 5) == 77).all()
     for family in ("default", "legacy", "timm"):
         view = preprocessing.for_evaluation(np.full((1, 300, 3), 77, np.uint8), config_of(family))
         assert (view.numpy() == 77).all()
 
 
-def test_a_view_follows_from_its_seed():
+def test_the_same_seed_gives_the_same_image():
     files = [saved(Image.fromarray(noise(90, 70)), "JPEG")] * 2
-    first, again = views(files, config_of("default", augname="randaug"), 50)
+    first, again = training_images(files, config_of("default", augname="randaug"), 50)
     assert np.array_equal(first, again)
     assert len({view.tobytes() for view in first}) == 50
 
@@ -229,14 +232,12 @@ def test_centered_normalisation_is_upstreams():
 )
 def test_estimators_graph_gives_what_eager_execution_gives(family, augname, tmp_path):
     """In such a graph `==` on tensors compares identities, and control flow is of the old kind."""
-    files = [*DRAWN.values(), *stored_every_way(ramp(301, 203)).values()]
+    files = [*VARIANTS.values(), *stored_every_way(ramp(301, 203)).values()]
     rows = [{"image": content, "label": index % 2} for index, content in enumerate(files)]
     for split in ("train", "validation"):
         shards.write(tmp_path / f"{split}-0", rows)
-    source, config = (
-        shards.opened(tmp_path, "data.label_offset=0"),
-        config_of(family, augname=augname),
-    )
+    source = shards.opened(tmp_path, "data.label_offset=0")
+    config = config_of(family, augname=augname)
 
     def images():
         made = [f(config, source, batch_size=2 * len(files)) for f in (train_dataset, eval_dataset)]
@@ -253,23 +254,21 @@ def test_estimators_graph_gives_what_eager_execution_gives(family, augname, tmp_
         assert np.array_equal(ours, eager)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize("family", ["default", "legacy", "timm", "transformers", "small"])
 def test_whole_image_keeps_every_edge_in_training_and_evaluation(family):
     config, image = config_of(family, whole_image=True, flip=False), ramp(90, 50)
     fixed = preprocessing.for_evaluation(image, config).numpy()
     assert np.abs(fixed - ramp(SIZE, SIZE).astype(int)).max() <= 7
-    views = over_seeds(lambda x, seed: preprocessing.for_training(x, config, seed), 4, [image])
-    np.testing.assert_array_equal(views[0], [fixed] * 4)
+    results = over_seeds(lambda x, seed: preprocessing.for_training(x, config, seed), 4, [image])
+    np.testing.assert_array_equal(results[0], [fixed] * 4)
     assert not preprocessing.evaluation_crops(config)
     assert preprocessing.evaluation_crops(config_of(family)) == (family != "small")
 
 
-@pytest.mark.any_stack
 def test_random_erasing_covers_a_box_of_the_published_sizes():
     config, image = config_of("finetune", 50, erase_prob=0.25), np.zeros((50, 50, 3), np.uint8)
-    views = over_seeds(lambda x, seed: preprocessing.for_training(x, config, seed), 800, [image])
-    boxes = [view.any(2) for view in views[0] if view.any()]
+    results = over_seeds(lambda x, seed: preprocessing.for_training(x, config, seed), 800, [image])
+    boxes = [view.any(2) for view in results[0] if view.any()]
     assert len(boxes) == pytest.approx(200, abs=35)
     sides = np.array([(box.any(1).sum(), box.any(0).sum()) for box in boxes])
     assert [box.sum() for box in boxes] == list(sides.prod(1))

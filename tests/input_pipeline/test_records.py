@@ -1,5 +1,3 @@
-import re
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -7,7 +5,9 @@ import tensorflow as tf
 from input_pipeline import records
 from input_pipeline.source import RecordFormat, Shard, Source
 from tests import shards
+from tests.shards import raises_in_graph
 
+pytestmark = pytest.mark.both_stacks
 FORMAT = RecordFormat("image", "label")
 CONTENT = [b"record %d" % index for index in range(6)]
 
@@ -19,10 +19,6 @@ def source(**format):
 def read(path, indexes, counted=True, format=FORMAT):
     dataset = shards.stream([Shard(str(path), indexes, 0)], format, counted)
     return [(index, record) for _, index, record in dataset.as_numpy_iterator()]
-
-
-def check_message(caught):
-    return re.search("<tputrain>(.*)</tputrain>", caught.value.message)[1]
 
 
 def parse(features, source):
@@ -43,7 +39,7 @@ def test_shards_yield_their_own_records(tmp_path, compression):
 
 
 def test_damaged_and_absent_records_come_empty_and_in_place(tmp_path):
-    harms = [
+    damages = [
         (3, lambda path, at: shards.flip_bit(path, at[3] + 14)),
         (3, lambda path, at: shards.flip_bit(path, at[3] + 1)),
         (4, lambda path, at: shards.cut(path, at[4])),
@@ -51,22 +47,22 @@ def test_damaged_and_absent_records_come_empty_and_in_place(tmp_path):
         (4, lambda path, at: shards.cut(path, at[4] + 15)),
         (0, lambda path, at: shards.cut(path, 0)),
     ]
-    files, expected = [], []
-    for number, (sound, harm) in enumerate(harms):
+    files = []
+    expected = []
+    for number, (num_intact, damage) in enumerate(damages):
         path = tmp_path / str(number)
-        harm(path, shards.write(path, CONTENT))
+        damage(path, shards.write(path, CONTENT))
         files.append(Shard(str(path), range(6), 0))
-        expected += enumerate(CONTENT[:sound] + [b""] * (6 - sound))
+        expected += enumerate(CONTENT[:num_intact] + [b""] * (6 - num_intact))
     assert [row[1:] for row in shards.stream(files, FORMAT).as_numpy_iterator()] == expected
 
 
 @pytest.mark.parametrize("counted", [True, False])
 def test_a_missing_file_is_named(tmp_path, counted):
-    with pytest.raises(tf.errors.OpError) as caught:
+    with raises_in_graph("missing_shard", f"{tmp_path}/gone"):
         read(tmp_path / "gone", range(2, 6), counted)
-    assert check_message(caught).startswith(f"{tmp_path}/gone is missing")
     past_the_error = shards.stream([Shard(f"{tmp_path}/gone", range(6), 0)], FORMAT, counted)
-    # As prefetching reads on. It must end, with nothing that `parse` would take.
+    # Prefetching continues after an error. It must end, and yield nothing that `parse` accepts.
     assert not any(record for *_, record in past_the_error.ignore_errors().as_numpy_iterator())
 
 
@@ -76,9 +72,8 @@ def test_an_uncounted_shard_yields_what_it_has_and_raises_at_damage(tmp_path):
     assert read(path, range(1, 3, 2), counted=False) == list(enumerate(CONTENT))[1::2]
     assert read(path, range(50), counted=False) == list(enumerate(CONTENT))
     shards.flip_bit(path, offsets[4] + 14)
-    with pytest.raises(tf.errors.OpError) as caught:
+    with raises_in_graph("damaged_shard", f"Record 4 of {path}"):
         read(path, range(1, 3, 2), counted=False)
-    assert check_message(caught).startswith(f"Record 4 of {path} is damaged")
 
 
 def test_parse_gives_labels_from_zero_and_weights():
@@ -100,24 +95,22 @@ def test_raw_pixels_become_rgb(channels):
 
 
 @pytest.mark.parametrize(
-    ("features", "format", "cause"),
+    ("features", "format", "code", "detail"),
     [
-        (b"", {}, "is damaged or missing"),
-        (b"", {"max_labels": 2}, "is damaged or missing"),
-        ({"image": b"x", "label": 3}, {}, "has the label 3, but labels must be 0 to 2"),
-        ({"image": b"x", "label": 0}, {"label_offset": 1}, "label 0, but labels must be 1 to 3"),
-        ({"image": b"x", "label": 2**32}, {}, "has the label 4294967296"),
-        ({"image": b"x"}, {}, "has no label"),
-        ({"image": b"x", "label": [1, -1]}, {"max_labels": 2}, "has the label 1, -1,"),
-        ({"image": b"x", "label": [0, 1, 2]}, {"max_labels": 2}, "at most 2 to a record"),
-        ({"image": b"x", "label": 0}, {"raw_shape": (2, 2, 3)}, "pixels of another shape"),
+        (b"", {}, "damaged_shard", ""),
+        (b"", {"max_labels": 2}, "damaged_shard", ""),
+        ({"image": b"x", "label": 3}, {}, "bad_label", "0 to 2"),
+        ({"image": b"x", "label": 0}, {"label_offset": 1}, "bad_label", "1 to 3"),
+        ({"image": b"x", "label": 2**32}, {}, "bad_label", "4294967296"),
+        ({"image": b"x"}, {}, "bad_label", "no label"),
+        ({"image": b"x", "label": [1, -1]}, {"max_labels": 2}, "bad_label", "1, -1"),
+        ({"image": b"x", "label": [0, 1, 2]}, {"max_labels": 2}, "bad_label", "at most 2"),
+        ({"image": b"x", "label": 0}, {"raw_shape": (2, 2, 3)}, "image_shape_mismatch", ""),
     ],
 )
-def test_parse_names_the_shard_and_the_record(features, format, cause):
-    with pytest.raises(tf.errors.OpError) as caught:
+def test_parse_names_the_shard_and_the_record(features, format, code, detail):
+    with raises_in_graph(code, "Record 7 of a/shard", detail):
         parse(features, source(**format))
-    assert check_message(caught).startswith("Record 7 of a/shard ")
-    assert cause in check_message(caught)
 
 
 def test_the_pipeline_runs_from_a_serialized_graph(tmp_path):
@@ -130,5 +123,5 @@ def test_the_pipeline_runs_from_a_serialized_graph(tmp_path):
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         tf.graph_util.import_graph_def(graph.as_graph_def(), name="")
         assert [session.run(name)[0] for _ in range(2)] == [2, 0]
-        with pytest.raises(tf.errors.OpError, match="Record 2 of .*shard has the label 5"):
+        with raises_in_graph("bad_label", f"Record 2 of {tmp_path}/shard", "label 5"):
             session.run(name)

@@ -12,11 +12,9 @@ from input_pipeline import preprocessing
 from input_pipeline.datasets import train_dataset
 from tests.conftest import ROOT
 from tests.input_pipeline.test_cache import pixels_of, written
+from tests.input_pipeline.test_datasets import config_of as pipeline_config
 from tests.input_pipeline.test_decode import saved
-from tests.input_pipeline.test_input import config_of as pipeline_config
 from tests.input_pipeline.test_preprocessing import config_of, noise
-
-pytestmark = pytest.mark.any_stack
 
 
 def pale_noise(width, height):
@@ -24,7 +22,7 @@ def pale_noise(width, height):
     return 64 + noise(width, height) // 2
 
 
-def pillows(pixels, shape, method=Image.BICUBIC):
+def pillow_resize(pixels, shape, method=Image.BICUBIC):
     return np.asarray(Image.fromarray(pixels).resize(shape, method), int)
 
 
@@ -42,7 +40,9 @@ def pillows(pixels, shape, method=Image.BICUBIC):
 def test_antialiased_evaluation_has_pillows_pixels(family, size, rows, columns, method):
     pixels = pale_noise(601, 401)
     view = preprocessing.for_evaluation(pixels, config_of(family, size, antialias=True))
-    assert np.abs(view.numpy() - pillows(pixels[rows, columns], (size, size), method)).max() <= 1
+    assert (
+        np.abs(view.numpy() - pillow_resize(pixels[rows, columns], (size, size), method)).max() <= 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -61,15 +61,15 @@ def test_antialiased_training_turns_fine_stripes_grey(tmp_path, settings):
     source = written(tmp_path, [12], lambda _: saved(Image.fromarray(stripes), "PNG"))
     common = "eval.isize=32,data.augname=None,data.min_crop_area=0.35,data.antialias=true"
     config = pipeline_config(f"{common},runtime.transpose_input=false,{settings}")
-    views = pixels_of(train_dataset(config, source, batch_size=12), 1)
-    assert np.abs(views - 127.5)[:, :, 2:-2].max() < 8
+    images = pixels_of(train_dataset(config, source, batch_size=12), 1)
+    assert np.abs(images - 127.5)[:, :, 2:-2].max() < 8
 
 
 @pytest.mark.parametrize(("family", "corner"), [("timm", 2), ("transformers", 1)])
 def test_squash_resizes_to_a_square_and_then_crops(family, corner):
     pixels = pale_noise(153, 61)
     config = config_of(family, 33, crop_mode="squash", crop_pct=0.9)
-    expected = pillows(pixels, (36, 36))[corner : corner + 33, corner : corner + 33]
+    expected = pillow_resize(pixels, (36, 36))[corner : corner + 33, corner : corner + 33]
     assert np.abs(preprocessing.for_evaluation(pixels, config).numpy() - expected).max() <= 1
     assert preprocessing.evaluation_crops(config)
     assert not preprocessing.evaluation_crops(config_of(family, crop_mode="squash", crop_pct=1))
@@ -93,11 +93,11 @@ def test_a_strip_has_pillows_pixels(width, height, interpolation):
     method = Image.Resampling[interpolation.upper()]
     shape = (width * 37 // short, height * 37 // short)
     left, top = (round((side - 33) / 2) for side in shape)
-    expected = pillows(pixels, shape, method)[top : top + 33, left : left + 33]
+    expected = pillow_resize(pixels, shape, method)[top : top + 33, left : left + 33]
     cropped = config_of("timm", 33, interpolation=interpolation)
     assert np.abs(preprocessing.for_evaluation(pixels, cropped).numpy() - expected).max() <= 1
     whole = config_of("timm", 33, interpolation=interpolation, whole_image=True)
-    expected = pillows(pixels, (33, 33), method)
+    expected = pillow_resize(pixels, (33, 33), method)
     assert np.abs(preprocessing.for_evaluation(pixels, whole).numpy() - expected).max() <= 1
 
 
@@ -118,11 +118,11 @@ def ways(settings):
     config = make_config("toy", "eval.isize=224,data.antialias=true," + settings)
     seed = tf.zeros([2], tf.int64)
     def in_graph(file):
-        shrunk = preprocessing.shrunk(file, config, preprocessing.usable_pixels(config))
+        cached = preprocessing.downscale_for_cache(file, config, preprocessing.max_useful_pixels(config))
         return (
             preprocessing.for_evaluation(file, config),
-            preprocessing.training_view(file, config, seed),
-            preprocessing.view_of_shrunk(*shrunk, config, seed),
+            preprocessing.crop_and_resize(file, config, seed),
+            preprocessing.crop_and_resize_cached(*cached, config, seed),
         )
     traced = tf.function(in_graph, [tf.TensorSpec([], tf.string)], autograph=False)
     return traced, views.View(views.describe(config) | {"quantize": "int8"})
@@ -145,6 +145,6 @@ print(peak() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_a_strip_takes_little_memory_in_evaluation_training_the_cache_and_an_exports_view():
+def test_a_strip_takes_little_memory_in_evaluation_training_the_cache_and_exports():
     megabytes = subprocess.check_output([sys.executable, "-c", _PEAK_GROWTH], cwd=ROOT)
     assert int(megabytes) < 200

@@ -4,39 +4,37 @@ import zipfile
 import numpy as np
 import pytest
 
-from hparams.errors import UserError
 from input_pipeline.text import read_text
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import make, picture
 from tputrain import cli
 from tputrain.commands.common import settings
-
-pytestmark = pytest.mark.any_stack
 
 NAMES = {"shift_jis": ["犬", "猫"], "windows-1251": ["кошка", "собака"]}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize("stated", [None, "ascii", "windows-1251"])
-def test_unicode_is_read_in_silence(tmp_path, logged, encoding, stated):
+def test_unicode_is_read_without_a_warning(tmp_path, warned, encoding, stated):
     text = "猫\ncafé"
     (tmp_path / "a").write_bytes(text.encode(encoding))
-    assert read_text(str(tmp_path / "a"), stated) == text and not logged
+    assert read_text(str(tmp_path / "a"), stated) == text
+    assert not warned
 
 
 @pytest.mark.parametrize(
-    "content, encoding, message",
+    "content, encoding, code",
     [
-        ("ネコ、イヌ".encode("shift_jis"), None, "not utf-8 or windows-1252 text.*--encoding"),
-        ("café".encode("cp1252"), "shift_jis", "not utf-8 or shift_jis text"),
-        ("cat".encode("utf-16-le"), None, "not plain text.*--encoding"),
-        (b"cat", "klingon", "not known"),
-        (b"cat", "base64", "not known"),
+        ("ネコ、イヌ".encode("shift_jis"), None, "wrong_encoding"),
+        ("café".encode("cp1252"), "shift_jis", "wrong_encoding"),
+        ("cat".encode("utf-16-le"), None, "not_plain_text"),
+        (b"cat", "klingon", "unknown_encoding"),
+        (b"cat", "base64", "unknown_encoding"),
     ],
 )
-def test_what_cannot_be_decoded_is_refused(tmp_path, content, encoding, message):
+def test_what_cannot_be_decoded_is_refused(tmp_path, content, encoding, code):
     (tmp_path / "a").write_bytes(content)
-    with pytest.raises(UserError, match=message):
+    with raises(code):
         read_text(str(tmp_path / "a"), encoding)
 
 
@@ -57,7 +55,8 @@ def in_array(folder, names):
 
 def in_zip(folder, names):
     stand_ins = {letter * len(name): name for letter, name in zip("XY", names, strict=True)}
-    with zipfile.ZipFile(path := folder / "a.zip", "w") as archive:
+    path = folder / "a.zip"
+    with zipfile.ZipFile(path, "w") as archive:
         for stand_in in stand_ins:
             archive.writestr(f"{stand_in}/a.jpg", picture(stand_in))
     for stand_in, name in stand_ins.items():
@@ -77,9 +76,11 @@ def test_convert_shows_a_guess_and_takes_an_encoding(tmp_path, encoding, place):
     names = [name.encode(encoding) for name in NAMES[encoding]]
     flags = place(tmp_path, names) | {"split": 100}
     guessed = tputrain("convert", data_dir=tmp_path / "guessed", **flags)
-    assert "--encoding" in guessed.err and f"'{guessed.json['classes'][0]}" in guessed.err
+    assert "assumed_encoding" in guessed.warnings
+    assert f"'{guessed.json['classes'][0]}" in guessed.err
     stated = tputrain("convert", data_dir=tmp_path / "stated", encoding=encoding, **flags)
-    assert stated.json["classes"] == NAMES[encoding] and "--encoding" not in stated.err
+    assert stated.json["classes"] == NAMES[encoding]
+    assert "assumed_encoding" not in stated.warnings
 
 
 @pytest.mark.parametrize(

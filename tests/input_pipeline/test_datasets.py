@@ -1,4 +1,4 @@
-"""Sharding, order and resumption, through the real pipeline. A record's label is its identity."""
+"""Sharding, order and resumption, through the real pipeline. Each record has its own label."""
 
 import numpy as np
 import pytest
@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hparams import make_config
-from hparams.errors import UserError
 from input_pipeline.datasets import eval_dataset, eval_steps, images_of, train_dataset
 from input_pipeline.source import Shard, Split
 from tests import shards
+from tests.conftest import raises
 from tests.runs import wait_for
 from training.display import Display
 
@@ -36,7 +36,7 @@ def labels_of(dataset, batches):
 
 
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=9), st.integers(1, 12))
-def test_any_files_are_shared_out_whole_and_once(sizes, hosts):
+def test_any_files_are_shared_out_completely_and_once(sizes, hosts):
     split = Split("train", tuple(Shard(str(i), range(n), n) for i, n in enumerate(sizes)))
     shares = [split.host_shards(host, hosts) for host in range(hosts)]
     taken = [(int(s.path), index) for share in shares for s in share for index in s.records]
@@ -45,7 +45,7 @@ def test_any_files_are_shared_out_whole_and_once(sizes, hosts):
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=9), st.integers(1, 12))
-def test_even_shares_are_whole_and_within_a_tenth(sizes, hosts):
+def test_even_shares_are_complete_and_within_a_tenth(sizes, hosts):
     files = tuple(Shard(str(i), range(3, 3 + n), n) for i, n in enumerate(sizes))
     split = Split("train", files, even_shares=True)
     shares = [split.host_shards(host, hosts) for host in range(hosts)]
@@ -107,14 +107,13 @@ def test_alternating_flips_mirror_each_image_in_every_other_epoch(tmp_path, cach
     dataset = train_dataset(config, numbered(tmp_path, 3), batch_size=12, start_step=2)
     flips = [[] for _ in range(TOTAL)]
     for features, labels in dataset.take(6).as_numpy_iterator():
-        for view, (label,) in zip(features["image"], labels, strict=True):
+        for image, (label,) in zip(features["image"], labels, strict=True):
             stored = np.random.default_rng(int(label)).bytes(8 * 8 * 3)
-            both = [view.tobytes(), view[:, ::-1].tobytes()]
+            both = [image.tobytes(), image[:, ::-1].tobytes()]
             flips[label].append(both.index(stored))
     assert set(map(tuple, flips)) == {(0, 1, 0), (1, 0, 1)}
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize("cache", [True, False])
 def test_resuming_never_decodes_what_it_skips(tmp_path, cache):
     def dataset(rows, start_step):
@@ -128,7 +127,7 @@ def test_resuming_never_decodes_what_it_skips(tmp_path, cache):
     for label in epoch[:12]:
         rows[label]["image"] = b"not an image"
     assert labels_of(dataset(rows, 1), 1) == epoch[12:]
-    with pytest.raises(Exception, match="no known format"):
+    with shards.raises_in_graph("unsupported_image_format"):
         labels_of(dataset(rows, 0), 1)
 
 
@@ -181,5 +180,5 @@ def test_a_device_that_waits_for_input_is_told_from_a_busy_one(starved, loop_end
 
 
 def test_a_host_without_training_images_is_refused(tmp_path):
-    with pytest.raises(UserError, match="cannot feed 30 hosts"):
+    with raises("too_many_hosts"):
         train_dataset(config_of(), numbered(tmp_path, 1), batch_size=1, host=29, num_hosts=30)

@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from hparams.errors import UserError
-from input_pipeline.sources import class_counts, findings, scan
+from input_pipeline.sources import class_counts, findings, messages, scan
 from tests import shards
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.shards import first_labels, offline, opened, rows  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("offline")
@@ -37,7 +36,7 @@ def test_the_one_based_sample(samples):
     assert labels == [label - 1 for label in stored(source.eval, "image/class/label")]
     texts = [text.decode() for text in stored(source.eval, "image/class/text")]
     assert [source.class_names[label] for label in labels] == texts
-    with pytest.raises(UserError, match="no train split. Its splits: validation"):
+    with raises("no_such_split"):
         opened(samples / "one-based")
 
 
@@ -46,8 +45,9 @@ def test_the_png_sample_in_split_folders(samples):
     outcome = tputrain("inspect", data_dir=samples / "png", class_names=names)
     assert outcome.json["splits"] == {"train": 128, "test": 128}
     assert outcome.json["classes"] == names.read_text().split()
-    assert "encoded images in image, and labels in label that count from 0" in outcome.err
     source = opened(samples / "png")
+    format = source.format
+    assert (format.image_key, format.label_key, format.label_offset) == ("image", "label", 0)
     for split in (source.train, source.eval):
         labels = stored(split, "label")
         assert first_labels(source, split) == labels
@@ -56,8 +56,9 @@ def test_the_png_sample_in_split_folders(samples):
 
 def test_the_tfds_sample_names_its_missing_shard_before_any_step(samples, tmp_path):
     flags = {"data_dir": samples / "tfds", "model_dir": tmp_path / "run"}
-    message = tputrain("train", **flags, **shards.toy_run()).error
-    assert "mnist-train.tfrecord-00000-of-00001 is missing" in message
+    outcome = tputrain("train", **flags, **shards.toy_run())
+    assert outcome.refusal == "damaged_shard"
+    assert "mnist-train.tfrecord-00000-of-00001" in outcome.error
     assert not (tmp_path / "run").exists()
     assert opened(samples / "tfds", train=False).eval.num_examples == 10_000
 
@@ -93,7 +94,7 @@ def test_raw_pixels_take_their_shape_from_the_records_or_the_user(tmp_path):
     shards.write(tmp_path / "sized/a.tfrecord", [record | {"height": 20, "width": 30}])
     assert opened(tmp_path / "sized").format.raw_shape == (20, 30, 1)
     shards.write(tmp_path / "bare/a.tfrecord", [record])
-    with pytest.raises(UserError, match="600 bytes.*data.image_shape"):
+    with raises("image_shape_mismatch"):
         opened(tmp_path / "bare")
     assert opened(tmp_path / "bare", "data.image_shape=10|20|3").format.raw_shape == (10, 20, 3)
 
@@ -106,12 +107,13 @@ def test_unusual_keys_are_found_and_ambiguous_ones_are_asked_for(tmp_path):
 
     shards.write(tmp_path / "a.tfrecord", [one | {"mask": shards.picture(1), "year": 1999}])
     for settings, message in [
-        ("", r"Set data.image_key .* mask \(bytes\), scan \(bytes\)"),
-        ("data.image_key=scan", r"Set data.label_key .* kind \(int64\)"),
-        ("data.image_key=photo", "no bytes feature 'photo'"),
+        ("", r"data.image_key .* mask \(bytes\), scan \(bytes\)"),
+        ("data.image_key=scan", r"data.label_key .* kind \(int64\)"),
+        ("data.image_key=photo", "'photo'"),
     ]:
-        with pytest.raises(UserError, match=message):
+        with raises("unknown_record_key") as caught:
             opened(tmp_path, settings)
+        caught.match(message)
     source = opened(tmp_path, "data.image_key=scan,data.label_key=kind")
     assert shards.parsed(source, source.train.shards)[0].image == one["scan"]
 
@@ -124,24 +126,40 @@ def test_unusual_keys_are_found_and_ambiguous_ones_are_asked_for(tmp_path):
         ([0, 1, 2], IMAGENET_KEYS, "", [0, 1, 2]),
         ([1, 2, 3], (), "data.num_classes=3", [0, 1, 2]),
         ([1, 2, 3], (), "data.label_offset=0", [1, 2, 3]),
-        ([1, 2, 3], (), "", "run from 1 to 3. Set data.label_offset"),
-        ([1, 2, 3], IMAGENET_KEYS, "data.num_classes=4", "Set data.label_offset"),
-        ([1, 2, 3], IMAGENET_KEYS, "data.num_classes=5", "Set data.label_offset"),
         ([1, 2, 3], IMAGENET_KEYS, "data.num_classes=5,data.guess_labels=true", [0, 1, 2]),
-        ([0, 1, 3], (), "data.num_classes=3", r"Record 2 of .*a.tfrecord has the label 3"),
-        ([0, 1, -1], (), "", r"Record 2 of .*a.tfrecord has the label -1"),
-        ([0, 1, 10**9], (), "", r"Record 2 of .*a.tfrecord has the label 1000000000"),
-        ([0, [], 1], (), "", r"Record 1 of .*a.tfrecord has no label"),
     ],
 )
 def test_the_label_offset(tmp_path, labels, keys, settings, expected):
     shards.write(tmp_path / "a.tfrecord", rows(labels, *keys))
-    if isinstance(expected, str):
-        with pytest.raises(UserError, match=expected):
-            opened(tmp_path, settings)
-    else:
-        source = opened(tmp_path, settings)
-        assert first_labels(source, source.train) == expected
+    source = opened(tmp_path, settings)
+    assert first_labels(source, source.train) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "settings"),
+    [((), ""), (IMAGENET_KEYS, "data.num_classes=4"), (IMAGENET_KEYS, "data.num_classes=5")],
+)
+def test_labels_that_may_count_from_0_or_1_are_refused(tmp_path, keys, settings):
+    shards.write(tmp_path / "a.tfrecord", rows([1, 2, 3], *keys))
+    with raises("ambiguous_label_offset") as caught:
+        opened(tmp_path, settings)
+    caught.match("1 to 3")
+
+
+@pytest.mark.parametrize(
+    ("labels", "settings", "detail"),
+    [
+        ([0, 1, 3], "data.num_classes=3", "Record 2 of .*a.tfrecord .* 3,"),
+        ([0, 1, -1], "", "Record 2 of .*a.tfrecord .* -1,"),
+        ([0, 1, 10**9], "", "Record 2 of .*a.tfrecord .* 1000000000,"),
+        ([0, [], 1], "", "Record 1 of .*a.tfrecord"),
+    ],
+)
+def test_a_bad_label_is_named(tmp_path, labels, settings, detail):
+    shards.write(tmp_path / "a.tfrecord", rows(labels))
+    with raises("bad_label") as caught:
+        opened(tmp_path, settings)
+    caught.match(detail)
 
 
 def test_a_split_without_class_0_is_not_shifted(tmp_path):
@@ -162,7 +180,7 @@ def test_a_class_beyond_the_sample_of_another_split_settles_the_offset(tmp_path,
 def test_a_numbered_class_does_not_take_another_number_as_its_name(tmp_path):
     shards.converted(tmp_path, ("0", "1", "2"), train=[[0, 1, 2]])
     assert opened(tmp_path, "data.class_names=a|b|2").class_names == ("a", "b", "2")
-    with pytest.raises(UserError, match="Class 1 is '1' in .*, but '2'"):
+    with raises("other_classes"):
         opened(tmp_path, "data.class_names=a|2|1")
     source = opened(tmp_path, "data.class_names=a|2|1,data.guess_labels=true")
     assert source.class_names == ("a", "2", "1")
@@ -181,7 +199,9 @@ def test_class_names_come_from_a_file_and_must_agree_with_the_records(tmp_path):
     named = [row | {"class_name": (b"cat", b"dog")[row["label"]]} for row in rows([0, 1])]
     shards.write(tmp_path / "named/train.tfrecord", named)
     assert opened(tmp_path / "named").class_names == ("cat", "dog")
-    assert "Class 0 is 'cat'" in classes("named", ["dog", "cat"]).error
+    with raises("other_classes") as caught:
+        opened(tmp_path / "named", "data.class_names=dog|cat")
+    caught.match("Class 0 is 'cat'")
 
 
 @pytest.mark.parametrize(
@@ -204,7 +224,7 @@ def test_splits_follow_from_the_names(tmp_path, train, evaluation, split):
 def test_patterns_choose_files_whose_names_say_nothing(tmp_path):
     shards.write(tmp_path / "monday.bin", rows([0, 1, 0]))
     shards.write(tmp_path / "friday.bin", rows([1]))
-    with pytest.raises(UserError, match="holds no TFRecords.*data.splits.train.files"):
+    with raises("no_data"):
         opened(tmp_path)
     source = opened(tmp_path, "data.splits.train.files=mon*,data.splits.eval.files=fri*")
     assert (source.train.num_examples, source.eval.num_examples) == (3, 1)
@@ -221,46 +241,87 @@ def test_a_scan_is_kept_elsewhere_until_the_file_changes(tmp_path, monkeypatch):
     assert opened(tmp_path).train.class_counts == (1, 2)
 
 
-def test_a_stated_size_spares_the_scan(tmp_path, monkeypatch):
+def test_with_a_stated_size_only_a_sample_is_scanned(tmp_path, monkeypatch):
     for number in range(32):
         shards.write(tmp_path / f"train-{number:02d}", rows([0, 1, 1]))
     read = []
-    monkeypatch.setattr(findings, "scan", lambda *a, **k: read.append(a) or scan.scan(*a, **k))
+
+    def counting_scan(path, *arguments, **options):
+        read.append(path)
+        return scan.scan(path, *arguments, **options)
+
+    monkeypatch.setattr(findings, "scan", counting_scan)
     source = opened(tmp_path, "data.splits.train.num_images=96")
     assert (source.train.num_examples, source.train.counted, len(read)) == (96, False, 16)
     assert class_counts(source, source.train) == (32, 64)
 
 
 def test_no_data_is_an_error_and_noise_comes_only_by_name(tmp_path):
-    for folder, message in [(None, "required"), (tmp_path, "empty"), (tmp_path / "x", "not exist")]:
-        with pytest.raises(UserError, match=message):
+    for folder in [None, tmp_path, tmp_path / "missing"]:
+        with raises("no_data"):
             opened(folder)
     source = opened(None, "data.ds_name=null,data.num_classes=4")
     assert collections.Counter(first_labels(source, source.eval)) == dict.fromkeys(range(4), 64)
 
 
-@pytest.mark.any_stack
 @pytest.mark.parametrize("label", [{}, {"label": -1}])
 def test_unlabelled_test_records_are_left_out(tmp_path, label):
     shards.write(tmp_path / "train_records/a-00.tfrec", shards.rows([0, 1, 2]))
     shards.write(tmp_path / "test_records/b-00.tfrec", [{"image": shards.picture(9), **label}])
     done = tputrain("inspect", data_dir=tmp_path)
-    assert done.json["splits"] == {"train": 3} and "test records in" in done.err
+    assert done.json["splits"] == {"train": 3}
 
 
-@pytest.mark.any_stack
 def test_records_one_folder_down(tmp_path):
-    for size in ("small", "large"):
-        shards.write(tmp_path / f"{size}/train/00.tfrec", shards.rows([0, 1, 2]))
-        shards.write(tmp_path / f"{size}/val/00.tfrec", shards.rows([0, 1], seed=5))
-        done = tputrain("inspect", data_dir=tmp_path)
-        assert size == "large" or done.json["splits"] == {"train": 3, "validation": 2}
-    assert (
-        f"several folders: large, small. Give one as --data_dir, such as {tmp_path}" in done.error
-    )
+    shards.write(tmp_path / "small/train/00.tfrec", rows([0, 1, 2]))
+    shards.write(tmp_path / "small/val/00.tfrec", rows([0, 1], seed=5))
+    assert tputrain("inspect", data_dir=tmp_path).json["splits"] == {"train": 3, "validation": 2}
+
+    shards.write(tmp_path / "large/train/00.tfrec", rows([0, 1, 2]))
+    with raises("several_data_sets") as caught:
+        opened(tmp_path)
+    assert "large, small" in str(caught.value) and f"{tmp_path}/large" in str(caught.value)
 
 
-@pytest.mark.any_stack
 def test_an_unlabelled_tfds_test_split_is_left_out(tmp_path):
     shards.prepared(tmp_path, "contest", 2, train=[0, 1, 0], test=[-1, -1])
     assert tputrain("inspect", data_dir=tmp_path).json["splits"] == {"train": 3}
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(0.0, ["zero_weights"]), (0.5, [])])
+def test_records_whose_weights_are_all_zero_get_a_warning(tmp_path, warned, weight, expected):
+    weighted = [row | {"image/class/weight": weight} for row in rows([0, 1])]
+    shards.write(tmp_path / "train.tfrecord", weighted)
+    assert opened(tmp_path).format.weight_key == "image/class/weight"
+    assert warned == expected
+
+
+def test_class_names_in_records_take_an_encoding(tmp_path):
+    names = ["кошка", "собака"]
+    for label, row in enumerate(rows([0, 1])):
+        row["class_name"] = names[label].encode("cp1251")
+        shards.write(tmp_path / f"train-{label}.tfrecord", [row])
+    guessed = tputrain("inspect", data_dir=tmp_path)
+    assert guessed.warnings.count("assumed_encoding") == 1 and "'êîøêà'" in guessed.err
+    assert tputrain("inspect", data_dir=tmp_path, encoding="cp1251").json["classes"] == names
+    (tmp_path / "old.txt").write_text("\n".join("\ufffd" * len(name) for name in names))
+    assert tputrain("inspect", data_dir=tmp_path, class_names=tmp_path / "old.txt").json["ok"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ("", ["files_without_split"]),
+        ("data.splits.eval.files=val*", []),
+        ("data.splits.eval.files=nothing*", ["no_eval_split"]),
+        ("data.splits.eval.files=train*", ["overlapping_splits"]),
+        ("data.splits.eval.files=val*,data.splits.train.tfds_split=train", ["unused_key"]),
+    ],
+)
+def test_a_warning_has_its_code_and_comes_once(tmp_path, warned, settings, expected):
+    messages.warn_once.cache_clear()
+    for name in ("train", "val", "other"):
+        shards.write(tmp_path / f"{name}.tfrecord", rows([0, 1]))
+    opened(tmp_path, settings)
+    opened(tmp_path, settings)
+    assert warned == expected

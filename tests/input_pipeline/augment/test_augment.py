@@ -53,8 +53,8 @@ GEOMETRY = {
 apply_in_graph = tf.function(operations.apply, autograph=False)
 
 
-def applied(name, image, magnitude, draw=1, reach=1.0):
-    strength = Strength(np.float32(magnitude), np.float32(reach), np.int32(draw))
+def applied(name, image, magnitude, random=1, length_scale=1.0):
+    strength = Strength(np.float32(magnitude), np.float32(length_scale), np.int32(random))
     index = SKIP if name is None else NAMES.index(name)
     arguments = tf.nest.map_structure(tf.constant, (np.asarray(image), index, strength))
     return apply_in_graph(*arguments).numpy()
@@ -106,16 +106,16 @@ def test_colours_match_pillow_on_extreme_images(name):
 def test_geometry_matches_pillow(name, size):
     image = noise(size)
     for magnitude in (0, 3.1, 9.3, 15.2, 29.3):
-        for draw, sign in enumerate((-1, 1)):
+        for random, sign in enumerate((-1, 1)):
             expected = np.asarray(GEOMETRY[name](image, sign * magnitude / 10))
-            wrong = np.any(applied(name, image, magnitude, draw) != expected, -1)
+            wrong = np.any(applied(name, image, magnitude, random) != expected, -1)
             # Pillow's coordinates are in fixed point, so a few land on the other side of an edge.
             assert wrong.mean() <= (0 if name.startswith("Translate") else 0.01), magnitude
 
 
-def test_auto_augments_reach_lengthens_a_shift():
+def test_the_length_scale_lengthens_a_translation():
     expected = affine(noise(224), 1, 0, 0, 0, 1, 225 // 3)
-    assert np.array_equal(applied("TranslateY", noise(224), 3, reach=2.5), expected)
+    assert np.array_equal(applied("TranslateY", noise(224), 3, length_scale=2.5), expected)
 
 
 @pytest.mark.parametrize(
@@ -141,8 +141,8 @@ def augmented(count, **settings):
     """The image of `noise(33)`, under `count` seeds."""
     image, data = tf.constant(np.asarray(noise(33))), DataConfig(**settings)
     seeds = tf.data.Dataset.range(count).map(lambda index: tf.stack([index * 0 - 1, index]))
-    views = seeds.map(lambda seed: policies.augment(image, data, seed))
-    return next(views.batch(count).as_numpy_iterator())
+    images = seeds.map(lambda seed: policies.augment(image, data, seed))
+    return next(images.batch(count).as_numpy_iterator())
 
 
 @pytest.fixture
@@ -150,7 +150,7 @@ def choices(monkeypatch):
     """Gives the operations that a policy chose under each seed, as (name, magnitude, sign)."""
 
     def note(image, index, strength):
-        entry = [index, strength.magnitude, strength.draw % 2]
+        entry = [index, strength.magnitude, strength.random % 2]
         entry = tf.stack([tf.cast(value, tf.uint8) for value in entry])
         pixels = tf.concat([[entry], tf.reshape(image, [-1, 3])[:-1]], 0)
         return tf.reshape(pixels, image.shape)
@@ -161,7 +161,7 @@ def choices(monkeypatch):
 
     monkeypatch.setattr(operations, "apply", note)
     # Fresh branches, or traces would be shared with the tests of the real operations.
-    monkeypatch.setattr(policies, "bound", functools.partial)
+    monkeypatch.setattr(policies, "cached_partial", functools.partial)
     monkeypatch.setattr(policies, "_auto_augment", functools.partial(policies._auto_augment))
     return get
 
@@ -197,10 +197,10 @@ def test_no_policy_changes_nothing(name):
 
 
 def test_fine_tunings_cutout_is_a_box_of_light_noise():
-    views = augmented(200, augname="ft")
-    covered = views != np.asarray(noise(33))
+    images = augmented(200, augname="ft")
+    covered = images != np.asarray(noise(33))
     rows, columns = covered.any((2, 3)), covered.any((1, 3))
     assert (covered == (rows[:, :, None] & columns[:, None])[..., None]).all()
     assert (rows.sum(1).min(), rows.sum(1).max()) == (8, 16)  # Clipped at an edge, and whole.
-    assert (views[covered].min(), views[covered].max()) == (128, 255)
-    assert views[covered].mean() == pytest.approx(191.5, abs=1)
+    assert (images[covered].min(), images[covered].max()) == (128, 255)
+    assert images[covered].mean() == pytest.approx(191.5, abs=1)

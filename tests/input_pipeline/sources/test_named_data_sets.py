@@ -10,10 +10,9 @@ import pytest
 import tensorflow as tf
 
 from hparams import recipes
-from hparams.errors import UserError
 from input_pipeline import records
 from tests import shards
-from tests.conftest import tputrain
+from tests.conftest import raises, tputrain
 from tests.shards import offline, opened  # noqa: F401
 from tputrain.data.inspection import inspect
 
@@ -105,7 +104,8 @@ def folder_of(tmp_path_factory):
                 split: [labels_of(example, ds_name)[0] for example in named(split, size)]
                 for split, size in sizes.items()
             }
-            shards.prepared(root, name, classes, ["coarse_label"] * (name == "cifar100"), **splits)
+            extra_labels = ["coarse_label"] if name == "cifar100" else []
+            shards.prepared(root, name, classes, extra_labels, **splits)
         return root
 
     return write
@@ -159,13 +159,13 @@ def test_any_prepared_set_is_found_from_any_folder_above_it(folder_of):
         source = opened(place, settings)
         assert (source.train.num_examples, source.eval.name) == (20, "validation")
         assert source.class_names[101] == "oxford_flowers102 101"
-    for settings, message in [
-        ("data.ds_name=cifar10", "holds the TFDS set oxford_flowers102, not cifar10"),
-        ("data.splits.train.tfds_split=nope[:5]", "is no split of"),
-        ("eval.split=minival", "no minival split. Its splits: "),
-        ("data.label_key=file_name", "Set data.label_key .* one of: label"),
+    for settings, code in [
+        ("data.ds_name=cifar10", "other_tfds_set"),
+        ("data.splits.train.tfds_split=nope[:5]", "no_such_split"),
+        ("eval.split=minival", "no_such_split"),
+        ("data.label_key=file_name", "unknown_record_key"),
     ]:
-        with pytest.raises(UserError, match=message):
+        with raises(code):
             opened(places[2], settings)
 
 

@@ -1,5 +1,6 @@
 import io
 
+import pytest
 import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,6 +8,7 @@ from PIL import Image
 
 from input_pipeline.decoders import exif
 
+pytestmark = pytest.mark.both_stacks
 ORIENTATION = 0x0112
 read = tf.function(exif.orientation, [tf.TensorSpec([], tf.string)], autograph=False)
 
@@ -23,18 +25,18 @@ def blocks(draw):
     return tags.tobytes().removeprefix(b"Exif\0\0")
 
 
-def pillows(block):
+def pillow_orientation(block):
     tags = Image.Exif()
     tags.load_from_fp(io.BytesIO(block))
     return tags[ORIENTATION] if 1 <= tags.get(ORIENTATION, 0) <= 8 else 1
 
 
 @given(blocks())
-def test_the_orientation_is_pillows(block):
-    assert int(read(block)) == pillows(block)
+def test_the_orientation_matches_pillow(block):
+    assert int(read(block)) == pillow_orientation(block)
 
 
 @given(blocks(), st.integers(0, 90), st.binary(max_size=40))
 def test_a_damaged_block_never_fails_an_image(block, length, junk):
-    assert int(read(block[:length])) in (1, pillows(block))
+    assert int(read(block[:length])) in (1, pillow_orientation(block))
     assert 1 <= int(read(block[:length] + junk)) <= 8
