@@ -35,7 +35,8 @@ def pixels_of(dataset, batches):
     return np.concatenate([features["image"] for features, _ in dataset.take(batches)])
 
 
-@pytest.mark.parametrize("holds_records", [False, True])
+@pytest.mark.parametrize("holds_records", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.both_stacks
 def test_a_partly_cached_run_resumes_exactly(tmp_path, holds_records):
     source, config = written(tmp_path, [7, 9, 8]), config_of(PLAIN)
     place = {"batch_size": 12, "budget": cache.Budget(holds_records, 10, 300)}
@@ -74,7 +75,10 @@ def test_a_stage_s_cache_is_freed_before_the_next_is_made(tmp_path, monkeypatch)
         gc.enable()
 
 
-@pytest.mark.parametrize(("format", "size"), [("JPEG", (1600, 1200)), ("PNG", (300, 500))])
+@pytest.mark.parametrize(
+    ("format", "size"),
+    [("JPEG", (1600, 1200)), pytest.param("PNG", (300, 500), marks=pytest.mark.slow)],
+)
 def test_a_downscaled_image_gives_the_crops_that_a_streamed_one_does(tmp_path, format, size):
     def photo(label):
         file = io.BytesIO()
@@ -119,6 +123,7 @@ def uneven(folder):
 
 
 @pytest.mark.parametrize("step", [1, 9, 19, 30])
+@pytest.mark.slow
 def test_a_streamed_run_seeks_to_where_it_would_have_been(tmp_path, step):
     source, config = uneven(tmp_path), config_of(f"{PLAIN},data.cache=false,data.shuffle_mb=1")
     whole = labels_of(train_dataset(config, source, batch_size=12), step + 22)
@@ -139,10 +144,16 @@ def test_seeking_opens_no_file_that_was_finished(tmp_path):
     ("settings", "step", "labels"),
     [
         ("data.cache_mb=1024", 30, [60, 45, 189, 1, 48, 160, 49, 135, 159, 124, 183, 24]),
-        ("data.cache_mb=8", 9, [211, 93, 147, 180, 60, 52, 24, 148, 12, 79, 139, 25]),
+        pytest.param(
+            "data.cache_mb=8",
+            9,
+            [211, 93, 147, 180, 60, 52, 24, 148, 12, 79, 139, 25],
+            marks=pytest.mark.slow,
+        ),
         ("data.cache=false", 30, [242, 50, 156, 184, 140, 172, 84, 43, 123, 51, 181, 18]),
     ],
 )
+@pytest.mark.both_stacks
 def test_the_order_is_that_of_earlier_releases(tmp_path, settings, step, labels):
     config = config_of(f"{PLAIN},data.shuffle_mb=1,{settings}")
     dataset = train_dataset(config, uneven(tmp_path), batch_size=12, start_step=step)

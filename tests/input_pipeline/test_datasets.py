@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hparams import make_config
 from input_pipeline.datasets import eval_dataset, eval_steps, images_of, train_dataset
 from input_pipeline.source import Shard, Split
+from input_pipeline.sources import shard_labels
 from tests import shards
 from tests.conftest import raises
 from tests.runs import wait_for
@@ -59,10 +60,16 @@ def test_five_files_feed_four_hosts_evenly_unless_the_run_is_older(tmp_path):
     for index in range(5):
         shards.write(tmp_path / f"train-{index}", shards.rows(range(4 * index, 4 * index + 4)))
 
+    def labels_in(source, shard):
+        labels, _ = shard_labels(source, source.train, shard)
+        return labels.tolist()
+
     def labels_by_host(settings):
         source = shards.opened(tmp_path, settings)
         shares = [source.train.host_shards(host, 4) for host in range(4)]
-        return [[int(r.labels[0]) for r in shards.parsed(source, share)] for share in shares]
+        return [
+            [label for shard in share for label in labels_in(source, shard)] for share in shares
+        ]
 
     even = labels_by_host("")
     assert list(map(len, even)) == [5, 5, 5, 5] and sorted(sum(even, [])) == list(range(20))
@@ -71,7 +78,12 @@ def test_five_files_feed_four_hosts_evenly_unless_the_run_is_older(tmp_path):
 
 @pytest.mark.parametrize(
     ("files", "hosts"),
-    [(5, 3), (2, 4), *(pytest.param(5, hosts, marks=pytest.mark.slow) for hosts in (1, 4))],
+    [
+        (5, 3),
+        pytest.param(2, 4, marks=pytest.mark.slow),
+        pytest.param(5, 1, marks=pytest.mark.slow),
+        pytest.param(5, 4, marks=pytest.mark.slow),
+    ],
 )
 def test_hosts_read_disjoint_and_complete_records(tmp_path, files, hosts):
     source, config = numbered(tmp_path, files), config_of(f"data.cache={hosts != 3}")
@@ -85,7 +97,7 @@ def test_hosts_read_disjoint_and_complete_records(tmp_path, files, hosts):
     assert sorted(trained) == sorted(scored) == list(range(TOTAL))
 
 
-@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("cache", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_order_follows_from_seed_and_epoch_and_resumes_anywhere(tmp_path, cache):
     source, config = numbered(tmp_path, 3), config_of(f"data.cache={cache}")
     whole = list(train_dataset(config, source, batch_size=12).take(6))
@@ -114,7 +126,7 @@ def test_alternating_flips_mirror_each_image_in_every_other_epoch(tmp_path, cach
     assert set(map(tuple, flips)) == {(0, 1, 0), (1, 0, 1)}
 
 
-@pytest.mark.parametrize("cache", [True, False])
+@pytest.mark.parametrize("cache", [pytest.param(True, marks=pytest.mark.slow), False])
 def test_resuming_never_decodes_what_it_skips(tmp_path, cache):
     def dataset(rows, start_step):
         shards.write(tmp_path / "train-0", rows)
@@ -131,7 +143,8 @@ def test_resuming_never_decodes_what_it_skips(tmp_path, cache):
         labels_of(dataset(rows, 0), 1)
 
 
-@pytest.mark.parametrize("batch_size", [3, 128])
+@pytest.mark.parametrize("batch_size", [3, pytest.param(128, marks=pytest.mark.slow)])
+@pytest.mark.both_stacks
 def test_the_device_undoes_the_hosts_transpose(tmp_path, batch_size):
     source = numbered(tmp_path, 1)
     configs = config_of(), config_of("runtime.transpose_input=false")
@@ -148,6 +161,7 @@ def test_balanced_weights_give_each_class_the_same_total(tmp_path):
     assert np.bincount(labels[:, 0], features["weight"]) == pytest.approx([4, 4, 4])
 
 
+@pytest.mark.both_stacks
 def test_a_batch_says_whether_it_had_to_be_waited_for(tmp_path, monkeypatch):
     """The pipeline's clock stands still, except that it jumps once while batches lie ready."""
     now, readings = 0.0, []

@@ -22,6 +22,7 @@ def test_a_share_is_the_examples_measured_part_of_the_pixels(mixup, cutmix):
 
 
 @pytest.mark.parametrize("alpha", [0.05, 0.2, 1.0, 4.0])
+@pytest.mark.both_stacks
 def test_beta_draws_are_distributed_as_numpys(alpha):
     ours = mixing.beta(alpha, 20_000, Context(0, 0).key).numpy()
     theirs = np.random.default_rng(0).beta(alpha, alpha, 200_000)

@@ -75,6 +75,7 @@ def resized(pixels, size, family):
         ("finetune", 33, (0, 0, 101, 153)),
     ],
 )
+@pytest.mark.both_stacks
 def test_evaluation_crops_and_resizes_as_upstream(family, size, box):
     pixels, (top, left, bottom, right) = noise(153, 101), box
     expected = resized(pixels[top:bottom, left:right], size, family)
@@ -107,6 +108,7 @@ def test_the_small_family_resizes_only_other_sizes():
 
 
 @pytest.mark.parametrize("flip", [True, False])
+@pytest.mark.both_stacks
 def test_the_small_family_takes_every_shift_past_reflected_edges(flip):
     padded = np.pad(noise(33, 33), [(2, 2), (2, 2), (0, 0)], "reflect")
     expected = [padded[y : y + 33, x : x + 33] for y in range(5) for x in range(5)]
@@ -123,6 +125,7 @@ def windows(family, shapes, count):
 
 
 @pytest.mark.parametrize(("family", "least"), [("default", 0.05), ("legacy", 0.1), ("timm", 0.08)])
+@pytest.mark.both_stacks
 def test_training_windows_span_the_familys_areas_and_shapes(family, least):
     top, left, height, width = windows(family, [(400, 500)], 2000)[0].T
     assert (top.min(), left.min()) == (0, 0)
@@ -167,7 +170,7 @@ def stored_every_way(pixels):
     }
 
 
-@pytest.mark.parametrize("family", ["default", "legacy"])
+@pytest.mark.parametrize("family", ["default", pytest.param("legacy", marks=pytest.mark.slow)])
 def test_a_files_training_crop_is_that_of_its_pixels(family):
     config = config_of(family)
     for shape in ((531, 397), (67, 135)):  # Their crops are decoded at every scale from 1/8 to 1.
@@ -183,6 +186,7 @@ def test_a_files_training_crop_is_that_of_its_pixels(family):
 
 
 @pytest.mark.parametrize(("side", "ratio"), [(65, 1), (66, 2), (131, 2), (133, 4), (397, 8)])
+@pytest.mark.both_stacks
 def test_a_window_is_decoded_at_the_smallest_scale_that_fills_the_output(side, ratio):
     content = stored_every_way(ramp(531, 397))["plain"]
     corner = (397 - side, 531 - side)  # Against the odd edges.
@@ -210,6 +214,7 @@ def test_the_same_seed_gives_the_same_image():
 
 
 @pytest.mark.parametrize("mode", ["caffe", "tf", "torch"])
+@pytest.mark.both_stacks
 def test_normalisation_is_keras(mode):
     pixels = noise(9, 7)[None].astype(np.float32)
     expected = keras.applications.imagenet_utils.preprocess_input(pixels.copy(), mode=mode)
@@ -225,7 +230,8 @@ def test_centered_normalisation_is_upstreams():
 @pytest.mark.parametrize(
     ("family", "augname"),
     [
-        ("default", "ra_aa"),
+        ("default", None),
+        pytest.param("default", "ra_aa", marks=pytest.mark.slow),
         pytest.param("legacy", "ft", marks=pytest.mark.slow),
         pytest.param("small", "randaug", marks=pytest.mark.slow),
     ],

@@ -37,6 +37,7 @@ def pillow_resize(pixels, shape, method=Image.BICUBIC):
         ("finetune", 700, slice(None), slice(None), Image.BILINEAR),
     ],
 )
+@pytest.mark.both_stacks
 def test_antialiased_evaluation_has_pillows_pixels(family, size, rows, columns, method):
     pixels = pale_noise(601, 401)
     view = preprocessing.for_evaluation(pixels, config_of(family, size, antialias=True))
@@ -49,11 +50,11 @@ def test_antialiased_evaluation_has_pillows_pixels(family, size, rows, columns, 
     "settings",
     [
         "data.preprocessing=default,data.cache=false",
-        "data.preprocessing=default",
-        "data.preprocessing=legacy,data.cache=false",
-        "data.preprocessing=timm,data.cache=false",
-        "data.preprocessing=finetune",
-        "data.preprocessing=default,data.whole_image=true",
+        pytest.param("data.preprocessing=default", marks=pytest.mark.slow),
+        pytest.param("data.preprocessing=legacy,data.cache=false", marks=pytest.mark.slow),
+        pytest.param("data.preprocessing=timm,data.cache=false", marks=pytest.mark.slow),
+        pytest.param("data.preprocessing=finetune", marks=pytest.mark.slow),
+        pytest.param("data.preprocessing=default,data.whole_image=true", marks=pytest.mark.slow),
     ],
 )
 def test_antialiased_training_turns_fine_stripes_grey(tmp_path, settings):
@@ -76,6 +77,7 @@ def test_squash_resizes_to_a_square_and_then_crops(family, corner):
 
 
 @pytest.mark.parametrize(("width", "height"), [(500, 375), (90, 50), (90, 701), (640, 20), (7, 9)])
+@pytest.mark.both_stacks
 def test_an_ordinary_image_is_resized_whole_and_then_cropped(width, height):
     """Resampling the window alone would round some pixels otherwise, and move stored scores."""
     pixels, short = noise(width, height), min(width, height)
@@ -88,6 +90,7 @@ def test_an_ordinary_image_is_resized_whole_and_then_cropped(width, height):
 
 @pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
 @pytest.mark.parametrize(("width", "height"), [(301, 1), (3, 1000), (6001, 150)])
+@pytest.mark.both_stacks
 def test_a_strip_has_pillows_pixels(width, height, interpolation):
     pixels, short = pale_noise(width, height), min(width, height)
     method = Image.Resampling[interpolation.upper()]
@@ -118,7 +121,8 @@ def ways(settings):
     config = make_config("toy", "eval.isize=224,data.antialias=true," + settings)
     seed = tf.zeros([2], tf.int64)
     def in_graph(file):
-        cached = preprocessing.downscale_for_cache(file, config, preprocessing.max_useful_pixels(config))
+        max_pixels = preprocessing.max_useful_pixels(config)
+        cached = preprocessing.downscale_for_cache(file, config, max_pixels)
         return (
             preprocessing.for_evaluation(file, config),
             preprocessing.crop_and_resize(file, config, seed),
@@ -145,6 +149,7 @@ print(peak() - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_a_strip_takes_little_memory_in_evaluation_training_the_cache_and_exports():
     megabytes = subprocess.check_output([sys.executable, "-c", _PEAK_GROWTH], cwd=ROOT)
     assert int(megabytes) < 200

@@ -86,11 +86,13 @@ def test_every_operation_has_an_oracle():
 
 
 @pytest.mark.parametrize("name", COLOUR)
+@pytest.mark.slow
 def test_colours_match_pillow_on_photos(name, photos):
     assert_colours_match(name, photos)
 
 
 @pytest.mark.parametrize("name", COLOUR)
+@pytest.mark.both_stacks
 def test_colours_match_pillow_on_extreme_images(name):
     flat = [Image.new("RGB", (33, 33), colour) for colour in ("black", "white", (7, 128, 250))]
     one_flat_channel = Image.merge("RGB", [*noise(33).split()[:2], flat[2].split()[2]])
@@ -103,6 +105,7 @@ def test_colours_match_pillow_on_extreme_images(name):
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", GEOMETRY)
+@pytest.mark.both_stacks
 def test_geometry_matches_pillow(name, size):
     image = noise(size)
     for magnitude in (0, 3.1, 9.3, 15.2, 29.3):
@@ -196,6 +199,7 @@ def test_no_policy_changes_nothing(name):
     assert (augmented(3, augname=name) == np.asarray(noise(33))).all()
 
 
+@pytest.mark.both_stacks
 def test_fine_tunings_cutout_is_a_box_of_light_noise():
     images = augmented(200, augname="ft")
     covered = images != np.asarray(noise(33))

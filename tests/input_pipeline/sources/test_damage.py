@@ -52,7 +52,13 @@ def test_inspect_and_train_name_the_damage_before_any_step(kind, damage, data, t
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize("kind", DAMAGES)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        kind if kind in ("bit", "missing") else pytest.param(kind, marks=pytest.mark.slow)
+        for kind in DAMAGES
+    ],
+)
 def test_skipping_says_its_cost_and_reads_the_rest(kind, damage, data):
     _, left = damage(kind, TRAIN)
     said = tputrain("inspect", data_dir=data, hparam_str="data.skip_damaged=true").json
@@ -63,6 +69,7 @@ def test_skipping_says_its_cost_and_reads_the_rest(kind, damage, data):
 
 
 @pytest.mark.parametrize("kind", sorted(DAMAGES.keys() - {"cut at"}))  # Nothing states the count.
+@pytest.mark.both_stacks
 def test_damage_in_records_without_a_manifest(kind, damage, data):
     message, left = damage(kind, TRAIN)
     (data / "manifest.json").unlink()
@@ -72,6 +79,7 @@ def test_damage_in_records_without_a_manifest(kind, damage, data):
     assert opened(data, "data.skip_damaged=true").train.num_examples == 6 + left
 
 
+@pytest.mark.both_stacks
 def test_a_cut_gzip_file_is_named(data):
     shards.write(data / "a.tfrecord.gz", shards.rows(LABELS * 200), "GZIP")
     shards.cut(data / "a.tfrecord.gz", (data / "a.tfrecord.gz").stat().st_size // 2)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from input_pipeline.sources import class_counts, findings, messages, scan
+from input_pipeline.sources import class_counts, findings, messages, scan, synthetic
 from tests import shards
 from tests.conftest import raises, tputrain
 from tests.shards import first_labels, offline, opened, rows  # noqa: F401
@@ -73,7 +73,7 @@ def test_the_tfds_samples_test_split_is_scored_whole(samples, tmp_path):
     assert [row["num_examples"] for row in scores["per_class"]] == digits
 
 
-@pytest.mark.parametrize("compression", ["", "GZIP"])
+@pytest.mark.parametrize("compression", [pytest.param("", marks=pytest.mark.slow), "GZIP"])
 def test_cinic10s_raw_pixels_in_split_folders(tmp_path, compression):
     pixels = np.random.default_rng(0).integers(0, 256, (3, 2, 10, 32, 32, 3), np.uint8)
     for split, files in zip(("train", "validation", "test"), pixels, strict=True):
@@ -256,12 +256,13 @@ def test_with_a_stated_size_only_a_sample_is_scanned(tmp_path, monkeypatch):
     assert class_counts(source, source.train) == (32, 64)
 
 
-def test_no_data_is_an_error_and_noise_comes_only_by_name(tmp_path):
+def test_no_data_is_an_error_and_noise_comes_only_by_name(tmp_path, monkeypatch):
     for folder in [None, tmp_path, tmp_path / "missing"]:
         with raises("no_data"):
             opened(folder)
-    source = opened(None, "data.ds_name=null,data.num_classes=4")
-    assert collections.Counter(first_labels(source, source.eval)) == dict.fromkeys(range(4), 64)
+    monkeypatch.setattr(synthetic, "_COUNTS", {"train": 8, "validation": 12})
+    source = opened(tmp_path, "data.ds_name=null,data.num_classes=4")
+    assert collections.Counter(first_labels(source, source.eval)) == dict.fromkeys(range(4), 3)
 
 
 @pytest.mark.parametrize("label", [{}, {"label": -1}])

@@ -29,6 +29,13 @@ TFDS = {
 }
 
 
+def slow_except(values, *quick):
+    """Returns the values as test parameters, with all but the `quick` ones marked slow."""
+    return [
+        value if value in quick else pytest.param(value, marks=pytest.mark.slow) for value in values
+    ]
+
+
 def named(split, *span):
     return [f"{split}/{index}" for index in range(*span)]
 
@@ -123,7 +130,7 @@ def examples(source, parts):
     return [(name.decode(), row[row >= 0].tolist()) for name, row in dataset.as_numpy_iterator()]
 
 
-@pytest.mark.parametrize("ds_name", recipes.DATA_SETS)
+@pytest.mark.parametrize("ds_name", slow_except(recipes.DATA_SETS, "imagenet21k", "tfflowers"))
 def test_each_split_has_its_own_examples_and_their_labels(ds_name, folder_of):
     splits = {}
     for name in EXPECTED[ds_name]:
@@ -152,6 +159,7 @@ def test_hosts_share_a_tfds_split_evenly(ds_name, hosts, folder_of):
         assert max(map(len, places)) - min(map(len, places)) <= 1
 
 
+@pytest.mark.both_stacks
 def test_any_prepared_set_is_found_from_any_folder_above_it(folder_of):
     root = folder_of("flowers")
     places = [root, root / "oxford_flowers102", root / "oxford_flowers102/1.0.0"]
@@ -197,16 +205,12 @@ def test_a_set_is_prepared_by_train_but_not_by_inspect(tmp_path, monkeypatch):
     assert inspect(shards.config(tmp_path, settings), sample=True).ok
 
 
-QUICK = ("imagenet21k", "tfflowersft")
-
-
-@pytest.mark.parametrize(
-    "recipe",
-    [r if r in QUICK else pytest.param(r, marks=pytest.mark.slow) for r in recipes.RECIPES],
-)
+@pytest.mark.parametrize("recipe", slow_except(recipes.RECIPES, "tfflowersft"))
 def test_each_recipe_trains_with_mixing_and_the_transpose(recipe, folder_of, tmp_path):
     ds_name = recipes.RECIPES[recipe]["data.ds_name"]
     flags = shards.toy_run("data.mixup_alpha=0.5", "data.cutmix_alpha=0.5")
+    if recipe == "tfflowersft":
+        flags["engine"] = "strategy"  # It starts faster. The slow cases use the stack's default.
     folders = {"data_dir": folder_of(ds_name), "model_dir": tmp_path}
     result = tputrain("train", dataset_cfg=recipe, **folders, **flags).json
     assert result["step"] == 3 and math.isfinite(result["eval"]["loss"])
