@@ -119,7 +119,7 @@ def prepared(root, name, num_classes, extra=(), **splits):
 
 @pytest.fixture
 def offline(monkeypatch):
-    """Fails a test that looks up or connects to a host, in Python or through TensorFlow's libcurl."""
+    """Fails a test that looks up or connects to a host, in Python or in TensorFlow's libcurl."""
     attempts = []
 
     def refuse(*arguments, **_):

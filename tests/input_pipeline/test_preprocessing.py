@@ -230,8 +230,7 @@ def test_centered_normalisation_is_upstreams():
 @pytest.mark.parametrize(
     ("family", "augname"),
     [
-        ("default", None),
-        pytest.param("default", "ra_aa", marks=pytest.mark.slow),
+        ("default", "ra_aa"),
         pytest.param("legacy", "ft", marks=pytest.mark.slow),
         pytest.param("small", "randaug", marks=pytest.mark.slow),
     ],

@@ -103,6 +103,7 @@ def test_damage_in_data_too_large_to_scan_is_named_as_it_is_read(
     assert training.refusal == "damaged_shard"
     # The order is shuffled, so either of the two lost records may come first.
     assert any(f"Record {index} of {data / TRAIN}" in training.error for index in (4, 5))
+    run["checkpoint"] = "last"  # The only one is that of step 0.
     evaluation = tputrain("eval", **run)
     assert evaluation.refusal == "damaged_shard"
     assert f"Record 2 of {data / VALIDATION}" in evaluation.error
