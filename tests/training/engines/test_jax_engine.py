@@ -72,7 +72,7 @@ def assert_same_run(ours, theirs, tolerance=1e-4):
 @pytest.mark.parametrize(
     "more",
     [
-        "train.grad_accum_steps=2",
+        pytest.param("train.grad_accum_steps=2", marks=slow),
         pytest.param("runtime.transpose_input=false,train.optimizer=lars", marks=slow),
         pytest.param("train.varsexp=classifier,train.optimizer=nesterov", marks=slow),
     ],
