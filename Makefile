@@ -54,6 +54,7 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m docs.configuration > docs/configuration.md
+	$(BIN)/python -m docs.commands > docs/commands.md
 
 # Keeps the pins that are there. ARGS=--upgrade moves them.
 constraints:

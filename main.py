@@ -11,7 +11,7 @@ def run() -> None:
     console.owns_process = True
     streams.outlive_readers()
     faulthandler.enable(2)
-    guards.leave(cli.main(sys.argv[1:]))
+    guards.exit_process(cli.main(sys.argv[1:]))
 
 
 if __name__ == "__main__":

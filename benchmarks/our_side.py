@@ -59,7 +59,7 @@ def floor(photos: str, scratch: str) -> turns.Turn:
         content = tf.io.parse_single_example(record, features)[IMAGE_KEY]
         shape = tf.image.extract_jpeg_shape(content)[:2]
         seed = tf.stack([index, index])
-        least_area = cropping.LEAST_AREA["default"]
+        least_area = cropping.MIN_CROP_AREA["default"]
         window = cropping.random_window("default", least_area, INPUT_SIZE, shape, seed)
         return jpeg.decode_window(content, window, INPUT_SIZE)[0, 0, 0]
 

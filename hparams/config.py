@@ -570,6 +570,10 @@ class Config:
         """Which of a checkpoint's weights are evaluated and exported."""
         return "ema" if self.train.ema_decay else "raw"
 
+    def is_probe(self, step: int) -> bool:
+        """Whether the run's checkpoint of this step is a probe, which took no gradient step."""
+        return bool(self.train.probe) and step == PROBE_STEP
+
     def steps_per_epoch(self, num_images: int) -> float:
         return num_images / self.train.batch_size
 

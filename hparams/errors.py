@@ -21,7 +21,7 @@ WARNINGS = logging.getLogger("hparams.warnings")
 class Error(Exception):
     """Ends a command on purpose, with one message and no traceback."""
 
-    def __init__(self, message: str, *, code: str = "") -> None:
+    def __init__(self, message: str, *, code: str) -> None:
         super().__init__(message)
         self.code = code
 
@@ -75,8 +75,12 @@ def warn(message: str, *, code: str) -> None:
 def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
     """The error for a name that is not among `known`: suggests the nearest, else lists them."""
     names = list(known)
-    nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.6)
-    advice = f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names)}."
+    by_lower_case = {each.lower(): each for each in names}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1, cutoff=0.6)
+    if nearest:
+        advice = f"Did you mean {by_lower_case[nearest[0]]}?"
+    else:
+        advice = f"Choose from: {', '.join(names)}."
     return UserError(f"Unknown {kind} {name!r}. {advice}", code="unknown_name")
 
 
@@ -95,12 +99,13 @@ def graph_tags(code: str) -> tuple[str, str]:
 
 def from_graph(message: str) -> UserError | None:
     """The error that one of our assertions raised inside a TensorFlow graph, if it is one."""
-    tagged = re.search(r"<tputrain:(\w+)>(.*?)</tputrain>", message, re.DOTALL)
+    # The SavedModels of formats 1 to 3 have no code in their tags. They only check images.
+    tagged = re.search(r"<tputrain(?::(\w+))?>(.*?)</tputrain>", message, re.DOTALL)
     if tagged is None:
         return None
     # TensorFlow writes the message's bytes with C escapes.
     raw = codecs.decode(tagged[2].encode(), "unicode_escape").encode("latin-1", "replace")
-    return UserError(raw.decode(errors="replace"), code=tagged[1])
+    return UserError(raw.decode(errors="replace"), code=tagged[1] or "damaged_image")
 
 
 def abbreviate(names: list[str], most: int = 5) -> str:

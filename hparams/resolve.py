@@ -50,7 +50,7 @@ def resolve(choices: Choices, facts: Facts) -> Config:
     """Returns the complete, validated config of a new run."""
     model_name = _model_name(choices, facts)
     requested = data_config(choices)
-    class_keys = of_data(facts, requested)
+    class_keys = class_overrides(facts, requested)
     pretrained = dict(choices.pretrained)
     if requested.data.named_family:
         # The recipe or the user chose a preprocessing through `data.augname`, which wins.
@@ -86,7 +86,7 @@ def _model_name(choices: Choices, facts: Facts) -> str:
     return recipes.default_model(choices.recipe)
 
 
-def of_data(facts: Facts, config: Config) -> Overrides:
+def class_overrides(facts: Facts, config: Config) -> Overrides:
     """Returns the overrides that describe the data's classes."""
     return {
         "model.num_classes": len(facts.class_names),

@@ -43,7 +43,7 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
         warn("model.num_classes has no effect: it follows the data's classes.", code="unused_key")
     if not config.data.pixel_range:
         config = overrides.apply(config, {"data.pixel_range": facts.pixel_range})
-    return with_whole_eval_batch(config, facts.replicas)
+    return with_divisible_eval_batch(config, facts.replicas)
 
 
 def check_training(config: Config, replicas: int = 1) -> None:
@@ -93,7 +93,7 @@ def check_settings(config: Config, user: Overrides) -> None:
                 warn(f"{name} has no effect: {reason}.", code="unused_key")
 
 
-def with_whole_eval_batch(config: Config, replicas: int) -> Config:
+def with_divisible_eval_batch(config: Config, replicas: int) -> Config:
     """Returns the config with `eval.batch_size` rounded up to a multiple of `replicas`."""
     _check_batch_pixels("eval", config.eval.batch_size // replicas, config.eval.isize)
     batch_size = math.ceil(config.eval.batch_size / replicas) * replicas

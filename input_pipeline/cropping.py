@@ -11,7 +11,7 @@ import tensorflow as tf
 from input_pipeline import stateless_random
 
 # By family: the smallest fraction of an image's area that a random crop keeps.
-LEAST_AREA = {"default": 0.05, "legacy": 0.1, "timm": 0.08, "transformers": 0.08}
+MIN_CROP_AREA = {"default": 0.05, "legacy": 0.1, "timm": 0.08, "transformers": 0.08}
 # EfficientNet's CROP_PADDING: a centre crop keeps size / (size + 32) of the shorter side.
 CENTRE_MARGIN = 32
 

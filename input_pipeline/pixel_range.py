@@ -83,7 +83,7 @@ def overall(images: Collection[Levels]) -> Levels:
     )
 
 
-def usual(levels: Levels) -> PixelRange | None:
+def standard_range(levels: Levels) -> PixelRange | None:
     """Returns the narrowest standard range that holds these values, or None if none does.
 
     The standard ranges are 0 to 2**bits - 1 for the common bit depths, and 0 to 1 for floats.
@@ -101,7 +101,9 @@ def usual(levels: Levels) -> PixelRange | None:
     return None
 
 
-def blank(images: Mapping[str, Levels], pixel_range: PixelRange) -> Iterator[tuple[str, Levels]]:
+def find_blank_images(
+    images: Mapping[str, Levels], pixel_range: PixelRange
+) -> Iterator[tuple[str, Levels]]:
     """Checks whether this range would turn many of the images black, or white.
 
     For each of the two colours where it would, yields a sentence that says so, and the combined
@@ -133,7 +135,7 @@ def warn_of_blank(images: Mapping[str, Levels], pixel_range: PixelRange, fix: st
 
     `fix` is a format string, which gets the two ends of a range that would suit those images.
     """
-    for cause, levels in blank(images, pixel_range):
+    for cause, levels in find_blank_images(images, pixel_range):
         advice = fix.format(levels.dark, levels.bright)
         warn(
             f"{cause} If they should not, {advice}, or whichever values are black and white.",

@@ -91,7 +91,7 @@ def _window_fn(config: Config) -> _WindowFn:
 
 
 def _min_crop_area(config: Config) -> float:
-    return config.data.min_crop_area or cropping.LEAST_AREA[config.preprocessing]
+    return config.data.min_crop_area or cropping.MIN_CROP_AREA[config.preprocessing]
 
 
 def _decode_then_crop(
@@ -203,7 +203,7 @@ def _decode_reduced_jpeg_with_shape(
 
 def _downscale(max_pixels: int, image: tf.Tensor) -> tf.Tensor:
     shape = resizing.shape_with_area(tf.shape(image)[:2], max_pixels)
-    return resizing.smooth(image, shape, "bilinear")
+    return resizing.antialiased(image, shape, "bilinear")
 
 
 # Evaluation and serving.

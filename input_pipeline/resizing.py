@@ -52,10 +52,10 @@ def antialiased_bilinear(image: tf.Tensor, size: int) -> tf.Tensor:
 
 def antialiased_square(size: int, method: str, image: tf.Tensor) -> tf.Tensor:
     """Resizes to a square as Pillow does. `method` is "bicubic" or "bilinear"."""
-    return tf.ensure_shape(smooth(image, [size, size], method), [size, size, 3])
+    return tf.ensure_shape(antialiased(image, [size, size], method), [size, size, 3])
 
 
-def smooth(image: tf.Tensor, shape: tf.Tensor, method: str) -> tf.Tensor:
+def antialiased(image: tf.Tensor, shape: tf.Tensor, method: str) -> tf.Tensor:
     """Resizes to (height, width) with antialiasing, like Pillow's "bicubic" or "bilinear"."""
     shape = tf.convert_to_tensor(shape)
     height, width, _ = tf.unstack(tf.shape(image))
@@ -98,7 +98,7 @@ def antialiased_resize_and_crop(
 def _resize_then_crop(
     size: int, method: str, image: tf.Tensor, shape: tf.Tensor, corner: tf.Tensor
 ) -> tf.Tensor:
-    resized = smooth(image, tf.cast(shape, tf.int32), method)
+    resized = antialiased(image, tf.cast(shape, tf.int32), method)
     return cropping.crop(resized, tf.concat([tf.cast(corner, tf.int32), [size, size]], 0))
 
 

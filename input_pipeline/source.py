@@ -80,7 +80,7 @@ class Split:
         """Returns the records that one host reads. Every record goes to exactly one host."""
         non_empty = [shard for shard in self.shards if shard.records]
         if len(non_empty) < num_hosts:
-            return self.dealt(host, num_hosts)
+            return self.interleaved_part(host, num_hosts)
         shards_by_host = [non_empty[index::num_hosts] for index in range(num_hosts)]
         sizes = [count(shards) for shards in shards_by_host]
         if self.even_shares and self.counted and max(sizes) > UNEVEN * min(sizes):
@@ -93,7 +93,7 @@ class Split:
             return _slice_records(all_shards, start, stop)
         return tuple(shards_by_host[host])
 
-    def dealt(self, index: int, num_parts: int) -> tuple[Shard, ...]:
+    def interleaved_part(self, index: int, num_parts: int) -> tuple[Shard, ...]:
         """Returns records `index`, `index + num_parts` and so on, counting across all the files."""
         parts = []
         records_before = 0

@@ -5,8 +5,8 @@ from __future__ import annotations
 from keras import layers
 
 from hparams.errors import UserError
+from models.builder import PYTORCH_DEFAULT_INIT, Builder, Tensor
 from models.initializers import Dirac, Whitening
-from models.parts import PYTORCH_DEFAULT_INIT, Builder, Tensor
 
 WHITENING_KERNEL = "whitening/kernel"
 _WHITENING_PATCH_SIZE = 2

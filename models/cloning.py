@@ -34,7 +34,7 @@ def replace_layers(
     return keras.models.clone_model(model, clone_function=visit)
 
 
-def with_stock_layers(model: keras.Model) -> keras.Model:
+def with_builtin_layers(model: keras.Model) -> keras.Model:
     """Returns a copy of a float32 model that has built-in Keras layers in place of ours.
 
     Its saved file loads without this project.

@@ -7,7 +7,7 @@ import dataclasses
 from keras import layers
 
 from hparams.errors import UserError
-from models.parts import TRANSFORMER_INIT, Builder, Tensor
+from models.builder import TRANSFORMER_INIT, Builder, Tensor
 
 
 def convnext(builder: Builder, x: Tensor) -> Tensor:

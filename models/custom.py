@@ -11,9 +11,9 @@ from keras import layers
 
 from hparams.errors import UserError, warn
 from models import naming, user_file
+from models.builder import CLASSIFIER, Builder, Tensor
 from models.cloning import is_functional, replace_layers
 from models.layers import Dropout, tf_variable
-from models.parts import CLASSIFIER, Builder, Tensor
 
 _SPATIAL_DROPOUT_NOISE_SHAPES = {
     "channels_last": (None, 1, 1, None),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from models import resnet
-from models.parts import Builder, Tensor
+from models.builder import Builder, Tensor
 
 _LAYERS_PER_BLOCK = {
     "densenet121": (6, 12, 24, 16),

@@ -10,8 +10,8 @@ from keras import layers
 
 from hparams.errors import UserError
 from hparams.model_config import ModelConfig
+from models.builder import Builder, Tensor, WeightInit
 from models.layers import Dropout
-from models.parts import Builder, Tensor, WeightInit
 
 _CLASSIFIER_INIT = WeightInit(1 / 3, "fan_out", "uniform")  # Within 1 / sqrt(classes) of zero.
 # A stage of model.blocks_args, such as r2_k3_s2_e4_i16_o32_se0.25.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from models.parts import Builder, Tensor
+from models.builder import Builder, Tensor
 
 # The filters and the stride of each depthwise separable block.
 _BLOCKS = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from keras import layers
 
-from models.parts import Builder, Tensor
+from models.builder import Builder, Tensor
 
 # The type of each run of cells, its filters, and the number of cells in it.
 _STAGES = (

@@ -25,8 +25,8 @@ from models import (
     toy,
     vit,
 )
+from models.builder import CLASSIFIER, Builder, Tensor
 from models.layers import tf_variable
-from models.parts import CLASSIFIER, Builder, Tensor
 
 # Each function maps images, in the config's data format, to logits.
 _FAMILIES: dict[str, Callable[[Builder, Tensor], Tensor]] = {
@@ -73,7 +73,7 @@ def trainable_names(model: keras.Model) -> list[str]:
     return [name for name, weight in weights.items() if id(weight) in trainable]
 
 
-def depths(model: keras.Model) -> dict[str, int]:
+def block_depths(model: keras.Model) -> dict[str, int]:
     """Returns the index of each variable's block. The stem is 0, and the classifier is the last."""
     depth_by_weight = {}
     for layer in naming.all_layers(model):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from keras import layers
 
-from models.parts import Builder, Tensor
+from models.builder import Builder, Tensor
 
 
 class Variant(NamedTuple):

@@ -6,7 +6,7 @@ import dataclasses
 
 from keras import layers
 
-from models.parts import PYTORCH_DEFAULT_INIT, Builder, Tensor
+from models.builder import PYTORCH_DEFAULT_INIT, Builder, Tensor
 
 
 def resnet9(builder: Builder, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from models.parts import PYTORCH_DEFAULT_INIT, Builder, Tensor
+from models.builder import PYTORCH_DEFAULT_INIT, Builder, Tensor
 
 
 def toy(builder: Builder, x: Tensor) -> Tensor:

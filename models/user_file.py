@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from hparams.errors import UserError
-from tpu_utils import model_code, neighbours, storage
+from tpu_utils import local_imports, model_code, storage
 from tpu_utils.model_code import Code, find
 
 _MODULE_NAME = "tputrain_user_model"
@@ -34,7 +34,7 @@ def call(model_name: str, num_classes: int, image_size: int) -> Any:
         path = original_path
     with _as_user_error(path, original_path), _local_imports(path, original_path, code):
         if not storage.is_remote(path):
-            neighbours.refuse_clashes(Path(path))
+            local_imports.refuse_clashes(Path(path))
         module = types.ModuleType(_MODULE_NAME)
         module.__file__ = path
         sys.modules[_MODULE_NAME] = module

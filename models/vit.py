@@ -8,7 +8,7 @@ import keras
 from keras import layers
 
 from hparams.errors import UserError
-from models.parts import TRANSFORMER_INIT, Builder, Tensor
+from models.builder import TRANSFORMER_INIT, Builder, Tensor
 from models.transformer_layers import InitializerFactory, SelfAttention, TokenDense, Tokens
 
 _MLP_RATIO = 4

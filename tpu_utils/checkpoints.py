@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 STEP = "global_step"
-AVERAGE = "/ExponentialMovingAverage"  # A variable's EMA has its name plus this suffix.
+EMA_SUFFIX = "/ExponentialMovingAverage"  # A variable's EMA has its name plus this suffix.
 
 _FILE = re.compile(r"model\.ckpt-(\d+)\..+")
 
@@ -96,7 +96,7 @@ def check_fit(prefix: str, variables: Mapping[str, tf.Variable]) -> None:
             )
 
 
-def damage(prefix: str) -> str | None:
+def find_damage(prefix: str) -> str | None:
     """Returns what is wrong with a checkpoint, or None. Reading a tensor verifies its checksum."""
     import tensorflow as tf
 
@@ -113,7 +113,7 @@ def damage(prefix: str) -> str | None:
     return None
 
 
-def point_at(prefix: str) -> None:
+def write_state_file(prefix: str) -> None:
     """Writes the `checkpoint` file, from which Estimator and other tools learn the latest one."""
     folder, _, name = prefix.rpartition("/")
     content = f'model_checkpoint_path: "{name}"\nall_model_checkpoint_paths: "{name}"\n'

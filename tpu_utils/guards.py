@@ -46,7 +46,7 @@ def _disconnect() -> None:
         disconnect = None
 
 
-def leave(code: int) -> NoReturn:
+def exit_process(code: int) -> NoReturn:
     """Exits the process with this exit code.
 
     After an error or a second Ctrl-C it may still be connected to other hosts. A normal exit would

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hparams import architectures
 from hparams.errors import UserError
-from tpu_utils import neighbours, storage
+from tpu_utils import local_imports, storage
 
 _DEFAULT_FUNCTION = "build_model"
 _ORIGIN = "tputrain-origin.json"  # Written next to a copy. It holds the original file's path.
@@ -34,13 +34,13 @@ def find(model_name: str) -> tuple[str, str]:
 
 def read(model_name: str) -> Code:
     path, function = find(model_name)
-    return Code(function, storage.read_bytes(path), neighbours.imported_by(path))
+    return Code(function, storage.read_bytes(path), local_imports.imported_by(path))
 
 
 def files(model_name: str) -> list[str]:
     """Returns the paths of the model's source files, relative to its folder."""
     path, _ = find(model_name)
-    return [posixpath.basename(path), *neighbours.imported_by(path)]
+    return [posixpath.basename(path), *local_imports.imported_by(path)]
 
 
 def origin(path: str) -> str:
@@ -59,7 +59,7 @@ def copy(model_name: str, folder: str) -> str:
         storage.write_bytes(storage.join(folder, relative), content)
     target = storage.join(folder, name)
     # Files left by an earlier copy could shadow a new file or an installed package.
-    for relative in neighbours.imported_by(target).keys() - contents.keys():
+    for relative in local_imports.imported_by(target).keys() - contents.keys():
         storage.remove(storage.join(folder, relative))
     storage.write_json(storage.join(folder, _ORIGIN), {"path": origin(path)})
     return target if function == _DEFAULT_FUNCTION else f"{target}:{function}"

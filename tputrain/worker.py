@@ -41,7 +41,7 @@ def serve() -> None:
     threading.Thread(target=_receive, args=(Connection(requests), inbox), daemon=True).start()
     with contextlib.suppress(BrokenPipeError), Connection(replies) as outbox:
         _answer(inbox, outbox, native_log)
-    guards.leave(0)
+    guards.exit_process(0)
 
 
 def _receive(requests: Connection, inbox: queue.SimpleQueue) -> None:

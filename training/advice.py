@@ -51,7 +51,7 @@ def on_cache(plan: Plan, device: Device) -> None:
         )
 
 
-class Pace:
+class SpeedEstimator:
     """Times the probe's first forward passes on a CPU, and warns if fine-tuning will be slow."""
 
     def __init__(self, plan: Plan, device: Device, probe_command: str) -> None:

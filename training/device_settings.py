@@ -11,7 +11,7 @@ def on_device(config: Config, device: Device) -> Config:
     config = with_precision(config, on_tpu=device.kind == "tpu")
     if device.kind == "cpu":
         config = overrides.apply(config, {"model.data_format": "channels_last"})
-    return validate.with_whole_eval_batch(config, device.replicas)
+    return validate.with_divisible_eval_batch(config, device.replicas)
 
 
 def with_precision(config: Config, on_tpu: bool) -> Config:

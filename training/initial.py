@@ -20,8 +20,8 @@ from input_pipeline.normalization import normalize
 from input_pipeline.source import Source
 from models import registry
 from models.airbench import WHITENING_KERNEL
+from models.builder import CLASSIFIER_BIAS
 from models.initializers import whitening_kernel
-from models.parts import CLASSIFIER_BIAS
 from models.weights import pretrained
 from models.weights.pretrained import Pretrained
 from tpu_utils import checkpoints
@@ -80,7 +80,7 @@ def _load_from_run(run: Run, which: str | None, prefer_ema: bool) -> Pretrained:
         is_slot_or_average = name.rpartition("/")[0] in values
         if name == checkpoints.STEP or is_slot_or_average:
             continue
-        weights[name] = values.get(name + checkpoints.AVERAGE, value) if prefer_ema else value
+        weights[name] = values.get(name + checkpoints.EMA_SUFFIX, value) if prefer_ema else value
 
     inherited_keys = [key for key in overrides.KEYS if key.startswith("model.")]
     inherited_keys += overrides.keys_affecting(Affects.EXPORT)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from models.parts import CLASSIFIER_KERNEL
+from models.builder import CLASSIFIER_KERNEL
 
 _MOMENTUM = 0.9
 _ADAM_BETAS = (0.9, 0.999)

@@ -22,13 +22,13 @@ from input_pipeline import manifest, sources
 from input_pipeline.preprocessing import evaluation_crops
 from input_pipeline.source import Source
 from input_pipeline.sources import identity
-from models import registry, user_trial
+from models import custom_checks, registry
 from models.weights.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import data_checks, device_settings, dry_checks, initial, stages
+from training import config_checks, data_checks, device_settings, initial, stages
 from training.run import finished, resuming
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 _log = logging.getLogger(__name__)
 
@@ -107,9 +107,9 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
 
 def check_without_data(choices: Choices, run: Run) -> None:
     """Raises those errors of `make` that do not depend on the data. It gives no warnings."""
-    config = dry_checks.training_config(choices, run)
+    config = config_checks.training_config(choices, run)
     if not run.has_trained():
-        with dry_checks.without_warnings():
+        with config_checks.without_warnings():
             _load_initial_weights(config)
 
 
@@ -153,10 +153,10 @@ def _pretrained_settings(weights: Pretrained, user: Overrides) -> Overrides:
 def _adapt_to_custom_model(config: Config, choices: Choices) -> Config:
     """Checks the model in a user's file, and turns normalisation off if it does its own."""
     name = config.model.model_name
-    with dry_checks.without_warnings():
+    with config_checks.without_warnings():
         model = registry.build_model(device_settings.portable(config).model, config.eval.isize)
     if config.train.probe != "only":
-        layers = user_trial.layers_that_add_losses(model)
+        layers = custom_checks.layers_that_add_losses(model)
         if layers:
             raise UserError(
                 f"{name} adds a term to the loss in its {layers[0]} layer, and tputrain would "
@@ -166,7 +166,7 @@ def _adapt_to_custom_model(config: Config, choices: Choices) -> Config:
             )
     if "model.normalization" in choices.pretrained or "model.normalization" in choices.user:
         return config
-    if not user_trial.takes_grey_levels(model):
+    if not custom_checks.expects_raw_pixels(model):
         return config
     _log.info("%s scales its own input, so it gets 0 to 255: model.normalization=none.", name)
     return overrides.apply(config, {"model.normalization": "none"})
@@ -207,7 +207,7 @@ def _plan_resume(choices: Choices, device: Device, run: Run, download: bool) -> 
     source = sources.open_source(config, download=download)
     config = validate.checked(config, _collect_facts(source, device), choices.user)
     plan = Plan(config, source, saved.recipe)
-    with dry_checks.without_warnings():  # The trainer will warn of damaged checkpoints.
+    with config_checks.without_warnings():  # The trainer will warn of damaged checkpoints.
         step = checkpoints.step_of(run.checkpoint("last"))
     if step < plan.last_step and finished.may_train_further(saved, config, step):
         _log_changed_settings(saved.config, config, choices)
@@ -265,7 +265,7 @@ def _plan_existing_probe(choices: Choices, device: Device, run: Run, download: b
 
 
 def _has_other_backbone(
-    run: Run, saved: Saved, choices: Choices, weights: Pretrained | None
+    run: Run, saved: RunRecord, choices: Choices, weights: Pretrained | None
 ) -> bool:
     """Whether the command names other weights or other model code than the probe was fitted on."""
     if weights and saved.weights_id:
@@ -279,7 +279,7 @@ def _has_other_backbone(
     return resuming.requests_other_code(run, saved, {**pretrained_settings, **choices.user})
 
 
-def _load_requested_weights(choices: Choices, saved: Saved) -> Pretrained | None:
+def _load_requested_weights(choices: Choices, saved: RunRecord) -> Pretrained | None:
     """Loads this command's --init_from, to compare it with the weights that the run began with."""
     location = choices.user.get("train.ft_init_ckpt")
     if not location:
@@ -324,7 +324,7 @@ def _clear_stored_classes(config: Config, user: Overrides) -> Config:
 
 def _set_classes_from_data(config: Config, facts: Facts, user: Overrides) -> Config:
     """Sets the classes, and switches to a sigmoid loss if the data has become multi-label."""
-    changes = dict(resolve.of_data(facts, config))
+    changes = dict(resolve.class_overrides(facts, config))
     if facts.multi_label and not config.data.multiclass and "train.loss_type" not in user:
         changes["train.loss_type"] = "custom"
     return overrides.apply(config, changes)

@@ -12,9 +12,9 @@ from hparams import Config, architectures
 from hparams.config import TrainConfig
 from hparams.errors import UserError
 from models import build_model, cpu_layers, registry
-from models.parts import CLASSIFIER_KERNEL
+from models.builder import CLASSIFIER_KERNEL
 from tpu_utils import checkpoints
-from tpu_utils.checkpoints import AVERAGE, STEP
+from tpu_utils.checkpoints import EMA_SUFFIX, STEP
 from training import optimizers
 
 # The TensorBoard tags of the scalars that each training step reports.
@@ -88,7 +88,7 @@ class TrainState:
         for slots in self.slots.values():
             variables.update(slots)
         for name, average in self.averages.items():
-            variables[name + AVERAGE] = average
+            variables[name + EMA_SUFFIX] = average
         return variables
 
 
@@ -98,7 +98,7 @@ def model_for(config: Config, image_size: int) -> keras.Model:
     return build_model(config.model, image_size, seed=config.train.seed, bfloat16=bfloat16)
 
 
-def check_one_model(config: Config, sizes: Collection[int]) -> None:
+def check_weights_fit_all_sizes(config: Config, sizes: Collection[int]) -> None:
     """Refuses a user's model whose weights have different shapes at different image sizes."""
     if architectures.family(config.model.model_name) != "custom" or len(sizes) < 2:
         return
@@ -114,14 +114,14 @@ def check_one_model(config: Config, sizes: Collection[int]) -> None:
             )
 
 
-def scored_variables(config: Config, model: keras.Model) -> dict[str, tf.Variable]:
+def inference_variables(config: Config, model: keras.Model) -> dict[str, tf.Variable]:
     """Maps checkpoint names to the model's variables, for evaluation and serving.
 
     If the run keeps moving averages (EMA), the variables are restored from those.
     """
     variables = {}
     for name, weight in registry.variables(model).items():
-        suffix = AVERAGE if _has_moving_average(config, weight) else ""
+        suffix = EMA_SUFFIX if _has_moving_average(config, weight) else ""
         variables[name + suffix] = weight
     return variables
 
@@ -129,7 +129,7 @@ def scored_variables(config: Config, model: keras.Model) -> dict[str, tf.Variabl
 def restored_model(config: Config, prefix: str) -> keras.Model:
     """Builds the model at the evaluation size, and restores it from a checkpoint."""
     model = model_for(config, config.eval.isize)
-    variables = scored_variables(config, model)
+    variables = inference_variables(config, model)
     checkpoints.check_fit(prefix, variables)
     checkpoints.restore(prefix, variables)
     return model
@@ -161,7 +161,7 @@ def _variables_to_train(model: keras.Model, pattern: str | None) -> dict[str, tf
 
 def _learning_rate_scales(model: keras.Model, train: TrainConfig) -> dict[str, float]:
     """Returns the factor on each variable's learning rate, for layer-wise decay and the head."""
-    depths = registry.depths(model)
+    depths = registry.block_depths(model)
     head_depth = depths[CLASSIFIER_KERNEL]
     scales = {}
     for name, depth in depths.items():

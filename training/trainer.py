@@ -16,7 +16,7 @@ from hparams.errors import Interrupted, UserError
 from tpu_utils import checkpoints, guards, storage
 from tpu_utils.claim import Claim
 from tpu_utils.runtime import Device
-from training import advice, engines, lone_images, stages, summaries
+from training import advice, batch_of_one, engines, stages, summaries
 from training.device_settings import on_device
 from training.engines.base import Diverged, Engine
 from training.evaluation.evaluator import Evaluator
@@ -70,7 +70,7 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
         plan = _use_stored_model_file(plan, working_run)
 
         if plan.config.train.probe and step < PROBE_STEP:
-            pace = advice.Pace(plan, device, probe_command)
+            pace = advice.SpeedEstimator(plan, device, probe_command)
             hooks = _probe_hooks(pace, device, should_stop, reset_watchdog)
             with _reporting_preemption(device, saved_step=lambda: 0):
                 plan = fitting.fit_probe(plan, device, working_run, engine, claim, hooks)
@@ -152,11 +152,11 @@ def _log_plan_and_warnings(plan: Plan, device: Device) -> None:
             code="no_eval_split",
         )
     micro_batch_size = plan.config.train.batch_size // plan.config.train.grad_accum_steps
-    lone_images.warn(
+    batch_of_one.warn(
         device, micro_batch_size, "Raise train.batch_size or lower train.grad_accum_steps"
     )
     if plan.evaluates:
-        lone_images.warn(device, plan.config.eval.batch_size, "Raise eval.batch_size")
+        batch_of_one.warn(device, plan.config.eval.batch_size, "Raise eval.batch_size")
 
 
 def _first_step(run: Run, working_run: Run, engine: Engine) -> int:
@@ -186,7 +186,7 @@ def _replace_with_draft(run: Run, draft: Run, engine: Engine, claim: Claim | Non
 
 
 def _probe_hooks(
-    pace: advice.Pace,
+    pace: advice.SpeedEstimator,
     device: Device,
     should_stop: Callable[[], bool],
     reset_watchdog: Callable[[], None],

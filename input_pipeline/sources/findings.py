@@ -107,7 +107,7 @@ class Finding:
         return self.scan.labels[start:stop], self.scan.record_indexes[start:stop]
 
 
-def look_for(files: Sequence[RecordFile]) -> list[Finding]:
+def stat_files(files: Sequence[RecordFile]) -> list[Finding]:
     """Finds out which files exist, and their sizes, without reading them."""
     import tensorflow as tf
 

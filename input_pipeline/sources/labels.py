@@ -29,7 +29,9 @@ _MAX_LABELS_IF_SAMPLED = 32
 _decode_names_once = functools.cache(decode_names)
 
 
-def settle(catalog: Catalog, findings: Sequence[Finding]) -> tuple[RecordFormat, tuple[str, ...]]:
+def resolve_format_and_classes(
+    catalog: Catalog, findings: Sequence[Finding]
+) -> tuple[RecordFormat, tuple[str, ...]]:
     """Returns the record format, with its label offset and `max_labels`, and the class names."""
     format = catalog.format
     if catalog.needs_scan:
@@ -43,7 +45,7 @@ def settle(catalog: Catalog, findings: Sequence[Finding]) -> tuple[RecordFormat,
     return dataclasses.replace(format, label_offset=offset), class_names
 
 
-def fault(finding: Finding, format: RecordFormat, num_classes: int) -> str | None:
+def first_bad_label(finding: Finding, format: RecordFormat, num_classes: int) -> str | None:
     """Describes a file's first label that is out of range or missing. None if there is none."""
     labels, record_indexes = finding.labels()
     min_label = format.label_offset
@@ -63,7 +65,7 @@ def fault(finding: Finding, format: RecordFormat, num_classes: int) -> str | Non
     return None
 
 
-def fix(catalog: Catalog) -> str:
+def bad_label_advice(catalog: Catalog) -> str:
     """Returns the advice that goes with a bad label."""
     if catalog.class_names is None:
         return "Correct the records, or set data.num_classes and data.label_offset to fit them."
@@ -284,5 +286,5 @@ def _labels_of_other_splits(
     for name in catalog.stored_splits():
         other_files = [file for file in catalog.stored_files(name) if file not in known_files]
         if other_files:
-            labels.append(_all_labels(read(reading.look_for(other_files), catalog)))
+            labels.append(_all_labels(read(reading.stat_files(other_files), catalog)))
     return labels

@@ -86,7 +86,7 @@ def class_counts(source: Source, split: Split) -> tuple[int, ...]:
         is_complete = split.counted and len(finding.scanned_records) >= len(shard.records)
         if finding.damage and not is_complete:
             raise UserError(f"{finding.damage} {advice}", code="damaged_shard")
-        label_problem = labels.fault(finding, source.format, source.num_classes)
+        label_problem = labels.first_bad_label(finding, source.format, source.num_classes)
         if label_problem:
             raise UserError(f"{label_problem} {advice}", code="bad_label")
         findings.append(finding)
@@ -185,7 +185,7 @@ def _check_files(catalog: Catalog, selection: Selection, stated_size: int | None
 
     A damaged file is an error, unless `data.skip_damaged` is set.
     """
-    findings = reading.look_for(selection.files)
+    findings = reading.stat_files(selection.files)
     if catalog.data.skip_damaged:
         findings = reading.read(findings, catalog)
         _warn_of_skipped_records(catalog, selection, findings)
@@ -232,11 +232,11 @@ def _check_labels(
     catalog: Catalog, findings: Sequence[Finding]
 ) -> tuple[RecordFormat, tuple[str, ...]]:
     """Returns the record format and the class names, after checking every label that was read."""
-    format, class_names = labels.settle(catalog, findings)
+    format, class_names = labels.resolve_format_and_classes(catalog, findings)
     for finding in findings:
-        label_problem = labels.fault(finding, format, len(class_names))
+        label_problem = labels.first_bad_label(finding, format, len(class_names))
         if label_problem:
-            raise UserError(f"{label_problem} {labels.fix(catalog)}", code="bad_label")
+            raise UserError(f"{label_problem} {labels.bad_label_advice(catalog)}", code="bad_label")
     return format, class_names
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from hparams.errors import UserError
 from hparams.overrides import Overrides, typed
 from models import registry
-from models.parts import CLASSIFIER, CLASSIFIER_BIAS
+from models.builder import CLASSIFIER, CLASSIFIER_BIAS
 from models.weights import timm_weights, torch_weights, transformers_weights, upstream_weights
 from tpu_utils import hub, storage
 

@@ -11,7 +11,7 @@ import numpy as np
 from hparams import architectures
 from hparams.errors import UserError
 from hparams.overrides import Overrides
-from models.parts import CLASSIFIER
+from models.builder import CLASSIFIER
 from models.weights import torch_weights
 from models.weights.torch_weights import ModelInfo, StateDict
 from tpu_utils import hub

@@ -13,7 +13,7 @@ from hparams.config import Config
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from models import efficientnet
-from models.parts import CLASSIFIER
+from models.builder import CLASSIFIER
 from tpu_utils import checkpoints, storage
 
 # The name of a model's weight, such as efficientnet-b0/blocks_3/se/conv2d_1/kernel. The names of
@@ -54,7 +54,7 @@ def read(prefix: str, prefer_ema: bool) -> tuple[Overrides, dict[str, np.ndarray
         reader = tf.train.load_checkpoint(prefix)
         stored_names = reader.get_variable_to_shape_map().keys()
         for name, our_name in _map_variable_names(list(stored_names)).items():
-            ema_name = name + checkpoints.AVERAGE
+            ema_name = name + checkpoints.EMA_SUFFIX
             use_ema = prefer_ema and ema_name in stored_names
             weights[our_name] = reader.get_tensor(ema_name if use_ema else name)
     except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:

@@ -3,12 +3,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from docs import configuration
 from hparams import make_config, overrides, validate
 from hparams.errors import UserError
 from hparams.facts import Facts
 from hparams.resolve import Choices, resolve
-from tests.conftest import ROOT, raises
+from tests.conftest import raises
 from tputrain import cli
 from tputrain.commands.common import settings
 from training import schedules, stages
@@ -236,8 +235,3 @@ def test_a_run_keeps_its_pixel_range():
     with raises("pixel_range_mismatch") as raised:
         validate.checked(config, dataclasses.replace(facts, pixel_range=(0, 16383)), {})
     assert "--pixel_range=0,4095" in str(raised.value)
-
-
-def test_the_configuration_page_is_current():
-    page = (ROOT / "docs/configuration.md").read_text(encoding="utf-8")
-    assert page == configuration.page(), "Run `make docs`."

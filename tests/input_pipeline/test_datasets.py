@@ -13,7 +13,7 @@ from input_pipeline.sources import shard_labels
 from tests import shards
 from tests.conftest import raises
 from tests.runs import wait_for
-from training.display import Display
+from training.monitor import Display
 
 TOTAL = 24
 

@@ -119,7 +119,7 @@ def test_the_small_family_takes_every_shift_past_reflected_edges(flip):
 
 def windows(family, shapes, count):
     def window(shape, seed):
-        return cropping.random_window(family, cropping.LEAST_AREA[family], 224, shape, seed)
+        return cropping.random_window(family, cropping.MIN_CROP_AREA[family], 224, shape, seed)
 
     return over_seeds(window, count, np.int32(shapes))
 

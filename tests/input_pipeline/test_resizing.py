@@ -110,7 +110,7 @@ import tensorflow as tf
 from PIL import Image
 from hparams import make_config
 from input_pipeline import preprocessing
-from tputrain.serving import views
+from tputrain.serving import eval_preprocessing
 
 def png(width, height):
     file = io.BytesIO()
@@ -129,7 +129,7 @@ def ways(settings):
             preprocessing.crop_and_resize_cached(*cached, config, seed),
         )
     traced = tf.function(in_graph, [tf.TensorSpec([], tf.string)], autograph=False)
-    return traced, views.View(views.describe(config) | {"quantize": "int8"})
+    return traced, eval_preprocessing.Preprocessor(eval_preprocessing.describe(config) | {"quantize": "int8"})
 
 def peak():
     # Not getrusage, whose peak starts at that of the parent process.

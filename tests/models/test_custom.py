@@ -86,7 +86,7 @@ def test_nested_unnamed_layers_get_our_layers_and_steady_names(config_of):
     assert len(updates) == 6
     assert all(grad is not None for grad in grads.values())
     assert registry.with_embeddings(model)(IMAGES)[1].shape == (4, 6)
-    np.testing.assert_allclose(cloning.with_stock_layers(model)(IMAGES), model(IMAGES), atol=1e-5)
+    np.testing.assert_allclose(cloning.with_builtin_layers(model)(IMAGES), model(IMAGES), atol=1e-5)
     assert gradients(build_model(config, 32, bfloat16=True), IMAGES)[0].dtype == tf.float32
 
 

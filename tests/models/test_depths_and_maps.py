@@ -20,7 +20,7 @@ def build_model(num_classes, image_size):
 
 
 def layer_depths(config):
-    depths = registry.depths(build_model(config, 32))
+    depths = registry.block_depths(build_model(config, 32))
     return {name.partition("/")[0]: depth for name, depth in depths.items()}
 
 

@@ -9,8 +9,8 @@ import tensorflow as tf
 from hparams import Config, architectures, overrides
 from hparams.model_config import ACTIVATIONS
 from models import build_model, cloning, context, registry
+from models.builder import Builder
 from models.layers import Dropout
-from models.parts import Builder
 from tests.conftest import raises
 
 slow = pytest.mark.slow
@@ -189,7 +189,7 @@ def test_a_stock_copy_loads_as_a_plain_keras_file(tmp_path):
     model = build_model(model_config("toy", dropout_rate=0.5, act_fn="hswish"), 32)
     for variable, value in gradients(model, IMAGES)[2]:
         variable.assign(value)
-    cloning.with_stock_layers(model).save(tmp_path / "model.keras")
+    cloning.with_builtin_layers(model).save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
     assert all(type(layer).__module__.startswith("keras.") for layer in loaded.layers)
     np.testing.assert_allclose(loaded(IMAGES), model(IMAGES), atol=1e-6)

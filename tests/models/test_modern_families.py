@@ -82,7 +82,7 @@ def test_a_size_that_leaves_pixels_unread_is_warned_of(warned, logged):
 @pytest.mark.both_stacks
 def test_a_stock_copy_loads_as_a_plain_keras_file(name, tmp_path):
     model = shaken(build_model(tiny(name).model, 32))
-    cloning.with_stock_layers(model).save(tmp_path / "model.keras")
+    cloning.with_builtin_layers(model).save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
     np.testing.assert_allclose(loaded(IMAGES), model(IMAGES), atol=1e-4)
 

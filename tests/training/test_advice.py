@@ -36,7 +36,7 @@ def test_slow_tuning_is_timed_once(recipe, kind, seconds, is_slow, logged, warne
     monkeypatch.setattr(advice, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     plan = plan_of(config_of(recipe, "train.isize=None"))
     warned.clear()
-    pace = advice.Pace(plan, types.SimpleNamespace(kind=kind), "COMMAND")
+    pace = advice.SpeedEstimator(plan, types.SimpleNamespace(kind=kind), "COMMAND")
     for _ in range(4):
         pace.after_loop(5)
     assert warned == (["slow_fine_tuning"] if is_slow else [])
@@ -49,7 +49,7 @@ def test_the_time_between_two_passes_is_not_taken_for_the_backbones(logged, monk
     clock = iter([0, 1, 1000, 1004])
     monkeypatch.setattr(advice, "time", types.SimpleNamespace(monotonic=lambda: next(clock)))
     plan = plan_of(config_of("auto", "train.isize=None,train.epochs=100"))
-    pace = advice.Pace(plan, types.SimpleNamespace(kind="cpu"), "COMMAND")
+    pace = advice.SpeedEstimator(plan, types.SimpleNamespace(kind="cpu"), "COMMAND")
     for _ in range(2):
         pace.pause()
         pace.after_loop(5)

@@ -94,7 +94,7 @@ def test_train_survives_20_kills(shapes, tmp_path, unbroken):
         process.kill()
         finish(process)
         for step in checkpoints.steps(str(folder)):
-            assert checkpoints.damage(f"{folder}/model.ckpt-{step}") is None
+            assert checkpoints.find_damage(f"{folder}/model.ckpt-{step}") is None
     assert train(shapes, folder, LONG).json["step"] == 100
     assert_same(checkpoint(folder), checkpoint(unbroken("strategy")))
     assert not [path for path in folder.iterdir() if "partial" in path.name or "temp" in path.name]
@@ -150,7 +150,7 @@ def test_damaged_checkpoints_fall_back_to_the_one_before(shapes, tmp_path, unbro
 @pytest.mark.slow
 def test_a_checkpoint_that_estimator_saved_by_itself_is_passed_over(trained, tmp_path, monkeypatch):
     shutil.copytree(trained, tmp_path, dirs_exist_ok=True)
-    once = [lambda: checkpoints.point_at(f"{tmp_path}/model.ckpt-300")]
+    once = [lambda: checkpoints.write_state_file(f"{tmp_path}/model.ckpt-300")]
     monkeypatch.setattr(Display, "pause", lambda _: once.pop()())  # A second try would raise.
     flags = {"hparam_str": "train.epochs=41,eval.every_steps=0", "engine": "estimator"}
     assert tputrain("train", model_dir=tmp_path, **flags).json["step"] == 410

@@ -13,10 +13,10 @@ from tpu_utils.runtime import Device
 from tputrain.checks.findings import Findings
 from training import initial
 from training.device_settings import on_device
-from training.plan import Plan
+from training.planning import Plan
 from training.replicas import Replica
 from training.run.folder import Run
-from training.state import READINGS, check_one_model
+from training.state import READINGS, check_weights_fit_all_sizes
 from training.step import train_step
 
 _MAX_BATCH_SIZE = 8  # A TPU core's batch could exhaust a laptop's memory.
@@ -26,7 +26,7 @@ def check_cpu_step(findings: Findings, plan: Plan, device: Device, run: Run | No
     """Trains on one small batch of real images, from the weights that the run would start with."""
     config = overrides.apply(plan.config, {"runtime.mixed_precision": False})
     config = on_device(config, Device("strategy"))
-    check_one_model(config, plan.image_sizes)
+    check_weights_fit_all_sizes(config, plan.image_sizes)
     state = initial.state(config, plan.weights)
     if run and run.has_trained():
         checkpoint = run.checkpoint("last")

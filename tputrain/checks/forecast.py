@@ -18,7 +18,7 @@ from tputrain.checks.lowering import EVALUATION, PROBE, TRAINING
 from tputrain.checks.step_cost import StepCost
 from training import stages
 from training.monitor import checkpoint_interval
-from training.plan import Plan
+from training.planning import Plan
 from training.probe import fitting
 
 # Real time over the roofline time. Published runs took 3 to 5 times as long.
@@ -123,7 +123,7 @@ def remaining_work(
     phases = []
     step = start_step
     if config.train.probe and step < PROBE_STEP:
-        preprocessings = 2 if fitting.tries_both_views(config) else 1
+        preprocessings = 2 if fitting.tries_without_cropping(config) else 1
         phases.append(Phase(costs[PROBE], preprocessings * plan.num_images))
         step = PROBE_STEP
 

@@ -14,7 +14,7 @@ from tputrain.checks.forecast import InputCost
 from tputrain.data import throughput
 from tputrain.serving.export import Destination
 from training import stages
-from training.plan import Plan
+from training.planning import Plan
 
 # A TPU stores arrays in tiles of 8 x 128, and pads a batch to fill them.
 _TILE_ROWS = 8
@@ -131,7 +131,7 @@ def measure_input(
 ) -> InputCost:
     """Times the input pipeline briefly, at the last stage, where the images are largest."""
     batch_size = min(_MEASURED_BATCH_SIZE, plan.config.train.batch_size // device.replicas)
-    epochs = throughput.of_training(
+    epochs = throughput.measure_training_input(
         plan.config, plan.source, batch_size, _MEASURED_SECONDS, device.hosts
     )
     cost = InputCost(epochs.first.cpu_ms_per_image, epochs.later.cpu_ms_per_image)

@@ -41,7 +41,7 @@ def run(request: Audit) -> Audited:
     from tputrain.data.audit.records import Records
     from tputrain.reports.audit import with_page
 
-    with image_folders.for_a_look(choices) as choices:
+    with image_folders.for_inspection(choices) as choices:
         records = Records.open(resolve.data_config(choices))
         embed = embeddings.embedder(records, choices, device) if device else None
         audit_findings = findings.find(records, embed)

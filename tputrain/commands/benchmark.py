@@ -21,14 +21,14 @@ def run(request: Benchmark) -> InputCost:
     from tpu_utils.runtime import Device
     from tputrain.commands.common import image_folders
     from tputrain.data import throughput
-    from training import description, planning
+    from training import planning
 
     device = Device.like(topology)
-    with image_folders.for_a_look(choices) as choices:
+    with image_folders.for_inspection(choices) as choices:
         plan = planning.make(choices, device)
-        _log.info("Measuring the input of this run:\n%s", description.describe(plan))
+        _log.info("Measuring the input of this run:\n%s", planning.describe(plan))
         batch_size = min(plan.config.train.batch_size // device.replicas, _MAX_BATCH_SIZE)
-        epochs = throughput.of_training(
+        epochs = throughput.measure_training_input(
             plan.config, plan.source, batch_size, request.seconds, device.hosts
         )
     cpu_seconds_per_second = request.target_rate * epochs.later.cpu_ms_per_image / 1000

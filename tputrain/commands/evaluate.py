@@ -17,7 +17,7 @@ from tputrain.api.results import FittedOn, Scores
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, required, warn_unused
 from training.evaluation.summary import summary
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 if TYPE_CHECKING:
     from tputrain.serving.export_data import ExportData
@@ -100,7 +100,6 @@ def _evaluate_export(request: Evaluate) -> Scores:
 
     from tputrain.commands.common import image_folders
     from tputrain.serving import provenance, runtimes, scoring, versions
-    from tputrain.serving.export import is_probe
     from tputrain.serving.export_data import ExportData
 
     export = runtimes.open_version(versions.newest(export_dir))
@@ -117,10 +116,7 @@ def _evaluate_export(request: Evaluate) -> Scores:
         with image_folders.for_scoring(user, model_run) as with_shards:
             config = overrides.apply(run_config, with_shards, export_settings)
             data = ExportData(config, model_run if is_its_run else None, step)
-            scores = _score_export(export, config, data, class_order, csv_path)
-    if is_its_run and is_probe(run_config, step):
-        return dataclasses.replace(scores, probe=True)
-    return scores
+            return _score_export(export, config, data, class_order, csv_path)
 
 
 def _overrides_for_export(request: Evaluate) -> Overrides:
@@ -145,7 +141,9 @@ def _given_or_temporary_run(request: Evaluate, export_settings: Overrides) -> It
         yield Run(request.model_dir)
         return
     with tempfile.TemporaryDirectory() as scratch:
-        Run(scratch).write(Saved(overrides.apply(Config(), export_settings), "auto", last_step=0))
+        Run(scratch).write(
+            RunRecord(overrides.apply(Config(), export_settings), "auto", last_step=0)
+        )
         yield Run(scratch)
 
 
@@ -169,7 +167,7 @@ def _score_export(
             outputs = provenance.reorder_classes(outputs, class_order)
         accumulator.add(outputs, batch)
         if csv_path:
-            csv_rows += answers.of_batch(
+            csv_rows += answers.answers_from_batch(
                 batch,
                 outputs["classes"],
                 outputs["probabilities"],
@@ -193,6 +191,7 @@ def _score_export(
         num_unknown=accumulator.num_unknown,
         # These two are left out of the JSON unless they are true.
         tta=True if description["tta"] else None,
+        probe=True if description["probe"] else None,
         chose_model=True if provenance.was_chosen_on(export, data.eval_source) else None,
     )
 

@@ -15,7 +15,7 @@ from tputrain.api.results import Exported, Fitted, Quantization
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import required, warn_unused
 from tputrain.serving.formats.single_file import QUANTIZABLE
-from training.run.folder import Run
+from training.run.folder import Run, run_at
 
 if TYPE_CHECKING:
     from tputrain.serving.export import Destination
@@ -37,7 +37,6 @@ def run(request: Export) -> Exported:
 
     from tputrain.serving import export
     from tputrain.serving.options import ExportOptions
-    from training import initial
 
     options = ExportOptions(
         quantize=request.quantize,
@@ -50,7 +49,7 @@ def run(request: Export) -> Exported:
     destination = export.Destination(export_dir, request.export_format, engine, options)
     if request.model_dir:
         return _export_run(Run(request.model_dir), request.checkpoint, user, destination)
-    run_and_checkpoint = initial.run_at(user["train.ft_init_ckpt"])
+    run_and_checkpoint = run_at(user["train.ft_init_ckpt"])
     if run_and_checkpoint:
         # --init_from names a run. It is exported as one, since its weights lack its settings.
         model_run, checkpoint = run_and_checkpoint
@@ -146,7 +145,7 @@ def _data_as_shards(user: Overrides, model_run: Run | None) -> Iterator[Override
         with image_folders.for_scoring(data_overrides, model_run) as with_shards:
             yield {**user, **with_shards}
     else:
-        with image_folders.for_a_look(Choices(user=data_overrides)) as choices:
+        with image_folders.for_inspection(Choices(user=data_overrides)) as choices:
             yield {**user, **choices.user}
 
 

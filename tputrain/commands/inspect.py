@@ -32,7 +32,7 @@ def run(request: Inspect) -> Inspection:
     if preview_dir:
         _check_outside_class_folders(preview_dir, "preview_dir", choices)
 
-    with image_folders.for_a_look(choices) as choices:
+    with image_folders.for_inspection(choices) as choices:
         report = inspection.inspect_or_raise(resolve.data_config(choices), sample=request.sample)
         if not grid_path and not preview_dir:
             return report

@@ -33,7 +33,7 @@ def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
     _check_decoders(request)
 
     from tputrain.serving import predict
-    from training.outputs import EMBED
+    from training.signatures import EMBED
 
     predictions = []
     embedded_files = []

@@ -10,7 +10,7 @@ from tputrain.api.results import Metrics, Scores, TrainedRun
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import required
 from tputrain.data import outputs
-from training.evaluation.summary import figures, summary
+from training.evaluation.summary import format_metrics, summary
 from training.run.folder import Run
 
 
@@ -32,7 +32,7 @@ def run(request: Train) -> TrainedRun:
     from tputrain.data.convert.photo_folder import NewClass
     from tputrain.serving import export
     from training import planning, trainer
-    from training.plan import Work
+    from training.planning import Work
     from training.probe import fitting
     from training.run.finished import FinishedRun
 
@@ -79,7 +79,7 @@ def describe(run: TrainedRun) -> str:
         lines = [f"Trained to step {run.step} in {run.model_dir}."]
     if run.eval and run.last:
         num_classes = len(run.eval.per_class)
-        lines.append(f"The last step: {figures(run.last.to_json(), num_classes)}")
+        lines.append(f"The last step: {format_metrics(run.last.to_json(), num_classes)}")
     if run.model_step != run.step:
         is_probe = run.probe is not None and run.model_step == PROBE_STEP
         model = "the probe" if is_probe else f"step {run.model_step}"

@@ -139,7 +139,7 @@ def may_drift(header: Image.Image) -> bool:
 
 def lone_range(levels: Levels) -> PixelRange:
     """For a file that comes without a data set's range. A graph reads 16-bit PNGs so too."""
-    usual = pixel_range.usual(levels)
+    usual = pixel_range.standard_range(levels)
     assert usual
     return max(usual, (0, 65535)) if levels.is_integer else usual
 
@@ -318,7 +318,7 @@ def _levels(deep: deep_images.DeepImage, scale: PixelRange | None) -> Levels:
         levels = pixel_range.measure(deep.values)
     except ValueError as error:
         raise Unreadable(f"it has {error}") from None
-    if not scale and not pixel_range.usual(levels):
+    if not scale and not pixel_range.standard_range(levels):
         raise Unreadable(f"it has {levels}; state black and white with convert's --pixel_range")
     return levels
 

@@ -72,7 +72,7 @@ def _encode_array(values: np.ndarray, name: str, scale: PixelRange | None) -> by
     levels = pixel_range.measure(pixels)
     if not scale:
         # uint16 gets its full range, as a 16-bit file does.
-        scale = (0, 65535) if pixels.dtype == np.uint16 else pixel_range.usual(levels)
+        scale = (0, 65535) if pixels.dtype == np.uint16 else pixel_range.standard_range(levels)
     if not scale:
         raise UserError(
             f"{name} has {levels}, so the values of black and white are not known. Give the image "

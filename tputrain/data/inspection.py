@@ -50,7 +50,9 @@ def inspect_or_raise(config: Config, *, sample: bool = False) -> Inspection:
     selections, problems = choose_splits(catalog, config, sample)
     images = {name: _Images(catalog.format, sample) for name in selections}
     found = {name: _read(catalog, selections[name], images[name]) for name in selections}
-    format, names = labels.settle(catalog, [f for findings in found.values() for f in findings])
+    format, names = labels.resolve_format_and_classes(
+        catalog, [f for findings in found.values() for f in findings]
+    )
     catalog.announce(format, names)
     reports = {}
     for name, findings in found.items():
@@ -105,7 +107,7 @@ def choose_splits(
 
 
 def _read(catalog: Catalog, selection: Selection, images: _Images) -> list[Finding]:
-    findings = reading.look_for(selection.files)
+    findings = reading.stat_files(selection.files)
     if not images.sample:
         return reading.read(findings, catalog, visitor=images.visitor)
     findings = reading.read_sample(findings, catalog, images.visitor)
@@ -194,8 +196,8 @@ def _file_problems(
         elif file.crc32c and not sample and buckets.crc32c(file.path) != file.crc32c:
             message = f"{file.path} does not have the checksum that the manifest records."
             yield _problem("error", "checksum", message, "Restore the file, or make it again.")
-        if fault := labels.fault(finding, format, classes):
-            yield _problem("error", "label", fault, labels.fix(catalog))
+        if fault := labels.first_bad_label(finding, format, classes):
+            yield _problem("error", "label", fault, labels.bad_label_advice(catalog))
 
 
 def _empty_classes(

@@ -22,7 +22,7 @@ from models.context import Context
 from tpu_utils import progress, storage
 from tpu_utils.runtime import Device
 from tputrain.data import outputs, spreadsheet
-from training import description, planning
+from training import planning
 
 _log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def write_previews(
 ) -> None:
     """Writes a grid of the first images to `grid_path`, and `count` single images to `folder`."""
     plan = planning.make(choices, device, download=False)
-    _log.info("Previewing the input of this run:\n%s", description.describe(plan))
+    _log.info("Previewing the input of this run:\n%s", planning.describe(plan))
     class_names = plan.source.class_names
     if grid_path:
         tiles = first_tiles(plan.config, plan.source, device.replicas)

@@ -63,7 +63,7 @@ def measure(batches: Iterator[Any], batch_size: int, seconds: float) -> Throughp
     )
 
 
-def of_training(
+def measure_training_input(
     config: Config, source: Source, batch_size: int, seconds: float, num_hosts: int = 1
 ) -> Epochs:
     """Measures the training input of one of `num_hosts` hosts, in the first and later epochs.

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from hparams import architectures, overrides
 from hparams.errors import UserError
-from tpu_utils import buckets, hub, model_code, neighbours, progress, storage
+from tpu_utils import buckets, hub, local_imports, model_code, progress, storage
 from tputrain.jobs import spec
 from training.run import history
 from training.run.folder import MODEL_CODE, Run, run_at
@@ -54,7 +54,7 @@ def plan(values: Mapping[str, str], home: str) -> tuple[dict[str, str], list[Upl
         else:
             _check_exists(upload)
         if flag == "model_name":
-            neighbours.refuse_any(Path(upload.source))
+            local_imports.refuse_local_imports(Path(upload.source))
         staged[flag] = upload.url + value.removeprefix(path)  # Keeps a model's `:function`.
         uploads.append(upload)
     return staged, uploads

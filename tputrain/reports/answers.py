@@ -56,7 +56,7 @@ class Summary(NamedTuple):
     answers: list[Answer]
 
 
-def of_batch(
+def answers_from_batch(
     batch: Batch,
     top1_classes: np.ndarray,
     probabilities: np.ndarray,
@@ -120,7 +120,9 @@ class EvaluationPass:
         if self._config.data.multiclass and losses.uses_sigmoid(self._config):
             predicted_labels = np.asarray(logits) > 0
         top1_classes = np.argmax(logits, axis=-1)
-        return of_batch(batch, top1_classes, probabilities, predicted_labels, self._knows_seen)
+        return answers_from_batch(
+            batch, top1_classes, probabilities, predicted_labels, self._knows_seen
+        )
 
     def scores(self) -> metrics.Scores:
         """Returns the metrics of the images that have been classified so far."""

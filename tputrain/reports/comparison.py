@@ -18,7 +18,7 @@ from tputrain.api.results import ComparedRun, Notice, Scores
 from tputrain.reports import answers, figures, intervals, page, templates
 from training.evaluation import diagnosis, metrics
 from training.run import archive, inference
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 _log = logging.getLogger(__name__)
 # Each chart's title, the rows of metrics that it plots, their key, and the format of its y axis.
@@ -134,10 +134,10 @@ def _evaluate(
     scores = {
         "step": step,
         "split": source.eval.name,
-        **metrics.scored_how(config),
+        **metrics.evaluation_settings(config),
         **answers.summarize(run, config, source, prefix, max_images).scores,
     }
-    if page.is_probe(config, step):
+    if config.is_probe(step):
         scores["probe"] = True
     diagnosis.warn(run, config, source, prefix, scores)
     # The first images of a split may be a biased sample, so they get no confidence interval.
@@ -254,7 +254,7 @@ def _charts(curves: Mapping[str, Mapping[str, list[dict]]]) -> list[figures.Char
     return charts
 
 
-def _differing_settings(runs: Sequence[Saved]) -> dict[str, list[Any]]:
+def _differing_settings(runs: Sequence[RunRecord]) -> dict[str, list[Any]]:
     """Returns each run's value, for every setting that is not the same in all the runs."""
     settings: dict[str, list[Any]] = {"recipe": [run.recipe for run in runs]}
     for key in overrides.KEYS:

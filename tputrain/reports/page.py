@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from hparams import Config, overrides
-from hparams.config import PROBE_STEP
 from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from input_pipeline.source import Source
@@ -46,7 +45,7 @@ def render(
         "config": config,
         "recipe": saved.recipe,
         "step": step,
-        "is_probe": is_probe(config, step),
+        "is_probe": config.is_probe(step),
         "colours": {"training": figures.colour(0), "evaluation": figures.colour(1)},
         "charts": _charts(read_curves(run, config)),
         "settings": _settings_by_section(saved.config),
@@ -63,18 +62,6 @@ def render(
     diagnosis.warn(run, config, source, prefix, summary.scores)
     values |= _evaluation_sections(config, source, prefix, summary)
     return templates.render("page.html", summary=summary, **values), summary.scores
-
-
-def is_probe(config: Config, step: int) -> bool:
-    """Whether the checkpoint at this step is a linear probe, which took no training steps."""
-    return bool(config.train.probe) and step == PROBE_STEP
-
-
-def read_curves(run: Run, config: Config) -> Mapping[str, list[dict]]:
-    """Returns the run's `training` and `evaluations` rows. A probe alone has no curves."""
-    if config.train.probe == "only":
-        return {"training": [], "evaluations": []}
-    return run.read_metrics()
 
 
 def _evaluation_sections(

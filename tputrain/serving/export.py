@@ -15,15 +15,14 @@ import numpy as np
 import tensorflow as tf
 
 from hparams import Config, architectures, overrides, validate
-from hparams.config import PROBE_STEP
 from hparams.errors import UserError, abbreviate
 from hparams.overrides import Overrides
-from models.parts import CLASSIFIER
+from models.builder import CLASSIFIER
 from models.weights import pretrained
 from tpu_utils import checkpoints, hub, storage
 from tpu_utils.runtime import Device
 from tputrain.api.results import Exported, Fitted
-from tputrain.serving import fitting, quantization_report, runtimes, versions, views
+from tputrain.serving import eval_preprocessing, fitting, quantization_report, runtimes, versions
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.formats import saved_model, single_file
 from tputrain.serving.options import ExportOptions
@@ -31,11 +30,11 @@ from tputrain.serving.runtimes import Runtime
 from tputrain.serving.self_check import SelfCheck
 from tputrain.serving.serving_model import ServingModel, is_backbone
 from tputrain.serving.upgrade import FORMAT_VERSION, Description
-from training import device_settings, initial, lone_images
+from training import batch_of_one, device_settings, initial
 from training.evaluation import leakage
 from training.run import inference
 from training.run.folder import Run
-from training.state import model_for, restored_model, scored_variables
+from training.state import inference_variables, model_for, restored_model
 
 _log = logging.getLogger(__name__)
 _FITTED_SETTINGS = ("temperature", "thresholds", "unknown_rate", "max_distance")
@@ -102,7 +101,7 @@ def from_run(
 
     prefix = run.checkpoint(checkpoint)
     step = checkpoints.step_of(prefix)
-    choice = leakage.choice_among_several(run, step) or {}
+    choice = leakage.best_if_selected(run, step) or {}
     origin = {
         "run_id": saved.run_id,
         "step": step,
@@ -110,16 +109,12 @@ def from_run(
         "chosen_on": choice.get("images_id"),
         "weights": config.scored_weights,
     }
-    if is_probe(saved.config, step):
+    if saved.config.is_probe(step):
+        origin["probe"] = True
         _log.info("Exporting the probe.")
     else:
         _log.info("Exporting the %s weights of step %d.", config.scored_weights, step)
     return _export(config, prefix, origin, destination, ExportData(data_config, run, step))
-
-
-def is_probe(run_config: Config, step: int) -> bool:
-    """Whether the run's checkpoint of this step is a probe, which took no gradient step."""
-    return bool(run_config.train.probe) and step == PROBE_STEP
 
 
 def from_weights(user: Overrides, destination: Destination) -> Exported:
@@ -156,7 +151,9 @@ def from_weights(user: Overrides, destination: Destination) -> Exported:
     pretrained.restore(model, weights, keep_classifier=bool(weights.num_classes))
     with tempfile.TemporaryDirectory() as scratch:
         prefix = checkpoints.prefix(scratch, 0)
-        checkpoints.save(prefix, {checkpoints.STEP: np.int64(0), **scored_variables(config, model)})
+        checkpoints.save(
+            prefix, {checkpoints.STEP: np.int64(0), **inference_variables(config, model)}
+        )
         data = _data_for_published_weights(config)
         return _export(config, prefix, {"init_from": location}, destination, data)
 
@@ -257,7 +254,7 @@ def _forward_for_fitting(
     fitted to a temporary int8 model, followed by the classifier, which stays in float32.
     """
     if calibration_images is None:
-        return functools.partial(lone_images.paired, served.forward)
+        return functools.partial(batch_of_one.call_with_two_or_more, served.forward)
 
     format_module = single_file.module(file_format)
     float32_content = format_module.convert(served, {})
@@ -280,7 +277,7 @@ def _describe(
         "format_version": FORMAT_VERSION,
         "model_name": _without_folder(config.model.model_name),
         **origin,
-        **views.describe(config),
+        **eval_preprocessing.describe(config),
         "quantize": quantize,
         "loss_type": config.train.loss_type or "softmax",
         "multi_label": bool(config.data.multiclass),

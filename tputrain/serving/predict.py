@@ -17,9 +17,9 @@ from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import progress, storage
 from tputrain.api.results import Answer, Prediction
 from tputrain.data import files, images, in_memory, spreadsheet
-from tputrain.serving import intake, runtimes, versions
-from tputrain.serving.intake import ImageOutputs, Intake, PreparedImage
-from training.outputs import CLASSIFY, EMBED
+from tputrain.serving import image_inputs, runtimes, versions
+from tputrain.serving.image_inputs import ImageOutputs, ImagePreparer, PreparedImage
+from training.signatures import CLASSIFY, EMBED
 
 _BATCH_SIZE = 32
 _PIXEL_RANGE_ADVICE = "export again with --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
@@ -35,7 +35,7 @@ class ImageResult:
     error: str | None = None
 
     def add(self, outcome: ImageOutputs | images.Unreadable) -> None:
-        """Records one of the results of `intake.run_batch`."""
+        """Records one of the results of `image_inputs.run_batch`."""
         if isinstance(outcome, images.Unreadable):
             self.error = str(outcome)
         else:
@@ -86,7 +86,7 @@ class Predictor:
         self._runtime = runtimes.open_version(self.folder)
         self.description = self._runtime.description
         self.class_names = self.description["class_names"]
-        self._intake = Intake(self._runtime)
+        self._intake = ImagePreparer(self._runtime)
 
     def run(self, inputs: Sequence[Any], embed: bool = False) -> Iterator[ImageResult]:
         """Yields a result for each image. An input is a file, a folder or an image in memory."""
@@ -96,7 +96,9 @@ class Predictor:
             for results, batch in self._batches(named_images):
                 readable = [result for result in results if result.error is None]
                 for signature in signatures:
-                    outcomes = intake.run_batch(self._runtime, batch, signature) if batch else []
+                    outcomes = (
+                        image_inputs.run_batch(self._runtime, batch, signature) if batch else []
+                    )
                     for result, outcome in zip(readable, outcomes, strict=True):
                         result.add(outcome)
                 yield from results
@@ -145,7 +147,7 @@ class Predictor:
             if image.levels:
                 range_used = self._intake.pixel_range or images.lone_range(image.levels)
                 scaled_files[range_used][name] = image.levels
-            if not intake.fits_in_batch(batch, image, _BATCH_SIZE):
+            if not image_inputs.fits_in_batch(batch, image, _BATCH_SIZE):
                 yield results, batch
                 results = []
                 batch = []
@@ -157,10 +159,10 @@ class Predictor:
 
     def _prepare(self, name: str, item: Any) -> PreparedImage:
         if not isinstance(item, str):
-            return self._intake.admit(in_memory.as_file(item, name, self._intake.pixel_range))
+            return self._intake.prepare(in_memory.as_file(item, name, self._intake.pixel_range))
         file = files.at(item)
         images.check_size(file.size)
-        return self._intake.admit(file.read())
+        return self._intake.prepare(file.read())
 
 
 def _list_images(inputs: Sequence[Any]) -> list[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from hparams import errors, overrides
 from hparams.errors import UserError, abbreviate
 from input_pipeline.source import Source
 from input_pipeline.sources import digests
-from tputrain.serving import scoring, self_check, views
+from tputrain.serving import eval_preprocessing, scoring, self_check
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.serving_model import Outputs
 from training import losses
@@ -62,7 +62,7 @@ def _matches_checkpoint(export: Runtime, run: Run) -> bool:
     if len(description["class_names"]) != config.model.num_classes:
         return False
 
-    settings = views.settings(description)
+    settings = eval_preprocessing.settings(description)
     settings["eval.tta"] = description["tta"]
     if description["weights"] == "raw":
         settings["train.ema_decay"] = 0
@@ -72,7 +72,7 @@ def _matches_checkpoint(export: Runtime, run: Run) -> bool:
     except UserError:  # The run no longer has that step, or its model does not take this size.
         return False
 
-    preprocess = views.View(description)
+    preprocess = eval_preprocessing.Preprocessor(description)
     images = np.stack([preprocess(file) for file in self_check.sample_files(config.eval.isize)])
     logits = classify(images) / (description["temperature"] or 1.0)
     # Both go through probabilities, since that is all that an export gives.

@@ -15,7 +15,7 @@ from hparams.config import MAX_KEPT_SCORES
 from hparams.errors import GateFailed
 from tputrain.serving.serving_model import Outputs
 from training.evaluation import average_precision
-from training.outputs import EMBED
+from training.signatures import EMBED
 
 _CONFIDENCE = 0.95
 _JACKKNIFE_GROUPS = 30

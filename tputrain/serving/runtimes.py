@@ -15,11 +15,11 @@ from hparams.errors import UserError
 from input_pipeline import receiver
 from tpu_utils import storage
 from tputrain.data.images import Unreadable
-from tputrain.serving import versions, views
+from tputrain.serving import eval_preprocessing, versions
 from tputrain.serving.formats import saved_model, single_file
 from tputrain.serving.serving_model import Outputs
-from training import lone_images
-from training.outputs import CLASSIFY, EMBED
+from training import batch_of_one
+from training.signatures import CLASSIFY, EMBED
 
 # Encoded files, or uint8 [batch, size, size, 3] that is already cropped and resized.
 Images = Sequence[bytes] | np.ndarray
@@ -84,12 +84,14 @@ class _SavedModelRuntime(Runtime):
         else:
             input_name = receiver.IMAGE_BYTES
             if len(images) == 1:
-                # `lone_images.paired` would pad the batch with a copy, which may be a large photo.
+                # Otherwise the batch would be padded with a copy, which may be a large photo.
                 batch = [images[0], self._one_pixel_png]
 
         function = self._model.signatures[signature]
         try:
-            tensors = lone_images.paired(lambda inputs: function(**{input_name: inputs}), batch)
+            tensors = batch_of_one.call_with_two_or_more(
+                lambda inputs: function(**{input_name: inputs}), batch
+            )
         except tf.errors.ResourceExhaustedError as error:
             raise Unreadable("too large for this machine's memory") from error
         # A bad image cancels the decoding of the others, and either error may come first.
@@ -112,7 +114,7 @@ class SingleFileRuntime(Runtime):
 
     def __init__(self, folder: str, file_format: str) -> None:
         super().__init__(folder, file_format)
-        self.preprocess = views.View(self.description)
+        self.preprocess = eval_preprocessing.Preprocessor(self.description)
         class_names = self.description["class_names"]
         self._is_backbone = not class_names
         self._class_names = np.array([name.encode() for name in class_names], object)

@@ -10,7 +10,7 @@ import scipy.special
 from hparams import Config, overrides
 from hparams.errors import UserError
 from input_pipeline.datasets import Batch
-from tputrain.serving import views
+from tputrain.serving import eval_preprocessing
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.serving_model import Outputs
@@ -96,5 +96,5 @@ def settings(export: Runtime) -> dict[str, Any]:
         "data.class_names": class_names,
         "data.multiclass": description["multi_label"],
         "train.loss_type": description["loss_type"],
-        **views.settings(description),
+        **eval_preprocessing.settings(description),
     }

@@ -13,7 +13,7 @@ from hparams.errors import Failure
 from input_pipeline import preprocessing
 from tputrain.serving.runtimes import Runtime, SingleFileRuntime
 from tputrain.serving.serving_model import Outputs, ServingModel
-from training.outputs import EMBED
+from training.signatures import EMBED
 
 # By quantisation. int8 is checked later on real images, so here it only has to be finite.
 _TOLERANCES = {None: 1e-3, "float16": 0.1, "int8": math.inf}

@@ -14,10 +14,10 @@ import tensorflow as tf
 from hparams import Config
 from input_pipeline.receiver import IMAGES
 from models import naming, registry
-from models.parts import CLASSIFIER
+from models.builder import CLASSIFIER
 from training import losses
 from training.evaluation import metrics
-from training.outputs import EMBED
+from training.signatures import EMBED
 
 Outputs = dict[str, np.ndarray]  # A batch's outputs, by name.
 

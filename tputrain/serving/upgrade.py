@@ -20,6 +20,7 @@ _OPTIONAL = {
     "weights": None,
     "data_set_id": None,
     "chosen_on": None,
+    "probe": False,
     # These are for the flags of `tputrain export`.
     "tta": False,
     "temperature": None,

@@ -68,7 +68,9 @@ class EstimatorEngine(Engine):
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
         folder = posixpath.dirname(checkpoint)
-        checkpoints.point_at(checkpoint)  # Estimator's shutdown hook may have saved a later one.
+        checkpoints.write_state_file(
+            checkpoint
+        )  # Estimator's shutdown hook may have saved a later one.
         start_step = checkpoints.step_of(checkpoint)
         hook = _LoopHook(start_step, after_loop)
         params = {

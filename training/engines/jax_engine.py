@@ -27,7 +27,7 @@ from training.engines import jax_programs, loops, tracing
 from training.engines.base import AfterLoop, Engine, LiveState
 from training.engines.jax_feed import Feed, global_array
 from training.evaluation import metrics
-from training.state import TrainState, model_for, scored_variables
+from training.state import TrainState, inference_variables, model_for
 
 # The devices on which one call runs several steps. On a CPU that would be slow, since XLA has no
 # fast kernel for a convolution's gradients inside a loop.
@@ -144,7 +144,7 @@ class JaxEngine(Engine):
         model = model_for(config, config.eval.isize)
         traced = tracing.evaluation(config, num_examples, model, spec.element_spec)
         program = jax_programs.evaluation(traced.hlo, self._mesh, traced.is_rows)
-        return scored_variables(config, model), traced, program
+        return inference_variables(config, model), traced, program
 
     def any_worker(self, flag: bool) -> bool:
         if self._device.hosts == 1:

@@ -12,10 +12,10 @@ from input_pipeline import sources
 from input_pipeline.datasets import Batch, images_of
 from models import registry
 from tpu_utils.checkpoints import STEP
-from training import outputs, replicas, summaries
+from training import replicas, signatures, summaries
 from training.device_settings import with_precision
 from training.evaluation import metrics
-from training.state import READINGS, TrainState, model_for, scored_variables
+from training.state import READINGS, TrainState, inference_variables, model_for
 from training.step import train_step
 
 v1 = tf.compat.v1
@@ -129,7 +129,7 @@ def _eval_spec(config: Config, batch: Batch, params: Params) -> Any:
         "eval",
         loss=tf.math.divide_no_nan(totals["loss"], totals["examples"]),
         eval_metrics=(metric_fn, metric_arguments),
-        scaffold_fn=_scaffold_fn(scored_variables(config, model)),
+        scaffold_fn=_scaffold_fn(inference_variables(config, model)),
     )
 
 
@@ -171,14 +171,14 @@ def _predict_spec(config: Config, batch: Batch) -> Any:
         images = images_of(config, (features, features["valid"]), config.eval.isize)
     else:  # It is from the serving input receiver.
         images = features["image"]
-    signatures = outputs.by_signature(config, model_with_embeddings, images)
+    outputs = signatures.by_signature(config, model_with_embeddings, images)
     return v1.estimator.tpu.TPUEstimatorSpec(
         "infer",
-        predictions=signatures[outputs.CLASSIFY],
+        predictions=outputs[signatures.CLASSIFY],
         export_outputs={
-            name: tf.estimator.export.PredictOutput(tensors) for name, tensors in signatures.items()
+            name: tf.estimator.export.PredictOutput(tensors) for name, tensors in outputs.items()
         },
-        scaffold_fn=_scaffold_fn(scored_variables(config, model)),
+        scaffold_fn=_scaffold_fn(inference_variables(config, model)),
     )
 
 

@@ -18,7 +18,7 @@ from training import replicas
 from training.engines import loops
 from training.engines.base import AfterLoop, Engine, LiveState
 from training.evaluation import metrics
-from training.state import TrainState, model_for, scored_variables
+from training.state import TrainState, inference_variables, model_for
 from training.step import train_step
 
 _SUM = tf.distribute.ReduceOp.SUM
@@ -126,7 +126,7 @@ class StrategyEngine(Engine):
                 }
             return sums | {name: array.concat() for name, array in rows.items()}
 
-        return scored_variables(config, model), loop
+        return inference_variables(config, model), loop
 
     def any_worker(self, flag: bool) -> bool:
         if self._device.hosts == 1 or self._device.kind == "tpu":  # A pod has only one worker.

@@ -21,7 +21,7 @@ from input_pipeline.normalization import normalize
 from input_pipeline.source import Source, Split
 from models import context
 from tpu_utils import checkpoints
-from training import device_settings, lone_images
+from training import batch_of_one, device_settings
 from training.evaluation import examples
 from training.evaluation.metrics import Scores
 from training.run.folder import Run
@@ -172,4 +172,4 @@ def _classifier_with_batch_statistics(
             pixels = normalize(tf.cast(images, tf.float32), config.model.normalization)
             return model(pixels, training=True)
 
-    return functools.partial(lone_images.paired, classify)
+    return functools.partial(batch_of_one.call_with_two_or_more, classify)

@@ -10,14 +10,13 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from hparams import Config
-from hparams.config import PROBE_STEP
 from hparams.errors import Failure
 from hparams.overrides import Overrides
 from input_pipeline.datasets import eval_steps
 from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints, progress, storage
 from tpu_utils.runtime import Device
-from training import device_settings, engines, lone_images, summaries
+from training import batch_of_one, device_settings, engines, summaries
 from training.engines.base import Engine
 from training.evaluation import diagnosis, metrics
 from training.evaluation.leakage import Leakage
@@ -67,7 +66,7 @@ class Evaluator:
 
     def probe_flag(self, step: int) -> Scores:
         """Returns {"probe": True} if the checkpoint of `step` is a linear probe, and else {}."""
-        if self.config.train.probe and step == PROBE_STEP:
+        if self.config.is_probe(step):
             return {"probe": True}
         return {}
 
@@ -109,7 +108,7 @@ class Evaluator:
         return {
             "step": step,
             "split": split.name,
-            **metrics.scored_how(self.config),
+            **metrics.evaluation_settings(self.config),
             **metrics.scores(totals, self.source.class_names, knows_seen),
             **self.probe_flag(step),
         }
@@ -145,7 +144,7 @@ def evaluate_split(
 def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
     """Builds an evaluator from a run's stored config and the user's overrides."""
     config = device_settings.on_device(inference.for_inference(run, run.read(), user), device)
-    lone_images.warn(device, config.eval.batch_size, "Raise eval.batch_size")
+    batch_of_one.warn(device, config.eval.batch_size, "Raise eval.batch_size")
     device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
     source = inference.open_for_scoring(config)
     device.check_reachable(data_dir=source.folder)

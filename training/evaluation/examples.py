@@ -11,7 +11,7 @@ import tensorflow as tf
 from hparams import Config, overrides
 from input_pipeline.datasets import Batch, eval_dataset
 from input_pipeline.source import Source
-from training import device_settings, lone_images
+from training import batch_of_one, device_settings
 from training.evaluation import metrics
 from training.state import restored_model
 
@@ -43,4 +43,4 @@ def classifier(config: Config, prefix: str) -> Callable[[np.ndarray], tf.Tensor]
     def forward(images: tf.Tensor) -> tf.Tensor:
         return metrics.forward(config, model, images)
 
-    return functools.partial(lone_images.paired, forward)
+    return functools.partial(batch_of_one.call_with_two_or_more, forward)

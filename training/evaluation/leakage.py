@@ -22,7 +22,7 @@ def images_id(source: Source, images: digests.Digests | None) -> str:
     return identity.short_hash([np.sort(images.values).tobytes()])
 
 
-def choice_among_several(run: Run, step: int) -> dict | None:
+def best_if_selected(run: Run, step: int) -> dict | None:
     """Returns the archived scores of `step`, if it was selected as the best of several checkpoints.
 
     A run that was evaluated only once, such as a probe, has selected nothing.
@@ -57,7 +57,7 @@ class Leakage:
 
     def selection(self, step: int) -> dict[str, bool]:
         """Returns {"chose_model": True} if these images selected the checkpoint, and else {}."""
-        best = choice_among_several(self._run, step)
+        best = best_if_selected(self._run, step)
         if best is None:
             return {}
         if best["images_id"] is None:  # The split's name and size are then the best evidence.

@@ -54,7 +54,7 @@ def _mean_of_halves(values: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(tf.reshape(values, [2, -1, values.shape[-1]]), 0)
 
 
-def scored_how(config: Config) -> Scores:
+def evaluation_settings(config: Config) -> Scores:
     """Returns the keys of a result that say which weights were used, and whether with TTA."""
     settings: Scores = {"weights": config.scored_weights}
     if config.eval.tta:

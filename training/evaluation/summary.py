@@ -26,14 +26,14 @@ def summary(scores: Mapping[str, Any]) -> str:
         details += "; this split chose the model"
 
     num_classes = len(scores["per_class"])
-    text = f"{checkpoint}, {scores['split']} ({details}): {figures(scores, num_classes)}"
+    text = f"{checkpoint}, {scores['split']} ({details}): {format_metrics(scores, num_classes)}"
     if scores["without_seen"]:
-        unseen = figures(scores["without_seen"], num_classes)
+        unseen = format_metrics(scores["without_seen"], num_classes)
         text += f"\nWithout the {scores['num_seen']:,} that it trained on: {unseen}"
     return text
 
 
-def figures(scores: Mapping[str, Any], num_classes: int) -> str:
+def format_metrics(scores: Mapping[str, Any], num_classes: int) -> str:
     """Lists the accuracies and the loss on one line."""
     parts = []
     for key, name in _PERCENTAGES.items():

@@ -21,7 +21,7 @@ from hparams.errors import UserError
 from input_pipeline import preprocessing, sources
 from input_pipeline.source import Shard, Source, Split, count
 from input_pipeline.sources import digests
-from models.parts import CLASSIFIER_BIAS, CLASSIFIER_KERNEL
+from models.builder import CLASSIFIER_BIAS, CLASSIFIER_KERNEL
 from tpu_utils import checkpoints, progress
 from tpu_utils.claim import Claim
 from tpu_utils.runtime import Device
@@ -69,7 +69,7 @@ def fit_probe(
         return _fit_classifier(plan, data, variables, hooks.between_fits) if claim else None
 
     fit = extract_and_fit(plan)
-    if tries_both_views(plan.config):
+    if tries_without_cropping(plan.config):
         uncropped_config = overrides.apply(plan.config, {"data.whole_image": True})
         uncropped_plan = dataclasses.replace(plan, config=uncropped_config)
         uncropped_fit = extract_and_fit(uncropped_plan)
@@ -91,7 +91,7 @@ def fit_probe(
     return plan
 
 
-def tries_both_views(config: Config) -> bool:
+def tries_without_cropping(config: Config) -> bool:
     """Whether the probe is fitted twice, to compare centre crops with uncropped images."""
     return config.data.whole_image is None and preprocessing.evaluation_crops(config)
 
@@ -166,7 +166,7 @@ def _sample_records(source: Source, stride: int) -> tuple[Shard, ...]:
     """Takes every `stride`-th training record, and extra records of any rare class."""
     split = source.train
     assert split is not None
-    strided = split.dealt(0, stride)
+    strided = split.interleaved_part(0, stride)
     class_counts = np.array(sources.class_counts(source, split))
     rarest_count = class_counts[class_counts > 0].min(initial=split.num_examples)
     if rarest_count >= _SAFE_EXPECTED_COUNT * stride:
@@ -294,8 +294,8 @@ def _save(fit: linear.Fit, variables: dict[str, np.ndarray], plan: Plan, run: Ru
     updates = {
         CLASSIFIER_KERNEL: fit.kernel,
         CLASSIFIER_BIAS: fit.bias,
-        CLASSIFIER_KERNEL + checkpoints.AVERAGE: fit.kernel,
-        CLASSIFIER_BIAS + checkpoints.AVERAGE: fit.bias,
+        CLASSIFIER_KERNEL + checkpoints.EMA_SUFFIX: fit.kernel,
+        CLASSIFIER_BIAS + checkpoints.EMA_SUFFIX: fit.bias,
         checkpoints.STEP: np.array(PROBE_STEP, np.int64),
     }
     # The config, which says whether to crop, is written first. If the process is killed before the

@@ -53,7 +53,7 @@ def best_metric(config: Config, scores: Scores) -> str:
     return "global_ap" if scores["mean_ap"] is None else "mean_ap"
 
 
-def merit(scores: Scores, metric: str) -> float:
+def ranking_score(scores: Scores, metric: str) -> float:
     """Returns a value to rank by, where higher is better. Images trained on do not count."""
     if scores.get("without_seen"):
         scores = scores["without_seen"]
@@ -105,7 +105,7 @@ class Archive:
             return []
         steps = checkpoints.steps(self.folder)
         prefixes = [checkpoints.prefix(self.folder, step) for step in steps]
-        return [prefix for prefix in prefixes if not checkpoints.damage(prefix)]
+        return [prefix for prefix in prefixes if not checkpoints.find_damage(prefix)]
 
     def offer(self, prefix: str, scores: Scores, basis: str, metric: str) -> None:
         """Archives the checkpoint if it is the best on its basis. In a tie the later step wins."""
@@ -113,7 +113,7 @@ class Archive:
             return
 
         def rank(candidate: Scores) -> tuple[float, int]:
-            return merit(candidate, metric), candidate["step"]
+            return ranking_score(candidate, metric), candidate["step"]
 
         current_best = self.best()
         best_by_basis = self._best_by_basis(current_best)
@@ -129,7 +129,7 @@ class Archive:
         if winner != current_best:
             storage.write_json(self._all_bests_path, list(best_by_basis.values()))
             storage.write_json(self._best_path, winner)
-            checkpoints.point_at(checkpoints.prefix(self.folder, winner["step"]))
+            checkpoints.write_state_file(checkpoints.prefix(self.folder, winner["step"]))
         steps_to_keep = {best["step"] for best in best_by_basis.values()}
         if previous and previous["step"] not in steps_to_keep:
             checkpoints.remove(self.folder, previous["step"])

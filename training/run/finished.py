@@ -15,7 +15,7 @@ from hparams.keys import Affects
 from input_pipeline import sources
 from input_pipeline.sources import digests, identity
 from training.run import history
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 if TYPE_CHECKING:
     from training.planning import Plan
@@ -25,7 +25,7 @@ class FinishedRun(UserError):
     """The command differs from the one that trained the run, but has no steps left to train."""
 
 
-def may_train_further(saved: Saved, config: Config, step: int) -> bool:
+def may_train_further(saved: RunRecord, config: Config, step: int) -> bool:
     """Whether the run's schedule is unfinished at `step`, or `config` makes it longer.
 
     Added images do not count. They add steps only at the end, where the learning rate is near 0.
@@ -36,7 +36,7 @@ def may_train_further(saved: Saved, config: Config, step: int) -> bool:
     return step < saved.last_step or was_stopped_early or is_longer
 
 
-def check_up_to_date(run: Run, saved: Saved, plan: Plan, step: int) -> None:
+def check_up_to_date(run: Run, saved: RunRecord, plan: Plan, step: int) -> None:
     """Raises `FinishedRun` unless the run that ended at `step` is what `plan` would produce."""
     changes = _changes(run, saved, plan, step)
     if step < plan.last_step and not changes:
@@ -58,7 +58,7 @@ def check_up_to_date(run: Run, saved: Saved, plan: Plan, step: int) -> None:
         )
 
 
-def reason_to_refit_probe(run: Run, saved: Saved, plan: Plan) -> str | None:
+def reason_to_refit_probe(run: Run, saved: RunRecord, plan: Plan) -> str | None:
     """Says why the probe in `run` must be fitted again, or returns None if it is up to date."""
     changes = _changes(run, saved, plan, PROBE_STEP)
     if changes:
@@ -77,7 +77,7 @@ def with_harmless_changes(stored: Config, requested: Config) -> Config:
     return overrides.apply(requested, {name: overrides.get(stored, name) for name in frozen_keys})
 
 
-def _changes(run: Run, saved: Saved, plan: Plan, step: int) -> list[str]:
+def _changes(run: Run, saved: RunRecord, plan: Plan, step: int) -> list[str]:
     """Describes each way in which `plan` differs from what produced the checkpoint of `step`."""
     changes = _changed_settings(saved.config, plan.config)
     if _data_has_changed(run, saved, plan, step):
@@ -114,7 +114,7 @@ def _changed_settings(before: Config, after: Config) -> list[str]:
     return changes
 
 
-def _data_has_changed(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
+def _data_has_changed(run: Run, saved: RunRecord, plan: Plan, step: int) -> bool:
     data_set_id = _trained_data_set_id(saved, plan, step)
     if data_set_id:
         return data_set_id != plan.data_set_id
@@ -124,7 +124,7 @@ def _data_has_changed(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
     return history.read(run.folder).before(step).differs_from(images)
 
 
-def _labels_are_unknown(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
+def _labels_are_unknown(run: Run, saved: RunRecord, plan: Plan, step: int) -> bool:
     """Whether the run's data could have been relabelled in place without our noticing."""
     if _trained_data_set_id(saved, plan, step):
         return False
@@ -133,7 +133,7 @@ def _labels_are_unknown(run: Run, saved: Saved, plan: Plan, step: int) -> bool:
     return bool(data_dir) and not str(data_dir).startswith(f"{run.folder}/")
 
 
-def _trained_data_set_id(saved: Saved, plan: Plan, step: int) -> str | None:
+def _trained_data_set_id(saved: RunRecord, plan: Plan, step: int) -> str | None:
     """Returns the id of the data that produced the checkpoint of `step`, or None if unknown.
 
     If the run has not recorded it and the command names a new data folder, the id is computed from

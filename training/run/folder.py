@@ -25,7 +25,7 @@ _PATH_KEYS = ("data.data_dir", "model.model_name")
 
 
 @dataclass(frozen=True)
-class Saved:
+class RunRecord:
     """The content of config.yaml. In runs from before format 5, the ids are None or empty."""
 
     config: Config
@@ -41,7 +41,7 @@ class Saved:
         starts = [start for start in self.data_set_ids if start < step]
         return self.data_set_ids[max(starts)] if starts else None
 
-    def with_data_set(self, step: int, data_set_id: str) -> Saved:
+    def with_data_set(self, step: int, data_set_id: str) -> RunRecord:
         """Returns a copy which records that training continues from `step` on this data."""
         ids = {start: known_id for start, known_id in self.data_set_ids.items() if start < step}
         if self.data_set_id_at(step) != data_set_id:
@@ -50,7 +50,7 @@ class Saved:
 
 
 # The top-level keys of config.yaml, apart from the config's sections and the format's version.
-_METADATA_KEYS = [field.name for field in dataclasses.fields(Saved) if field.name != "config"]
+_METADATA_KEYS = [field.name for field in dataclasses.fields(RunRecord) if field.name != "config"]
 
 
 class Run:
@@ -67,7 +67,7 @@ class Run:
     def exists(self) -> bool:
         return storage.exists(self._config_path)
 
-    def read(self) -> Saved:
+    def read(self) -> RunRecord:
         """Reads config.yaml, and upgrades it to the current format."""
         access.probe(self.folder, write=False)
         path = self._config_path
@@ -93,14 +93,14 @@ class Run:
                 code="damaged_config",
             ) from None
         config = self._with_absolute_paths(overrides.apply(Config(), content))
-        return Saved(config, **metadata)
+        return RunRecord(config, **metadata)
 
     def check_config_is_ours(self) -> None:
         """Raises if the folder has a config.yaml that we cannot read, and so must not overwrite."""
         if self.exists():
             self.read()
 
-    def write(self, saved: Saved) -> None:
+    def write(self, saved: RunRecord) -> None:
         """Writes config.yaml, unless it would stay the same."""
         values: dict[str, Any] = {"format_version": upgrade.FORMAT_VERSION}
         for name in _METADATA_KEYS:
@@ -182,7 +182,7 @@ class Run:
 
     def publish(self, prefix: str, config: Config) -> None:
         """Marks a checkpoint that was just written as the latest, and deletes old ones."""
-        checkpoints.point_at(prefix)
+        checkpoints.write_state_file(prefix)
         start_time = checkpoints.modified(self._config_path)
         period_seconds = config.runtime.keep_checkpoint_every_n_hours * 3600
         checkpoints.prune(
@@ -218,7 +218,7 @@ class Run:
         history.write(self.folder, history.read(other.folder))
         for step in checkpoints.steps(other.folder):
             copy = checkpoints.copy(checkpoints.prefix(other.folder, step), self.folder)
-            checkpoints.point_at(copy)
+            checkpoints.write_state_file(copy)
 
     def _steps(self) -> list[int]:
         """Returns the steps of all checkpoints, including the archived ones."""
@@ -235,7 +235,7 @@ class Run:
     def _undamaged_copy(self, step: int) -> str:
         damage: str | None = "its files are gone"
         for prefix in self._copies(step):
-            damage = checkpoints.damage(prefix)
+            damage = checkpoints.find_damage(prefix)
             if damage is None:
                 return prefix
         raise UserError(
@@ -247,7 +247,7 @@ class Run:
     def _last_undamaged_checkpoint(self) -> str:
         for step in reversed(self._steps()):
             for prefix in self._copies(step):
-                damage = checkpoints.damage(prefix)
+                damage = checkpoints.find_damage(prefix)
                 if damage is None:
                     return prefix
                 errors.warn(

@@ -10,13 +10,13 @@ from hparams.overrides import Overrides
 from input_pipeline import sources
 from input_pipeline.source import Source
 from training.run import resuming
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 # What an export without `data.pixel_range` assumes for 16-bit images and for float images.
 _DEFAULT_PIXEL_RANGES = [(0.0, 65535.0), (0.0, 1.0)]
 
 
-def for_inference(run: Run, saved: Saved, user: Overrides) -> Config:
+def for_inference(run: Run, saved: RunRecord, user: Overrides) -> Config:
     """Applies the user's overrides to a run's config, for evaluation or export.
 
     `train.ema_decay=0` selects the raw weights rather than their moving average.

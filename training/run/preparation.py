@@ -16,8 +16,8 @@ from training import initial
 from training.device_settings import on_device
 from training.planning import Plan, Work
 from training.run import archive, finished, history
-from training.run.folder import Run, Saved
-from training.state import TrainState, check_one_model
+from training.run.folder import Run, RunRecord
+from training.state import TrainState, check_weights_fit_all_sizes
 
 _log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def prepared(plan: Plan, device: Device, run: Run, working_run: Run) -> Iterator
     `working_run` is `run` or its draft. Its `checkpoint` file will point at that checkpoint.
     """
     # The model is built first, so that nothing is written if that fails.
-    check_one_model(plan.config, plan.image_sizes)
+    check_weights_fit_all_sizes(plan.config, plan.image_sizes)
     config = on_device(plan.config, device)
     if working_run is run and run.has_trained():
         state = initial.state(config, weights=None)
@@ -50,7 +50,7 @@ def prepared(plan: Plan, device: Device, run: Run, working_run: Run) -> Iterator
             prefix = _prepare_resume(plan, run, state)
         else:
             prefix = _prepare_start(plan, working_run, state)
-        checkpoints.point_at(prefix)
+        checkpoints.write_state_file(prefix)
         del state  # The engine builds its own, and this one would be held until training ends.
         yield claim
 
@@ -60,7 +60,7 @@ def _prepare_start(plan: Plan, run: Run, state: TrainState) -> str:
     inherited = initial.inherited_history(plan.config.train.ft_init_ckpt)
     history.write(run.folder, inherited.then(0, _training_digests(plan)))
     config = run.keep_model_code(plan.config)
-    saved = Saved(config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
+    saved = RunRecord(config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
     run.write(saved.with_data_set(0, plan.data_set_id))
     prefix = checkpoints.prefix(run.folder, 0)
     checkpoints.save(prefix, state.saved)

@@ -11,10 +11,10 @@ from hparams.keys import Affects
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import checkpoints, model_code
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 
-def resumed(run: Run, choices: Choices) -> Saved:
+def resumed(run: Run, choices: Choices) -> RunRecord:
     """Returns the run's config.yaml with the command's changes. Raises if one is not allowed."""
     if not run.exists():
         raise UserError(
@@ -33,7 +33,7 @@ def resumed(run: Run, choices: Choices) -> Saved:
     return dataclasses.replace(saved, config=resolve.with_peak_rate(config, choices))
 
 
-def _config_for_probe(run: Run, saved: Saved, choices: Choices) -> Config:
+def _config_for_probe(run: Run, saved: RunRecord, choices: Choices) -> Config:
     """A probe is simply fitted again, so any setting may change as long as it stays a probe."""
     config = overrides.apply(saved.config, choices.user)
     if config.train.probe != "only":
@@ -47,7 +47,7 @@ def _config_for_probe(run: Run, saved: Saved, choices: Choices) -> Config:
     return config
 
 
-def _config_for_training(run: Run, saved: Saved, choices: Choices) -> Config:
+def _config_for_training(run: Run, saved: RunRecord, choices: Choices) -> Config:
     """Training resumes from a checkpoint, so no setting may change what that holds."""
     if requests_other_weights(choices, saved):
         errors.warn(
@@ -78,7 +78,7 @@ def _requests_fine_tuning(choices: Choices) -> bool:
     )
 
 
-def requests_other_weights(choices: Choices, saved: Saved) -> bool:
+def requests_other_weights(choices: Choices, saved: RunRecord) -> bool:
     """Whether --init_from names another location than the one that the run started from."""
     requested = choices.user.get("train.ft_init_ckpt")
     stored = saved.config.train.ft_init_ckpt
@@ -90,7 +90,7 @@ def requests_other_weights(choices: Choices, saved: Saved) -> bool:
     return requested != stored
 
 
-def requests_other_code(run: Run, saved: Saved, user: Overrides) -> bool:
+def requests_other_code(run: Run, saved: RunRecord, user: Overrides) -> bool:
     """Whether the user names a model file whose code differs from the run's copy."""
     requested = user.get("model.model_name", "")
     if not architectures.model_file(requested) or not run.has_model_code(saved.config):
@@ -98,7 +98,7 @@ def requests_other_code(run: Run, saved: Saved, user: Overrides) -> bool:
     return model_code.read(requested) != model_code.read(saved.config.model.model_name)
 
 
-def apply_overrides(run: Run, saved: Saved, user: Overrides, frozen_keys: list[str]) -> Config:
+def apply_overrides(run: Run, saved: RunRecord, user: Overrides, frozen_keys: list[str]) -> Config:
     """Applies the user's overrides to a run's config.
 
     Raises if one of them would change the model's variables, or one of `frozen_keys`.
@@ -115,7 +115,7 @@ def apply_overrides(run: Run, saved: Saved, user: Overrides, frozen_keys: list[s
     return overrides.apply(saved.config, user, num_classes)
 
 
-def _check_same_model(run: Run, saved: Saved, user: Overrides) -> None:
+def _check_same_model(run: Run, saved: RunRecord, user: Overrides) -> None:
     requested = user["model.model_name"]
     stored = saved.config.model.model_name
     if requests_other_code(run, saved, user):

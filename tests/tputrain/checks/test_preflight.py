@@ -12,7 +12,7 @@ from input_pipeline.sources import synthetic
 from tests import shards
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import HAS_ESTIMATOR, tputrain
-from tests.models.test_torch_models import saved
+from tests.models.weights.test_torch_models import saved
 from tests.tputrain.jobs.jobs import (
     flags,  # noqa: F401
     job,  # noqa: F401

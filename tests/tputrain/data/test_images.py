@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from tests.tputrain.data.converting import make, picture
 from tputrain.data import images, turning
-from tputrain.serving.intake import Intake
+from tputrain.serving.image_inputs import ImagePreparer
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
 
@@ -146,14 +146,14 @@ def test_a_small_jpeg_whose_blocks_shift_stays_within_a_grey_level(options):
 
 def test_a_large_jpeg_whose_blocks_shift_keeps_its_size_and_is_served_as_stored(monkeypatch):
     monkeypatch.setattr(turning, "_LARGE_PIXELS", 1000)
-    intake = Intake(SimpleNamespace(description={"pixel_range": None}, file_format="onnx"))
+    intake = ImagePreparer(SimpleNamespace(description={"pixel_range": None}, file_format="onnx"))
     content, upright = sideways((320, 236))
     prepared = images.prepare(content).content
     assert len(prepared) <= 1.05 * len(content) and np.abs(stored(content) - upright).mean() > 1
-    assert intake.admit(content).content == prepared
+    assert intake.prepare(content).content == prepared
     np.testing.assert_array_equal(images.upright(content), stored(content))
     aligned, _ = sideways((320, 236), orientation=8)
-    assert intake.admit(aligned).content == aligned
+    assert intake.prepare(aligned).content == aligned
 
 
 @pytest.mark.parametrize(("size", "subsampling"), [((320, 232), "4:2:0"), ((320, 240), "4:2:2")])
@@ -162,8 +162,8 @@ def test_a_large_jpeg_whose_colour_blocks_shift_keeps_its_size(monkeypatch, size
     content, _ = sideways(size, subsampling=subsampling, quality=98)
     prepared = images.prepare(content).content
     assert len(prepared) <= 1.05 * len(content)
-    intake = Intake(SimpleNamespace(description={"pixel_range": None}, file_format="onnx"))
-    assert intake.admit(content).content == prepared
+    intake = ImagePreparer(SimpleNamespace(description={"pixel_range": None}, file_format="onnx"))
+    assert intake.prepare(content).content == prepared
 
 
 @pytest.mark.both_stacks

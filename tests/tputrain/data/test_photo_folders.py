@@ -23,7 +23,7 @@ from tputrain.commands.common import image_folders
 from tputrain.data import shapes as drawing
 from tputrain.data.convert import photo_folder, survey
 from tputrain.data.convert import shards as writing
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 
 TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, "engine": "strategy"}
 
@@ -51,7 +51,7 @@ def forbid_reading(monkeypatch):
 def run_with(tmp_path, **data):
     run = Run(tmp_path / "run")
     config = overrides.apply(Config(), {f"data.{key}": value for key, value in data.items()})
-    run.write(Saved(config, "auto", 1))
+    run.write(RunRecord(config, "auto", 1))
     return run
 
 

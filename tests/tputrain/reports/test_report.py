@@ -17,7 +17,7 @@ from tpu_utils import checkpoints
 from tputrain.data.shapes import CLASSES
 from tputrain.reports import figures
 
-EMA = checkpoints.AVERAGE
+EMA = checkpoints.EMA_SUFFIX
 
 
 @pytest.fixture

@@ -146,4 +146,4 @@ def test_several_labels_are_chosen_by_mean_ap(tmp_path, monkeypatch):
 def test_images_that_were_trained_on_have_no_say():
     flattered = {"acc_top1": 0.9, "without_seen": {"acc_top1": 0.5}}
     honest = {"acc_top1": 0.8, "without_seen": {"acc_top1": 0.7}}
-    assert archive.merit(honest, "acc_top1") > archive.merit(flattered, "acc_top1")
+    assert archive.ranking_score(honest, "acc_top1") > archive.ranking_score(flattered, "acc_top1")

@@ -97,7 +97,9 @@ def test_a_probe_follows_whatever_it_depends_on(root, trained, change):
 def test_a_probe_outlives_a_second_fit_that_is_stopped(root, trained, monkeypatch):
     before = tputrain("eval", model_dir=root / "probe", **ENGINE).json
     correct_labels(root)
-    monkeypatch.setattr(advice.Pace, "after_loop", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(
+        advice.SpeedEstimator, "after_loop", lambda *_: signal.raise_signal(signal.SIGTERM)
+    )
     assert folders.probe(root / "photos", root / "probe", trained).code == 75
     assert tputrain("eval", model_dir=root / "probe", **ENGINE).json == before
 

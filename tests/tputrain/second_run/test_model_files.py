@@ -9,7 +9,7 @@ import yaml
 
 from hparams.errors import UserError
 from input_pipeline.normalization import normalize
-from models import build_model, user_trial
+from models import build_model, custom_checks
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import raises, tputrain
 from tests.models.test_models import model_config
@@ -171,7 +171,7 @@ def test_a_job_gets_one_checkpoint_of_a_run_and_no_image(trained, gcs, tmp_path,
 @pytest.mark.both_stacks
 def test_whether_a_model_scales_its_own_input(tmp_path, pixels, takes_grey_levels):
     config = model_config(str(write_model(tmp_path, pixels=pixels)), num_classes=3)
-    assert user_trial.takes_grey_levels(build_model(config, 8)) == takes_grey_levels
+    assert custom_checks.expects_raw_pixels(build_model(config, 8)) == takes_grey_levels
 
 
 def test_a_model_that_scales_its_own_input_gets_grey_levels(photos, tmp_path):

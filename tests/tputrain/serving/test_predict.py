@@ -16,7 +16,7 @@ from tputrain.api.results import Predictions
 from tputrain.commands import predict as predict_command
 from tputrain.commands.predict import describe
 from tputrain.data import images, turning
-from tputrain.serving import intake, predict
+from tputrain.serving import image_inputs, predict
 from tputrain.serving.upgrade import upgrade
 
 RELEASE = ROOT / "tests/released/a28edab"
@@ -110,7 +110,7 @@ def test_what_only_pillow_forgives_is_answered_and_damage_fails_alone(model):
 
 
 def test_batches_are_bounded_by_pixels_and_by_count(model, batches, monkeypatch):
-    monkeypatch.setattr(intake, "BATCH_PIXELS", 10_000)
+    monkeypatch.setattr(image_inputs, "BATCH_PIXELS", 10_000)
     sides = [60, 60, 60, 200, *[4] * 33]
     predictions(model, [encoded(picture(side, side), "JPEG") for side in sides])
     assert list(map(len, batches)) == [2, 1, 1, 32, 1]
@@ -130,15 +130,15 @@ def test_a_strip_is_refused_only_where_it_would_fill_the_memory(file_format, sta
     description = upgrade(
         {"format_version": 1, "image_size": 224, "preprocessing": "timm"} | stated
     )
-    preparer = intake.Intake(
+    preparer = image_inputs.ImagePreparer(
         types.SimpleNamespace(description=description, file_format=file_format)
     )
     strip = encoded(Image.new("L", (200_000, 1)), "PNG")
     if is_refused:
         with pytest.raises(images.Unreadable, match="200,000 x 1 pixels is too thin"):
-            preparer.admit(strip)
+            preparer.prepare(strip)
     else:
-        assert preparer.admit(strip).num_pixels == 200_000
+        assert preparer.prepare(strip).num_pixels == 200_000
 
 
 def test_embeddings_are_the_signatures_and_keep_their_files_names(model, tmp_path):

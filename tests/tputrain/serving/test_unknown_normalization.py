@@ -3,8 +3,8 @@
 import shlex
 
 from tests.conftest import tputrain
-from tests.models.test_pretrained import outline, save_checkpoint
-from tests.models.test_torch_models import saved
+from tests.models.weights.test_pretrained import outline, save_checkpoint
+from tests.models.weights.test_torch_models import saved
 
 
 def test_without_a_processor_each_normalization_gets_a_command(tmp_path):

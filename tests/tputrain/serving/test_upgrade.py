@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from hparams import make_config
+from hparams import make_config, overrides
 from tests.conftest import ROOT
-from tputrain.serving import versions, views
+from tputrain.serving import eval_preprocessing, versions
 from tputrain.serving.upgrade import FORMAT_VERSION, upgrade
 
 
@@ -15,7 +15,9 @@ def first_format(family, size):
 @pytest.mark.parametrize("size", [224, 320])
 @pytest.mark.parametrize("family", ["default", "legacy", "finetune", "small", "timm"])
 def test_a_familys_name_is_upgraded_to_what_a_new_export_would_state(family, size):
-    expected = views.describe(make_config("toy", f"eval.isize={size},data.preprocessing={family}"))
+    expected = eval_preprocessing.describe(
+        make_config("toy", f"eval.isize={size},data.preprocessing={family}")
+    )
     if family == "timm":
         expected["crop_pct"] = None  # It was never recorded.
     assert upgrade(first_format(family, size)).items() >= expected.items()
@@ -32,10 +34,8 @@ def test_a_released_description_keeps_its_values(release):
 
 
 def test_a_preprocessing_key_needs_only_its_declaration(monkeypatch):
-    declared = views.overrides.keys_affecting
-    monkeypatch.setattr(
-        views.overrides, "keys_affecting", lambda what: [*declared(what), "data.flip"]
-    )
-    description = views.describe(make_config("toy", "data.flip=false"))
+    declared = overrides.keys_affecting
+    monkeypatch.setattr(overrides, "keys_affecting", lambda what: [*declared(what), "data.flip"])
+    description = eval_preprocessing.describe(make_config("toy", "data.flip=false"))
     assert description["flip"] is False
-    assert views.settings(description)["data.flip"] is False
+    assert eval_preprocessing.settings(description)["data.flip"] is False

@@ -11,7 +11,7 @@ from input_pipeline import preprocessing
 from tests.input_pipeline.test_preprocessing import resized
 from tests.tputrain.serving import clients
 from tests.tputrain.serving.photos import encoded
-from tputrain.serving import views
+from tputrain.serving import eval_preprocessing
 from tputrain.serving.upgrade import upgrade
 
 FAMILIES = [
@@ -32,7 +32,7 @@ FAMILIES = [
 
 
 def described(config, quantize=None):
-    return json.loads(json.dumps(views.describe(config))) | {"quantize": quantize}
+    return json.loads(json.dumps(eval_preprocessing.describe(config))) | {"quantize": quantize}
 
 
 def first_format(family):
@@ -51,8 +51,8 @@ def test_the_description_alone_gives_evaluations_pixels(family):
     about = described(config)
     client = {}
     exec(clients.PREPROCESS, client)
-    exact = views.View(about)
-    quick = views.View(described(config, "int8"))
+    exact = eval_preprocessing.Preprocessor(about)
+    quick = eval_preprocessing.Preprocessor(described(config, "int8"))
     pixels = tf.TensorSpec([None, None, 3], tf.uint8)
     evaluated = tf.function(lambda image: preprocessing.for_evaluation(image, config), [pixels])
     for sides in [(131, 90), (75, 120), (77, 80), (48, 48), (21, 30)]:
@@ -68,13 +68,15 @@ def test_the_description_alone_gives_evaluations_pixels(family):
 def test_an_earlier_export_keeps_its_aliased_pixels():
     image, file = picture(131, 90), io.BytesIO()
     image.save(file, "PNG")
-    view = views.View(first_format("default"))
+    view = eval_preprocessing.Preprocessor(first_format("default"))
     expected = resized(np.asarray(image)[22:67, 43:88], 32, "default")
     assert np.abs(view(file.getvalue()) - expected).max() < 0.9
 
 
 def test_a_sideways_or_grey_photo_is_seen_upright_and_in_rgb():
-    view = views.View(described(make_config("toy", "eval.isize=24,data.preprocessing=timm")))
+    view = eval_preprocessing.Preprocessor(
+        described(make_config("toy", "eval.isize=24,data.preprocessing=timm"))
+    )
     upright, exif = picture(60, 40).convert("L"), Image.Exif()
     exif[0x0112] = 6
     sideways = encoded(upright.transpose(Image.Transpose.ROTATE_90), "JPEG", quality=100, exif=exif)
@@ -83,7 +85,7 @@ def test_a_sideways_or_grey_photo_is_seen_upright_and_in_rgb():
 
 
 def test_an_earlier_export_that_cannot_be_cropped_for_says_so(warned):
-    views.View(first_format("default"))
+    eval_preprocessing.Preprocessor(first_format("default"))
     assert not warned
-    views.View(first_format("timm"))
+    eval_preprocessing.Preprocessor(first_format("timm"))
     assert warned == ["crop_not_recorded"]

@@ -33,7 +33,7 @@ from training.evaluation import metrics
 from training.planning import Plan
 from training.probe import features, fitting, linear
 from training.run import archive, resuming
-from training.run.folder import Run, Saved
+from training.run.folder import Run, RunRecord
 from training.state import restored_model
 
 HEAD = ("classifier/kernel", "classifier/bias", "global_step")
@@ -142,7 +142,9 @@ def test_a_run_stopped_in_its_probe_or_after_it_ends_as_an_unbroken_one(
     flags = {"init_from": trained, "engine": engine}
     assert train(shapes, tmp_path / "whole", **flags).json["step"] == 20
     with monkeypatch.context() as patch:
-        patch.setattr(advice.Pace, "after_loop", lambda *_: signal.raise_signal(signal.SIGTERM))
+        patch.setattr(
+            advice.SpeedEstimator, "after_loop", lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
         stopped = train(shapes, tmp_path / "run", **flags)
     assert stopped.error_code == "interrupted" and "step 0 " in stopped.err
     assert train(shapes, tmp_path / "run", "train.max_steps=1", **flags).json["step"] == 1
@@ -176,7 +178,7 @@ def test_a_run_cannot_gain_a_probe_once_it_has_begun(shapes, trained, tmp_path):
 
 def test_a_resume_warns_that_it_ignores_other_weights(tmp_path, warned):
     run = Run(tmp_path)
-    run.write(Saved(config_of(), "auto", 250))
+    run.write(RunRecord(config_of(), "auto", 250))
     resumed = resuming.resumed(run, Choices("auto", {"train.ft_init_ckpt": "other/weights"}))
     assert resumed.config == config_of()
     assert warned == ["init_from_ignored"]
@@ -214,7 +216,7 @@ def test_tuning_is_held_against_the_probe_on_the_same_images(
     for name in ("copy", "point_at", "remove"):
         monkeypatch.setattr(archive.checkpoints, name, lambda *_: None)
     run, rows = Run(tmp_path), {}
-    run.write(Saved(config_of(), "auto", 9))
+    run.write(RunRecord(config_of(), "auto", 9))
     for basis, accuracies in enumerate(by_basis):
         for step, accuracy in accuracies.items():
             scores = {"step": step, "split": "validation", "acc_top1": accuracy}

@@ -12,11 +12,10 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from input_pipeline.sources import locate
-from models import user_file
-from tpu_utils import access, checkpoints, hub, storage
+from tpu_utils import access, checkpoints, hub, model_code, storage
 from tputrain.serving import versions
 from tputrain.serving.formats import single_file
-from training import dry_checks
+from training import config_checks
 from training.run import inference
 from training.run.folder import Run
 
@@ -27,7 +26,7 @@ def check_training(choices: Choices, model_dir: str | os.PathLike = "") -> None:
     if run and not _is_local(run.folder):
         check_data(choices)
         return
-    config = dry_checks.training_config(choices, run)
+    config = config_checks.training_config(choices, run)
     _check_data_folder(config)
     _check_model_file(config)
     if not (run and run.has_trained()):
@@ -55,7 +54,7 @@ def check_run(
     if not _is_local(run.folder):
         check_data(Choices(user=user))
         return
-    with dry_checks.without_warnings():
+    with config_checks.without_warnings():
         config = inference.for_inference(run, run.read(), user)
     if needs_data or "data.data_dir" in user:
         _check_data_folder(config)
@@ -94,7 +93,7 @@ def _check_data_folder(config: Config) -> None:
 def _check_model_file(config: Config) -> None:
     name = config.model.model_name
     if architectures.model_file(name) and _is_local(name):
-        user_file.find(name)
+        model_code.find(name)
 
 
 def _is_local(path: str) -> bool:

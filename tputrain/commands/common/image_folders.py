@@ -25,7 +25,7 @@ from tpu_utils.runtime import Device
 from tputrain.commands.common.run_shards import RunShards
 from tputrain.data.convert import photo_folder
 from tputrain.data.convert.photo_folder import PhotoFolder
-from training import dry_checks, engines, planning
+from training import config_checks, engines, planning
 from training.run import finished
 from training.run.folder import Run, run_at
 
@@ -109,7 +109,7 @@ def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iter
 
 
 @contextlib.contextmanager
-def for_a_look(choices: Choices) -> Iterator[Choices]:
+def for_inspection(choices: Choices) -> Iterator[Choices]:
     """Converts as `train` would, but into a temporary folder."""
     config = resolve.data_config(choices)
     photos = _read_images(config, choices.user)
@@ -193,7 +193,7 @@ def _split_to_score(photos: PhotoFolder, asked: str | None) -> str:
 def _will_train(choices: Choices, run: Run) -> bool:
     """Whether a run that has begun will train on new images, rather than refuse them."""
     step = max(checkpoints.steps(run.folder))
-    config = dry_checks.training_config(choices, run)
+    config = config_checks.training_config(choices, run)
     if config.train.max_steps and config.train.max_steps <= step:
         return False
     return run.holds_probe() or finished.may_train_further(run.read(), config, step)

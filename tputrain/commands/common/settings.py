@@ -71,7 +71,7 @@ def user_overrides(request: Request) -> dict[str, Any]:
 
 def _with_absolute_paths(user: dict[str, Any]) -> dict[str, Any]:
     keys = ["data.data_dir", "train.ft_init_ckpt"]
-    if architectures.model_file(user.get("model.model_name", "")):
+    if "model.model_name" in user and architectures.family(user["model.model_name"]) == "custom":
         keys.append("model.model_name")
     return user | {key: storage.absolute(user[key]) for key in keys if user.get(key)}
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hparams.errors import UserError
 from hparams.resolve import Choices
-from models.parts import CLASSIFIER_KERNEL
+from models.builder import CLASSIFIER_KERNEL
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
 from tputrain.data.audit.records import Records

@@ -119,6 +119,6 @@ def _shrunk(pixels: tf.Tensor) -> tf.Tensor:
     longer = tf.reduce_max(shape)
     return tf.cond(
         longer > SIDE,
-        lambda: resizing.smooth(pixels, tf.maximum(shape * SIDE // longer, 1), "bicubic"),
+        lambda: resizing.antialiased(pixels, tf.maximum(shape * SIDE // longer, 1), "bicubic"),
         lambda: pixels,
     )

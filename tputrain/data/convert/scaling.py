@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 def settle(images: Mapping[str, Levels], stated: PixelRange | None) -> PixelRange:
     """The range for all of these, by their names. Says what it is, and where it fits badly."""
     levels = pixel_range.overall(images.values())
-    if not (chosen := stated or pixel_range.usual(levels)):
+    if not (chosen := stated or pixel_range.standard_range(levels)):
         raise advice.Mendable(
             f"The images have {levels}, so black and white are not known. Save them as they were "
             "before any normalisation, or state the two:",
@@ -30,7 +30,7 @@ def settle(images: Mapping[str, Levels], stated: PixelRange | None) -> PixelRang
     # A sensor of 9 or 11 bits, or one of 12 with a few hot pixels.
     bits = int(max(levels.bright, 1)).bit_length()
     if not stated and levels.is_integer and bits >= 8 and 2**bits < chosen[1]:
-        causes = (cause for cause, _ in pixel_range.blank(images, chosen))
+        causes = (cause for cause, _ in pixel_range.find_blank_images(images, chosen))
         cause = next(causes, f"The images come out dark, with white at {chosen[1]:.10g}.")
         advice.doubt(
             f"{cause} Nearly all their values fit in {bits} bits. To make {2**bits - 1} white:",
@@ -53,7 +53,7 @@ def warn_of_lone_ranges(deep: Mapping[str, Levels]) -> None:
 
 
 def doubt_blank(images: Mapping[str, Levels], chosen: PixelRange) -> None:
-    for cause, levels in pixel_range.blank(images, chosen):
+    for cause, levels in pixel_range.find_blank_images(images, chosen):
         if pixel_range.is_valid([levels.dark, levels.bright]):
             advice.doubt(
                 f"{cause} If they should not, state which values are black and white:",

@@ -21,8 +21,8 @@ from input_pipeline.normalization import normalize
 from input_pipeline.receiver import IMAGES
 from models import cloning, registry
 from tputrain.serving.serving_model import Centroids, Outputs, ServingModel, is_backbone
-from training import lone_images, losses
-from training.outputs import EMBED
+from training import batch_of_one, losses
+from training.signatures import EMBED
 
 KerasTensor = Any  # Keras 2 and Keras 3 share no public type for a symbolic tensor.
 
@@ -39,7 +39,9 @@ class Model:
             self._model = keras.models.load_model(path)
 
     def predict(self, images: np.ndarray) -> Outputs:
-        tensors = tf.nest.flatten(lone_images.paired(self._model, images.astype(np.float32)))
+        tensors = tf.nest.flatten(
+            batch_of_one.call_with_two_or_more(self._model, images.astype(np.float32))
+        )
         outputs = {}
         for name, tensor in zip(self._model.output_names, tensors, strict=True):
             outputs[name] = np.asarray(tensor, bool if name in _BOOLEAN_OUTPUTS else np.float32)
@@ -47,8 +49,8 @@ class Model:
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         normalization = self._model.get_layer(_NORMALIZATION_LAYER)
-        pixels = lone_images.paired(normalization, images.astype(np.float32))
-        _, embeddings = lone_images.paired(self._network_with_embeddings, pixels)
+        pixels = batch_of_one.call_with_two_or_more(normalization, images.astype(np.float32))
+        _, embeddings = batch_of_one.call_with_two_or_more(self._network_with_embeddings, pixels)
         return np.asarray(embeddings)
 
     @functools.cached_property
@@ -125,7 +127,7 @@ def _outputs(served: ServingModel, pixels: KerasTensor) -> list[KerasTensor]:
 
 def _network(served: ServingModel, model: keras.Model) -> keras.Model:
     """Rebuilds `model` from Keras's own layers, with test-time augmentation if that is on."""
-    network = cloning.with_stock_layers(model)
+    network = cloning.with_builtin_layers(model)
     if not served.config.eval.tta:
         return network
     size = served.config.eval.isize

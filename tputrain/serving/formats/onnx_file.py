@@ -16,7 +16,7 @@ import onnxruntime
 from hparams.errors import UserError
 from input_pipeline.receiver import IMAGES
 from tputrain.serving.serving_model import Outputs, ServingModel, stays_float
-from training.outputs import EMBED
+from training.signatures import EMBED
 
 _OPSET = 17
 _OPS_WITH_WEIGHTS = ["Conv", "MatMul", "Gemm"]

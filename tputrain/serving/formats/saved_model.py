@@ -11,7 +11,7 @@ from input_pipeline import receiver
 from models import registry
 from tpu_utils.runtime import Device
 from tputrain.serving.serving_model import Postprocessing, is_backbone
-from training import outputs
+from training import signatures
 from training.state import restored_model
 
 
@@ -54,9 +54,11 @@ def _write_with_tf_functions(
 
     @tf.function(input_signature=[images_spec], autograph=False)
     def answer(images: tf.Tensor) -> dict[str, dict[str, tf.Tensor]]:
-        by_signature = outputs.by_signature(config, with_embeddings, images, postprocessing.outputs)
+        by_signature = signatures.by_signature(
+            config, with_embeddings, images, postprocessing.outputs
+        )
         if is_backbone(config):  # Its default signature gives embeddings too.
-            by_signature[outputs.CLASSIFY] = by_signature[outputs.EMBED]
+            by_signature[signatures.CLASSIFY] = by_signature[signatures.EMBED]
         return by_signature
 
     def trace_both_variants(name: str) -> dict[str, tf.types.experimental.ConcreteFunction]:
@@ -67,10 +69,10 @@ def _write_with_tf_functions(
             decoded_signature(name): from_images.get_concrete_function(images_spec),
         }
 
-    signatures = trace_both_variants(outputs.CLASSIFY) | trace_both_variants(outputs.EMBED)
+    functions = trace_both_variants(signatures.CLASSIFY) | trace_both_variants(signatures.EMBED)
     # Only the variables, not the Keras model: the export must load without Keras or our layers.
     root = tf.Module()
     root.weights = list(registry.variables(model).values())
     folder = os.path.join(scratch, "saved_model")
-    tf.saved_model.save(root, folder, signatures)
+    tf.saved_model.save(root, folder, functions)
     return folder

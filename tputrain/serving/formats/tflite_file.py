@@ -21,7 +21,7 @@ from tensorflow.lite.tools import flatbuffer_utils, visualize
 from hparams.errors import UserError
 from input_pipeline.receiver import IMAGES
 from tputrain.serving.serving_model import Outputs, ServingModel, stays_float
-from training.outputs import CLASSIFY, EMBED
+from training.signatures import CLASSIFY, EMBED
 
 _OPS_WITH_WEIGHTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
 # With these in int8 too, a convolutional network need not return to float32 between its layers.

@@ -18,7 +18,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from tputrain.data.images import Unreadable
-from tputrain.serving.intake import ImageOutputs, Intake, PreparedImage
+from tputrain.serving.image_inputs import ImageOutputs, ImagePreparer, PreparedImage
 from tputrain.serving.predict import ImageResult
 from tputrain.serving.runtimes import SingleFileRuntime
 from tputrain.serving.server import errors, forms, rest_api, uploads
@@ -27,7 +27,7 @@ from tputrain.serving.server.batcher import Batcher
 from tputrain.serving.server.errors import HttpError
 from tputrain.serving.server.metrics import Metrics
 from tputrain.serving.server.repository import Repository, Servable
-from training.outputs import CLASSIFY, EMBED
+from training.signatures import CLASSIFY, EMBED
 
 _log = logging.getLogger(__name__)
 _CONTENT_SECURITY_POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'"
@@ -213,11 +213,11 @@ class Service:
         if isinstance(images, np.ndarray):
             return [PreparedImage.from_pixels(pixels) for pixels in images]
         runtime = servable.runtime
-        intake = Intake(runtime, self._limits.pixels)
+        preparer = ImagePreparer(runtime, self._limits.pixels)
         prepared: list[PreparedImage | Unreadable] = []
         for file in images:
             try:
-                image = intake.admit(file)
+                image = preparer.prepare(file)
                 if isinstance(runtime, SingleFileRuntime):
                     # Decoding it here overlaps with the model's work on other images.
                     image = PreparedImage.from_pixels(runtime.preprocess(bytes(image.content)))

@@ -9,8 +9,8 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from tputrain.data.images import Unreadable
-from tputrain.serving import intake
-from tputrain.serving.intake import ImageOutputs, PreparedImage
+from tputrain.serving import image_inputs
+from tputrain.serving.image_inputs import ImageOutputs, PreparedImage
 from tputrain.serving.server.metrics import Metrics
 from tputrain.serving.server.repository import Servable
 
@@ -86,7 +86,7 @@ class Batcher:
         if batch and task.key != batch[0].key:
             return False
         images = [other.image for other in batch]
-        return intake.fits_in_batch(images, task.image, self._max_images)
+        return image_inputs.fits_in_batch(images, task.image, self._max_images)
 
     def _run(self, batch: list[_Task]) -> None:
         if not batch:
@@ -94,7 +94,9 @@ class Batcher:
         servable, signature, _ = batch[0].key
         started = time.perf_counter()
         try:
-            outcomes = intake.run_batch(servable.runtime, [task.image for task in batch], signature)
+            outcomes = image_inputs.run_batch(
+                servable.runtime, [task.image for task in batch], signature
+            )
         except Exception as error:
             for task in batch:
                 task.future.set_exception(error)

@@ -12,10 +12,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from input_pipeline.receiver import IMAGE_BYTES, IMAGES
-from tputrain.serving.intake import ImageOutputs
+from tputrain.serving.image_inputs import ImageOutputs
 from tputrain.serving.server.errors import HttpError
 from tputrain.serving.server.repository import Repository, Servable
-from training.outputs import CLASSIFY
+from training.signatures import CLASSIFY
 
 _MODEL_PATH = r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?"
 _PATHS_BY_METHOD = {

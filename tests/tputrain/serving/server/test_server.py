@@ -269,6 +269,6 @@ def test_a_batch_that_tensorflow_cancels_is_run_again_in_parts(client, monkeypat
             raise tf.errors.CancelledError(None, None, "Function was cancelled")
         return answer(tf.constant(batch))
 
-    monkeypatch.setattr("training.lone_images.paired", paired)
+    monkeypatch.setattr("training.batch_of_one.call_with_two_or_more", paired)
     reply = client.post(PREDICT, json={"instances": [b64(FILES[0])] * 3})
     assert reply.ok and len(reply.json()["predictions"]) == 3

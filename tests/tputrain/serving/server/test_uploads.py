@@ -132,13 +132,13 @@ def test_a_failed_request_frees_its_body_without_the_garbage_collector(client, f
 def test_only_a_few_images_are_decoded_ahead_of_the_model(client, monkeypatch):
     """A small WebP file may become a large PNG, which the bodies' budget does not count."""
     decoded = []
-    admit = app.Intake.admit
+    prepare = app.ImagePreparer.prepare
 
-    def record_and_admit(intake, content):
+    def record_and_prepare(preparer, content):
         decoded.append(content)
-        return admit(intake, content)
+        return prepare(preparer, content)
 
-    monkeypatch.setattr(app.Intake, "admit", record_and_admit)
+    monkeypatch.setattr(app.ImagePreparer, "prepare", record_and_prepare)
     with held(client) as (pool, _):
         first = pool.submit(client.post, PREDICT, json={"instances": [b64(FILES[0])] * 5})
         eventually(lambda: len(decoded) > LIMITS.batch_size)

@@ -62,7 +62,7 @@ def refuse_clashes(model: Path) -> None:
                 )
 
 
-def refuse_any(model: Path) -> None:
+def refuse_local_imports(model: Path) -> None:
     """Refuses a model that imports any local module, because a job uploads only the one file."""
     try:
         tree = ast.parse(model.read_bytes(), model)

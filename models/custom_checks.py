@@ -11,7 +11,7 @@ import tensorflow as tf
 from models import context, custom, naming
 
 
-def takes_grey_levels(model: keras.Model) -> bool:
+def expects_raw_pixels(model: keras.Model) -> bool:
     """Whether the model expects pixels from 0 to 255, and rescales them itself.
 
     If it does, a dark and a bright image look almost the same to its first convolution or dense

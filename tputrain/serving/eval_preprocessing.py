@@ -75,7 +75,7 @@ def settings(description: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-class View:
+class Preprocessor:
     """Decodes and preprocesses an image file, giving uint8 [size, size, 3]. It is thread-safe."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:

@@ -37,7 +37,7 @@ class PreparedImage(NamedTuple):
         return cls(pixels, pixels.size // 3)
 
 
-class Intake:
+class ImagePreparer:
     """Prepares image files for one export. It is thread-safe."""
 
     def __init__(self, runtime: Runtime, max_pixels: int = MAX_PIXELS) -> None:
@@ -52,7 +52,7 @@ class Intake:
             black, white = self._description["pixel_range"]
             self.pixel_range = (black, white)
 
-    def admit(self, content: bytes) -> PreparedImage:
+    def prepare(self, content: bytes) -> PreparedImage:
         """Returns the file in a form that the export can decode. Raises `Unreadable`."""
         header = images.opened(content, self._max_pixels)
         num_pixels = self._pixels_in_memory(header.width, header.height)

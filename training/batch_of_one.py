@@ -16,7 +16,7 @@ from hparams import errors
 from tpu_utils.runtime import Device
 
 
-def paired(predict: Callable[[tf.Tensor], Any], batch: Any) -> Any:
+def call_with_two_or_more(predict: Callable[[tf.Tensor], Any], batch: Any) -> Any:
     """Returns `predict(batch)`. A single image is duplicated, and the copy's outputs dropped."""
     if len(batch) > 1:
         return predict(tf.convert_to_tensor(batch))
