@@ -129,7 +129,8 @@ def ways(settings):
             preprocessing.crop_and_resize_cached(*cached, config, seed),
         )
     traced = tf.function(in_graph, [tf.TensorSpec([], tf.string)], autograph=False)
-    return traced, eval_preprocessing.Preprocessor(eval_preprocessing.describe(config) | {"quantize": "int8"})
+    description = eval_preprocessing.describe(config) | {"quantize": "int8"}
+    return traced, eval_preprocessing.Preprocessor(description)
 
 def peak():
     # Not getrusage, whose peak starts at that of the parent process.

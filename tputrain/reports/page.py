@@ -64,6 +64,13 @@ def render(
     return templates.render("page.html", summary=summary, **values), summary.scores
 
 
+def read_curves(run: Run, config: Config) -> Mapping[str, list[dict]]:
+    """Returns the run's `training` and `evaluations` rows. A probe alone has no curves."""
+    if config.train.probe == "only":
+        return {"training": [], "evaluations": []}
+    return run.read_metrics()
+
+
 def _evaluation_sections(
     config: Config, source: Source, prefix: str, summary: answers.Summary
 ) -> dict[str, Any]:

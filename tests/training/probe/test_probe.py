@@ -213,7 +213,7 @@ def test_tuning_is_held_against_the_probe_on_the_same_images(
     by_basis, baseline, tmp_path, monkeypatch
 ):
     """A second basis is a resume on other images, where the archive scores its best again."""
-    for name in ("copy", "point_at", "remove"):
+    for name in ("copy", "write_state_file", "remove"):
         monkeypatch.setattr(archive.checkpoints, name, lambda *_: None)
     run, rows = Run(tmp_path), {}
     run.write(RunRecord(config_of(), "auto", 9))
