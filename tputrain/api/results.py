@@ -283,10 +283,13 @@ class Audited(Result):
 
     @property
     def convert_flags(self) -> str:
-        """What takes the files back, as a shell reads it."""
+        """The flags that give these files to `convert`, quoted for a shell."""
         flags = [f"--corrections={shlex.quote(self.corrections)}"]
-        flags += [f"--groups={shlex.quote(self.groups)}"] * bool(self.near_duplicates)
-        return " ".join(flags + ["--resplit"] * bool(self.num_leaked))
+        if self.near_duplicates:
+            flags.append(f"--groups={shlex.quote(self.groups)}")
+        if self.num_leaked:
+            flags.append("--resplit")
+        return " ".join(flags)
 
     def _repr_html_(self) -> str:
         return tables.framed(self.html)
