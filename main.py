@@ -2,6 +2,7 @@
 
 import faulthandler
 import sys
+import traceback
 
 from tpu_utils import guards
 from tputrain import cli, console, streams
@@ -11,7 +12,12 @@ def run() -> None:
     console.owns_process = True
     streams.outlive_readers()
     faulthandler.enable(2)
-    guards.exit_process(cli.main(sys.argv[1:]))
+    try:
+        exit_code = cli.main(sys.argv[1:])
+    except Exception:  # A process that is one of several must still leave through `exit_process`.
+        traceback.print_exc()
+        exit_code = 1
+    guards.exit_process(exit_code)
 
 
 if __name__ == "__main__":

@@ -107,6 +107,7 @@ def test_every_guide_has_a_test():
     assert set(tested) == {guide.name for guide in GUIDES.iterdir()}
 
 
+@pytest.mark.slow
 def test_a_classifier_from_photos(reader, tmp_path):
     results = reader.follow("photos.md", slice(-1))
 

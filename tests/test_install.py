@@ -78,7 +78,8 @@ def test_the_demo_learns(tmp_path, engine):
     assert_the_demo_learnt(tputrain("demo", work_dir=tmp_path, engine=engine).json)
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_an_install_is_whole_and_runs_from_a_folder_with_its_own_models(source, tmp_path, origin):
     """Its requirements are this environment's."""
     pip, site, home = (sys.executable, "-m", "pip"), tmp_path / "site", tmp_path / "home"

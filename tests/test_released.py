@@ -151,6 +151,7 @@ def test_a_jobs_record_opens_and_its_json_keys_stay(release, gcs, flags):
     assert keys(then["submit"]) <= keys(job("submit", **flags).json)
 
 
+@pytest.mark.slow
 @pytest.mark.estimator
 def test_the_documented_estimator_program_runs(shapes, tmp_path, monkeypatch):
     page = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")

@@ -24,7 +24,7 @@ _IDLE_FLAGS = {
     "train": ("export_to_tpu", "eval_name", "archive_ckpt"),
     "eval": ("export_to_tpu",),
 }
-_FLAGS_WITH_VALUES = ("mode", "sweeps", "hparam_str", "eval_name")
+_FLAGS_WITH_VALUES = ("mode", "sweeps", "hparam_str", "eval_name", "encoding")
 # Upstream's config keys that we do not have, and why.
 _IDLE_KEYS = {
     "data.resize": "upstream never reads it either",
@@ -44,7 +44,9 @@ def translate(argv: Sequence[str]) -> list[str]:
     if len(set(values["mode"])) > 1:
         warn(f"--mode is given several times, and the last, {mode}, counts.", code="repeated_flag")
     command, defaults = _MODES[mode]
-    words += [f"--eval_name={name}" for name in values["eval_name"]]
+    for name in ("eval_name", "encoding"):  # These were only taken out to be read.
+        words += [f"--{name}={value}" for value in values[name]]
+    encoding = values["encoding"][-1] if values["encoding"] else None
 
     kept = []
     for word in words:
@@ -56,7 +58,7 @@ def translate(argv: Sequence[str]) -> list[str]:
         if not any(_is_flag(word, name) for word in kept):
             kept.append(f"--{name}={value}")
     for text in values["hparam_str"] + values["sweeps"]:  # Upstream applies --sweeps last.
-        kept += [f"--hparam_str={each}" for each in _without_idle_keys(text)]
+        kept += [f"--hparam_str={each}" for each in _without_idle_keys(text, encoding)]
     return [command, *kept]
 
 
@@ -82,12 +84,12 @@ def _is_flag(word: str, name: str) -> bool:
     return re.match(rf"--?(no)?{name}(=|$)", word) is not None
 
 
-def _without_idle_keys(text: str) -> list[str]:
+def _without_idle_keys(text: str, encoding: str | None) -> list[str]:
     """Values of --hparam_str that set what `text` sets, but for the keys that we do not have."""
     if overrides.is_yaml_file(text):
         from input_pipeline.text import read_text
 
-        pairs = dict(_flattened(overrides.load_yaml(read_text(text, None), text)))
+        pairs = dict(_flattened(overrides.load_yaml(read_text(text, encoding), text)))
     else:
         pairs = overrides.split_pairs(text)
     idle = [name for name in pairs if name in _IDLE_KEYS]

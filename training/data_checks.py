@@ -5,36 +5,33 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import tensorflow as tf
 
+from hparams import Config
 from hparams.errors import UserError
 from input_pipeline import cache, sources
 from input_pipeline.order import OPEN_FILES
 from input_pipeline.source import Shard, Source, Split
 from input_pipeline.sources.scan import stored_records
 
-if TYPE_CHECKING:
-    from training.planning import Plan
-
 # How much more skewed a shuffle buffer's classes may be than they are after a full shuffle.
 _MAX_EXTRA_SKEW = 0.25
 
 
-def check(plan: Plan, num_hosts: int = 1) -> None:
+def check(config: Config, source: Source, num_hosts: int = 1) -> None:
     """Raises if every example has the weight 0, or the records cannot be shuffled well."""
-    split = plan.source.train
+    split = source.train
     assert split is not None
-    if _all_weights_are_zero(plan.source, split):
+    if _all_weights_are_zero(source, split):
         raise UserError(
-            f"Every training record in {plan.source.folder} has the weight 0, so nothing would be "
-            f"learnt. Correct their {plan.source.format.weight_key}, or leave that feature out.",
+            f"Every training record in {source.folder} has the weight 0, so nothing would be "
+            f"learnt. Correct their {source.format.weight_key}, or leave that feature out.",
             code="all_weights_zero",
         )
-    if plan.config.train.probe != "only":  # The order of the examples does not affect a probe.
-        _check_shuffling(plan, split, split.host_shards(0, num_hosts))
+    if config.train.probe != "only":  # The order of the examples does not affect a probe.
+        _check_shuffling(config, source, split, split.host_shards(0, num_hosts))
 
 
 def _all_weights_are_zero(source: Source, split: Split) -> bool:
@@ -53,25 +50,25 @@ def _all_weights_are_zero(source: Source, split: Split) -> bool:
     return True
 
 
-def _check_shuffling(plan: Plan, split: Split, shards: Sequence[Shard]) -> None:
+def _check_shuffling(config: Config, source: Source, split: Split, shards: Sequence[Shard]) -> None:
     """Raises if one host's `shards` are sorted by class and too large for the shuffle buffer.
 
     Only splits whose labels have already been read are checked.
     """
     num_bytes = cache.record_bytes(shards)
-    num_buffers = num_bytes // (plan.config.data.shuffle_mb * 2**20)
+    num_buffers = num_bytes // (config.data.shuffle_mb * 2**20)
     if split.labels is None or num_buffers < 2:
         return
-    if cache.budget(plan.config, plan.source, shards).holds_records:
+    if cache.budget(config, source, shards).holds_records:
         return  # Cached records are shuffled all together.
-    labels = _labels_in_reading_order(plan.source, split, shards)
+    labels = _labels_in_reading_order(source, split, shards)
     if len(labels) < num_buffers:
         return
     shuffled = np.random.default_rng(0).permutation(labels)
     extra_skew = _class_skew(labels, num_buffers) - _class_skew(shuffled, num_buffers)
     if extra_skew > _MAX_EXTRA_SKEW:
         raise UserError(
-            f"The training records in {plan.source.folder} are sorted by class and do not fit the "
+            f"The training records in {source.folder} are sorted by class and do not fit the "
             "shuffle buffer, so the model would see a few classes at a time. Write them in random "
             f"order, or set data.shuffle_mb={math.ceil(num_bytes / 2**20)} to hold them all.",
             code="sorted_records",

@@ -127,7 +127,7 @@ def _plan_new_run(choices: Choices, device: Device, download: bool) -> Plan:
     if architectures.model_file(config.model.model_name):
         config = _adapt_to_custom_model(config, choices)
     plan = Plan(config, source, choices.recipe, weights)
-    data_checks.check(plan, device.hosts)
+    data_checks.check(config, source, device.hosts)
     return plan
 
 

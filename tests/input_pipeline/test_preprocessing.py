@@ -226,6 +226,7 @@ def test_centered_normalisation_is_upstreams():
     assert normal.numpy().tolist() == [[-1, 0, 0.5]]
 
 
+@pytest.mark.slow
 @pytest.mark.estimator
 @pytest.mark.parametrize(
     ("family", "augname"),

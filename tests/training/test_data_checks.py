@@ -6,14 +6,13 @@ import pytest
 from tests import shards
 from tests.conftest import raises
 from training import data_checks
-from training.planning import Plan
 
 PIXELS = bytes(64 * 64 * 3)
 SORTED = [0] * 120 + [1] * 120  # 3 MiB.
 
 
 def check(folder, settings=""):
-    data_checks.check(Plan(shards.config(folder, settings), shards.opened(folder), "auto"))
+    data_checks.check(shards.config(folder, settings), shards.opened(folder))
 
 
 def write(path, labels):

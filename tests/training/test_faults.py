@@ -48,6 +48,7 @@ def terminate_from_step_13(display, step, readings):
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+@pytest.mark.slow
 @quick_on_strategy
 def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(
     shapes, tmp_path, engine, unbroken, monkeypatch

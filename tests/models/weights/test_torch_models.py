@@ -264,6 +264,7 @@ def test_a_multi_label_classifier_serves_a_sigmoid_of_each_logit(tmp_path):
     np.testing.assert_allclose(answers["probabilities"][0], expected, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "file_format",
     ["saved_model", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tflite", "keras"))],

@@ -11,16 +11,17 @@ from tests.tputrain.api.stand_ins import export_that, prepare_child
 @pytest.mark.parametrize(
     ("name", "code"), [("Failure", 1), ("UserError", 2), ("GateFailed", 3), ("Interrupted", 75)]
 )
-def test_an_error_keeps_its_kind_and_its_message(name, code, monkeypatch, capsys):
+def test_an_error_keeps_its_kind_its_code_and_its_message(name, code, monkeypatch, capsys):
     def run(request):
-        raise getattr(errors, name)("The cause.")
+        raise getattr(errors, name)("The cause.", code="a_cause")
 
     monkeypatch.setattr("tputrain.commands.export.run", run)
     outcome = command("export")
-    assert (outcome.code, outcome.out) == (code, "")
+    assert (outcome.code, outcome.error_code) == (code, "a_cause")
     assert outcome.err.removeprefix("Error: ") == "The cause.\n"
 
-    prepare_child(monkeypatch, export_that(f"raise errors.{name}('The cause.')"))
-    with pytest.raises(getattr(tputrain, name), match=r"^The cause\.$"):
+    prepare_child(monkeypatch, export_that(f"raise errors.{name}('The cause.', code='a_cause')"))
+    with pytest.raises(getattr(tputrain, name), match=r"^The cause\.$") as raised:
         tputrain.export()
+    assert raised.value.code == "a_cause"
     assert "Traceback" not in capsys.readouterr().err

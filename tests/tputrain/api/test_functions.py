@@ -78,7 +78,9 @@ def test_a_mistake_raises_the_commands_message(keywords):
 
 
 def test_a_result_has_the_warnings_with_their_codes(tmp_path):
-    draw_folder(str(tmp_path / "photos"), per_class=1, side=8)
+    draw_folder(str(tmp_path / "photos"), per_class=5, side=8)
+    for path in sorted(tmp_path.glob("photos/cross/*"))[1:]:  # Too few for every split.
+        path.unlink()
     result = tputrain.convert(input=tmp_path / "photos", data_dir=tmp_path / "data")
     outcome = command("convert", input=tmp_path / "photos", data_dir=tmp_path / "other")
     assert outcome.warnings and [warning.code for warning in result.warnings] == outcome.warnings

@@ -195,6 +195,7 @@ def test_weights_that_depend_on_the_image_size(data, tmp_path):
     assert Report(data, **given).codes("CPU step", "failed") == [refusal.error_code]
 
 
+@pytest.mark.slow
 def test_a_run_that_has_begun(data, tmp_path):
     folder, settings = tmp_path / "run", "train.batch_size=16,eval.every_steps=0"
     given = {"model_dir": folder, "model_name": user_model(tmp_path, "x")}
@@ -229,6 +230,7 @@ def test_an_export_folder_of_another_format(data, tmp_path):
     assert "saved_model" in report.text("paths", "failed")
 
 
+@pytest.mark.slow
 def test_what_does_not_fit_gets_a_suggestion(data, monkeypatch):
     def compiled(step, *_):
         """A core that holds 20 images, of 1 GiB each."""
@@ -251,6 +253,7 @@ def test_what_does_not_fit_gets_a_suggestion(data, monkeypatch):
     assert (report.json["hbm_bytes"], report.json["estimated_hbm_bytes"]) == (64 << 30, None)
 
 
+@pytest.mark.slow
 @pytest.mark.both_stacks
 def test_job_submit_stops_at_an_op_that_tpus_lack(cloud, gcs, flags, data, tmp_path):
     blurred = "x + tf.cast(tf.strings.length(tf.as_string(tf.cast(x, 'int32'))), x.dtype)"

@@ -21,7 +21,7 @@ for line in json.load(sys.stdin):
 MISTAKES = {
     "train --data_dir=data --model_dir=new --model_name=resnet81": "unknown_name",
     "train --data_dir=missing --model_dir=new": "no_data",
-    "train --model_dir=new": "missing_flag",
+    "train --model_dir=new": "no_data",
     "train --data_dir=data --model_dir=new --model_name=missing.py": "no_model_file",
     "train --data_dir=data --model_dir=new --init_from=missing": "no_weights",
     "train --data_dir=data --model_dir=new --hparam_str=train.epoch=1": "unknown_name",

@@ -43,7 +43,7 @@ def test_every_column_can_be_named(by_number):
         "2.jpg": {"labels": ["y"], "split": "test", "group": "l", "weight": 2},
     }
     outcome = tputrain("convert", "--dry_run", **flags | {"label_column": "Arte"})
-    assert outcome.refusal == "unknown_column" and "Art," in outcome.error
+    assert outcome.refusal == "unknown_column" and "Art?" in outcome.error
 
 
 @pytest.mark.parametrize(

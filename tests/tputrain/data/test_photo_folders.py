@@ -60,6 +60,7 @@ def scored(folder, run, **user):
         return manifest.read(user["data.data_dir"])
 
 
+@pytest.mark.slow
 def test_training_converts_once_and_again_when_the_images_change(folder, tmp_path, monkeypatch):
     run, before = tmp_path / "run", contents(folder)
     first = tputrain("train", data_dir=folder, model_dir=run, epochs=1, **TOY)

@@ -43,6 +43,9 @@ def as_format_4(run):
     stored = yaml.safe_load((run / "config.yaml").read_text())
     for name in ("run_id", "weights_id", "data_set_ids"):
         del stored[name]
+    stored["data"] |= {"resize": None, "tfds_split": None}
+    stored["model"]["local_pooling"] = False
+    stored["runtime"] |= {"use_async_checkpointing": False, "strategy": None}
     stored["data"]["data_dir"] = "/gone/run/" + stored["data"]["data_dir"].removeprefix("./")
     (run / "config.yaml").write_text(yaml.safe_dump(stored | {"format_version": 4}))
 
@@ -145,6 +148,7 @@ def test_the_offered_command_learns_the_corrected_labels(root):
     assert result["eval"]["acc_top1"] == 1 and result["eval"]["num_seen"] == 0
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_that_it_did_nothing_and_goes_on_with_more_epochs(root):
     again = folders.train(root / "photos", root / "run", "train.max_steps=2").json
     assert again["already_done"] and again["step"] == 6

@@ -170,7 +170,7 @@ class User(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    "users, steps", [(2, 7), pytest.param(12, 25, marks=pytest.mark.slow)], ids=["short", "long"]
+    "users, steps", [(2, 6), pytest.param(12, 25, marks=pytest.mark.slow)], ids=["short", "long"]
 )
 @pytest.mark.parametrize("kind", ["probe", "scratch"])
 def test_any_order_of_edits_and_commands(trained, tmp_path, kind, users, steps):

@@ -121,6 +121,7 @@ def test_a_plain_tflite_file_keeps_its_one_input_and_output(exported):
     assert lite.get_signature_list() == {"serving_default": signature}
 
 
+@pytest.mark.slow
 def test_a_plain_saved_model_keeps_the_released_signatures_and_description(engine, tmp_path):
     def ends(version):
         return {

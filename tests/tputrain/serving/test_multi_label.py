@@ -63,6 +63,7 @@ def test_an_export_that_does_not_record_its_loss_gets_the_same_scores(tmp_path, 
         assert scores[key] == expected[key]
 
 
+@pytest.mark.slow
 def test_an_image_that_is_rightly_given_no_label_is_no_mistake(tmp_path):
     run = run_with_logits(tmp_path / "run", [-1])
     shards.write(tmp_path / "data/validation-0", shards.rows([[0], [], [0, 1]]))

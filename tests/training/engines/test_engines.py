@@ -75,6 +75,7 @@ STAGES = "train.stages=2,data.ibase=17,eval.every_steps=0,runtime.log_step_count
 SUMMARIES = "runtime.histogram_steps=10,runtime.profile_steps=10|15"
 
 
+@pytest.mark.slow
 @quick_on_strategy
 def test_a_run_in_stages_writes_histograms_and_a_profile(shapes, tmp_path, engine):
     assert train(shapes, tmp_path, f"{STAGES},{SUMMARIES},data.augname=None", engine=engine).json

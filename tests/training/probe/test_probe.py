@@ -100,6 +100,7 @@ def test_a_probe_is_scikit_learns_fit_to_the_frozen_features(trained, tmp_path, 
     np.testing.assert_allclose(linear.special.softmax(logits, 1), expected, atol=0.01)
 
 
+@pytest.mark.slow
 def test_tuning_that_ruins_the_probe_exports_the_probe(trained, tmp_path):
     draw_stripes(tmp_path / "photos/train", 16, seed=0)
     draw_stripes(tmp_path / "photos/validation", 8, seed=1)

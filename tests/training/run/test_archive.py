@@ -30,6 +30,7 @@ def test_each_basis_keeps_its_own_winner(tmp_path):
     assert offer(6, "a", "acc_top1", 0.95) == (6, [4, 6])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
