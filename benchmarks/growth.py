@@ -1,4 +1,4 @@
-"""How the commands' time and memory grow with ten times the images."""
+"""Measures how the commands' time and memory grow with ten times the images."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How `audit`'s search for near-duplicates grows with ten times the images.
+"""Measures how `audit`'s near-duplicate search scales to ten times the images.
 
 python -m benchmarks.near_duplicates DATA_DIR, where DATA_DIR holds CIFAR-10 as `convert` wrote it.
 """

@@ -1,4 +1,4 @@
-"""What `tputrain models` lists: each model's size and cost, and known pretrained weights."""
+"""Holds the model sizes, costs and known pretrained weights that `tputrain models` lists."""
 
 from __future__ import annotations
 

@@ -108,7 +108,7 @@ class TrainConfig:
     lr_decay_after_warmup: bool = key(
         False,
         "Start the learning rate decay when warm-up ends. If false, the decay counts from step 0, "
-        "as it does upstream.",
+        "as in google/automl's trainer.",
         affects=TRAINING,
     )
     lr_decay_epoch: float = key(
@@ -364,7 +364,9 @@ class DataConfig:
     augname: str | None = key(
         "randaug",
         "Augmentation policy: `randaug`, `autoaug`, `ra_aa` (one of the two, at random) or unset. "
-        "The prefix `effnetv1_` also selects `legacy` preprocessing, and `ft` selects `finetune`. "
+        "`randaug` is RandAugment and `autoaug` is AutoAugment. As in google/automl's trainer, a "
+        "prefix also sets `data.preprocessing`: `effnetv1_` (as in `effnetv1_autoaug`) to "
+        "`legacy`, and `ft` to `finetune`. "
         "`ft` and `ft_..._cutout` add Cutout.",
         affects=LEARNING,
     )
@@ -446,7 +448,8 @@ class DataConfig:
     )
     even_shares: bool = key(
         True,
-        "Let hosts share a file, if whole files would give one host over 10% more images than "
+        "On several hosts, each host reads whole files. If true, a file's records are divided "
+        "between hosts when whole files would give one host over 10% more images than "
         "another.",
         affects=TRAINING,
     )
@@ -464,7 +467,8 @@ class DataConfig:
     )
     cache_records_mb: int | None = key(
         None,
-        "Encoded records are cached too, and fully shuffled, if they fit in half of this many MiB "
+        "Memory limit for caching the undecoded training records, which allows a full shuffle. "
+        "The records are cached if they fit in half of this many MiB "
         "and in half of `data.cache_mb`.",
         affects=TRAINING,
         within=NOT_NEGATIVE,

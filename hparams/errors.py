@@ -86,7 +86,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UserError:
 
 def not_utf8(what: str, path: str) -> UserError:
     return UserError(
-        f"{what}{printable(path)} is not UTF-8, and TensorFlow takes no other paths or names. "
+        f"{what}{printable(path)} is not UTF-8, and TensorFlow accepts only UTF-8 paths and names. "
         "Rename it, or reach it through a link whose name is UTF-8.",
         code="not_utf8",
     )

@@ -1,4 +1,4 @@
-"""How a config key is declared: its default, its valid values, and what it affects."""
+"""Declares config keys, each with a default, valid values, and what the key affects."""
 
 import dataclasses
 import enum

@@ -75,7 +75,7 @@ def get(config: Config, name: str) -> Any:
 def apply(config: Config, *layers: Overrides) -> Config:
     """Returns a copy of `config` with the overrides applied in order, so the last one wins."""
     for layer in layers:
-        for name, value in typed(layer).items():
+        for name, value in convert_types(layer).items():
             config = _replace(config, name.split("."), value)
     return config
 
@@ -88,7 +88,7 @@ def _replace(section: Any, path: list[str], value: Any) -> Any:
     return dataclasses.replace(section, **{name: value})
 
 
-def typed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def convert_types(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flattens nested sections, refuses unknown keys, and converts values to their keys' types."""
     result = {}
     for part, value in values.items():
@@ -96,7 +96,7 @@ def typed(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         if name in KEYS:
             result[name] = _convert(name, value)
         elif isinstance(value, Mapping):
-            result.update(typed(value, name + "."))
+            result.update(convert_types(value, name + "."))
         elif not any(known.startswith(name + ".") for known in KEYS):
             raise _unknown_key(name)
         elif value is not None and value not in _NONE_WORDS:
@@ -201,7 +201,7 @@ def is_yaml_file(text: str) -> bool:
 
 def parse_pairs(text: str) -> dict[str, Any]:
     """Parses `a.b=1,c.d=2` into typed overrides."""
-    return typed(split_pairs(text))
+    return convert_types(split_pairs(text))
 
 
 def split_pairs(text: str) -> dict[str, str]:
@@ -238,7 +238,7 @@ class _TooLarge(Exception):
 class _TextLoader(yaml.SafeLoader):
     """A YAML loader that leaves every scalar as text, and refuses oversized documents."""
 
-    # Only the merge key is recognised. `typed` converts the values later.
+    # Only the merge key is recognised. `convert_types` converts the values later.
     yaml_implicit_resolvers = {"<": [("tag:yaml.org,2002:merge", re.compile("^<<$"))]}
 
     def construct_document(self, node: yaml.Node) -> Any:
@@ -282,7 +282,7 @@ def _keys_and_values(mapping: yaml.Node) -> list[yaml.Node]:
 
 def parse_yaml(text: str, origin: str) -> dict[str, Any]:
     """Parses YAML into typed overrides. `origin` names the file in errors."""
-    return typed(load_yaml(text, origin))
+    return convert_types(load_yaml(text, origin))
 
 
 def load_yaml(text: str, origin: str) -> Mapping[str, Any]:

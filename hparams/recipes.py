@@ -197,7 +197,9 @@ def recipe(name: str, user: Overrides) -> Overrides:
 
 
 def _lars_schedule(batch_size: int) -> tuple[float, int]:
-    """Returns the peak learning rate and the warm-up epochs, which LARS does not scale linearly."""
+    """Returns the LARS optimizer's peak learning rate and warm-up epochs for a batch size. They
+    come from a table, since LARS does not scale linearly with the batch size.
+    """
     if batch_size < 16384:
         return 10.0, 5
     if batch_size < 32768:

@@ -56,7 +56,7 @@ def check_training(config: Config, replicas: int = 1) -> None:
     if train.probe and config.data.has_uncounted_split:
         raise UserError(
             "A probe reads each training image once, so the records must be counted. Leave out "
-            "data.splits.*.num_images, or train.probe.",
+            "data.splits.*.num_images, or train.probe, from --hparam_str.",
             code="probe_needs_count",
         )
     if train.lr_min > train.lr_base:
@@ -140,7 +140,7 @@ def _check_train_size(config: Config) -> None:
     if _MAX_PLAUSIBLE_RATIO < isize <= MAX_SIZE_RATIO:
         raise UserError(
             f"train.isize={isize:g} is a ratio to eval.isize, and gives {config.train_size} px. "
-            f"For {isize:g} px, set eval.isize={isize:g} and train.isize=None.",
+            f"For {isize:g} px, set eval.isize={isize:g} and train.isize=None in --hparam_str.",
             code="bad_config_value",
         )
 
@@ -160,7 +160,7 @@ def _check_against_data(config: Config, facts: Facts) -> None:
     if config.total_steps(facts.num_images) < 1:
         raise UserError(
             f"{train.epochs:g} epoch(s) of {facts.num_images} images do not fill one batch of "
-            f"{train.batch_size}. Lower train.batch_size, or raise train.epochs.",
+            f"{train.batch_size}. Lower --batch_size, or raise --epochs.",
             code="no_full_batch",
         )
     if len(facts.class_names) < 2:
@@ -198,7 +198,7 @@ def _check_best_metric(config: Config, facts: Facts) -> None:
     if metric == "mean_ap" and facts.num_eval_images * len(facts.class_names) > MAX_KEPT_SCORES:
         raise UserError(
             "mean_ap is not computed when the number of evaluation images times the number of "
-            f"classes is over {MAX_KEPT_SCORES:,}. Use eval.best_metric=global_ap.",
+            f"classes is over {MAX_KEPT_SCORES:,}. Use --hparam_str=eval.best_metric=global_ap.",
             code="bad_config_value",
         )
 

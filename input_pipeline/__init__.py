@@ -1,4 +1,4 @@
-"""From records to batches: sources, sharding, decoding, augmentation and the serving receiver.
+"""Turns records into batches: reads, shards, decodes and augments them.
 
 The functions here import TensorFlow only when they are called, so that the package's other modules
 can be used without it.

@@ -1,4 +1,4 @@
-"""What a host keeps in memory: decoded training images, and the records of a small data set.
+"""Caches decoded training images, and the records of a small data set, in host memory.
 
 Which images are cached, and at what size, depends only on the config and the data. A cache hit and
 a cache miss give the same pixels, so a resumed run is exact.

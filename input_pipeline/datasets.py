@@ -8,8 +8,8 @@ labels). The labels are int32 [batch, max_labels], padded with -1. The features 
     valid    false for the examples that pad an evaluation batch
     starved  in training: 1 if the device had to wait for this batch
     seen     in evaluation, if `Split.seen` is set: whether the model was trained on the example
-    index    with `Split.keeps_features`: the example's position in the split, or -1 for padding
-    group    with `Split.keeps_features`: a hash of the example's group, or -1 for none
+    index    with `Split.returns_embeddings`: the example's position in the split, or -1 for padding
+    group    with `Split.returns_embeddings`: a hash of the example's group, or -1 for none
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def input_fn(mode: str, params: Mapping[str, Any]) -> tf.data.Dataset:
     return eval_dataset(config, source, **sharding)
 
 
-def distributed(
+def distributed_dataset(
     strategy: tf.distribute.Strategy, config: Config, source: Source, start_step: int | None = None
 ) -> tf.distribute.DistributedDataset:
     """Returns the input for tf.distribute: for training from `start_step`, else for evaluation."""
@@ -176,7 +176,7 @@ def eval_dataset(
     split = source.eval
     assert split is not None
     class_weights = None
-    if split.keeps_features and config.train.class_weights:
+    if split.returns_embeddings and config.train.class_weights:
         # A probe is fitted to these features, so they are weighted as training examples are.
         class_weights = _class_weights(source, split)
 
@@ -189,7 +189,7 @@ def eval_dataset(
         if split.seen:
             is_seen = np.frombuffer(split.seen, bool)
             extras["seen"] = tf.gather(is_seen, _index_in_split(split, path, index))
-        if split.keeps_features:
+        if split.returns_embeddings:
             extras["index"] = tf.cast(_index_in_split(split, path, index), tf.int32)
             extras["group"] = _hash_group(records.group(serialized))
         if with_files:
@@ -222,7 +222,7 @@ def _padding_example(
     extras: dict[str, Any] = {}
     if split.seen:
         extras["seen"] = False
-    if split.keeps_features:
+    if split.returns_embeddings:
         extras["index"] = -1
         extras["group"] = -1
     if with_files:
@@ -237,7 +237,7 @@ def eval_steps(config: Config, split: Split, num_hosts: int) -> int:
     return math.ceil(max_examples / host_batch_size)
 
 
-def images_of(config: Config, batch: Batch, image_size: int) -> tf.Tensor:
+def prepare_images(config: Config, batch: Batch, image_size: int) -> tf.Tensor:
     """Returns a batch's images as uint8 NHWC, undoing the host's transpose. Runs on the device."""
     features, labels = batch
     if not config.runtime.transpose_input:

@@ -54,7 +54,8 @@ def read_shard(
     never shift: a damaged or missing record comes as b"", which `parse` rejects. Otherwise it
     yields what the file has, and raises an error at a damaged record.
 
-    With `skip_reading`, the file is not opened, and every record comes as b"".
+    With `skip_reading`, the file is not opened, and every record comes as b"". That is for a
+    shard whose images are all in the cache already.
     """
     path, start, step = row["path"], row["start"], row["step"]
     stop = row["stop"] if counted else tf.constant(_MAX_RECORDS, tf.int64)

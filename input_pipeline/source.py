@@ -63,7 +63,7 @@ class Split:
     # One byte for each example, in order: 1 if the model was trained on it.
     seen: bytes | None = dataclasses.field(default=None, kw_only=True)
     # Whether evaluation also returns each example's pooled features (its embedding).
-    keeps_features: bool = dataclasses.field(default=False, kw_only=True)
+    returns_embeddings: bool = dataclasses.field(default=False, kw_only=True)
     # Whether all hosts get about the same number of records, even if two must share a file.
     even_shares: bool = dataclasses.field(default=False, kw_only=True)
     # For each file's path: its stored labels, and the index of the record that holds each label.

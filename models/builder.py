@@ -55,7 +55,9 @@ class Builder:
     _blocks: _BlockCounter = field(default_factory=_BlockCounter)
 
     def begin_block(self) -> None:
-        """Puts the layers that are created from now on in the next block. The stem is block 0."""
+        """Puts the layers created from now on in the next block. The stem is block 0. Layer-wise
+        learning rate decay gives each block its own rate.
+        """
         self._blocks.depth += 1
 
     def register(self, layer: layers.Layer) -> layers.Layer:

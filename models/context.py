@@ -1,4 +1,4 @@
-"""What layers need to know about the training step that is being traced.
+"""Tells layers about the training step that is being traced.
 
 The training step opens a context around the forward pass. Layers get their random seeds and the
 cross-replica mean from it, and append their new moving statistics to it for the step to assign. So

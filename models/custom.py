@@ -112,7 +112,8 @@ def _check_layers(model: keras.Model, model_name: str) -> None:
             )
         if has_regularizer(layer):
             warn(
-                f"The Keras regularizers of {layer_type} are ignored. Use train.weight_decay.",
+                f"The Keras regularizers of {layer_type} are ignored. Set train.weight_decay in "
+                "--hparam_str.",
                 code="regularizer_ignored",
             )
 

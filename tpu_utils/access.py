@@ -17,15 +17,15 @@ SIGN_IN = (
 )
 
 
-def probe(path: str, write: bool) -> None:
+def check(path: str, write: bool) -> None:
     """Raises a UserError if access is refused. The path need not exist, and is not created."""
     if path.startswith("gs://"):
-        _probe_bucket(path, write)
+        _check_bucket(path, write)
     elif not storage.is_remote(path):
         if write:
-            _probe_local_write(storage.absolute(path))
+            _check_local_write(storage.absolute(path))
         else:
-            _probe_local_read(storage.absolute(path))
+            _check_local_read(storage.absolute(path))
     elif not path.startswith(("ram://", "hf://")):
         raise UserError(
             f"TensorFlow cannot open {urls.redact(path)}. Use a local folder or "
@@ -34,8 +34,8 @@ def probe(path: str, write: bool) -> None:
         )
 
 
-def probe_name() -> str:
-    """Returns a unique name for a test file. If one is left behind, it counts as a partial file."""
+def temporary_check_name() -> str:
+    """Returns a unique name for a test file. If one is left behind, it is treated as partial."""
     return f"{storage.PARTIAL}{uuid.uuid4().hex[:8]}-probe"
 
 
@@ -92,12 +92,12 @@ def missing_bucket(url: str) -> UserError:
     )
 
 
-def _probe_bucket(path: str, write: bool) -> None:
+def _check_bucket(path: str, write: bool) -> None:
     """Checks access through TensorFlow's own client, which finds credentials in its own way."""
     import tensorflow as tf
 
     split_url(path)  # Refuses a URL without a bucket.
-    name = storage.join(path, probe_name())
+    name = storage.join(path, temporary_check_name())
     try:
         tf.io.gfile.glob(f"{name}/*")  # Unlike `exists`, this fails on a missing bucket.
         storage.exists(name)
@@ -122,7 +122,7 @@ def _nearest_existing(path: str) -> str:
     return path
 
 
-def _probe_local_read(path: str) -> None:
+def _check_local_read(path: str) -> None:
     nearest = _nearest_existing(path)
     needed = os.F_OK
     if os.path.isdir(nearest):
@@ -135,11 +135,11 @@ def _probe_local_read(path: str) -> None:
         )
 
 
-def _probe_local_write(path: str) -> None:
+def _check_local_write(path: str) -> None:
     nearest = _nearest_existing(path)
     if not os.path.isdir(nearest):
         raise UserError(
-            f"{path} cannot be written to: {nearest} is not a folder. Choose another.",
+            f"{path} cannot be written to: {nearest} is not a folder. Choose another path.",
             code="not_a_folder",
         )
     try:

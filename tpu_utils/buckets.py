@@ -67,9 +67,9 @@ class Folder(abc.ABC):
     def delete(self, name: str) -> None:
         """Removes an object, if it is there."""
 
-    def probe(self) -> None:
+    def check_access(self) -> None:
         """Raises a UserError unless objects can be written, read and deleted."""
-        name = access.probe_name()
+        name = access.temporary_check_name()
         self.write(name, b"probe")
         try:
             self.read(name)

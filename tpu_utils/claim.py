@@ -112,7 +112,7 @@ def _created_folder(folder: Path) -> Iterator[None]:
         folder.mkdir(parents=True, exist_ok=True)
     except (FileExistsError, NotADirectoryError):
         raise UserError(
-            f"{folder} is not a folder, and cannot be created as one. Choose another.",
+            f"{folder} is not a folder, and cannot be created as one. Choose another path.",
             code="not_a_folder",
         ) from None
     try:

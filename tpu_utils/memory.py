@@ -1,4 +1,4 @@
-"""How much memory a host has, in MiB."""
+"""Finds how much memory a host has, in MiB."""
 
 from __future__ import annotations
 

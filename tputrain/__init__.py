@@ -1,4 +1,4 @@
-"""From labelled images to a served classifier, on Cloud TPUs or a CPU.
+"""Trains and serves image classifiers, on Cloud TPUs or a CPU.
 
     run = tputrain.train(
         data_dir="photos",

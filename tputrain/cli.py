@@ -1,4 +1,4 @@
-"""The command line: flags in, and text or JSON and an exit code out, for all commands."""
+"""Parses the command line, runs the command, and prints the result as text or JSON."""
 
 from __future__ import annotations
 
@@ -102,13 +102,13 @@ def parse(argv: Sequence[str]) -> Call:
 
 def _help_or_version(argv: Sequence[str]) -> str | None:
     if not argv or argv[0] == "help" or argv[0] in _HELP_FLAGS:
-        return cli_help.of_command(_request_type(argv[1])) if argv[1:] else cli_help.overview()
+        return cli_help.command_help(_request_type(argv[1])) if argv[1:] else cli_help.overview()
     if "--version" in argv:
         version = installation.version()
         return json.dumps({"version": version}) if "--json" in argv else f"tputrain {version}"
     if _HELP_FLAGS.intersection(argv):
         name = upstream.translate(argv)[0] if argv[0].startswith("-") else argv[0]
-        return cli_help.of_command(_request_type(name))
+        return cli_help.command_help(_request_type(name))
     return None
 
 
@@ -129,7 +129,7 @@ def _flags_of(request_type: type[Request]) -> absl_flags.FlagValues:
 
 
 def _recorded_values(flag: Any) -> list[Any]:
-    """A list that gains each value that `flag` is given from now on. absl keeps only the last."""
+    """Returns a list that collects every value given to `flag`. absl keeps only the last."""
     values, parse_value = [], flag.parse
 
     def record(argument: str) -> None:
@@ -144,7 +144,7 @@ def _warn_of_dropped_values(name: str, values: list[Any]) -> None:
     dropped = [f"--{name}={value}" for value in dict.fromkeys(values) if value != values[-1]]
     if dropped:
         errors.warn(
-            f"Ignoring {' and '.join(dropped)}: only the last, --{name}={values[-1]}, counts.",
+            f"Ignoring {' and '.join(dropped)}: only the last, --{name}={values[-1]}, is used.",
             code="repeated_flag",
         )
 

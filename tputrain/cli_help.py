@@ -1,4 +1,4 @@
-"""The text of --help, made from the requests' declarations."""
+"""Builds the text of --help from the requests' declarations."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _NAME_WIDTH, _TEXT_WIDTH = 18, 76
 
 
 def overview() -> str:
-    rows = [f"  {name:<10} {_about(each).splitlines()[0]}" for name, each in COMMANDS.items()]
+    rows = [
+        f"  {name:<10} {_command_description(each).splitlines()[0]}"
+        for name, each in COMMANDS.items()
+    ]
     return "\n".join(
         [
             "From labelled images to a served classifier, on Cloud TPUs or a CPU.",
@@ -30,12 +33,20 @@ def overview() -> str:
     )
 
 
-def of_command(request_type: type[Request]) -> str:
+def command_help(request_type: type[Request]) -> str:
+    """Returns the --help text of one command."""
     usage = f"Usage: tputrain {request_type.command()} --flag=value ..."
     for field in request_type.fields().values():
         if not field.kw_only:
             usage += f" {field.metadata['usage']}"
-    lines = ["Example:", f"  {request_type.example}", "", _about(request_type), "", usage]
+    lines = [
+        "Example:",
+        f"  {request_type.example}",
+        "",
+        _command_description(request_type),
+        "",
+        usage,
+    ]
     for heading, fields in flag_groups(request_type).items():
         lines += ["", f"{heading}:"]
         lines += [_row(field.name, flag_help(field)) for field in fields]
@@ -44,7 +55,7 @@ def of_command(request_type: type[Request]) -> str:
 
 
 def flag_groups(request_type: type[Request]) -> dict[str, list[dataclasses.Field]]:
-    """A command's flags by heading. The main ones come first, and those of no group last."""
+    """Returns a command's flags by heading, with the main flags first and ungrouped flags last."""
     fields = request_type.fields()
     groups = {}
     if request_type.main_flags:
@@ -67,7 +78,7 @@ def flag_help(field: dataclasses.Field) -> str:
     return text
 
 
-def _about(request_type: type[Request]) -> str:
+def _command_description(request_type: type[Request]) -> str:
     return inspect.cleandoc(request_type.__doc__ or "")
 
 

@@ -1,4 +1,4 @@
-"""What reaches standard error: our log, and none of TensorFlow's noise."""
+"""Sets up standard error to show our log and to hide TensorFlow's."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def set_up(verbose: bool, native_log: int | None = None) -> None:
 
 @contextlib.contextmanager
 def collected_warnings() -> Iterator[list[Notice]]:
-    """Yields a list, which gains each warning of the block. They are printed too."""
+    """Yields a list that collects the warnings logged in the block. They are still printed."""
     collector = _Collector()
     errors.WARNINGS.addHandler(collector)
     try:
@@ -82,5 +82,5 @@ def collected_warnings() -> Iterator[list[Notice]]:
 
 
 def _explains_an_exit(record: logging.LogRecord) -> bool:
-    """TPUEstimator's polling thread logs a preemption, and then ends the process itself."""
+    """Returns whether this is TPUEstimator's report of a preemption, after which it exits."""
     return record.levelno >= logging.CRITICAL or "TPUPollingThread found" in str(record.msg)

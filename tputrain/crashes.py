@@ -60,6 +60,6 @@ def _report(reader: int) -> None:
         if _FATAL.search(output):
             message = "Error: tputrain crashed in native code."
             break
-    os.write(2, f"{message}{native_log.last_words(output)}\n".encode())
+    os.write(2, f"{message}{native_log.crash_details(output)}\n".encode())
     for chunk in chunks:
         os.write(2, chunk)

@@ -1,4 +1,4 @@
-"""Standard output and error of the command's own process."""
+"""Redirects and protects the standard output and error of the command's process."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 
 class _Outlet(io.FileIO):
-    """A reader that leaves, as `head` does, must not end a run or change its exit code."""
+    """Ignores a closed pipe, so that a reader such as `head` cannot end a run by exiting."""
 
     def write(self, data: Any) -> int:
         try:
@@ -18,24 +18,26 @@ class _Outlet(io.FileIO):
             return len(data)
 
 
-def _reopened(stream: TextIO) -> TextIO:
+def _reopen(stream: TextIO) -> TextIO:
     outlet = io.BufferedWriter(_Outlet(os.dup(stream.fileno()), "w"))
     return io.TextIOWrapper(outlet, stream.encoding, "backslashreplace", line_buffering=True)
 
 
 def outlive_readers() -> None:
+    """Lets the command continue after the reader of its output has closed the pipe."""
     # Python gives None for a stream that was closed at the start. Its descriptor is taken again
     # before anything else can have it.
     streams = [
         stream or os.fdopen(os.open(os.devnull, os.O_RDWR), "r+", closefd=False)
         for stream in (sys.stdin, sys.stdout, sys.stderr)
     ]
-    sys.stdout, sys.stderr = map(_reopened, streams[1:])
+    sys.stdout, sys.stderr = map(_reopen, streams[1:])
     os.dup2(2, 1)  # What a native library prints, as Gloo does, must not get into the result.
 
 
 def divert_native_logs(descriptor: int) -> None:
-    """TensorFlow's C++ side logs to descriptor 2 whatever level is set, so that goes to
-    `descriptor`, and Python keeps the real one."""
-    sys.stderr = _reopened(sys.stderr)
+    """Sends file descriptor 2 to `descriptor`, while Python keeps the real standard error.
+    TensorFlow's C++ code writes there whatever the log level is.
+    """
+    sys.stderr = _reopen(sys.stderr)
     os.dup2(descriptor, 2)

@@ -27,9 +27,9 @@ _IDLE_FLAGS = {
 _FLAGS_WITH_VALUES = ("mode", "sweeps", "hparam_str", "eval_name", "encoding")
 # Upstream's config keys that we do not have, and why.
 _IDLE_KEYS = {
-    "data.resize": "upstream never reads it either",
-    "data.tfds_split": "upstream never reads it either",
-    "runtime.use_async_checkpointing": "upstream never reads it either",
+    "data.resize": "google/automl's trainer never reads it either",
+    "data.tfds_split": "google/automl's trainer never reads it either",
+    "runtime.use_async_checkpointing": "google/automl's trainer never reads it either",
     "model.local_pooling": "both poolings compute the same mean",
     "runtime.strategy": "the device follows --use_tpu, the GPUs and TF_CONFIG",
 }
@@ -42,7 +42,7 @@ def translate(argv: Sequence[str]) -> list[str]:
     if mode not in _MODES:
         raise unknown("--mode", mode, _MODES)
     if len(set(values["mode"])) > 1:
-        warn(f"--mode is given several times, and the last, {mode}, counts.", code="repeated_flag")
+        warn(f"--mode is given several times. The last, {mode}, is used.", code="repeated_flag")
     command, defaults = _MODES[mode]
     for name in ("eval_name", "encoding"):  # These were only taken out to be read.
         words += [f"--{name}={value}" for value in values[name]]

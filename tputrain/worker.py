@@ -30,7 +30,7 @@ _API_ERRORS = {
 
 
 def serve() -> None:
-    """Its arguments come from `tputrain.api.child`."""
+    """Answers requests until the pipe closes. `tputrain.api.child` supplies the arguments."""
     requests, replies, native_log, is_watched = map(int, sys.argv[1:5])
     for descriptor in (requests, replies, native_log):
         os.set_inheritable(descriptor, False)
@@ -59,7 +59,7 @@ def _answer(inbox: queue.SimpleQueue, replies: Connection, native_log: int) -> N
     for message in iter(inbox.get, None):
         try:
             with _interruptible():
-                folder, request = _unpacked(message)
+                folder, request = _unpack_request(message)
                 if model is None:
                     verbose = request.verbose
                     console.set_up(verbose, native_log)
@@ -72,7 +72,7 @@ def _answer(inbox: queue.SimpleQueue, replies: Connection, native_log: int) -> N
         replies.send(reply)
 
 
-def _unpacked(message: bytes) -> tuple[str, Request]:
+def _unpack_request(message: bytes) -> tuple[str, Request]:
     try:
         return pickle.loads(message)
     except (AttributeError, ImportError) as error:
@@ -84,7 +84,7 @@ def _unpacked(message: bytes) -> tuple[str, Request]:
 
 
 def _reply(request: Request, model: Any) -> tuple[Any, Any]:
-    """The reply, and the model that stays loaded, if there is one."""
+    """Returns the reply to a request, and the model that stays loaded, if there is one."""
     if isinstance(request, Load):
         model = commands.run(request)
         return (model.folder, model.description), model
@@ -108,7 +108,7 @@ def _interruptible() -> Iterator[None]:
 
 
 def _for_caller(error: BaseException, verbose: bool) -> BaseException:
-    """The error as one of the API's. The caller cannot load the core's types, or TensorFlow's."""
+    """Converts an error to an API exception, since the caller cannot import the original type."""
     is_expected = isinstance(error, errors.Error | KeyboardInterrupt)
     if verbose or not is_expected:
         traceback.print_exc()

@@ -23,7 +23,7 @@ def training_config(choices: Choices, run: Run | None) -> Config:
     """
     with without_warnings():
         if run:
-            access.probe(run.folder, write=False)
+            access.check(run.folder, write=False)
         if run and run.has_trained():
             config = resuming.resumed(run, choices).config
         else:

@@ -70,7 +70,8 @@ def _check_shuffling(config: Config, source: Source, split: Split, shards: Seque
         raise UserError(
             f"The training records in {source.folder} are sorted by class and do not fit the "
             "shuffle buffer, so the model would see a few classes at a time. Write them in random "
-            f"order, or set data.shuffle_mb={math.ceil(num_bytes / 2**20)} to hold them all.",
+            f"order, or set --hparam_str=data.shuffle_mb={math.ceil(num_bytes / 2**20)} to hold "
+            "them all.",
             code="sorted_records",
         )
 

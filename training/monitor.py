@@ -1,4 +1,4 @@
-"""What happens between two loops of training steps, on every engine.
+"""Monitors training between loops of steps, on every engine.
 
 A loop is the `runtime.iterations_per_loop` steps that a device runs without returning to Python.
 After each, the monitor checks for divergence, shows progress, and writes metrics and checkpoints.
@@ -126,7 +126,10 @@ class Monitor:
 
         if any(learning_rate(first_step) > 0 for first_step in first_steps):
             code = "diverged"
-            advice = "Lower train.lr_base, lengthen train.lr_warmup_epoch or set train.gclip"
+            advice = (
+                "In --hparam_str, lower train.lr_base, lengthen train.lr_warmup_epoch or set "
+                "train.gclip"
+            )
         else:
             code = "initial_loss_not_finite"
             advice = (
@@ -240,7 +243,7 @@ class Display:
         self._step = step
 
     def pause(self) -> None:
-        """Restarts the speed measurement, so that evaluating or compiling does not count."""
+        """Restarts the speed measurement, so that evaluating or compiling is not timed."""
         self._times.clear()
 
     def close(self) -> None:

@@ -89,7 +89,7 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
     """Plans to resume `run` if it has trained already, and otherwise to start a new run."""
     if run is None:
         return _plan_new_run(choices, device, download)
-    access.probe(run.folder, write=False)
+    access.check(run.folder, write=False)
     if run.holds_probe():
         return _plan_existing_probe(choices, device, run, download)
     if run.has_trained():
@@ -298,7 +298,7 @@ def _hash_weights(weights: Pretrained) -> str:
     # Defaults are left out, so that a new key does not change the ids that runs have stored.
     settings = {
         name: value
-        for name, value in overrides.typed(weights.overrides).items()
+        for name, value in overrides.convert_types(weights.overrides).items()
         if value != overrides.get(Config(), name) and name != "model.model_name"
     }
     names = sorted(weights.weights)

@@ -1,4 +1,4 @@
-"""How the training step averages across replicas. Each engine gives the step a `Replica`."""
+"""Averages values across replicas. Each engine gives the training step a `Replica`."""
 
 from __future__ import annotations
 

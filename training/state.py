@@ -109,7 +109,7 @@ def check_weights_fit_all_sizes(config: Config, sizes: Collection[int]) -> None:
             raise UserError(
                 f"The run uses images of {min(sizes)} and of {max(sizes)} px, but the shape of "
                 f"{name} depends on their size. Pool before the classifier instead of flattening, "
-                "or keep one size with train.isize=None,train.stages=0.",
+                "or keep one size with --hparam_str=train.isize=None,train.stages=0.",
                 code="weights_depend_on_image_size",
             )
 
@@ -151,7 +151,8 @@ def _variables_to_train(model: keras.Model, pattern: str | None) -> dict[str, tf
     selected = {name: weights[name] for name in names if re.match(pattern or "", name)}
     if not selected:
         raise UserError(
-            f"train.varsexp={pattern!r} selects no variable to train. It must match the start of a "
+            f"train.varsexp={pattern!r} selects no variable to train. Give --hparam_str a pattern "
+            "that matches the start of a "
             f"variable's name. The first names are {', '.join(names[:2])}, and the last are "
             f"{', '.join(names[-2:])}.",
             code="no_trainable_variables",

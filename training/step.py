@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from hparams import Config
 from input_pipeline import mixing
-from input_pipeline.datasets import Batch, images_of
+from input_pipeline.datasets import Batch, prepare_images
 from input_pipeline.normalization import normalize
 from models import context
 from training import losses, schedules
@@ -63,7 +63,7 @@ def _compute_gradients(
 ) -> _PassResult:
     """Runs this replica's batch, in micro-batches if gradients are accumulated."""
     features, labels = batch
-    inputs = [images_of(config, batch, config.train_size), labels, features["weight"]]
+    inputs = [prepare_images(config, batch, config.train_size), labels, features["weight"]]
     num_micro_batches = config.train.grad_accum_steps
 
     def run_micro_batch(index: tf.Tensor | int, micro_batch: list[tf.Tensor]) -> _PassResult:

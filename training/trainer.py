@@ -148,15 +148,21 @@ def _log_plan_and_warnings(plan: Plan, device: Device) -> None:
         advice.on_cache(plan, device)
     if plan.source.eval is None:
         errors.warn(
-            "The data has no validation or test split, so the run is not evaluated.",
+            "The data has no validation or test split, so the run is not evaluated. To get a "
+            "validation split, put some images in a `validation` folder beside `train`, or use "
+            "`tputrain convert` to split the images.",
             code="no_eval_split",
         )
     micro_batch_size = plan.config.train.batch_size // plan.config.train.grad_accum_steps
     batch_of_one.warn(
-        device, micro_batch_size, "Raise train.batch_size or lower train.grad_accum_steps"
+        device,
+        micro_batch_size,
+        "Raise --batch_size, or lower train.grad_accum_steps in --hparam_str",
     )
     if plan.evaluates:
-        batch_of_one.warn(device, plan.config.eval.batch_size, "Raise eval.batch_size")
+        batch_of_one.warn(
+            device, plan.config.eval.batch_size, "Raise eval.batch_size in --hparam_str"
+        )
 
 
 def _first_step(run: Run, working_run: Run, engine: Engine) -> int:

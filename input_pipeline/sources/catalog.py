@@ -112,7 +112,7 @@ class Catalog(abc.ABC):
         wanted = "validation or test" if name == "eval" else name
         return (
             f"{self.folder} has no {wanted} split. Its splits: {', '.join(self.split_names())}. "
-            "Set train.split or eval.split to one of those."
+            "Set train.split or eval.split to one of those in --hparam_str."
         )
 
 
@@ -161,7 +161,8 @@ class FileCatalog(Catalog):
         if not pattern:
             return super().no_such_split(name)
         return (
-            f"No file in {self.folder} matches {pattern}. Set data.splits.{name}.files to a "
+            f"No file in {self.folder} matches {pattern}. In --hparam_str, set "
+            f"data.splits.{name}.files to a "
             f"pattern that fits names such as {next(iter(self.files))}, or to None. "
             f"The folder's splits: {', '.join(self.split_names())}."
         )

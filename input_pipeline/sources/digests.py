@@ -24,7 +24,7 @@ class Digests(NamedTuple):
 
 
 def of_split(source: Source, split: Split) -> Digests | None:
-    """Returns the digests that `convert` stored, or else hashes the records of a small split.
+    """Returns the digests that `convert` stored. Otherwise hashes the records of a small split.
 
     Returns None if the split is too large to read, or has a damaged shard.
     """

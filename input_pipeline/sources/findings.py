@@ -22,7 +22,8 @@ _SAMPLED_FILES = 16
 _SAMPLED_BYTES_PER_FILE = 4 * 2**20
 # The advice that goes with a damaged file.
 RESTORE = (
-    "Restore the file or make it again, or set data.skip_damaged=true to use what is readable."
+    "Restore the file or make it again, or set --hparam_str=data.skip_damaged=true to use what is "
+    "readable."
 )
 
 

@@ -68,7 +68,8 @@ class ForeignCatalog(FileCatalog):
         if unassigned and not _configured_patterns(data):
             warn_once(
                 f"{len(unassigned)} of the files, such as {unassigned[0]}, have no split in their "
-                "name, and are not used. Set data.splits.train.files to include them.",
+                "name, and are not used. Set data.splits.train.files in --hparam_str to include "
+                "them.",
                 code="files_without_split",
             )
 

@@ -18,7 +18,7 @@ _BATCH_SIZE = 256
 
 
 def data_set_id(source: Source, split: Split) -> str:
-    """Returns a hash of the images, labels, weights and groups. Names and order do not count.
+    """Returns a hash of the images, labels, weights and groups. Names and order are ignored.
 
     If the split is too large to read here, it is a hash of the files' checksums or dates instead.
     The same images in other shards then get another id, so a result may be computed again without

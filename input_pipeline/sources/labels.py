@@ -68,7 +68,10 @@ def first_bad_label(finding: Finding, format: RecordFormat, num_classes: int) ->
 def bad_label_advice(catalog: Catalog) -> str:
     """Returns the advice that goes with a bad label."""
     if catalog.class_names is None:
-        return "Correct the records, or set data.num_classes and data.label_offset to fit them."
+        return (
+            "Correct the records, or set data.num_classes and data.label_offset in --hparam_str "
+            "to fit the labels."
+        )
     return "Make the data again, or choose a split that is labelled."
 
 
@@ -107,7 +110,7 @@ def _configured_num_classes(data: DataConfig) -> int | None:
     if data.num_classes not in (None, num_names):
         raise UserError(
             f"There are {num_names} class names, but data.num_classes is {data.num_classes}. "
-            f"Set data.num_classes={num_names}, or leave it out.",
+            f"Set data.num_classes={num_names} in --hparam_str, or leave that key out.",
             code="num_classes_mismatch",
         )
     return num_names
@@ -249,7 +252,8 @@ def _detect_label_offset(catalog: Catalog, findings: Sequence[Finding]) -> int:
     if offset is None:
         raise UserError(
             f"The labels in {catalog.folder} run from {labels[labels >= 0].min()} to "
-            f"{labels.max()}. Set data.label_offset=1 if they count from 1, or "
+            f"{labels.max()}. In --hparam_str, set data.label_offset=1 if the labels count from "
+            "1, or "
             "data.label_offset=0 if they count from 0 and class 0 has no image.",
             code="ambiguous_label_offset",
         )

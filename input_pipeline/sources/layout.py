@@ -186,7 +186,8 @@ def _choose_key(
             return candidates[0]
         cause = f"do not show which feature is the {setting.removesuffix('_key')}"
     raise UserError(
-        f"The records in {data.data_dir} {cause}. Set data.{setting} to one of the "
+        f"The records in {data.data_dir} {cause}. In --hparam_str, set data.{setting} to one of "
+        "the "
         f"{feature_type} features among: {_describe_features(examples)}.",
         code="unknown_record_key",
     )

@@ -17,7 +17,7 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
     """Returns the catalog of the config's data. With `download`, TFDS may prepare a missing set."""
     folder = data.data_dir
     if folder:
-        access.probe(folder, write=False)
+        access.check(folder, write=False)
     if data.ds_name == "null":
         return synthetic.catalog(data)
 
@@ -52,7 +52,7 @@ def check_folder(data: DataConfig) -> None:
         return  # Synthetic data and TFDS create their folder.
     folder = data.data_dir
     if folder:
-        access.probe(folder, write=False)
+        access.check(folder, write=False)
     if not folder or not storage.is_folder(folder):
         raise _no_data_error(folder)
 
@@ -65,7 +65,7 @@ def record_files(data: DataConfig) -> list[str] | None:
     folder = data.data_dir
     if not folder or data.ds_name == "null" or data.ds_name.startswith("tfds:"):
         return None
-    access.probe(folder, write=False)
+    access.check(folder, write=False)
     if not storage.is_folder(folder):
         return None
     signs_of_other_kinds = [manifest.FILE_NAME, manifest.CLAIM_NAME]
@@ -121,6 +121,6 @@ def _no_data_error(folder: str | None) -> UserError:
         message = (
             f"{folder} holds no TFRecords, and no images in class folders. {advice} If it holds "
             "records with unusual names, set data.splits.train.files and data.splits.eval.files "
-            "to their patterns."
+            "to their file patterns in --hparam_str."
         )
     return UserError(message, code="no_data")

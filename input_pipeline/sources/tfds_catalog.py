@@ -109,7 +109,7 @@ class TfdsCatalog(Catalog):
         if configured and name != configured.split(":")[0].split("/")[0]:
             raise UserError(
                 f"{self.folder} holds the TFDS set {name}, not {configured}. "
-                f"Set data.ds_name=tfds:{name}, or correct --data_dir.",
+                f"Set --hparam_str=data.ds_name=tfds:{name}, or correct --data_dir.",
                 code="other_tfds_set",
             )
         if self._info.file_format not in (None, tfds.core.FileFormat.TFRECORD):

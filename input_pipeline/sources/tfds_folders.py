@@ -40,7 +40,7 @@ def find(data: DataConfig, has_record_files: bool) -> str | None:
     if len(data_sets) > 1:
         raise UserError(
             f"There are several TFDS sets to choose from: {', '.join(data_sets)}. "
-            "Point --data_dir at one, or set data.ds_name=tfds:NAME/CONFIG.",
+            "Point --data_dir at one, or set --hparam_str=data.ds_name=tfds:NAME/CONFIG.",
             code="several_data_sets",
         )
     return max(versions, key=_version_numbers, default=None)

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from hparams.errors import UserError
-from hparams.overrides import Overrides, typed
+from hparams.overrides import Overrides, convert_types
 from models import registry
 from models.builder import CLASSIFIER, CLASSIFIER_BIAS
 from models.weights import timm_weights, torch_weights, transformers_weights, upstream_weights
@@ -44,7 +44,7 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
 def _check_architecture(folder: str) -> None:
     """Raises an error if the model is not supported, before its weights are downloaded."""
     with _open_config(folder) as (reader, config):
-        typed(reader.architecture_overrides(config))
+        convert_types(reader.architecture_overrides(config))
 
 
 def _load_torch(folder: str, location: str) -> Pretrained:
@@ -53,7 +53,7 @@ def _load_torch(folder: str, location: str) -> Pretrained:
         info = reader.model_info(config, folder)
     state_dict = torch_weights.read_state_dict(storage.join(folder, hub.WEIGHTS))
     weights = reader.convert_weights(state_dict)
-    overrides = typed({**info.overrides, **torch_weights.position_grid_override(weights)})
+    overrides = convert_types({**info.overrides, **torch_weights.position_grid_override(weights)})
 
     num_classes = _num_classes(weights)
     # A backbone's config may still name the classes of a classifier that was removed.

@@ -1,4 +1,4 @@
-"""What the readers for timm and transformers share: PyTorch's state dicts, and config checks."""
+"""Reads PyTorch state dicts and checks configs, for the timm and transformers readers."""
 
 from __future__ import annotations
 

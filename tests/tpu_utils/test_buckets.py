@@ -32,7 +32,7 @@ def test_crc32c_gives_the_standard_check_value(tmp_path):
 
 def test_a_folder_stores_lists_reads_and_deletes(service, tmp_path):
     folder = buckets.open_folder(service.url("my data/"))
-    folder.probe()
+    folder.check_access()
     assert service.objects == {} == folder.checksums()
     upload(folder, tmp_path, "digits", b"123456789")
     upload(folder, tmp_path, "é +%[1]", b"")
@@ -96,7 +96,7 @@ def test_missing_aws_credentials_are_reported(s3, monkeypatch):
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     with raises("no_credentials"):
-        buckets.open_folder(s3.url("data")).probe()
+        buckets.open_folder(s3.url("data")).check_access()
 
 
 def test_missing_boto3_is_reported(monkeypatch):
@@ -107,7 +107,10 @@ def test_missing_boto3_is_reported(monkeypatch):
 
 @pytest.mark.parametrize(
     "probe",
-    [lambda url: access.probe(url, write=True), lambda url: buckets.open_folder(url).probe()],
+    [
+        lambda url: access.check(url, write=True),
+        lambda url: buckets.open_folder(url).check_access(),
+    ],
     ids=["tensorflow", "google-cloud-storage"],
 )
 def test_a_refusal_names_the_bucket_the_account_and_the_grant(gcs, probe):
@@ -134,18 +137,18 @@ def test_a_refusal_that_names_no_account_keeps_its_reason():
 @pytest.mark.both_stacks
 def test_the_read_probe_needs_only_read_access(gcs):
     gcs.access = "read"
-    access.probe(gcs.url("data"), write=False)
+    access.check(gcs.url("data"), write=False)
     with raises("no_such_bucket"):
-        access.probe("gs://absent/data", write=False)
+        access.check("gs://absent/data", write=False)
     gcs.access = "none"
     with raises("permission_denied") as refusal:
-        access.probe(gcs.url("data"), write=False)
+        access.check(gcs.url("data"), write=False)
     assert f"{ACCOUNT} --role=roles/storage.objectViewer" in str(refusal.value)
 
 
 def test_a_local_probe_leaves_nothing(tmp_path):
-    access.probe(str(tmp_path / "new" / "run"), write=True)
-    access.probe(str(tmp_path / "new" / "run"), write=False)
+    access.check(str(tmp_path / "new" / "run"), write=True)
+    access.check(str(tmp_path / "new" / "run"), write=False)
     assert os.listdir(tmp_path) == []
 
 
@@ -154,18 +157,18 @@ def test_paths_that_cannot_be_written_are_refused(tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "nowhere")
     for path in ("file", "file/run", "link/run"):
         with raises("not_a_folder"):
-            access.probe(str(tmp_path / path), write=True)
+            access.check(str(tmp_path / path), write=True)
     with raises("unsupported_url"):
-        access.probe("s3://bucket/data", write=False)
+        access.check("s3://bucket/data", write=False)
 
 
 @pytest.mark.skipif(os.geteuid() == 0, reason="root may read and write anywhere")
 def test_local_permissions_are_probed(tmp_path):
     (tmp_path / "closed").mkdir(mode=0)
     with raises("permission_denied"):
-        access.probe(str(tmp_path / "closed" / "run"), write=False)
+        access.check(str(tmp_path / "closed" / "run"), write=False)
     with raises("not_writable"):
-        access.probe(str(tmp_path / "closed" / "run"), write=True)
+        access.check(str(tmp_path / "closed" / "run"), write=True)
     (tmp_path / "closed").chmod(0o700)
 
 

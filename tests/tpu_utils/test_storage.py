@@ -15,7 +15,7 @@ from tpu_utils import access, buckets, claim, storage
 from tputrain.data import files
 
 top = sys.argv[1]
-access.probe(top, write=True)
+access.check(top, write=True)
 with claim.claimed(top):
     storage.write_json(f"{top}/a[1]/b/one", [1])
     storage.copy(f"{top}/a[1]/b/one", f"{top}/a[1]/two")

@@ -1,4 +1,4 @@
-"""Arguments that take one value or several, as values that can be sent to the child process."""
+"""Converts API arguments into values that can be sent to the child process."""
 
 import contextlib
 import dataclasses
@@ -15,21 +15,23 @@ class UnreadImage:
     reason: str
 
 
-def several(value: Any) -> tuple:
-    """One value stands for a list of one, and a path object for its text."""
+def as_tuple(value: Any) -> tuple:
+    """Returns one value or many as a tuple, with path objects converted to strings."""
     items = [value] if _is_one(value) else value
     return tuple(os.fspath(item) if isinstance(item, os.PathLike) else item for item in items)
 
 
-def images_of(value: Any) -> tuple:
-    """As `several`, with open files and lazy Pillow images read. Each fails by itself."""
+def read_images(value: Any) -> tuple:
+    """Returns the images as a tuple, with open files and lazy Pillow images read. An unreadable
+    image becomes an `UnreadImage`, so that the others still get a prediction.
+    """
     # One at a time, since a generator may close each file before it opens the next.
     items = [value] if _is_one(value) else value
     return tuple(_read(item) for item in items)
 
 
 def _is_one(value: Any) -> bool:
-    """Text, bytes, files and arrays can all be iterated, and are one thing nonetheless."""
+    """Returns whether this is a single item. Text, bytes, files and arrays are, though iterable."""
     if isinstance(value, str | bytes | bytearray | memoryview) or hasattr(value, "read"):
         return True
     return getattr(value, "ndim", 0) in (2, 3) or not isinstance(value, Iterable)
@@ -54,7 +56,7 @@ def _read(image: Any) -> Any:
 
 
 def _content(file: Any) -> bytes | UnreadImage:
-    """From the start, as Pillow reads a file: one that was just written stands at its end."""
+    """Reads an open file from its start, since a file that was just written is at its end."""
     with contextlib.suppress(AttributeError, OSError):  # A stream cannot seek.
         file.seek(0)
     try:

@@ -1,4 +1,4 @@
-"""What requests and results are made of: frozen dataclasses whose fields are keywords."""
+"""Defines the base classes of requests and results: frozen, keyword-only dataclasses."""
 
 import dataclasses
 import os
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args, get_origin
 
 from tputrain.api import tables
-from tputrain.api.arguments import several
+from tputrain.api.arguments import as_tuple
 
 if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
@@ -32,6 +32,8 @@ _JSON_KEYS = {"class_id": "class"}  # `class` is reserved in Python.
     kw_only_default=True, frozen_default=True, field_specifiers=(dataclasses.field,)
 )
 class Frozen:
+    """Makes each subclass a frozen dataclass whose fields are keyword arguments."""
+
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, kw_only=True)(cls)
 
@@ -59,7 +61,7 @@ def flag(
 
 
 def main_type(hint: Any) -> Any:
-    """The first of a union's types."""
+    """Returns the first type of a union, which decides how a flag's text is parsed."""
     return get_args(hint)[0] if isinstance(hint, types.UnionType) else hint
 
 
@@ -68,8 +70,8 @@ def is_repeatable(field: dataclasses.Field) -> bool:
     return field.kw_only is True and Sequence in origins
 
 
-def each(value: Any) -> list[str]:
-    """The values of a flag that may be repeated."""
+def as_list(value: Any) -> list[str]:
+    """Returns the values of a repeatable flag as a list, whether it has none, one or several."""
     if isinstance(value, list | tuple):
         return list(value)
     return [value] if value else []
@@ -88,7 +90,7 @@ class Request(Frozen):
         fields = self.fields()
         for name, value in vars(self).items():
             if is_repeatable(fields[name]) and value is not None:
-                value = several(value) or None
+                value = as_tuple(value) or None
                 if value and len(value) == 1:
                     value = value[0]
             if isinstance(value, os.PathLike):
@@ -99,31 +101,31 @@ class Request(Frozen):
 
     @classmethod
     def command(cls) -> str:
-        """Its name on the command line."""
+        """Returns the command's name on the command line."""
         return cls.__name__.lower()
 
     def given(self) -> dict[str, Any]:
-        """The values that are not the defaults."""
+        """Returns the fields whose values differ from their defaults, by name."""
         fields = self.fields()
         return {name: value for name, value in vars(self).items() if value != fields[name].default}
 
     def command_line(self) -> list[str]:
-        """The words after `tputrain` that make this request."""
+        """Returns the arguments that follow `tputrain` on an equivalent command line."""
         words = [self.command()]
         for name, value in sorted(self.given().items()):
             field = self.fields()[name]
             if not field.kw_only:
-                words += each(value)
+                words += as_list(value)
             elif isinstance(value, bool):
                 words.append(f"--{name}" if value else f"--no{name}")
             elif is_repeatable(field):
-                words += [f"--{name}={one}" for one in each(value)]
+                words += [f"--{name}={one}" for one in as_list(value)]
             else:
                 words.append(f"--{name}={value}")
         return words
 
     def copy_as(self, request_type: type[AnyRequest], **changes: Any) -> AnyRequest:
-        """A request of that type, with the values of the flags that both types have."""
+        """Returns a request of another type, with the values of the flags that both types have."""
         fields = request_type.fields()
         shared = {name: value for name, value in vars(self).items() if name in fields}
         return request_type(**(shared | changes))
@@ -140,12 +142,12 @@ class Notice(Frozen):
 
 
 class Result(Frozen):
-    """What a command gives, or a part of that. It converts to and from JSON."""
+    """Holds a command's result, or a part of one, and converts to and from JSON."""
 
     warnings: list[Notice] | None = None  # Those of the command. A nested result has None.
 
     def to_json(self) -> dict[str, Any]:
-        """As `--json` has it. An attribute whose default is None is left out while it is None."""
+        """Returns the result as `--json` prints it. Optional fields that are None are omitted."""
         values = {}
         for name, field in self.fields().items():
             value = getattr(self, name)
@@ -156,7 +158,7 @@ class Result(Frozen):
 
     @classmethod
     def from_json(cls: type[AnyResult], values: Mapping[str, Any]) -> AnyResult:
-        """For results that a run or a data set has stored. A missing key gives None."""
+        """Builds a result from JSON that a run or data set stored. A missing key gives None."""
         attributes = {}
         for name, field in cls.fields().items():
             attributes[name] = _from_json(values.get(_JSON_KEYS.get(name, name)), field.type)

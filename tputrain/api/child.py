@@ -1,4 +1,4 @@
-"""The process that does the API's work, as its caller sees it. It runs `tputrain.worker`.
+"""Starts and talks to the child process that runs API calls (see `tputrain.worker`).
 
 A TPU belongs to one process at a time, TensorFlow fixes its devices on import, and callers have
 `models` or `training` packages of their own. So none of the core is loaded here.
@@ -80,11 +80,11 @@ class Child:
 
     @property
     def can_answer(self) -> bool:
-        """False once it is closed or has crashed, and in a fork."""
+        """Returns False once the child is closed or has crashed, and in a forked caller."""
         return self.close.alive and os.getpid() == self._owner
 
     def call(self, request: Request) -> Any:
-        message = _packed(request)
+        message = _pack_request(request)
         try:
             reply, was_interrupted = self._exchange(message)
         except BaseException:  # A reply that is still due would be taken for the next one.
@@ -98,7 +98,7 @@ class Child:
         return reply
 
     def _exchange(self, message: bytes) -> tuple[Any, bool]:
-        """The reply, and whether the caller was interrupted meanwhile."""
+        """Sends a request. Returns the reply, and whether the caller was interrupted meanwhile."""
         with contextlib.suppress(BrokenPipeError):  # It has ended, and its log says why.
             self._requests.send_bytes(message)
         was_interrupted = False
@@ -131,7 +131,7 @@ class Child:
     def _why_it_ended(self) -> Failure | Interrupted:
         code = self._process.wait()
         self._native_log.seek(0)
-        last_words = native_log.last_words(self._native_log.read())
+        crash_details = native_log.crash_details(self._native_log.read())
         self.close()
         if code == -signal.SIGKILL:
             end = "was killed, likely for lack of memory."
@@ -139,13 +139,13 @@ class Child:
             end = f"was ended by a signal ({signal.strsignal(-code)})."
         else:
             end = f"ended with code {code}."
-        message = f"tputrain's process {end}{last_words or ' See its log above.'}"
+        message = f"tputrain's process {end}{crash_details or ' See its log above.'}"
         if code == 75:
             return Interrupted(message, "interrupted")
         return Failure(message, "process_crashed")
 
 
-def _packed(request: Request) -> bytes:
+def _pack_request(request: Request) -> bytes:
     folder = os.getcwd()
     try:
         return pickle.dumps((folder, request))
@@ -158,7 +158,9 @@ def _packed(request: Request) -> bytes:
 
 
 def _import_path() -> list[str]:
-    """The caller's, less the current folder, with our packages ahead of all but Python's own."""
+    """Returns the child's sys.path: the caller's without the current folder, and with our packages
+    right after the standard library.
+    """
     library = os.path.dirname(sysconfig.get_path("stdlib"))
     paths = [path for path in map(os.path.abspath, sys.path) if path != os.getcwd()]
     own = [p for p in paths if p.startswith(library + os.sep) and "-packages" not in p]
@@ -182,6 +184,6 @@ def _end(process: subprocess.Popen, requests: Connection, pipes: list[Any], owne
 
 
 def _kill(process: subprocess.Popen) -> None:
-    """With what it has started, such as the TPU compiler."""
+    """Kills the child and the processes that it started, such as the TPU compiler."""
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)

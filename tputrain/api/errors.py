@@ -1,4 +1,4 @@
-"""What the API raises. These mirror `hparams.errors`, which a caller's process never imports."""
+"""Defines the API's exceptions. They mirror `hparams.errors`, which callers never import."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""An export that stays loaded."""
+"""Keeps an export loaded, so that repeated predictions are fast."""
 
 import os
 import threading
@@ -56,7 +56,7 @@ class Model:
                 lock.release()
 
     def _lock(self) -> threading.Lock:
-        """Each process has its own: a fork's copy may be held by a thread that the fork lacks."""
+        """Returns this process's lock, since a forked copy may stay locked."""
         return self._locks.setdefault(os.getpid(), threading.Lock())
 
     def _own_child(self) -> Child:
@@ -89,7 +89,7 @@ class Model:
 
 
 def _load(export_dir: StrPath, verbose: bool) -> tuple[Child, str, dict[str, Any]]:
-    """A child that holds the export, the version's folder, and its description."""
+    """Loads an export in a new child. Returns the child, the folder and the description."""
     request = Load(export_dir=export_dir, verbose=verbose)
     child = Child()
     try:

@@ -1,4 +1,4 @@
-"""What is worth showing of native libraries' output, once one of them has ended the process."""
+"""Picks the useful lines from native libraries' output, to explain a crash."""
 
 import re
 
@@ -7,8 +7,8 @@ _MOST_LINES = 40
 _ROUTINE = re.compile(r"I\d{4} |[-\d]+ [\d:.]+: I |WARNING: All log messages before absl")
 
 
-def last_words(output: bytes) -> str:
-    """A paragraph to put after a sentence about the crash, or nothing."""
+def crash_details(output: bytes) -> str:
+    """Returns the log's relevant lines as a paragraph for a crash message, or ""."""
     lines = output.decode(errors="backslashreplace").splitlines()
     lines = [line for line in lines if line.strip() and not _ROUTINE.match(line)]
     if not lines:

@@ -1,11 +1,12 @@
-"""What each command takes. A field is both a flag and a keyword argument, and a docstring is the
-help of both. The work of the request `Name` is done by `tputrain/commands/name.py`."""
+"""Declares each command's arguments. A field is both a flag and a keyword argument, and a docstring
+is the help of both. `tputrain/commands/name.py` runs the request `Name`.
+"""
 
 from dataclasses import field
 from typing import Any, cast
 
 from tputrain.api import results
-from tputrain.api.arguments import images_of, several
+from tputrain.api.arguments import as_tuple, read_images
 from tputrain.api.base import Request, StrPath, StrPaths, Texts, flag
 from tputrain.api.functions import command
 
@@ -120,7 +121,7 @@ class Exporting(Request):
     )
 
 
-class Recipe(TakesOverrides):
+class RecipeFlags(TakesOverrides):
     """The data, the model and the hyperparameters."""
 
     data_dir: StrPath | None = flag(None, _DATA_DIR, group=DATA, key="data.data_dir")
@@ -151,7 +152,10 @@ class Recipe(TakesOverrides):
         key="data.whole_image",
     )
     dataset_cfg: str = flag(
-        "auto", "The recipe: auto, probe, imagenet, cifar10ft, resnet, ...", group=TRAINING
+        "auto",
+        "The training recipe: auto, probe (a linear probe), imagenet, cifar10ft, resnet, ... The "
+        "flag's name comes from google/automl's trainer.",
+        group=TRAINING,
     )
     epochs: float | None = flag(None, "How long to train.", group=TRAINING, key="train.epochs")
     batch_size: int | None = flag(
@@ -300,7 +304,7 @@ class Convert(ReadsText):
 convert = command(Convert, results.Conversion)
 
 
-class Inspect(Recipe):
+class Inspect(RecipeFlags):
     """Count a data set, find its problems, and preview what the model receives.
 
     It decodes every image, and fails if a problem would end a run. With --preview or
@@ -352,7 +356,7 @@ class Audit(OnEngine, TakesOverrides):
 audit = command(Audit, results.Audited)
 
 
-class Train(OnDevice, Exporting, Recipe, OfRun):
+class Train(OnDevice, Exporting, RecipeFlags, OfRun):
     """Train a model, evaluating as it goes.
 
     Run it again with the same --model_dir to resume."""
@@ -367,7 +371,7 @@ class Train(OnDevice, Exporting, Recipe, OfRun):
 train = command(Train, results.TrainedRun)
 
 
-class Evaluate(OnDevice, WithTta, Recipe, OfCheckpoint):
+class Evaluate(OnDevice, WithTta, RecipeFlags, OfCheckpoint):
     """Score a run's model or an export on every example of a split, or follow a running job."""
 
     example = "tputrain eval --model_dir=run --data_dir=fresh-photos --csv=answers.csv"
@@ -473,7 +477,7 @@ class Predict(Request):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "images", images_of(self.images))
+        object.__setattr__(self, "images", read_images(self.images))
 
 
 predict = command(Predict, results.Predictions)
@@ -535,7 +539,7 @@ class Report(TakesOverrides, OfCheckpoint):
 
     def __post_init__(self) -> None:
         """Moves `model_dir` into `runs`, so that the command has one list to read."""
-        folders = [*several(self.model_dir), *several(self.runs)]
+        folders = [*as_tuple(self.model_dir), *as_tuple(self.runs)]
         object.__setattr__(self, "runs", tuple(folder for folder in folders if folder))
         object.__setattr__(self, "model_dir", "")
         super().__post_init__()
@@ -588,7 +592,7 @@ _PreflightResult: type[results.Checks | results.Compiler] = cast(
 preflight = command(Preflight, _PreflightResult)
 
 
-class Benchmark(Recipe):
+class Benchmark(RecipeFlags):
     """Run the training input pipeline alone, and say what an image costs the host."""
 
     example = "tputrain benchmark --data_dir=data --tpu_type=v5e-8"

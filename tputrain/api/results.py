@@ -1,4 +1,4 @@
-"""What each command gives. The attributes are the keys of `--json`, but `class` is `class_id`."""
+"""Declares each command's result. Attributes are `--json` keys, but `class` is `class_id`."""
 
 import dataclasses
 import shlex
@@ -15,17 +15,17 @@ from tputrain.api.base import Result as Result
 class Conversion(Result):
     data_dir: str
     classes: list[str]
-    splits: dict[str, int]  # Images in each.
+    splits: dict[str, int]  # The number of images in each split.
     shards: dict[str, int]
-    skipped: list[dict[str, str]]  # Each has `path` and `reason`.
-    duplicates: list[dict[str, list[str]]]  # Identical files: their `paths`, and `across` what.
+    skipped: list[dict[str, str]]  # The `path` and `reason` of each skipped file.
+    duplicates: list[dict[str, list[str]]]  # Identical files: `paths`, and what they span.
     already_done: bool
-    pixel_range: list[float] | None  # Black and white, if any image was scaled.
+    pixel_range: list[float] | None  # The values mapped to black and white, if any were scaled.
     added: dict[str, int] | None = None  # With --extend: the new images in each split.
     added_classes: list[str] | None = None
     split_drawn: bool | None = None
-    dry_run: bool | None = None  # If so, `splits` that are to be drawn are estimates.
-    taken: list[str] | None = None  # In a dry run: whence the labels, splits and groups come.
+    dry_run: bool | None = None  # If True, the sizes of random splits are estimates.
+    taken: list[str] | None = None  # In a dry run: the sources of labels, splits and groups.
     samples: list[dict[str, Any]] | None = None  # `file`, `labels`, `split`, `group` and `weight`.
 
 
@@ -39,20 +39,20 @@ class Answer(Result):
 
 
 class Prediction(Result):
-    """An image's answer, or its `error`."""
+    """Holds the predicted classes of one image, or an `error` if the image is unreadable."""
 
     file: str
     class_id: int | None = None
     class_name: str | None = None
     probability: float | None = None
     top_k: list[Answer] | None = None
-    labels: list[Answer] | None = None  # Multi-label: all above their threshold, or else 0.5.
-    unknown: bool | None = None  # Of an export with `unknown_rate`.
+    labels: list[Answer] | None = None  # Multi-label: classes above their threshold (default 0.5).
+    unknown: bool | None = None  # Set only by an export made with `unknown_rate`.
     error: str | None = None
 
 
 class Predictions(Result):
-    """It can be indexed and iterated, as its list can."""
+    """Holds one prediction per image, and can be indexed and iterated like a list."""
 
     predictions: list[Prediction]
 
@@ -67,7 +67,7 @@ class Predictions(Result):
 
 
 class Served(Result):
-    requests: int  # Answered before the server was stopped.
+    requests: int  # The number of requests answered before the server stopped.
 
 
 # The results of train, eval, report and demo.
@@ -109,8 +109,8 @@ class Scores(Metrics):
     num_seen: int | None  # Images that the model was trained on; None if that is not known.
     without_seen: Metrics | None
     per_class: list[ClassScores]
-    chose_model: bool | None = None  # True if these images chose it, so that they flatter it.
-    probe: bool | None = None  # True if the checkpoint is a probe.
+    chose_model: bool | None = None  # True if the best checkpoint was selected on these images.
+    probe: bool | None = None  # True if the checkpoint is a linear probe.
     diagnosis: str | None = None
     engine: str | None = None
     device: str | None = None
@@ -122,13 +122,13 @@ class Scores(Metrics):
 
 
 class TrainedRun(Result):
-    step: int  # The last.
-    model_step: int  # That of the run's model: the best on validation, or else the last.
+    step: int  # The last step that was trained.
+    model_step: int  # The step of the best checkpoint, or of the last if none was evaluated.
     already_done: bool  # True if the run had finished, so that this command trained nothing.
-    probe_only: bool  # True if the run is a probe, with no fine-tuning after it.
+    probe_only: bool  # True if the run is a linear probe, with no fine-tuning after it.
     engine: str
     device: str
-    eval: Scores | None  # Of the run's model.
+    eval: Scores | None  # The scores of the checkpoint of `model_step`.
     model_dir: str
     export_path: str | None = None
     export_step: int | None = None
@@ -148,7 +148,7 @@ class ComparedRun(Result):
     name: str
     model_dir: str
     scores: Scores | None
-    intervals: dict[str, list[float]]  # 95%, low and high, of the scores that have a sound one.
+    intervals: dict[str, list[float]]  # 95% confidence intervals, where they can be computed.
     intervals_without_seen: dict[str, list[float]]
     error: str | None = None
 
@@ -158,17 +158,17 @@ class Page(Result):
     num_seen: int | None
     without_seen: Metrics | None
     html: str = dataclasses.field(repr=False)  # Not in the JSON.
-    runs: list[ComparedRun] | None = None  # Of a comparison.
+    runs: list[ComparedRun] | None = None  # Set only when several runs are compared.
 
     def _repr_html_(self) -> str:
-        return tables.framed(self.html)
+        return tables.wrap_in_iframe(self.html)
 
 
 # The results of export.
 
 
 class Fitted(FittedOn):
-    """What was fitted. Each figure is of images that took no part in its fit."""
+    """Holds the values fitted for an export. The scores are measured on held-out images."""
 
     temperature: float | None = None
     ece_before: float | None = None
@@ -198,7 +198,7 @@ class Quantization(Result):
     split: str | None = None
     num_examples: int | None = None
     agreement: float | None = None  # The share of images that get the same class from both.
-    cosine_similarity: float | None = None  # Of a backbone's embeddings, on average.
+    cosine_similarity: float | None = None  # The mean, between the two models' embeddings.
 
 
 class Exported(Result):
@@ -207,7 +207,7 @@ class Exported(Result):
     step: int | None = None
     weights: str | None = None
     init_from: str | None = None
-    embedding_size: int | None = None  # Of a backbone, whose export gives no classes.
+    embedding_size: int | None = None  # Set only for a backbone, which returns no classes.
     fitted: Fitted | None = None
     quantization: Quantization | None = None
     tta: bool | None = None  # True with test-time augmentation.
@@ -228,7 +228,7 @@ class SplitDetails(Result):
     shards: int
     class_counts: list[int] | None
     images_decoded: int
-    widths: list[int] | None  # The least, the median and the greatest.
+    widths: list[int] | None  # The minimum, median and maximum, in pixels.
     heights: list[int] | None
 
 
@@ -249,7 +249,7 @@ class _Labelled(Result):
 
 
 class AuditedImage(_Labelled):
-    measure: float | None = None  # Of its flaw: contrast, brightness, sharpness or distance.
+    measure: float | None = None  # The flaw's value: contrast, brightness, sharpness or distance.
 
 
 class SuspectLabel(_Labelled):
@@ -266,17 +266,17 @@ class Twins(Result):
 class Audited(Result):
     splits: dict[str, int]
     init_from: str | None  # Without it, there are no suspect labels and no outliers.
-    num_eval_images: int  # In all the splits but that of training.
+    num_eval_images: int  # The number of images outside the training split.
     num_leaked: int | None  # Those with a near-duplicate in training; None without that split.
     near_duplicates: list[Twins]
-    # Out of fold. None where no label was checked, or the backbone may have learnt these images.
+    # Cross-validated. None if no label was checked, or the backbone may have seen these images.
     probe_accuracy: float | None
     suspect_labels: list[SuspectLabel] | None  # This and the next are None if not checked.
     outliers: list[AuditedImage] | None
     blank: list[AuditedImage]
     dark: list[AuditedImage]
     blurred: list[AuditedImage]
-    path: str  # The page's. The next two are the CSV files'.
+    path: str  # The path of the HTML page. The next two fields are paths of CSV files.
     corrections: str
     groups: str
     html: str = dataclasses.field(repr=False)  # Not in the JSON.
@@ -292,7 +292,7 @@ class Audited(Result):
         return " ".join(flags)
 
     def _repr_html_(self) -> str:
-        return tables.framed(self.html)
+        return tables.wrap_in_iframe(self.html)
 
 
 class InputCost(Result):
@@ -319,15 +319,15 @@ class CheckOutcome(Result):
 
 
 class Estimate(Result):
-    """Of a run's time and cost, start-up included. Each list is the least and the most."""
+    """Estimates a run's time and cost, start-up included. Each list is [minimum, maximum]."""
 
     hours: list[float]
     dollars: list[float]
     limited_by: str  # chips or host.
-    total_flops: float  # Of all the steps that remain, evaluations included.
+    total_flops: float  # The total for the remaining steps, evaluations included.
     cpu_ms_per_image: float
-    chip_price: list[float]  # Dollars a chip-hour.
-    price_date: str | None  # Of the list price; None if the user gave one.
+    chip_price: list[float]  # The price in dollars per chip per hour.
+    price_date: str | None  # The date of the list price, or None if the user gave a price.
     advice: str | None  # `cpu`, or a smaller TPU's type.
 
 
@@ -396,8 +396,8 @@ class JobStatus(Result):
     tpus: list[str]
     step: int | None
     eval: Scores | None
-    exit_code: int | None  # The job's own, once it has ended.
-    checks: list[CheckOutcome] | None = None  # Preflight's, from `submit`; skipped ones too.
+    exit_code: int | None  # The job's exit code, once the job has ended.
+    checks: list[CheckOutcome] | None = None  # The preflight checks, set by `submit`.
     estimate: Estimate | None = None
 
 

@@ -1,4 +1,4 @@
-"""A result's JSON as HTML tables, for notebooks. All of it is escaped: names are users' text."""
+"""Renders results as HTML tables for notebooks. All text is escaped, since users supply it."""
 
 import html
 from typing import Any
@@ -13,9 +13,11 @@ def as_html(value: Any) -> str:
         shown = value[:_MOST_ROWS]
         columns = list(dict.fromkeys(key for row in shown for key in row))
         rows = ["".join(f"<td>{as_html(row.get(key))}</td>" for key in columns) for row in shown]
-        return _table(["".join(f"<th>{_text(key)}</th>" for key in columns), *rows]) + _rest(value)
+        return _table(
+            ["".join(f"<th>{_text(key)}</th>" for key in columns), *rows]
+        ) + _omitted_note(value)
     if isinstance(value, list):
-        return ", ".join(map(as_html, value[:_MOST_ROWS])) + _rest(value)
+        return ", ".join(map(as_html, value[:_MOST_ROWS])) + _omitted_note(value)
     if isinstance(value, str) and "\n" in value:
         return f"<pre>{_text(value)}</pre>"
     if value is None:
@@ -23,8 +25,8 @@ def as_html(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else _text(value)
 
 
-def framed(page: str) -> str:
-    """A whole page, kept apart from the notebook's styles."""
+def wrap_in_iframe(page: str) -> str:
+    """Wraps an HTML page in an iframe, to isolate the page from the notebook's styles."""
     style = "width: 100%; height: 800px; border: 0"
     return f'<iframe sandbox srcdoc="{html.escape(page)}" style="{style}"></iframe>'
 
@@ -35,7 +37,7 @@ def _table(rows: list[str]) -> str:
     return f'<table class="tex2jax_ignore mathjax_ignore">{body}</table>'
 
 
-def _rest(items: list) -> str:
+def _omitted_note(items: list) -> str:
     return f" and {len(items) - _MOST_ROWS:,} more" if len(items) > _MOST_ROWS else ""
 
 

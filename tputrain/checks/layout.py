@@ -105,7 +105,7 @@ def check_paths(
     if request.model_dir:
         try:
             device.check_reachable(model_dir=str(request.model_dir))
-            access.probe(str(request.model_dir), write=True)
+            access.check(str(request.model_dir), write=True)
             sentences.append("This user can write to --model_dir.")
         except UserError as error:
             findings.add_exception("paths", error)

@@ -155,5 +155,5 @@ class Steps:
 def probe_source(source: Source) -> Source:
     """The data as a probe reads it: it evaluates the training split, and keeps the features."""
     assert source.train is not None
-    split = dataclasses.replace(source.train, keeps_features=True)
+    split = dataclasses.replace(source.train, returns_embeddings=True)
     return dataclasses.replace(source, eval=split)

@@ -31,10 +31,13 @@ def check_by_estimate(
         if name == TRAINING:
             findings.estimated_hbm_bytes = needed
             findings.flops = cost.flops
-            fix = "Raise train.grad_accum_steps, which keeps the recipe, or lower --batch_size."
+            fix = (
+                "Raise train.grad_accum_steps in --hparam_str, which keeps the recipe, or lower "
+                "--batch_size."
+            )
         else:
             findings.estimated_eval_hbm_bytes = needed
-            fix = "Lower eval.batch_size."
+            fix = "Lower eval.batch_size in --hparam_str."
         if cost.likely_fits(topology.hbm_bytes):
             findings.add_pass("memory", detail)
         else:
@@ -98,7 +101,8 @@ class _CompilerChecks:
             smaller_batch = step.batch_size // suggestion.steps * self._cores
             fix = (
                 f"train.grad_accum_steps={suggestion.steps} keeps the recipe ({basis}). Or, with "
-                f"no accumulation, try train.batch_size={smaller_batch}."
+                f"no accumulation, try train.batch_size={smaller_batch}. Both keys go in "
+                "--hparam_str."
             )
         findings.add_failure("compiler", detail, fix, code="train_step_too_large")
 

@@ -99,7 +99,7 @@ class _Suite:
             return None
 
     def _check_paths(self, data_folder: str | None) -> None:
-        if self._target.stages_data:
+        if self._target.data_is_in_bucket:
             data_folder = None  # The TPU will read the job's copy instead.
         layout.check_paths(self._findings, self._request, self._device, data_folder)
 

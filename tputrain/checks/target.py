@@ -13,7 +13,7 @@ class Target:
     topology: Topology
     runtime: str  # The VM's image.
     engine: str
-    stages_data: bool  # True if a job will copy the --data_dir folder to its bucket.
+    data_is_in_bucket: bool  # True if a job will read the data from a bucket.
     max_hours: float | None = None  # A job's time limit.
 
     def expected_checks(self) -> list[str]:

@@ -9,7 +9,7 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import devices
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Export
 from tputrain.api.results import Exported, Fitted, Quantization
 from tputrain.commands.common import early_checks, settings
@@ -122,7 +122,7 @@ def _commands_with_normalization(request: Export) -> list[str]:
     """Returns the user's command line twice, with each normalisation added to it."""
     commands = []
     for mode in ("torch", "tf"):
-        hparam_strs = [*each(request.hparam_str), f"model.normalization={mode}"]
+        hparam_strs = [*as_list(request.hparam_str), f"model.normalization={mode}"]
         words = request.copy_as(Export, hparam_str=hparam_strs).command_line()
         commands.append(shlex.join(["tputrain", *words]))
     return commands

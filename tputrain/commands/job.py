@@ -104,7 +104,7 @@ def _check_before_renting(request: Job, job: JobSpec) -> Checks | None:
     """Raises an error for a job that would fail. Returns preflight's result, if it was run."""
     # These two reveal a wrong zone or a missing permission before the slow checks start.
     provider_for(job).tpus()
-    buckets.open_folder(job.model_dir).probe()
+    buckets.open_folder(job.model_dir).check_access()
     if request.preflight:
         return _run_preflight(request, job)
     _log.info("With --nopreflight, nothing is checked and no time or cost is estimated.")
@@ -114,11 +114,11 @@ def _check_before_renting(request: Job, job: JobSpec) -> Checks | None:
 
 
 def _run_preflight(request: Job, job: JobSpec) -> Checks:
-    stages_data = any(argument.startswith("--data_dir=gs://") for argument in job.arguments)
+    data_is_in_bucket = any(argument.startswith("--data_dir=gs://") for argument in job.arguments)
     preflight_request = request.copy_as(
         Preflight, tpu_type=job.tpu_type, runtime_version=job.runtime_version
     )
-    result = preflight.check(preflight_request, stages_data, max_hours=request.max_hours)
+    result = preflight.check(preflight_request, data_is_in_bucket, max_hours=request.max_hours)
     table = format_table(result.checks)
     if not result.ok:
         raise UserError(

@@ -23,17 +23,19 @@ def run(request: Preflight) -> Checks | Compiler:
     return check(request)
 
 
-def check(request: Preflight, stages_data: bool = False, max_hours: float | None = None) -> Checks:
+def check(
+    request: Preflight, data_is_in_bucket: bool = False, max_hours: float | None = None
+) -> Checks:
     """Runs all the checks.
 
-    For a job, `stages_data` says that it will copy the data to its bucket, and `max_hours` is its
-    time limit.
+    For a job, `data_is_in_bucket` says that the TPU will read the data from a bucket, even if
+    --data_dir is local here. `max_hours` is the job's time limit.
     """
     topology = topologies.parse(required(request, "tpu_type"))
     _check_flags(request)
     runtime = request.runtime_version or runtimes.default_runtime(topology, request.engine)
     engine = runtimes.choose_engine(topology, runtime, request.engine)
-    target = Target(topology, runtime, engine, stages_data, max_hours)
+    target = Target(topology, runtime, engine, data_is_in_bucket, max_hours)
 
     findings = Findings(hbm_limit_bytes=topology.hbm_bytes)
     check_tpu(findings, target)

@@ -115,7 +115,7 @@ def file_to_write(flag_value: str | os.PathLike, kind: Kind, flag: str) -> str:
         )
     if os.path.islink(path) and os.path.isfile(path):
         path = os.path.realpath(path)
-    access.probe(posixpath.dirname(path), write=True)
+    access.check(posixpath.dirname(path), write=True)
     check_replaceable(path, kind, flag)
     return path
 
@@ -141,7 +141,7 @@ def check_replaceable(path: str, kind: Kind, flag: str) -> None:
 
 def check_preview_folder(folder: str) -> None:
     """Checks that `inspect --preview_dir` would replace only files that it wrote itself."""
-    access.probe(folder, write=True)
+    access.check(folder, write=True)
     for name in storage.names_in(folder):
         if name == SAMPLE_TABLE_NAME:
             check_replaceable(storage.join(folder, name), PREVIEW_TABLE, "preview_dir")
@@ -155,7 +155,7 @@ def check_audit_folder(folder: str) -> None:
     CSV files beside an earlier audit's page count as that audit's, whatever their header: the user
     is meant to edit them, and a spreadsheet may save them in another form.
     """
-    access.probe(folder, write=True)
+    access.check(folder, write=True)
     page = storage.join(folder, AUDIT_PAGE_NAME)
     check_replaceable(page, AUDIT, "output")
     if not storage.exists(page):
@@ -203,7 +203,7 @@ def check_demo_folder(work_dir: str | os.PathLike) -> None:
 
 def _list_folder(folder: str) -> list[str]:
     """Returns the names in a folder, after checking that it may be read."""
-    access.probe(folder, write=False)
+    access.check(folder, write=False)
     return storage.names_in(folder)
 
 

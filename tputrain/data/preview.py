@@ -16,7 +16,7 @@ from PIL import Image, ImageDraw, ImageFont, PngImagePlugin
 from hparams import Config
 from hparams.resolve import Choices
 from input_pipeline import mixing
-from input_pipeline.datasets import images_of, train_dataset
+from input_pipeline.datasets import prepare_images, train_dataset
 from input_pipeline.source import Source
 from models.context import Context
 from tpu_utils import progress, storage
@@ -71,7 +71,7 @@ def _all_tiles(config: Config, source: Source, replicas: int) -> Iterator[Tile]:
     micro_batch_size = config.train.batch_size // replicas // config.train.grad_accum_steps
     batch_size = min(micro_batch_size, _GRID_TILES)
     for step, batch in enumerate(train_dataset(config, source, batch_size=batch_size)):
-        images = tf.cast(images_of(config, batch, config.train_size), tf.float32)
+        images = tf.cast(prepare_images(config, batch, config.train_size), tf.float32)
         if mixing.is_on(config.data):
             mixed = mixing.mix(images, config.data, Context(config.train.seed, step).key)
         else:  # Each image is its own partner.

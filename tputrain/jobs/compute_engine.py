@@ -30,7 +30,7 @@ _PERMANENT_ERRORS = [
     PermanentError(
         r"(?i)quota",
         "Ask for this TPU's quota under Compute Engine API on the console's Quotas page, or try "
-        "another zone. The Cloud TPU API's quota does not count, and spot TPUs have their own.",
+        "another zone. The Cloud TPU API's quota does not apply, and spot TPUs have their own.",
         code="quota_exceeded",
     ),
     PermanentError(

@@ -17,7 +17,7 @@ def last_checkpoint_step(model_dir: str) -> int | None:
 
 
 def stored_scores(model_dir: str) -> dict[str, Any] | None:
-    """Returns the scores of the run's model so far: the best on validation, or else the last."""
+    """Returns the scores of the run's model so far: the best on validation, otherwise the last."""
     best = read_json(buckets.open_folder(storage.join(model_dir, "archive")), "best.json")
     if best and archive.chooses_model(best["split"]):
         return best

@@ -1,4 +1,4 @@
-"""How far a model's probabilities can be trusted.
+"""Measures how well a model's probabilities match its accuracy.
 
 That is shown by a reliability diagram, and by the accuracy and coverage that the model has when it
 answers only above a confidence threshold.

@@ -66,9 +66,10 @@ class UnknownNormalization(UserError):
 
     def __init__(self, location: str) -> None:
         super().__init__(
-            f"{location} does not record how its input was normalised. Give model.normalization: "
+            f"{location} does not record how its input was normalised. Set model.normalization in "
+            "--hparam_str: "
             "torch for ImageNet's mean and standard deviation, or tf for -1 to 1 (Google's ViTs, "
-            "AdvProp, and upstream's ft preprocessing).",
+            "AdvProp, and google/automl's ft preprocessing).",
             code="unknown_normalization",
         )
 

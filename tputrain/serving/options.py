@@ -1,4 +1,4 @@
-"""What an export is asked to do beyond converting, and whether its model and data allow that."""
+"""Holds an export's options, and checks that the model and the data allow them."""
 
 from __future__ import annotations
 
@@ -61,16 +61,18 @@ class ExportOptions:
     def _check_split(self, flags: str, data: ExportData) -> None:
         if data.eval_split.name == "test" and not self.user_chose_split:
             raise UserError(
-                f"The data has no validation split, and fitting {flags} on its test split would "
+                f"The data has no validation split, and fitting the values for {flags} on the "
+                "test split would "
                 "make the test scores too optimistic. Give a --data_dir of other images, or add "
                 "--split=test to use that split anyway.",
                 code="fitting_on_test_split",
             )
         if data.num_unseen < _MIN_FITTING_IMAGES:
             raise UserError(
-                f"Fitting {flags} needs at least {_MIN_FITTING_IMAGES} images that the model was "
+                f"Fitting the values for {flags} needs at least {_MIN_FITTING_IMAGES} images that "
+                "the model was "
                 f"not trained on, and the {data.eval_split.name} split has {data.num_unseen}. "
-                "Give a --data_dir or --split with more.",
+                "Give a --data_dir or --split with more images.",
                 code="too_few_images_to_fit",
             )
 

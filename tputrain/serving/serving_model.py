@@ -1,4 +1,4 @@
-"""What an export computes in every format: the network, and the post-processing of its outputs."""
+"""Builds the network and the post-processing that every export format computes."""
 
 from __future__ import annotations
 

@@ -97,7 +97,7 @@ def _damaged(path: str) -> UserError:
 def check_writable(export_dir: str, file_format: str) -> None:
     """Raises UserError unless a new version in this format can be added to the folder."""
     checkpoints.check_folder_name("export_dir", export_dir)
-    access.probe(export_dir, write=True)
+    access.check(export_dir, write=True)
     numbers = _version_numbers(export_dir)
     if not numbers:
         return

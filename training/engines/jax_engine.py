@@ -90,7 +90,7 @@ class JaxEngine(Engine):
         is_chief = self._device.is_chief
         with contextlib.closing(Feed(iterator, self._mesh, steps_per_call, call_lengths)) as feed:
             step = loops.run(config, checkpoint, until, run_loop, live_state, after_loop, is_chief)
-        if step == until:  # After an early stop, the feed has read past `step`.
+        if step == until:  # After an interruption, the feed has read past `step`.
             self._input.keep(iterator, config, step)
 
     def close(self) -> None:

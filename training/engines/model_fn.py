@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from hparams import Config, errors
 from input_pipeline import sources
-from input_pipeline.datasets import Batch, images_of
+from input_pipeline.datasets import Batch, prepare_images
 from models import registry
 from tpu_utils.checkpoints import STEP
 from training import replicas, signatures, summaries
@@ -168,7 +168,7 @@ def _predict_spec(config: Config, batch: Batch) -> Any:
         model_with_embeddings = registry.with_embeddings(model)
     features, _ = batch
     if "valid" in features:  # The batch is from `input_fn`, so it may be transposed.
-        images = images_of(config, (features, features["valid"]), config.eval.isize)
+        images = prepare_images(config, (features, features["valid"]), config.eval.isize)
     else:  # It is from the serving input receiver.
         images = features["image"]
     outputs = signatures.by_signature(config, model_with_embeddings, images)

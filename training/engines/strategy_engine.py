@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from hparams import Config
-from input_pipeline.datasets import Batch, distributed, eval_steps
+from input_pipeline.datasets import Batch, distributed_dataset, eval_steps
 from input_pipeline.source import Source, Split
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
@@ -34,7 +34,7 @@ class StrategyEngine(Engine):
         self._eval_loop = functools.lru_cache(1)(self._make_eval_loop)
         self._eval_dataset = functools.lru_cache(1)(self._make_eval_dataset)
         self._input = loops.KeptIterator(
-            lambda config, step: iter(distributed(device.strategy, config, source, step))
+            lambda config, step: iter(distributed_dataset(device.strategy, config, source, step))
         )
 
     def train(self, config: Config, checkpoint: str, until: int, after_loop: AfterLoop) -> None:
@@ -93,7 +93,9 @@ class StrategyEngine(Engine):
         return metrics.merged(totals_by_loop())
 
     def _make_eval_dataset(self, config: Config, split: Split) -> tf.distribute.DistributedDataset:
-        return distributed(self._strategy, config, dataclasses.replace(self._source, eval=split))
+        return distributed_dataset(
+            self._strategy, config, dataclasses.replace(self._source, eval=split)
+        )
 
     def _make_eval_loop(
         self, config: Config, split: Split

@@ -83,7 +83,11 @@ class Evaluator:
             return self.score(prefix)
         scores_by_prefix = {}
         for archived in self._run.archive.to_score_again(self.basis):
-            _log.info("Scoring %s again, since the evaluation's data or settings differ.", archived)
+            _log.info(
+                "Scoring %s again: the evaluation data or settings have changed, so the stored "
+                "score may not be comparable.",
+                archived,
+            )
             scores_by_prefix[archived] = self._evaluate(archived)
         scores_by_prefix[prefix] = self.score(prefix)
         if self._device.is_chief:
@@ -144,7 +148,7 @@ def evaluate_split(
 def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
     """Builds an evaluator from a run's stored config and the user's overrides."""
     config = device_settings.on_device(inference.for_inference(run, run.read(), user), device)
-    batch_of_one.warn(device, config.eval.batch_size, "Raise eval.batch_size")
+    batch_of_one.warn(device, config.eval.batch_size, "Raise eval.batch_size in --hparam_str")
     device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
     source = inference.open_for_scoring(config)
     device.check_reachable(data_dir=source.folder)

@@ -1,4 +1,4 @@
-"""Detects scores that are too optimistic: the images were trained on, or selected the model."""
+"""Detects scores that are too optimistic: the images were used for training or selection."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from training.run.folder import Run
 
 
 def images_id(source: Source, images: digests.Digests | None) -> str:
-    """Hashes the evaluation images. If their digests, `images`, are known, labels do not count."""
+    """Hashes the evaluation images. If their digests, `images`, are known, labels are ignored."""
     assert source.eval is not None
     if images is None:
         return identity.data_set_id(source, source.eval)
@@ -56,7 +56,7 @@ class Leakage:
         return images_id(self._source, self._digests)
 
     def selection(self, step: int) -> dict[str, bool]:
-        """Returns {"chose_model": True} if these images selected the checkpoint, and else {}."""
+        """Returns {"chose_model": True} if the best checkpoint was selected on these images."""
         best = best_if_selected(self._run, step)
         if best is None:
             return {}
@@ -100,6 +100,6 @@ class Leakage:
         errors.warn(
             f"{how_many} of the {self._split.num_examples:,} {self._split.name} images are also in "
             "the run's current or earlier training data, so the scores are too optimistic. "
-            "Evaluate on held-out images.",
+            "Give a --data_dir or --split with images that the run was not trained on.",
             code="evaluated_on_training_images",
         )

@@ -16,7 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from hparams import Config
-from input_pipeline.datasets import Batch, images_of
+from input_pipeline.datasets import Batch, prepare_images
 from input_pipeline.normalization import normalize
 from input_pipeline.source import Split
 from models import registry
@@ -66,9 +66,9 @@ def evaluation_settings(config: Config) -> Scores:
 def eval_step(
     config: Config, num_examples: int, model: keras.Model, batch: Batch
 ) -> dict[str, tf.Tensor]:
-    """Returns a batch's totals, or its pooled features if the split has `keeps_features`."""
+    """Returns a batch's totals, or its pooled features if the split has `returns_embeddings`."""
     features, _ = batch
-    images = images_of(config, batch, config.eval.isize)
+    images = prepare_images(config, batch, config.eval.isize)
     extracts_features = "index" in features
     if not extracts_features:
         return batch_totals(config, num_examples, forward(config, model, images), batch)
@@ -85,7 +85,7 @@ def totals_like(config: Config, split: Split) -> dict[str, tf.Tensor]:
     features = {"valid": tf.constant([False])}
     if split.seen:
         features["seen"] = tf.constant([False])
-    if not split.keeps_features:
+    if not split.returns_embeddings:
         return batch_totals(config, split.num_examples, logits, (features, labels))
     for name in _PASSED_THROUGH:
         features[name] = tf.constant([-1])
@@ -191,8 +191,8 @@ def _masked_totals(
         "top5": tf.reduce_sum(tf.reduce_max(top5 * targets, -1)),
         "overconfidence": _sum_by_confidence_bin(confidence, overconfidence),
         # For each class: its examples, its predictions, and its true positives.
-        "actual": tf.reduce_sum(targets, 0),
-        "claimed": tf.reduce_sum(predicted, 0),
+        "true_counts": tf.reduce_sum(targets, 0),
+        "predicted_counts": tf.reduce_sum(predicted, 0),
         "correct": tf.reduce_sum(predicted * targets, 0),
     }
     if config.data.multiclass:
@@ -237,7 +237,11 @@ def scores(totals: Totals, class_names: Sequence[str], knows_seen: bool = False)
 def _per_class_scores(totals: Totals, class_names: Sequence[str]) -> list[Scores]:
     rows = []
     for name, num_actual, num_predicted, num_correct in zip(
-        class_names, totals["actual"], totals["claimed"], totals["correct"], strict=True
+        class_names,
+        totals["true_counts"],
+        totals["predicted_counts"],
+        totals["correct"],
+        strict=True,
     ):
         rows.append(
             {
@@ -252,7 +256,7 @@ def _per_class_scores(totals: Totals, class_names: Sequence[str]) -> list[Scores
 
 def _overall_scores(totals: Totals) -> Scores:
     num_examples = float(totals["examples"])
-    class_counts = totals["actual"]
+    class_counts = totals["true_counts"]
     num_labels = float(class_counts.sum())
     loss = float(totals["loss"]) / num_examples
     ece = float(np.abs(totals["overconfidence"]).sum()) / num_examples

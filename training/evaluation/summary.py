@@ -23,7 +23,7 @@ def summary(scores: Mapping[str, Any]) -> str:
     if scores.get("tta"):
         details += ", with test-time augmentation"
     if scores.get("chose_model"):
-        details += "; this split chose the model"
+        details += "; the best checkpoint was selected on this split"
 
     num_classes = len(scores["per_class"])
     text = f"{checkpoint}, {scores['split']} ({details}): {format_metrics(scores, num_classes)}"

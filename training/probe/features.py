@@ -50,7 +50,7 @@ def extract(
             f"extracted from at most {MAX_EXAMPLES:,}. Use a subset of the data.",
             code="too_many_images",
         )
-    split = dataclasses.replace(split, keeps_features=True)
+    split = dataclasses.replace(split, returns_embeddings=True)
     totals = evaluator.evaluate_split(engine, device, config, split, prefix, "Features", after_loop)
     rows = metrics.feature_rows(totals)
 

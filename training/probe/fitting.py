@@ -139,7 +139,8 @@ def _split_within_memory(plan: Plan, num_features: int) -> Split:
         raise UserError(
             f"A probe of {num_classes:,} classes on {num_features:,} features needs at least "
             f"{math.ceil(bytes_needed(min_examples) / 2**20):,} MiB. Raise train.probe_mb, which "
-            f"is {budget_mb:,}, or train without a probe by setting train.probe=None.",
+            f"is {budget_mb:,}, or train without a probe by setting train.probe=None. Both keys "
+            "go in --hparam_str.",
             code="probe_exceeds_memory",
         )
     if max_examples >= plan.num_images:

@@ -54,7 +54,7 @@ def best_metric(config: Config, scores: Scores) -> str:
 
 
 def ranking_score(scores: Scores, metric: str) -> float:
-    """Returns a value to rank by, where higher is better. Images trained on do not count."""
+    """Returns a value to rank by, where higher is better. Images trained on are excluded."""
     if scores.get("without_seen"):
         scores = scores["without_seen"]
     if scores[metric] is None:

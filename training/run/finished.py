@@ -28,12 +28,12 @@ class FinishedRun(UserError):
 def may_train_further(saved: RunRecord, config: Config, step: int) -> bool:
     """Whether the run's schedule is unfinished at `step`, or `config` makes it longer.
 
-    Added images do not count. They add steps only at the end, where the learning rate is near 0.
+    Added images are ignored: they add steps only at the end, where the learning rate is near 0.
     """
     stored = saved.config.train
-    was_stopped_early = stored.max_steps == saved.last_step
+    ended_at_max_steps = stored.max_steps == saved.last_step
     is_longer = config.train.epochs > stored.epochs or config.train.min_steps > stored.min_steps
-    return step < saved.last_step or was_stopped_early or is_longer
+    return step < saved.last_step or ended_at_max_steps or is_longer
 
 
 def check_up_to_date(run: Run, saved: RunRecord, plan: Plan, step: int) -> None:
@@ -43,17 +43,21 @@ def check_up_to_date(run: Run, saved: RunRecord, plan: Plan, step: int) -> None:
         changes = ["the number of training images"]
     if changes:
         raise FinishedRun(
-            f"{run.folder} has finished at step {step:,}, so it would learn nothing from what has "
-            f"changed: {'; '.join(changes)}. Raise --epochs to train it further, or continue from "
-            "it in a new --model_dir, with --init_from.",
+            f"{run.folder} has finished at step {step:,}, so the model would learn nothing from "
+            "what has "
+            f"changed: {'; '.join(changes)}. Raise --epochs to train the run further, or start a "
+            "new run "
+            f"with another --model_dir and --init_from={run.folder}.",
             code="finished_run",
         )
     if _labels_are_unknown(run, saved, plan, step):
         raise FinishedRun(
-            f"{run.folder} has finished, and the earlier release that trained it kept no record of "
-            "its labels, so they may have changed. `tputrain eval` and `tputrain export` can use "
-            "it as it is. Raise --epochs to train it further, or continue from it in a new "
-            "--model_dir, with --init_from.",
+            f"{run.folder} has finished. An earlier release trained this run and kept no record of "
+            "the labels, so the labels may have changed. `tputrain eval` and `tputrain export` "
+            "can use "
+            "the run unchanged. Raise --epochs to train the run further, or start a new run with "
+            "another "
+            f"--model_dir and --init_from={run.folder}.",
             code="finished_run_unknown_labels",
         )
 
@@ -64,7 +68,7 @@ def reason_to_refit_probe(run: Run, saved: RunRecord, plan: Plan) -> str | None:
     if changes:
         return f"these have changed: {'; '.join(changes)}"
     if saved.data_set_id_at(PROBE_STEP) is None:
-        return "it has no record of its labels"
+        return "the run has no record of its labels"
     if architectures.model_file(plan.config.model.model_name):
         return "the model's file may load other weights"
     return None

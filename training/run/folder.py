@@ -69,7 +69,7 @@ class Run:
 
     def read(self) -> RunRecord:
         """Reads config.yaml, and upgrades it to the current format."""
-        access.probe(self.folder, write=False)
+        access.check(self.folder, write=False)
         path = self._config_path
         if not self.exists():
             raise UserError(
@@ -138,7 +138,7 @@ class Run:
         """
         step = self.named_step(which)
         if step is not None:
-            return self._undamaged_copy(step)
+            return self._find_undamaged_copy(step)
         last = self._last_undamaged_checkpoint()
         if which != "last" and checkpoints.step_of(last) == 0:
             raise UserError(
@@ -232,7 +232,8 @@ class Run:
             if step in checkpoints.steps(folder)
         ]
 
-    def _undamaged_copy(self, step: int) -> str:
+    def _find_undamaged_copy(self, step: int) -> str:
+        """Returns the path prefix of an intact copy of a step's checkpoint, or raises."""
         damage: str | None = "its files are gone"
         for prefix in self._copies(step):
             damage = checkpoints.find_damage(prefix)

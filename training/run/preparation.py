@@ -41,7 +41,7 @@ def prepared(plan: Plan, device: Device, run: Run, working_run: Run) -> Iterator
     else:
         state = initial.state(config, plan.weights, plan.source)
 
-    access.probe(run.folder, write=True)
+    access.check(run.folder, write=True)
     with claimed(run.folder) as claim:
         storage.remove(draft_of(run).folder)
         checkpoints.remove_unfinished(run.folder)

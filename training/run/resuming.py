@@ -1,4 +1,4 @@
-"""Which settings a command may change in a run that has already trained."""
+"""Decides which settings a command may change in a run that has already trained."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ def test_train_reports_the_model_and_says_what_chose_it(ruined):
     assert (result["step"], result["model_step"], result["eval"]["step"]) == (3, 1, 1)
     assert result["eval"]["loss"] == result["probe"]["loss"] < result["last"]["loss"]
     assert result["eval"]["chose_model"]
-    assert "chose" in describe(TrainedRun.from_json(result))
+    assert "was selected on" in describe(TrainedRun.from_json(result))
 
 
 def test_every_command_takes_the_model(ruined, tmp_path):
@@ -54,7 +54,7 @@ def test_every_command_takes_the_model(ruined, tmp_path):
 
     assert tputrain("report", model_dir=run, output=tmp_path / "page.html").json
     page = (tmp_path / "page.html").read_text()
-    assert "which chose the model" in page
+    assert "on which the best checkpoint was selected" in page
 
     weights = initial.load(str(run)).weights
     np.testing.assert_array_equal(weights["classifier/bias"], checkpoint(run, 1)["classifier/bias"])

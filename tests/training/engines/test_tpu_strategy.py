@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hparams import overrides
 from hparams.resolve import Choices
-from input_pipeline.datasets import distributed
+from input_pipeline.datasets import distributed_dataset
 from tests import shards
 from tpu_utils.runtime import Device
 from training import device_settings, planning
@@ -76,7 +76,7 @@ class Traced:
 def test_training_sums_across_cores(device, tmp_path):
     config, source = planned(tmp_path, device)
     _, loop = StrategyEngine(device, source)._train_loop(config)
-    traced = Traced(loop, distributed(device.strategy, config, source, start_step=0))
+    traced = Traced(loop, distributed_dataset(device.strategy, config, source, start_step=0))
     # 8 gradients, 4 moving statistics and 3 readings; and two batch norms, forward and back.
     assert len(traced.of_type("CrossReplicaSum")) == 15 + 4
     assert "XlaReplicaId" in traced.ops
@@ -99,7 +99,7 @@ def test_evaluation_changes_nothing_and_gathers_on_the_host(
     shard = dataclasses.replace(source.eval.shards[0], records=range(count))
     split = dataclasses.replace(source.eval, shards=(shard,))
     _, loop = StrategyEngine(device, source)._eval_loop(config, split)
-    traced = Traced(loop, distributed(device.strategy, config, source))
+    traced = Traced(loop, distributed_dataset(device.strategy, config, source))
     assert not [op for op in traced.ops if op.startswith(("Assign", "CrossReplica"))]
     for subset in ("", "unseen/"):
         assert traced.outputs[f"{subset}correct"].shape == [CLASSES]

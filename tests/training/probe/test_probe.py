@@ -340,7 +340,7 @@ def test_a_probes_sample_keeps_a_rare_class(tmp_path, monkeypatch, writer):
     monkeypatch.setattr(linear, "memory", lambda examples, **_: examples << 20)
     sample = fitting._split_within_memory(Plan(config, source, "probe"), num_features=8)
 
-    sampled = dataclasses.replace(source, eval=dataclasses.replace(sample, keeps_features=True))
+    sampled = dataclasses.replace(source, eval=dataclasses.replace(sample, returns_embeddings=True))
     batch, read = next(iter(eval_dataset(config, sampled, batch_size=24)))
     valid = batch["valid"].numpy()
     assert sorted(batch["index"].numpy()[valid]) == list(range(sample.num_examples))

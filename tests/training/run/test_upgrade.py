@@ -43,7 +43,7 @@ def settings(content):
     for key in DROPPED_KEYS:
         section, name = key.split(".")
         values[section].pop(name, None)
-    return overrides.typed(values)
+    return overrides.convert_types(values)
 
 
 @pytest.mark.both_stacks

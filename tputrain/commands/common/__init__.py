@@ -1,1 +1,1 @@
-"""What several commands share."""
+"""Holds the code that several commands share."""

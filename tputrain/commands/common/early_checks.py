@@ -32,7 +32,7 @@ def check_training(choices: Choices, model_dir: str | os.PathLike = "") -> None:
     if not (run and run.has_trained()):
         check_weights(config.train.ft_init_ckpt)
     if run:
-        access.probe(run.folder, write=True)
+        access.check(run.folder, write=True)
 
 
 def check_data(choices: Choices) -> None:

@@ -1,4 +1,4 @@
-"""Checks of a request's own values."""
+"""Checks the values of a request's flags."""
 
 import numbers
 import re
@@ -36,7 +36,7 @@ def check_values(request: Request) -> None:
 
 
 def required(request: Request, name: str) -> str:
-    """The flag's value, which must not be empty."""
+    """Returns the flag's value, or raises a UserError if the value is empty."""
     value = getattr(request, name)
     if not value:
         doc = request.fields()[name].metadata["doc"]
@@ -61,7 +61,7 @@ def warn_unused(request: Request, *names: str) -> None:
 
 
 def _check_no_secret(request: Request, name: str, value: Any) -> None:
-    """Only a download can use a URL with a secret. Other values are quoted, and stored."""
+    """Refuses a URL with a secret, except for downloads: other values are shown and stored."""
     if not (isinstance(value, str) and urls.has_secret(value)):
         return
     if isinstance(request, Convert) and name == "input" and _DOWNLOAD.match(value):
@@ -88,6 +88,6 @@ def _check_value(request: Request, name: str, value: Any) -> None:
 
 
 def _accepted_types(hint: Any) -> tuple[type, ...]:
-    """The types of a single value. A repeatable flag's Sequence is not among them."""
+    """Returns the types that one value may have, without a repeatable flag's Sequence."""
     members = get_args(hint) or (hint,)
     return tuple(_NUMBER_TYPES.get(member, member) for member in members if not get_origin(member))

@@ -36,7 +36,7 @@ _POOLED = "pooled"  # The name of the split that has every image of a folder.
 @contextlib.contextmanager
 def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices]:
     """Converts into the run's folder, so that later commands need no --data_dir."""
-    access.probe(run.folder, write=False)
+    access.check(run.folder, write=False)
     resumes = run.exists() and run.has_trained()
     config = _with_data_overrides(run, choices.user) if resumes else resolve.data_config(choices)
     earlier_classes = None
@@ -64,7 +64,7 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
 
     previous = None
     if device.is_chief:
-        access.probe(run.folder, write=True)
+        access.check(run.folder, write=True)
         with claimed(run.folder):
             previous = shards.read_latest()
             earlier = run.read().config if run.exists() else parent
@@ -138,7 +138,7 @@ def _needs_shards(folder: str, who_takes: str) -> UserError:
 
 
 def _read_images(config: Config, user: Overrides, model_dir: str = "") -> PhotoFolder | None:
-    """The images of the user's --data_dir, or None if that is not a folder of images."""
+    """Returns the images in --data_dir, or None if that is not a folder of images."""
     if not user.get("data.data_dir"):
         return None
     files = photo_folder.find(config.data, model_dir)
@@ -148,7 +148,7 @@ def _read_images(config: Config, user: Overrides, model_dir: str = "") -> PhotoF
 
 
 def _with_data_overrides(run: Run, user: Overrides) -> Config:
-    """The run's config, with those of the user's overrides that are about the data."""
+    """Returns the run's config with the user's data overrides applied."""
     of_data = {name: value for name, value in user.items() if name.startswith("data.")}
     return overrides.apply(run.read().config, of_data)
 
@@ -158,7 +158,7 @@ def _with_data_dir(choices: Choices, shards: str) -> Choices:
 
 
 def _without_file_selection(run: Run, config: Config) -> Overrides:
-    """Overrides that undo how the run picked files from its own data, which other data lacks."""
+    """Returns overrides that clear the run's file selection, which would not fit other data."""
     wanted: dict[str, Any] = {"data.ds_name": config.data.ds_name}
     for split in CONFIGURABLE:
         wanted[f"data.splits.{split}.files"] = None

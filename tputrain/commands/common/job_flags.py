@@ -9,7 +9,7 @@ from hparams import architectures, resolve
 from hparams.errors import UserError
 from tpu_utils import storage, topologies
 from tpu_utils.topologies import Topology
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Job, Train
 from tputrain.commands.common import settings
 from tputrain.commands.common.flag_checks import required
@@ -86,7 +86,7 @@ def _train_arguments(request: Job) -> tuple[list[str], list[staging.Upload]]:
     """Returns `train`'s flags with URLs in place of local paths, and the uploads needed."""
     home = spec.home(request.name, str(request.model_dir))
     given = request.copy_as(Train).given()
-    override_texts = each(given.pop("hparam_str", None))
+    override_texts = as_list(given.pop("hparam_str", None))
     single_values = {flag: str(given[flag]) for flag in sorted(given) if flag not in _DEVICE_FLAGS}
 
     single_values, uploads = staging.plan(single_values, home)
@@ -146,7 +146,7 @@ def _check_overrides(request: Job) -> None:
 
 
 def _project_and_zone(request: Job) -> tuple[str, str]:
-    """Takes them from the flags, or else from gcloud's configuration."""
+    """Returns the project and zone from the flags. gcloud's configuration gives the defaults."""
     project = request.gcp_project
     zone = request.tpu_zone
     if not project or not zone:
@@ -185,7 +185,8 @@ def _check_compute_engine(request: Job, topology: Topology) -> None:
     if re.match(r"tpu-vm-|tpu-ubuntu|v2-alpha", request.runtime_version or ""):
         raise UserError(
             f"{request.runtime_version} is a runtime of the Cloud TPU API. On Compute Engine, "
-            "--runtime_version is an image family, or an image's projects/... path.",
+            "--runtime_version is an image family, or an image's projects/... path. Leave it out "
+            "to use the default image.",
             code="bad_flag_value",
         )
 

@@ -1,4 +1,4 @@
-"""The shards that a run keeps of a folder of images, in MODEL_DIR/shards.
+"""Manages the shards that a run converts from a folder of images, in MODEL_DIR/shards.
 
 Each conversion has a subfolder, named after the stamp of the images: a hash of their names, sizes
 and times. `latest.json` names the newest conversion and its stamp. The run's config may still name
@@ -64,7 +64,7 @@ class RunShards:
         self.write_latest({"shards": name, "stamp": stamp})
 
     def unused(self) -> list[str]:
-        """The conversions that neither latest.json nor the run's config names."""
+        """Returns the conversions that neither latest.json nor the run's config names."""
         latest = self.read_latest()
         used = [latest["shards"]] if latest else []
         if self._run.exists():

@@ -1,4 +1,4 @@
-"""From a request to the config keys that it sets, and to the device that it asks for."""
+"""Turns a request's flags into config overrides and a device."""
 
 import gc
 from typing import TYPE_CHECKING, Any
@@ -8,8 +8,8 @@ from hparams.errors import warn
 from hparams.resolve import Choices
 from tpu_utils import devices, storage
 from tputrain import console
-from tputrain.api.base import Request, each
-from tputrain.api.requests import Evaluate, OnDevice, Recipe
+from tputrain.api.base import Request, as_list
+from tputrain.api.requests import Evaluate, OnDevice, RecipeFlags
 
 if TYPE_CHECKING:
     from tpu_utils.runtime import Device
@@ -42,29 +42,31 @@ def connect(placement: devices.Placement) -> "Device":
 
 
 def user_overrides(request: Request) -> dict[str, Any]:
-    """The config keys that the request's flags set. --hparam_str comes last, and so wins."""
+    """Returns the config overrides that the flags set. --hparam_str wins over other flags."""
     given = {name: value for name, value in request.given().items() if value != ""}
     metadata = {name: request.fields()[name].metadata for name in given}
     keys = {name: about["key"] for name, about in metadata.items() if about.get("key")}
     user = {key: given[name] for name, key in keys.items()}
     # Text stays as it is, or a folder called `none` would be read as no folder.
     numbers = {key: value for key, value in user.items() if not isinstance(value, str)}
-    user |= overrides.typed(numbers)
-    sets_training_size = isinstance(request, Recipe) and not isinstance(request, Evaluate)
+    user |= overrides.convert_types(numbers)
+    sets_training_size = isinstance(request, RecipeFlags) and not isinstance(request, Evaluate)
     if "image_size" in given and sets_training_size:
+        # --image_size sets eval.isize. Clear the recipe's training size so that both follow it.
         user["train.isize"] = None
     if user.get("data.data_dir") == "null":
+        # --data_dir=null asks for synthetic data, and names no folder.
         user["data.ds_name"] = user.pop("data.data_dir")
     if "class_names" in given:
         from tputrain.data.class_names import read_class_names
 
         names = read_class_names(given["class_names"], given.get("encoding"))
         user["data.class_names"] = tuple(names)
-    for text in each(given.get("hparam_str")):
+    for text in as_list(given.get("hparam_str")):
         user |= _read_overrides(text, given.get("encoding"))
     for name, key in keys.items():
         if user.get(key, given[name]) != given[name]:
-            message = f"Ignoring --{name}={given[name]}: the override {key}={user[key]} counts."
+            message = f"Ignoring --{name}={given[name]}: --hparam_str sets {key}={user[key]}."
             warn(message, code="overridden_flag")
     return _with_absolute_paths(user)
 
@@ -84,5 +86,6 @@ def _read_overrides(value: str, encoding: str | None) -> dict[str, Any]:
     return overrides.parse_yaml(read_text(value, encoding), value)
 
 
-def choices(request: Recipe) -> Choices:
+def choices(request: RecipeFlags) -> Choices:
+    """Returns the recipe, overrides and learning rate that the user asked for."""
     return Choices(request.dataset_cfg.lower(), user_overrides(request), peak_rate=request.lr)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from hparams import urls
 from hparams.errors import UserError, warn
 from tpu_utils import access, storage
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 
 T = TypeVar("T")
@@ -169,7 +169,7 @@ def _into_new_folder(request: Convert, is_taken: bool) -> Convert:
 
 def _ready_to_run(request: Convert) -> str:
     """The command, under a line that explains its placeholders, if it has any."""
-    if any(urls.has_secret(value) for value in each(request.input)):
+    if any(urls.has_secret(value) for value in as_list(request.input)):
         note = f"(Put the secret parts of --input back in place of {urls.PLACEHOLDER}.)"
         return f"{note}\n{command(request)}"
     return command(request)
@@ -178,7 +178,7 @@ def _ready_to_run(request: Convert) -> str:
 def command(request: Convert) -> str:
     """One line that a shell reads back as `request`, whatever the names in it hold. Only
     the secrets in its addresses are left out."""
-    request = dataclasses.replace(request, input=[urls.redact(x) for x in each(request.input)])
+    request = dataclasses.replace(request, input=[urls.redact(x) for x in as_list(request.input)])
     return " ".join(["tputrain", request.command(), *_flags(request)])
 
 
@@ -213,7 +213,7 @@ def _changed(request: Convert, changes: dict[str, Any]) -> Convert:
 
 
 def _joined(name: str, old: Any, new: Any) -> Any:
-    return list(dict.fromkeys(each(old) + each(new))) if name in _ADDED_TO else new
+    return list(dict.fromkeys(as_list(old) + as_list(new))) if name in _ADDED_TO else new
 
 
 def _quoted(value: str) -> str:

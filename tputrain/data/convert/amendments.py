@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 from hparams.errors import UserError, abbreviate, printable, unknown
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data import spreadsheet
 from tputrain.data.class_names import tidy
@@ -25,9 +25,9 @@ def applied(
     listing: Listing, classes: Classes, contents: Contents, request: Convert
 ) -> tuple[Listing, Classes]:
     """Classes keep their ids, even one that loses its last image."""
-    for path in each(request.groups):
+    for path in as_list(request.groups):
         listing = _grouped(listing, Source(path, [contents.file(path)], request))
-    for path in each(request.corrections):
+    for path in as_list(request.corrections):
         listing, classes = _corrected(
             listing, classes, Source(path, [contents.file(path)], request)
         )

@@ -8,7 +8,7 @@ import posixpath
 from collections.abc import Collection, Iterable, Sequence
 
 from hparams.errors import UserError, abbreviate, printable
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.convert import (
     advice,
@@ -103,7 +103,7 @@ def indexed(images: Iterable[File], contents: Contents, request: Convert) -> Fil
 def _label_files(
     contents: Contents, request: Convert, index: FileIndex, class_names: Collection[str]
 ) -> list[Source]:
-    given = [with_split(value) for value in dict.fromkeys(each(request.labels))]
+    given = [with_split(value) for value in dict.fromkeys(as_list(request.labels))]
     files = [contents.file(path) for _, path in given]
     # Only beside other labels does a name such as val.csv make a split of a whole file.
     named = [split_of_file(file.name) for file in files]
@@ -148,7 +148,7 @@ def _doubt_rest(
         advice.doubt(
             f"{cause}. If their labels are in {printable(abbreviate(more))}:",
             code="unused_label_file",
-            labels=each(request.labels) + more,
+            labels=as_list(request.labels) + more,
             split=None,
         )
         return

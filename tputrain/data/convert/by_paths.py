@@ -11,7 +11,7 @@ from typing import Any
 
 from hparams.errors import UserError, abbreviate, printable
 from input_pipeline.split_names import split_named
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.convert import (
     advice,
@@ -104,7 +104,7 @@ def check_splits(
     flags: dict[str, Any] = dict(changes)
     if "labels" in changes:
         flags |= {
-            "labels": each(request.labels) + changes["labels"],
+            "labels": as_list(request.labels) + changes["labels"],
             "class_from": request.class_from or "1",
         }
     if is_sure:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TypeVar
 
 from hparams.errors import UserError, abbreviate
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.class_names import tidy
 from tputrain.data.convert import advice
@@ -36,7 +36,7 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 
 def labels(table: Table, columns: Columns, source: Source) -> Sequence[Labels]:
     """Those of each row."""
-    request, nothing = source.request, set(each(source.request.no_label))
+    request, nothing = source.request, set(as_list(source.request.no_label))
     if columns.are_marks:
         marks = spooled([row.cells[column] for column in columns.labels] for row in table.rows)
         titles = [table.titles[column] or str(at) for at, column in enumerate(columns.labels)]
@@ -68,7 +68,7 @@ def compiled(pattern: str, flag: str) -> re.Pattern:
 
 def _written(table: Table, columns: Columns, source: Source) -> Sequence[Labels]:
     request, plural = source.request, is_plural(table, columns)
-    names = {*source.class_names, *each(request.no_label)}
+    names = {*source.class_names, *as_list(request.no_label)}
     places: dict[str, str] = {}
     for row in table.rows:
         for column in columns.labels:
@@ -194,7 +194,7 @@ def _marked(
     rows: Sequence[list[str]], classes: list[str], path: str, request: Convert
 ) -> Sequence[Labels]:
     marks = {cell: mark(cell) for cell in {cell for row in rows for cell in row}}
-    if {-1, 0} <= set(marks.values()) and -1 not in map(mark, each(request.no_label)):
+    if {-1, 0} <= set(marks.values()) and -1 not in map(mark, as_list(request.no_label)):
         raise advice.Mendable(
             f"{path} marks classes with 1, 0 and -1, which often means uncertain. To take only 1 "
             "as a label:",

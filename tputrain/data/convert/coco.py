@@ -8,7 +8,7 @@ import posixpath
 from typing import Any
 
 from hparams.errors import UserError
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.data.convert import rows, table
 from tputrain.data.convert.listing import Listing
 from tputrain.data.convert.source import Source
@@ -46,7 +46,7 @@ def read(source: Source, content: Any) -> Listing | None:
 
     # Where objects are marked, an image without any shows none. Else nobody has labelled it.
     has_objects = any(x.get("bbox") or "segmentation" in x for x in annotations)
-    chosen = each(source.request.label_column) or [_CATEGORY]
+    chosen = as_list(source.request.label_column) or [_CATEGORY]
     ids, names = _classes(categories, {key for keys in found.values() for key in keys})
     fields = {x: x.partition(".")[2] for x in chosen if x.startswith(f"{_CATEGORY}.")}
 

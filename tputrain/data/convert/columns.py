@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from hparams.errors import UserError, abbreviate, unknown
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.convert import advice, split_cells
 from tputrain.data.convert.classes import as_number
@@ -82,7 +82,7 @@ def choose(table: Table, index: FileIndex, request: Convert) -> Columns:
         for name, given in flags.items()
         if given and given != "none"
     }
-    labels = [_named(table, "--label_column", given) for given in each(request.label_column)]
+    labels = [_named(table, "--label_column", given) for given in as_list(request.label_column)]
     free = {c: cells for c, cells in filled.items() if c not in (*optional.values(), *labels)}
     if file == 1 and _is_vertex(table, file) and _has_uses(free.get(0, [])):
         optional |= {} if flags["split"] else {"split": 0}

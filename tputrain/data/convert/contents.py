@@ -19,7 +19,7 @@ from hparams import urls
 from hparams.errors import UserError, printable, warn
 from input_pipeline.split_names import split_named
 from tpu_utils import storage
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data import files, images
 from tputrain.data.convert import archives, downloads, formats
@@ -51,7 +51,7 @@ class Contents:
     def sources(self, request: Convert) -> list[Source]:
         """One for each input, without what --exclude leaves out."""
         kept = [np.ones(len(one.files), bool) for one in self.inputs]
-        for pattern in each(request.exclude):
+        for pattern in as_list(request.exclude):
             matches, before = _matcher(pattern), sum(map(np.count_nonzero, kept))
             for one, is_kept in zip(self.inputs, kept, strict=True):
                 is_kept &= np.fromiter((not matches(file.name) for file in one.files), bool)
@@ -108,8 +108,8 @@ class Contents:
 
 def opened(request: Convert, stack: contextlib.ExitStack) -> Contents:
     """The files can be read until `stack` is closed."""
-    given = [with_split(value) for value in dict.fromkeys(each(request.input))]
-    paths = _fetched([path for _, path in given], each(request.checksum), stack)
+    given = [with_split(value) for value in dict.fromkeys(as_list(request.input))]
+    paths = _fetched([path for _, path in given], as_list(request.checksum), stack)
     # Records are named after these. The cache's folder may change with an address's signature.
     stable_paths = [
         f"input{number}/{posixpath.basename(local)}" if urls.has_secret(path) else local

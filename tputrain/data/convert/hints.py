@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hparams.errors import UserError
 from input_pipeline.text import decode_text
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data import class_names
 from tputrain.data.convert import advice, classes, json_labels
@@ -76,7 +76,7 @@ def label_files(
         and (_has_labels(one, request, index) if one.is_json else one.width > 1)
     ]
     if request.labels:  # One with fewer columns is a test set's, which lacks the labels.
-        given = _head(contents.file(with_split(each(request.labels)[0])[1])).splitlines()
+        given = _head(contents.file(with_split(as_list(request.labels)[0])[1])).splitlines()
         width = len(re.findall(r'[^\s,;|"]+', given[0])) if given else 0
         found = [one for one in found if len(one.lines[0]) >= width and one.split]
     if not found:
@@ -171,7 +171,7 @@ def _json_columns(source: Source) -> list[list[str]]:
 def _texts(contents: Contents, request: Convert) -> Iterator[File]:
     flags = [request.labels, request.split_list, request.file_ids, request.class_names]
     flags += [request.corrections, request.groups]
-    used = {contents.file(with_split(path)[1]).name for flag in flags for path in each(flag)}
+    used = {contents.file(with_split(path)[1]).name for flag in flags for path in as_list(flag)}
     texts = (
         file
         for file in contents.texts

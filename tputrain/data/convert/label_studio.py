@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from hparams.errors import UserError, abbreviate
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.data.convert import advice, rows, table
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source
@@ -45,7 +45,7 @@ def is_task(value: Any) -> bool:
 def read(source: Source, content: Any) -> Listing | None:
     if not isinstance(content, list):
         return None
-    chosen = list(each(source.request.label_column))
+    chosen = list(as_list(source.request.label_column))
     try:
         if any(map(is_task, content)):
             tasks = [_task(task) for task in content]

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import split_named
 from tpu_utils import progress
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.data.convert import advice, archives, embedded, json_text, precedence, rows, table
 from tputrain.data.convert.listing import Listing, Skipped
 from tputrain.data.convert.source import Source
@@ -93,7 +93,7 @@ def read(source: Source) -> Listing | None:
 
 def _is_withheld(record: Record, names: ClassNames, source: Source) -> bool:
     """The Hub's -1 is an unknown class, and never an image of no class."""
-    columns = each(source.request.label_column) or names
+    columns = as_list(source.request.label_column) or names
     return bool(columns) and all(column in names and record.get(column) == -1 for column in columns)
 
 
@@ -112,7 +112,7 @@ def _check_one_set(found: list[File], source: Source) -> None:
         )
     series = collections.Counter(x.groups() for file in found if (x := _SERIES.match(file.name)))
     for (start, total), count in series.items():
-        if count < int(total) and len(each(source.request.input)) == 1:
+        if count < int(total) and len(as_list(source.request.input)) == 1:
             advice.doubt(
                 f"{source.path} has only {count} of the {int(total)} files {start}*.",
                 code="incomplete_input",

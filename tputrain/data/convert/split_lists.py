@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 
 from hparams.errors import UserError, abbreviate, printable
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.convert import advice, columns, delimited, hints, json_labels, rows, split_cells
 from tputrain.data.convert.contents import Contents, with_split
@@ -31,7 +31,7 @@ def applied(listing: Listing, contents: Contents, request: Convert, index: FileI
     entries, listed = array.array("i", [-1]) * len(listing.examples), Spool[tuple[str, str]]()
     has_train = False
     skipped, taken = list(listing.skipped), [x for x in listing.taken if not x.startswith("Splits")]
-    for stated, path in map(with_split, each(request.split_list)):
+    for stated, path in map(with_split, as_list(request.split_list)):
         source = Source(path, [file := contents.file(path)], request, index, split=stated)
         table = _table(source, posixpath.dirname(file.name))
         named = set()

@@ -8,7 +8,7 @@ from hparams import urls
 from hparams.errors import UserError, warn
 from input_pipeline import pixel_range, text
 from tpu_utils import storage
-from tputrain.api.base import StrPaths, each
+from tputrain.api.base import StrPaths, as_list
 from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
 from tputrain.data.convert import advice, conversion, dry_run, extension, inputs, splits
@@ -30,7 +30,7 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = Convert()) -
         )
     stated = pixel_range.parse(request.pixel_range) if request.pixel_range else None
     folder = data_dir and storage.absolute(data_dir)
-    name = ", ".join(urls.redact(path) for path in each(request.input))
+    name = ", ".join(urls.redact(path) for path in as_list(request.input))
     target = ShardFolder(folder) if request.extend or not request.dry_run else None
     earlier = Earlier(target) if target and request.extend else None
     known = earlier.manifest.class_names if earlier else ()

@@ -69,8 +69,8 @@ class _LocalFolder:
     def delete(self, name: str) -> None:
         (self._path / name).unlink()
 
-    def probe(self) -> None:
-        access.probe(str(self._path), write=True)
+    def check_access(self) -> None:
+        access.check(str(self._path), write=True)
 
 
 class ShardFolder:
@@ -78,7 +78,7 @@ class ShardFolder:
         """Looks at what is there, and refuses a folder that is not `convert`'s."""
         self.path, self.is_remote = path, storage.is_remote(path)
         self._folder = buckets.open_folder(path) if self.is_remote else _LocalFolder(path)
-        self._folder.probe()
+        self._folder.check_access()
         self._present = self._list()
         self._staged: dict[str, str] | None = None
         self.claim = self._read_json(manifest.CLAIM_NAME)

@@ -11,7 +11,7 @@ from typing import Any
 from hparams.errors import abbreviate, printable
 from input_pipeline.text import decode_text
 from tpu_utils import progress
-from tputrain.api.base import each
+from tputrain.api.base import as_list
 from tputrain.data import images
 from tputrain.data.convert import advice, archives, embedded, json_text
 from tputrain.data.convert.embedded import Sample, Samples
@@ -79,7 +79,7 @@ def _is_image(kind: str) -> bool:
 
 def _label_kinds(source: Source) -> set[str]:
     """The extensions of the members whose text is a column."""
-    return {_CLASS, *each(source.request.label_column)} - {"json"}
+    return {_CLASS, *as_list(source.request.label_column)} - {"json"}
 
 
 def _grouped(members: Sequence[File]) -> dict[str, dict[str, File]]:

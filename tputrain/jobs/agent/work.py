@@ -1,4 +1,4 @@
-"""What a host does for the job: install, find the other hosts, and train."""
+"""Runs a job on one host: installs packages, finds the other hosts, and trains."""
 
 from __future__ import annotations
 

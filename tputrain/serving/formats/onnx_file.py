@@ -70,7 +70,8 @@ def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
     unsupported = {node.op_type for node in model.graph.node if not onnx.defs.has(node.op_type)}
     if unsupported:
         raise UserError(
-            f"ONNX has no op for {', '.join(sorted(unsupported))}. Take that out of the model, or "
+            f"ONNX has no op for {', '.join(sorted(unsupported))}. Remove those ops from the "
+            "model, or "
             "use --export_format=saved_model.",
             code="unsupported_op",
         )

@@ -140,7 +140,8 @@ def _converter(served: ServingModel) -> Iterator[tf.lite.TFLiteConverter]:
         if unsupported is None:
             raise
         raise UserError(
-            f"TensorFlow Lite has no built-in op for {unsupported[1]}. Take that out of the model, "
+            f"TensorFlow Lite has no built-in op for {unsupported[1]}. Remove those ops from the "
+            "model, "
             "or use --export_format=saved_model.",
             code="unsupported_op",
         ) from error
