@@ -2,6 +2,9 @@
 
 The rest of the code can then assume the current format. There is one function for each file:
 `upgrade` for config.yaml, `best_scores`, `metrics` and `history`.
+
+A new config key needs no step if its default does what runs did before it existed. Any other new
+key does, and so does a later change of that default.
 """
 
 from __future__ import annotations

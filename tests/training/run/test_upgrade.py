@@ -79,7 +79,7 @@ def test_a_stored_run_exports_its_own_preprocessing_and_a_new_run_from_it_antial
 
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.parent.parent.name)
-def test_an_upgrade_keeps_every_stored_value_and_leaves_none_to_a_default(path):
+def test_an_upgrade_keeps_every_stored_value_and_states_the_keys_of_later_formats(path):
     content = yaml.safe_load(path.read_text())
     upgraded = upgrade.upgrade(content)
     assert content == yaml.safe_load(path.read_text())
@@ -88,7 +88,9 @@ def test_an_upgrade_keeps_every_stored_value_and_leaves_none_to_a_default(path):
     for key in DROPPED_KEYS:
         section, name = key.split(".")
         assert name not in upgraded[section]
-    assert settings(upgraded).keys() == overrides.KEYS.keys()
+    newest = yaml.safe_load((RELEASED / "format-4/run/config.yaml").read_text())
+    assert settings(upgraded).keys() == settings(upgrade.upgrade(newest)).keys()
+    assert settings(upgraded).keys() <= overrides.KEYS.keys()
     assert upgrade.upgrade(upgraded) == upgraded
 
 
