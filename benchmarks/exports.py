@@ -34,7 +34,7 @@ def serving(conditions: Conditions) -> Summary:
     commands = {}
     for name in _FORMATS:
         command = _contender_command("latency", _export(conditions, name), conditions.photos)
-        # A user's server has TensorFlow's default for oneDNN, not ours.
+        # A user's server has TensorFlow's default for oneDNN, not tputrain's setting.
         commands[name] = ["env", "-u", "TF_ENABLE_ONEDNN_OPTS", *command]
     if conditions.timm_python:
         commands["timm"] = speed.timm_command(conditions.timm_python, "serving", conditions.photos)

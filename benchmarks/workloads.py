@@ -17,7 +17,8 @@ RANDAUG_MAGNITUDE = 15
 MIXING_ALPHA = 0.2
 
 # Training, with SGD.
-MODELS = {"resnet18": "resnet18", "efficientnetv2-b0": "tf_efficientnetv2_b0"}  # Ours to timm's.
+# Maps tputrain's model names to timm's.
+MODELS = {"resnet18": "resnet18", "efficientnetv2-b0": "tf_efficientnetv2_b0"}
 TRAIN_SIZE = 128
 TRAIN_BATCH = 32
 CLASSES = 1000

@@ -99,7 +99,7 @@ class Manifest:
     splits: dict[str, SplitEntry]  # Some of train, validation and test.
     image_side: int  # The median shorter side.
     max_labels: int = 1
-    label_offset: int = 1  # As in ImageNet's records, so that other trainers can read ours.
+    label_offset: int = 1  # As in ImageNet's records, so other trainers can read the shards.
     fingerprint: str = ""  # A hash of the inputs and options, by which `convert` skips a repeat.
     pixel_range: list[float] | None = None  # Black and white, in images of more than 8 bits.
     digests: DigestsEntry | None = None  # None if they were not recorded.
@@ -194,7 +194,8 @@ def parse(content: bytes, path: str) -> Manifest:
         stored = dict(json.loads(content))
         if stored["format_version"] > FORMAT_VERSION:
             raise UserError(
-                f"{path} was written by a newer tputrain. Upgrade to read it.", code="newer_format"
+                f"{path} was written by a newer tputrain. Upgrade tputrain to read it.",
+                code="newer_format",
             )
         manifest = _from_json(upgrade(stored))
         _validate(manifest)

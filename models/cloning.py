@@ -35,7 +35,7 @@ def replace_layers(
 
 
 def with_builtin_layers(model: keras.Model) -> keras.Model:
-    """Returns a copy of a float32 model that has built-in Keras layers in place of ours.
+    """Returns a copy of a float32 model that has built-in Keras layers in place of tputrain's.
 
     Its saved file loads without this project.
     """

@@ -1,4 +1,4 @@
-"""A user's own Keras model, with its batch norm, dropout and classifier replaced by ours."""
+"""A user's own Keras model, adapted to use tputrain's batch norm, dropout and classifier."""
 
 from __future__ import annotations
 

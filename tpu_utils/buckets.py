@@ -85,8 +85,8 @@ class GcsFolder(Folder):
         from google.cloud.storage.retry import DEFAULT_RETRY
 
         super().__init__(url)
-        # Before version 3 the library retries a write only if it has a precondition. Ours can
-        # all be repeated safely.
+        # By default, google-cloud-storage before version 3 retries only conditional writes. Every
+        # write in this class is safe to repeat, so each request is given this retry policy.
         self._retry = DEFAULT_RETRY
         with self._translated_errors():
             self._bucket = storage.Client(project=None).bucket(self._bucket_name)
@@ -182,7 +182,11 @@ class S3Folder(Folder):
             import boto3
             from botocore.config import Config
         except ImportError:
-            raise UserError(f"{url} needs boto3: pip install boto3", code="missing_extra") from None
+            raise UserError(
+                f"{url} is in Amazon S3, which needs the package boto3, and that is not "
+                "installed. Run `pip install boto3`.",
+                code="missing_extra",
+            ) from None
         super().__init__(url)
         with self._translated_errors():
             config = Config(retries={"mode": "standard", "max_attempts": 8})

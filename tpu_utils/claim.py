@@ -88,7 +88,7 @@ def locked(path: Path, wait: bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reserved(url: str) -> Iterator[bool]:
-    """Tries to reserve a new remote folder. Yields whether it was empty and is now ours.
+    """Tries to reserve a new remote folder. Yields whether it was empty and is now reserved.
 
     Unlike a claim, a reservation never expires. Of two writers only one gets the folder, however
     long either one stalls.
@@ -216,7 +216,8 @@ class _Lease(Claim):
                     return
             except (Failure, UserError) as error:
                 warn(
-                    f"The lock on {self._folder.url} could not be renewed: {error}",
+                    f"The lock on {self._folder.url} could not be renewed: {error}\nThe command "
+                    "continues, and tries again.",
                     code="lease_not_renewed",
                 )
 

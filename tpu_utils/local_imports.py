@@ -42,9 +42,9 @@ def imported_by(model: str) -> dict[str, bytes]:
 
 
 def refuse_clashes(model: Path) -> None:
-    """Refuses a model that imports a local module with the name of one of ours, such as `models`.
+    """Refuses a model that imports a local module named like one of tputrain's, as `models` is.
 
-    Python would silently import ours instead.
+    Python would silently import tputrain's module instead.
     """
     folder = model.parent
     if folder.samefile(installation.ROOT):

@@ -1,6 +1,6 @@
 """Shows what native libraries wrote, if one of them ends the command's process.
 
-After abort() or _exit() no code of ours runs in that process. So a second, small one reads their
+After abort() or _exit() no Python code runs in that process. So a second, small one reads their
 output, and is stopped when the command ends on purpose.
 """
 

@@ -1,4 +1,4 @@
-"""Translates the command line of google/automl's EfficientNetV2 trainer ("upstream") into ours.
+"""Translates commands for google/automl's EfficientNetV2 trainer ("upstream") into tputrain's.
 
 That line has no command, only flags. No other module knows of it.
 """
@@ -13,7 +13,7 @@ from hparams import overrides
 from hparams.errors import UserError, unknown, warn
 from tputrain.api.functions import COMMANDS
 
-# For each --mode: our command, and upstream's defaults where they are not ours.
+# For each --mode: the tputrain command, and those of upstream's defaults that differ.
 _MODES = {
     "train": ("train", {"dataset_cfg": "imagenet", "use_tpu": "true"}),
     "eval": ("eval", {"use_tpu": "true", "watch": "true"}),

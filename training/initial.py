@@ -138,7 +138,7 @@ def restore(config: Config, model: keras.Model, weights: Pretrained) -> None:
 def shared_classes(config: Config, weights: Pretrained) -> dict[int, int]:
     """Maps the index of each class that the pretrained classifier also has to its index there.
 
-    If the pretrained classes have no names, they count as ours if there are equally many.
+    Pretrained classes without names count as the data's classes if there are equally many.
     """
     if weights.class_names is not None:
         return match_class_names(config.data.class_names or (), weights.class_names)

@@ -132,7 +132,7 @@ def _muon(update: Update) -> None:
 
 
 def _orthogonalize(matrix: tf.Tensor) -> tf.Tensor:
-    """Newton-Schulz iteration: keeps the singular vectors, and brings the values nearer to 1."""
+    """Newton-Schulz iteration: keeps the singular vectors, and moves the values nearer to 1."""
     is_tall = matrix.shape[0] >= matrix.shape[1]  # Decides which Gram matrix is the smaller one.
     a, b, c = _NEWTON_SCHULZ_COEFFICIENTS
     x = matrix / (_frobenius_norm(matrix) + 1e-12)

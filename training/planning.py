@@ -117,9 +117,10 @@ def check_without_data(choices: Choices, run: Run) -> None:
 
 
 def _plan_new_run(choices: Choices, device: Device, download: bool) -> Plan:
-    data_config = resolve.data_config(choices)
-    source = sources.open_source(data_config, download=download)
-    weights = _load_initial_weights(data_config)
+    # The full config depends on the data and the weights, so a partial one is used to open them.
+    partial_config = resolve.data_config(choices)
+    source = sources.open_source(partial_config, download=download)
+    weights = _load_initial_weights(partial_config)
     if weights:
         pretrained_settings = _pretrained_settings(weights, choices.user)
         choices = dataclasses.replace(choices, pretrained=pretrained_settings)

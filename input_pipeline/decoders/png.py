@@ -25,7 +25,11 @@ def decode(content: tf.Tensor) -> tf.Tensor:
 
 
 def decode_in_range(pixel_range: PixelRange, content: tf.Tensor) -> tf.Tensor:
-    """Like `decode`, but scales a 16-bit file so that `pixel_range` spans black to white."""
+    """Like `decode`, but rescales the values of a 16-bit file.
+
+    The low end of `pixel_range` becomes black, and the high end becomes white. Files of other bit
+    depths are decoded as usual.
+    """
     (bit_depth,) = header.unpack(">24xB", content)
     return switch(tf.equal(bit_depth, 16), [decode, cached_partial(_decode, pixel_range)], content)
 

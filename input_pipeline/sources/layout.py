@@ -32,7 +32,7 @@ _SIZE_SUFFIXES = ("height", "width", "channels", "depth", "shape", "rows", "cols
 
 _FEATURE_TYPES = ("bytes", "int64", "float")
 _DECODABLE_FORMATS = ("JPEG", "PNG", "GIF", "BMP")
-_MIN_RAW_IMAGE_BYTES = 256  # A shorter value is taken for a name or an id.
+_MIN_RAW_IMAGE_BYTES = 256  # A shorter value is assumed to be a name or an id.
 _SAMPLE_SIZE = 32
 
 Features = Mapping[str, Any]  # The features of one `tf.train.Example`, by key.
@@ -170,7 +170,9 @@ def _choose_key(
 ) -> str:
     """Returns the feature to use for a `setting`, which is "image_key" or "label_key".
 
-    That is the configured key, else the only one with a usual name, else the only plausible one.
+    A configured key is used if there is one. Otherwise the candidates are the `usual_keys` that the
+    records have, or `plausible_keys` if they have none of those. Raises UserError if the records
+    lack the configured key, or if there is not exactly one candidate.
     """
     present_keys = _keys(examples, feature_type)
     configured_key = getattr(data, setting)
@@ -187,8 +189,7 @@ def _choose_key(
         cause = f"do not show which feature is the {setting.removesuffix('_key')}"
     raise UserError(
         f"The records in {data.data_dir} {cause}. In --hparam_str, set data.{setting} to one of "
-        "the "
-        f"{feature_type} features among: {_describe_features(examples)}.",
+        f"the {feature_type} features among: {_describe_features(examples)}.",
         code="unknown_record_key",
     )
 

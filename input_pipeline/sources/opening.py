@@ -256,7 +256,9 @@ def _build_split(
     shards = tuple(finding.shard for finding in findings if finding.shard.records)
     if not shards:
         raise UserError(
-            f"The {selection.name} split of {catalog.folder} has no records.", code="empty_split"
+            f"The {selection.name} split of {catalog.folder} has no records. Check "
+            "--data_dir, or use another split.",
+            code="empty_split",
         )
     if stated_size and stated_size != count(shards):
         warn_once(

@@ -147,7 +147,8 @@ class TfdsCatalog(Catalog):
         if len(candidates) == 1 and candidates[0] in keys:
             return candidates[0]
         raise UserError(
-            f"Set data.{setting} for {self.folder} to one of: {', '.join(keys)}.",
+            f"data.{setting} does not identify one feature of {self.folder}. In --hparam_str, set "
+            f"data.{setting} to one of: {', '.join(keys)}.",
             code="unknown_record_key",
         )
 

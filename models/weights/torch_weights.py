@@ -110,7 +110,7 @@ def rename_keys(state_dict: StateDict, rules: RenameRules) -> StateDict:
 
 
 def to_keras(state_dict: StateDict) -> dict[str, np.ndarray]:
-    """Converts names and layouts to ours: `layer1.0.conv.weight` becomes `layer1_0_conv/kernel`."""
+    """Converts names and layouts to Keras: `layer1.0.conv.weight` to `layer1_0_conv/kernel`."""
     weights = {}
     for key, value in state_dict.items():
         module, _, parameter = key.rpartition(".")

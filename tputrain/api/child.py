@@ -87,7 +87,7 @@ class Child:
         message = _pack_request(request)
         try:
             reply, was_interrupted = self._exchange(message)
-        except BaseException:  # A reply that is still due would be taken for the next one.
+        except BaseException:  # The next call would read this call's late reply as its own.
             _kill(self._process)
             self.close()
             raise

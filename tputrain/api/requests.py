@@ -170,7 +170,7 @@ class RecipeFlags(TakesOverrides):
 
 
 class Demo(OnEngine):
-    """Draw a small image set, then convert, train, evaluate, export and predict.
+    """Generate a few synthetic images, then convert, train, evaluate, export and predict.
 
     It shows the command for each step, and needs no network."""
 
@@ -357,7 +357,7 @@ audit = command(Audit, results.Audited)
 
 
 class Train(OnDevice, Exporting, RecipeFlags, OfRun):
-    """Train a model, evaluating as it goes.
+    """Train a model, and evaluate it periodically during training.
 
     Run it again with the same --model_dir to resume."""
 
@@ -593,7 +593,7 @@ preflight = command(Preflight, _PreflightResult)
 
 
 class Benchmark(RecipeFlags):
-    """Run the training input pipeline alone, and say what an image costs the host."""
+    """Run the training input pipeline without a model, and measure its CPU time per image."""
 
     example = "tputrain benchmark --data_dir=data --tpu_type=v5e-8"
     main_flags = ["data_dir", "tpu_type", "target_rate", "seconds"]

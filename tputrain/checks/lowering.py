@@ -127,7 +127,7 @@ class Steps:
         """The training step, with this batch size per core and this gradient accumulation."""
         config = overrides.apply(self.config, {"train.grad_accum_steps": accum_steps})
         batch_spec = train_dataset(config, self._plan.source, batch_size=batch_size).element_spec
-        traced = tracing.train(
+        traced = tracing.trace_train_step(
             config, self._plan.num_images, self._state, self.replicas, batch_spec, self._is_jax
         )
         jax_loop = JaxLoop(config.runtime.iterations_per_loop) if self._is_jax else None
@@ -140,7 +140,9 @@ class Steps:
         batch_size = config.eval.batch_size // self._device.replicas
         batch_spec = eval_dataset(config, source, batch_size=batch_size).element_spec
         model = model_for(config, config.eval.isize)
-        traced = tracing.evaluation(config, split.num_examples, model, batch_spec, self._is_jax)
+        traced = tracing.trace_eval_step(
+            config, split.num_examples, model, batch_spec, self._is_jax
+        )
         jax_loop = None
         if self._is_jax:
             num_steps = eval_steps(config, split, self._device.hosts)

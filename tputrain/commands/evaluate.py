@@ -104,7 +104,7 @@ def _evaluate_export(request: Evaluate) -> Scores:
 
     export = runtimes.open_version(versions.newest(export_dir))
     step = export.description["step"] or 0
-    export_settings = scoring.settings(export)
+    export_settings = scoring.to_config_overrides(export)
     user = {**user, "data.pixel_range": export_settings["data.pixel_range"]}
     with _given_or_temporary_run(request, export_settings) as model_run:
         run_config = model_run.read().config

@@ -55,7 +55,8 @@ def _check_flags(request: Preflight) -> None:
         )
     if request.chip_price is not None and not 0 <= request.chip_price < math.inf:
         raise UserError(
-            f"--chip_price={request.chip_price} must be dollars per chip-hour, such as 0.5.",
+            f"--chip_price={request.chip_price} must be a finite number, 0 or more. Give "
+            "the price in dollars per chip-hour, such as 0.5.",
             code="bad_flag_value",
         )
 

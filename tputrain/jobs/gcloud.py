@@ -152,4 +152,7 @@ def _run_process(
                 code="no_gcloud",
             ) from None
         except subprocess.TimeoutExpired:
-            raise Failure(f"`{shlex.join(command)}` timed out.", code="gcloud_timeout") from None
+            raise Failure(
+                f"`{shlex.join(command)}` timed out. Check the network connection.",
+                code="gcloud_timeout",
+            ) from None

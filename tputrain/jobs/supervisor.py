@@ -21,6 +21,7 @@ from tputrain.jobs.spec import JobSpec
 _log = logging.getLogger(__name__)
 
 HEARTBEAT_TIMEOUT_SECONDS = 20 * 60  # A running TPU that is silent for this long is deleted.
+_AFTER_PREEMPTION = "You need not act: if the job has restarts left, it resumes on a new TPU."
 MAX_CONSECUTIVE_FAILURES = 20
 
 
@@ -110,7 +111,7 @@ class Supervisor:
             time.sleep(self.job.poll_seconds)
 
     def _observe(self) -> tuple[LedgerState, dict[str, Tpu]]:
-        """Lists the TPUs, records their news in the ledger, and returns both."""
+        """Updates the ledger from the TPUs' states. Returns the ledger's state and the TPUs."""
         before = self.ledger.read()
         tpus = self.provider.tpus()
         # An agent writes its outcome before it deletes its TPU, so reading the ledger again
@@ -140,7 +141,7 @@ class Supervisor:
             if tpu and tpu.phase != "starting" and not self.job.borrowed_tpu:
                 self.ledger.add_event(state.attempt, "requested")
         elif self._was_preempted(name, tpu):
-            warn(f"The TPU {name} was preempted.", code="tpu_preempted")
+            warn(f"The TPU {name} was preempted. {_AFTER_PREEMPTION}", code="tpu_preempted")
             self.ledger.add_event(state.attempt, "preempted")
         elif tpu is None or tpu.phase == "gone":
             self.ledger.end(
@@ -167,7 +168,10 @@ class Supervisor:
         if time.time() - last_sign_of_life["time"] < HEARTBEAT_TIMEOUT_SECONDS:
             return
         if state.heartbeat:
-            warn(f"The TPU {name} stopped reporting, and counts as preempted.", code="tpu_silent")
+            warn(
+                f"The TPU {name} stopped reporting, and counts as preempted. {_AFTER_PREEMPTION}",
+                code="tpu_silent",
+            )
             self.ledger.add_event(state.attempt, "preempted")
         else:
             self.ledger.end(

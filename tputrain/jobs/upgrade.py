@@ -1,6 +1,7 @@
-"""Brings a job's stored record, from any release, to the fields of today's `JobSpec`.
+"""Converts a job's stored record, from any release, to the fields of today's `JobSpec`.
 
-A record has no version number. Each step here leaves a current record as it is.
+A record has no version number. So every upgrade function runs on every record, and must leave a
+current one unchanged.
 """
 
 from __future__ import annotations
@@ -65,7 +66,11 @@ def _merge_sweeps(values: dict[str, list[str]], home: str) -> dict[str, list[str
 
 
 def _without_removed_keys(texts: list[str]) -> list[str]:
-    """Filters the values of --hparam_str. One that has a removed key is split into its pairs."""
+    """Returns the values of --hparam_str without the config keys that have been removed.
+
+    A value that sets such a key is replaced by its other pairs, as one value each. For example,
+    "a=1,data.resize=2,b=3" becomes "a=1" and "b=3". Any other value is kept as it is.
+    """
     kept = []
     for text in texts:
         pairs = {} if overrides.is_yaml_file(text) else overrides.split_pairs(text)

@@ -24,7 +24,7 @@ _PYTORCH_FAMILIES = {"timm": "half_even", "transformers": "down"}
 _ROUNDING_FUNCTIONS = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
 
 
-def _described_keys() -> dict[str, str]:
+def _map_config_keys_to_description_keys() -> dict[str, str]:
     """Maps each config key that decides an export's preprocessing to its description's key."""
     names = {key: key.partition(".")[2] for key in overrides.keys_affecting(Affects.EXPORT)}
     names["eval.isize"] = "image_size"
@@ -32,8 +32,11 @@ def _described_keys() -> dict[str, str]:
 
 
 def describe(config: Config) -> dict[str, Any]:
-    """Spells out `preprocessing.for_evaluation` for a client that does not know the families."""
-    described = {name: overrides.get(config, key) for key, name in _described_keys().items()}
+    """Lists every parameter of `preprocessing.for_evaluation`, so that a client can repeat it."""
+    described = {
+        name: overrides.get(config, key)
+        for key, name in _map_config_keys_to_description_keys().items()
+    }
     described["pixel_range"] = config.data.pixel_range
 
     # A family ignores some settings. The description gives the values that are in effect.
@@ -60,16 +63,20 @@ def describe(config: Config) -> dict[str, Any]:
     return described
 
 
-def settings(description: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the config overrides that give the described preprocessing: `describe`, reversed."""
-    if description["crop_pct"] is None and not description["whole_image"]:
+def to_config_overrides(description: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the config overrides that reproduce an export's preprocessing.
+
+    This is the inverse of `describe`. Warns if the export's description lacks the crop.
+    """
+    crops_images = not description["whole_image"]
+    if crops_images and description["crop_pct"] is None:
         errors.warn(
             "This export does not record its crop, so its answers here may differ from those of "
             "its run. Export it again.",
             code="crop_not_recorded",
         )
     values = {"data.pixel_range": description["pixel_range"]}
-    for key, name in _described_keys().items():
+    for key, name in _map_config_keys_to_description_keys().items():
         if description[name] is not None:
             values[key] = description[name]
     return values
@@ -79,7 +86,7 @@ class Preprocessor:
     """Decodes and preprocesses an image file, giving uint8 [size, size, 3]. It is thread-safe."""
 
     def __init__(self, description: Mapping[str, Any]) -> None:
-        config = overrides.apply(Config(), settings(description))
+        config = overrides.apply(Config(), to_config_overrides(description))
         self._settings = describe(config)
         # Pillow is quicker at its own filters, and its rounding matters less than int8's.
         self._uses_pillow = self._settings["antialias"] and description["quantize"] == "int8"

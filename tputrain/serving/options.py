@@ -44,8 +44,9 @@ class ExportOptions:
         flags = " and ".join(self.fitting_flags)
         if is_backbone(config) or data is None or not data.has_model_classes:
             raise UserError(
-                f"For {flags}, export a classifier with a --data_dir that has its classes, "
-                "or train these weights on your images first, and export that run.",
+                f"Fitting the values for {flags} needs a classifier, and images labelled with "
+                "its classes. Give a --data_dir that has the model's classes, or train these "
+                "weights on your images first, and export that run.",
                 code="fitting_needs_labels",
             )
         if self.thresholds and not config.data.multiclass:

@@ -62,7 +62,7 @@ def _matches_checkpoint(export: Runtime, run: Run) -> bool:
     if len(description["class_names"]) != config.model.num_classes:
         return False
 
-    settings = eval_preprocessing.settings(description)
+    settings = eval_preprocessing.to_config_overrides(description)
     settings["eval.tta"] = description["tta"]
     if description["weights"] == "raw":
         settings["train.ema_decay"] = 0

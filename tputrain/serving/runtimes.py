@@ -72,9 +72,10 @@ class _SavedModelRuntime(Runtime):
         super().__init__(folder, file_format)
         try:
             self._model = tf.saved_model.load(folder)
-        except Exception as error:  # Protobuf, the checkpoint reader and the graph all raise.
+        except Exception as error:  # The type of the error depends on which file is damaged.
             raise _cannot_open(folder, error) from error
-        self._one_pixel_png = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
+        # A batch of one image is padded to two. A single pixel is the cheapest image to decode.
+        self._padding_image = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
         batch = images
@@ -85,7 +86,7 @@ class _SavedModelRuntime(Runtime):
             input_name = receiver.IMAGE_BYTES
             if len(images) == 1:
                 # Otherwise the batch would be padded with a copy, which may be a large photo.
-                batch = [images[0], self._one_pixel_png]
+                batch = [images[0], self._padding_image]
 
         function = self._model.signatures[signature]
         try:

@@ -80,7 +80,7 @@ def to_logits(config: Config, probabilities: np.ndarray) -> np.ndarray:
     return np.log(probabilities.clip(limits.tiny))
 
 
-def settings(export: Runtime) -> dict[str, Any]:
+def to_config_overrides(export: Runtime) -> dict[str, Any]:
     """Returns the config overrides for scoring an export: its classes, loss and preprocessing."""
     description = export.description
     class_names = tuple(description["class_names"])
@@ -96,5 +96,5 @@ def settings(export: Runtime) -> dict[str, Any]:
         "data.class_names": class_names,
         "data.multiclass": description["multi_label"],
         "train.loss_type": description["loss_type"],
-        **eval_preprocessing.settings(description),
+        **eval_preprocessing.to_config_overrides(description),
     }

@@ -1,7 +1,8 @@
-"""Brings an export's description (its tputrain.json) to the current format.
+"""Converts an export's description (its tputrain.json) to the current format.
 
-A step adds the keys that its format introduced, with the values that describe older exports. The
-code that uses a description can therefore read every key, and never looks at the version.
+Each format's upgrade function adds the keys that the format introduced, with the values that
+describe older exports. The code that uses a description can therefore read every key, and never
+looks at the version.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ _OPTIONAL = {
     "tta": False,
     "temperature": None,
     "fitted_on": None,
-    # These are limitations of older model files. Only the steps below set them.
+    # These are limitations of older model files. Only the upgrade functions set them.
     "tflite_lacks_embeddings": False,
     "saved_model_enlarges_strips": False,
 }
@@ -36,7 +37,7 @@ def upgrade(stored: Description) -> Description:
     description = dict(stored)
     while description["format_version"] < FORMAT_VERSION:
         version = description["format_version"] + 1
-        added = _STEPS[version](description)
+        added = _UPGRADES[version](description)
         description = {**added, **description, "format_version": version}
     return _OPTIONAL | description
 
@@ -57,7 +58,7 @@ def _added_in_format_3(description: Description) -> Description:
 
 
 def _preprocessing_before_format_3(family: str, size: int) -> Description:
-    """Spells out what a preprocessing family meant while its name was all that was stored."""
+    """Returns the preprocessing parameters of an export that stored only its family's name."""
     added: Description = {
         "whole_image": family in ("small", "finetune") or (family == "default" and size >= 320),
         "crop_pct": None,
@@ -88,4 +89,4 @@ def _added_in_format_4(description: Description) -> Description:
     }
 
 
-_STEPS = {2: _added_in_format_2, 3: _added_in_format_3, 4: _added_in_format_4}
+_UPGRADES = {2: _added_in_format_2, 3: _added_in_format_3, 4: _added_in_format_4}

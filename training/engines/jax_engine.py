@@ -101,8 +101,8 @@ class JaxEngine(Engine):
         state = TrainState(config)
         spec = self._train_dataset(config, 0).element_spec
         num_images = self._source.train.num_examples
-        traced = tracing.train(config, num_images, state, self._device.replicas, spec)
-        return state, traced, jax_programs.training(traced.hlo, self._mesh)
+        traced = tracing.trace_train_step(config, num_images, state, self._device.replicas, spec)
+        return state, traced, jax_programs.build_train_program(traced.hlo, self._mesh)
 
     def _train_dataset(self, config: Config, step: int) -> tf.data.Dataset:
         sharding = self._input_sharding(config.train.batch_size)
@@ -142,8 +142,8 @@ class JaxEngine(Engine):
         self, config: Config, num_examples: int, spec: tf.data.DatasetSpec
     ) -> tuple[dict[str, tf.Variable], tracing.Traced, Callable]:
         model = model_for(config, config.eval.isize)
-        traced = tracing.evaluation(config, num_examples, model, spec.element_spec)
-        program = jax_programs.evaluation(traced.hlo, self._mesh, traced.is_rows)
+        traced = tracing.trace_eval_step(config, num_examples, model, spec.element_spec)
+        program = jax_programs.build_eval_program(traced.hlo, self._mesh, traced.is_rows)
         return inference_variables(config, model), traced, program
 
     def any_worker(self, flag: bool) -> bool:

@@ -42,7 +42,7 @@ def eval_steps_per_call(hlo: Hlo, wanted: int, total_steps: int) -> int:
     return math.ceil(total_steps / num_calls)
 
 
-def training(hlo: Hlo, mesh: Any) -> Any:
+def build_train_program(hlo: Hlo, mesh: Any) -> Any:
     """Builds the function `train(state, batches, num_steps) -> (state, token)`.
 
     `state` is the step's captured tensors, and is donated. Each array in `batches` holds one tensor
@@ -69,7 +69,7 @@ def training(hlo: Hlo, mesh: Any) -> Any:
     return jax.jit(replicated_train, donate_argnums=0)
 
 
-def evaluation(hlo: Hlo, mesh: Any, is_rows: Sequence[bool]) -> Any:
+def build_eval_program(hlo: Hlo, mesh: Any, is_rows: Sequence[bool]) -> Any:
     """Builds the function `evaluate(weights, batches)`, which returns each step's totals.
 
     A total is concatenated across the replicas if `is_rows` says so, and is otherwise summed.
@@ -103,10 +103,12 @@ def with_arguments(
     `wanted` is the number of steps per call to aim for.
     """
     if not eval_steps:
-        return training(hlo, mesh), _abstract_arguments(hlo, mesh, steps_per_call(hlo, wanted))
+        return build_train_program(hlo, mesh), _abstract_arguments(
+            hlo, mesh, steps_per_call(hlo, wanted)
+        )
     steps = eval_steps_per_call(hlo, wanted, eval_steps)
     weights, batches, _ = _abstract_arguments(hlo, mesh, steps)
-    return evaluation(hlo, mesh, is_rows), (weights, batches)
+    return build_eval_program(hlo, mesh, is_rows), (weights, batches)
 
 
 def _abstract_arguments(hlo: Hlo, mesh: Any, steps: int) -> tuple[list, list, jax.ShapeDtypeStruct]:

@@ -51,7 +51,7 @@ class UnsupportedOps(UserError):
     """The step has ops that XLA lacks, so that it runs on no TPU."""
 
 
-def train(
+def trace_train_step(
     config: Config,
     num_images: int,
     state: TrainState,
@@ -69,7 +69,7 @@ def train(
     return _trace(step, spec, for_jax, extra_variables=state.saved.values())
 
 
-def evaluation(
+def trace_eval_step(
     config: Config, num_examples: int, model: keras.Model, spec: Any, for_jax: bool = True
 ) -> Traced:
     """Traces the evaluation step of one replica. `spec` is the `element_spec` of its batches."""

@@ -94,7 +94,7 @@ class Evaluator:
             for candidate, scores in scores_by_prefix.items():
                 metric = archive.best_metric(self.config, scores)
                 record = {**scores, "images_id": self.leakage.images_id}
-                self._run.archive.offer(candidate, record, self.basis, metric)
+                self._run.archive.update_best(candidate, record, self.basis, metric)
         return scores_by_prefix[prefix]
 
     def _evaluate(self, prefix: str) -> Scores:

@@ -220,7 +220,8 @@ def _fit_classifier(
     if len(missing_classes):
         errors.warn(
             f"The probe has no training image for {len(missing_classes)} class(es), such as "
-            f"{plan.source.class_names[missing_classes[0]]!r}.",
+            f"{plan.source.class_names[missing_classes[0]]!r}. It cannot learn those classes. "
+            "Add training images for them.",
             code="probe_missing_classes",
         )
     pretrained_prior = _pretrained_prior(plan, variables)

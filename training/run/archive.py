@@ -1,9 +1,10 @@
 """A run's best checkpoints on the validation split, which are kept in `archive/`.
 
-Two scores are comparable only if they have the same *basis*: the same examples, preprocessing,
-kind of weights (EMA or raw) and metric. `bests.json` holds the best scores of every basis.
-`best.json` holds those of the most recent basis, and that checkpoint is the run's model. Without
-`best.json`, the run's model is its last checkpoint.
+Two scores are comparable only if they have the same evaluation setup: the same examples,
+preprocessing, kind of weights (EMA or raw) and metric. `basis` is the hash of an evaluation setup.
+
+`bests.json` holds the best scores of every setup. `best.json` holds those of the most recent setup,
+and that checkpoint is the run's model. Without `best.json`, the run's model is its last checkpoint.
 """
 
 from __future__ import annotations
@@ -62,14 +63,18 @@ def ranking_score(scores: Scores, metric: str) -> float:
     return -scores[metric] if metric == "loss" else scores[metric]
 
 
-def read_scores_file(path: str) -> Any:
-    """Reads a JSON file of scores, or returns None. A damaged one must not stop a run."""
+def read_scores_file(path: str, if_damaged: str) -> Any:
+    """Reads a JSON file of scores. Returns None if it is missing or damaged.
+
+    A damaged file must not stop a run, so it gives a warning. `if_damaged` is the sentence of that
+    warning that tells the user what follows.
+    """
     if not storage.exists(path):
         return None
     try:
         return storage.read_json(path)
     except ValueError:
-        errors.warn(f"{path} is damaged, so it is ignored.", code="damaged_run_file")
+        errors.warn(f"{path} is damaged, so it is ignored. {if_damaged}", code="damaged_run_file")
         return None
 
 
@@ -81,7 +86,10 @@ class Archive:
 
     def best(self) -> Scores | None:
         """Returns the scores of the best checkpoint, whichever split they are from."""
-        stored = read_scores_file(self._best_path)
+        stored = read_scores_file(
+            self._best_path,
+            if_damaged="The run's model is its last checkpoint, until training evaluates again.",
+        )
         return upgrade.best_scores(stored) if stored else None
 
     def chosen(self) -> Scores | None:
@@ -99,7 +107,7 @@ class Archive:
         storage.remove(self._best_path)
 
     def to_score_again(self, basis: str) -> list[str]:
-        """Returns the archived checkpoints if the basis has changed, so they can compete on it."""
+        """Returns the archived checkpoints if the evaluation setup has changed, and else none."""
         best = self.best()
         if best and best["basis"] == basis:
             return []
@@ -107,8 +115,13 @@ class Archive:
         prefixes = [checkpoints.prefix(self.folder, step) for step in steps]
         return [prefix for prefix in prefixes if not checkpoints.find_damage(prefix)]
 
-    def offer(self, prefix: str, scores: Scores, basis: str, metric: str) -> None:
-        """Archives the checkpoint if it is the best on its basis. In a tie the later step wins."""
+    def update_best(self, prefix: str, scores: Scores, basis: str, metric: str) -> None:
+        """Archives the checkpoint if it is the best for the evaluation setup `basis`.
+
+        Either way, the best checkpoint for this setup becomes the run's model. In a tie the later
+        step wins. The checkpoint that is beaten is deleted from the archive, unless it is the best
+        for another setup. Nothing changes if `metric` was not computed.
+        """
         if scores[metric] is None:
             return
 
@@ -117,13 +130,13 @@ class Archive:
 
         current_best = self.best()
         best_by_basis = self._best_by_basis(current_best)
-        previous = best_by_basis.get(basis)
-        if previous is None or rank(scores) >= rank(previous):
+        old_best_for_basis = best_by_basis.get(basis)
+        if old_best_for_basis is None or rank(scores) >= rank(old_best_for_basis):
             winner = {**scores, "basis": basis}
             if prefix != checkpoints.prefix(self.folder, winner["step"]):
                 checkpoints.copy(prefix, self.folder)
         else:
-            winner = previous
+            winner = old_best_for_basis
         best_by_basis[basis] = winner
 
         if winner != current_best:
@@ -131,14 +144,18 @@ class Archive:
             storage.write_json(self._best_path, winner)
             checkpoints.write_state_file(checkpoints.prefix(self.folder, winner["step"]))
         steps_to_keep = {best["step"] for best in best_by_basis.values()}
-        if previous and previous["step"] not in steps_to_keep:
-            checkpoints.remove(self.folder, previous["step"])
+        if old_best_for_basis and old_best_for_basis["step"] not in steps_to_keep:
+            checkpoints.remove(self.folder, old_best_for_basis["step"])
 
     def _best_by_basis(self, current_best: Scores | None) -> dict[str | None, Scores]:
         best_by_basis = {}
         if current_best:  # bests.json may be missing or damaged.
             best_by_basis[current_best["basis"]] = current_best
-        for stored in read_scores_file(self._all_bests_path) or []:
+        stored_bests = read_scores_file(
+            self._all_bests_path,
+            if_damaged="Only the best scores for earlier evaluation setups are lost.",
+        )
+        for stored in stored_bests or []:
             best = upgrade.best_scores(stored)
             best_by_basis[best["basis"]] = best
         return best_by_basis

@@ -194,7 +194,11 @@ class Run:
 
     def read_metrics(self, up_to: float = float("inf")) -> dict[str, list[dict[str, Any]]]:
         """Returns the `training` and `evaluations` rows of metrics.json, up to a step."""
-        metrics = upgrade.metrics(read_scores_file(self._metrics_path) or {})
+        stored = read_scores_file(
+            self._metrics_path,
+            if_damaged="The training curves so far are lost. The checkpoints are not affected.",
+        )
+        metrics = upgrade.metrics(stored or {})
         return {
             "training": [row for row in metrics["training"] if row["step"] <= up_to],
             "evaluations": [row for row in metrics["evaluations"] if row["step"] <= up_to],

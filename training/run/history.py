@@ -21,7 +21,7 @@ from training.run import upgrade
 
 FILE_NAME = "trained_on.npz"
 
-_NO_IMAGES = np.zeros(0, DTYPE)
+_EMPTY_DIGESTS = np.zeros(0, DTYPE)
 _BEFORE_THE_RUN = -1  # The step that is recorded for what the initial weights were trained on.
 
 
@@ -30,8 +30,8 @@ class _Change(NamedTuple):
 
     step: int  # The checkpoints after this step have trained on the new images.
     kind: str | None  # What the digests were computed from. None if the images are unknown.
-    added: np.ndarray = _NO_IMAGES
-    removed: np.ndarray = _NO_IMAGES
+    added: np.ndarray = _EMPTY_DIGESTS
+    removed: np.ndarray = _EMPTY_DIGESTS
 
 
 @dataclass(frozen=True)
@@ -46,10 +46,13 @@ class History:
         """Returns the history that a new run has if it starts from this run's weights."""
         return History(tuple(change._replace(step=_BEFORE_THE_RUN) for change in self.changes))
 
-    def then(self, step: int, images: Digests | None) -> History:
-        """Adds that training continues from `step` on `images`. Warns if a resume changes them."""
+    def with_training_on(self, step: int, images: Digests | None) -> History:
+        """Returns this history, extended by training on `images` from `step` onwards.
+
+        Warns if a resumed run's images have changed.
+        """
         if images:
-            current = self._current_images()
+            current = self._latest_training_digests()
             added = np.setdiff1d(images.values, current)
             removed = np.setdiff1d(current, images.values)
             change = _Change(step, images.kind, added, removed)
@@ -62,7 +65,8 @@ class History:
         if is_comparable and step > 0:
             errors.warn(
                 f"The training images have changed since step {step}: {len(change.added):,} are "
-                f"new, and {len(change.removed):,} are gone.",
+                f"new, and {len(change.removed):,} are gone. Training continues on the "
+                "current images.",
                 code="training_images_changed",
             )
         return History((*self.changes, change))
@@ -71,12 +75,12 @@ class History:
         """Whether `images` differ from the most recent training images. False if unknown."""
         if not images or not self.changes or self.changes[-1].kind != images.kind:
             return False
-        return not np.array_equal(np.unique(images.values), self._current_images())
+        return not np.array_equal(np.unique(images.values), self._latest_training_digests())
 
     def matches(self, images: Digests) -> np.ndarray:
         """Returns, for each image, whether its digest has ever been in the training data."""
         additions = [change.added for change in self.changes]
-        return np.isin(images.values, np.concatenate([_NO_IMAGES, *additions]))
+        return np.isin(images.values, np.concatenate([_EMPTY_DIGESTS, *additions]))
 
     def has_seen(self, images: Digests | None) -> np.ndarray | None:
         """Like `matches`, but returns None if that could miss some images.
@@ -87,8 +91,9 @@ class History:
             return None
         return self.matches(images)
 
-    def _current_images(self) -> np.ndarray:
-        images = _NO_IMAGES
+    def _latest_training_digests(self) -> np.ndarray:
+        """Replays the changes, to get the digests of the most recent training images."""
+        images = _EMPTY_DIGESTS
         for change in self.changes:
             images = np.union1d(np.setdiff1d(images, change.removed), change.added)
         return images
@@ -112,7 +117,11 @@ def _read_changes(path: str) -> list[dict[str, Any]] | None:
                 removed = arrays[f"removed_{index}"]
                 changes.append({"step": step, "kind": kind, "added": added, "removed": removed})
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        errors.warn(f"{path} is damaged, so it is ignored.", code="damaged_run_file")
+        errors.warn(
+            f"{path} is damaged, so it is ignored. Evaluation cannot tell whether this run "
+            "was trained on the images that it scores. The checkpoints are not affected.",
+            code="damaged_run_file",
+        )
         return None
     return changes
 

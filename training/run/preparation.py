@@ -58,7 +58,7 @@ def prepared(plan: Plan, device: Device, run: Run, working_run: Run) -> Iterator
 def _prepare_start(plan: Plan, run: Run, state: TrainState) -> str:
     """Writes a new run's history, config and first checkpoint. Returns the checkpoint's prefix."""
     inherited = initial.inherited_history(plan.config.train.ft_init_ckpt)
-    history.write(run.folder, inherited.then(0, _training_digests(plan)))
+    history.write(run.folder, inherited.with_training_on(0, _training_digests(plan)))
     config = run.keep_model_code(plan.config)
     saved = RunRecord(config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
     run.write(saved.with_data_set(0, plan.data_set_id))
@@ -94,7 +94,7 @@ def _record_resume(plan: Plan, run: Run, step: int) -> None:
     saved = run.read()
     _log.info("Going on from step %d.", step)
     so_far = history.read(run.folder).before(step)
-    history.write(run.folder, so_far.then(step, _training_digests(plan)))
+    history.write(run.folder, so_far.with_training_on(step, _training_digests(plan)))
     saved = dataclasses.replace(
         saved,
         config=run.keep_model_code(plan.config),

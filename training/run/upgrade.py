@@ -3,8 +3,8 @@
 The rest of the code can then assume the current format. There is one function for each file:
 `upgrade` for config.yaml, `best_scores`, `metrics` and `history`.
 
-A new config key needs no step if its default does what runs did before it existed. Any other new
-key does, and so does a later change of that default.
+A new config key needs no upgrade function if its default does what runs did before it existed. Any
+other new key needs one, and so does a later change of that default.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ Content = dict[str, Any]
 def upgrade(stored: Content, run_folder: str | None = None) -> Content:
     """Upgrades a copy of the content of config.yaml. A newer format is returned unchanged.
 
-    The step to each format adds that format's new keys, with values that keep the old behaviour.
-    So a stored run never depends on a default, and defaults are free to change.
+    Each format's upgrade function adds new keys, with values that keep the old behaviour. A key
+    that no function adds gets its default, which must then keep the old behaviour.
     """
     content = copy.deepcopy(stored)
     while content["format_version"] < FORMAT_VERSION:
         content["format_version"] += 1
-        _CONFIG_STEPS[content["format_version"]](content)
+        _CONFIG_UPGRADES[content["format_version"]](content)
     if stored["format_version"] < 5 and run_folder:
         _make_shards_path_relative(content, run_folder)
     return content
@@ -48,7 +48,7 @@ def best_scores(stored: Content) -> Content:
 
 
 def metrics(stored: Content) -> Content:
-    """Upgrades metrics.json. Before format 5, an evaluation did not record its basis."""
+    """Upgrades metrics.json. Before format 5, an evaluation did not record its setup."""
     evaluations = [{**row, "basis": row.get("basis")} for row in stored.get("evaluations", [])]
     return {"training": stored.get("training", []), "evaluations": evaluations}
 
@@ -118,4 +118,4 @@ def _add_keys(content: Content, section: str, **values: Any) -> None:
     content[section] = values | content[section]
 
 
-_CONFIG_STEPS = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4, 5: _to_format_5}
+_CONFIG_UPGRADES = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4, 5: _to_format_5}

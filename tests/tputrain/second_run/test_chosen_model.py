@@ -82,7 +82,7 @@ def test_the_last_step_competes_with_what_a_watcher_has_chosen(tmp_path, monkeyp
 
     def as_a_watcher_would(monitor, until):
         scores = {"step": 0, "split": "validation", "acc_top1": 0.0}
-        Run(run).archive.offer(f"{run}/model.ckpt-0", scores, "basis", "acc_top1")
+        Run(run).archive.update_best(f"{run}/model.ckpt-0", scores, "basis", "acc_top1")
         begin(monitor, until)
 
     monkeypatch.setattr(Monitor, "begin", as_a_watcher_would)

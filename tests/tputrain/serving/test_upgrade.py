@@ -38,4 +38,4 @@ def test_a_preprocessing_key_needs_only_its_declaration(monkeypatch):
     monkeypatch.setattr(overrides, "keys_affecting", lambda what: [*declared(what), "data.flip"])
     description = eval_preprocessing.describe(make_config("toy", "data.flip=false"))
     assert description["flip"] is False
-    assert eval_preprocessing.settings(description)["data.flip"] is False
+    assert eval_preprocessing.to_config_overrides(description)["data.flip"] is False

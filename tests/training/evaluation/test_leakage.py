@@ -104,7 +104,7 @@ def test_others_records_are_hashed_only_while_they_are_small(tmp_path, monkeypat
     shards.write(tmp_path / "train-0", shards.rows([0, 1] * 4))
     shards.write(tmp_path / "validation-0", shards.rows([0, 1] * 2, seed=6))
     source = shards.opened(tmp_path)
-    past = History().then(0, digests.of_split(source, source.train))
+    past = History().with_training_on(0, digests.of_split(source, source.train))
     assert past.has_seen(digests.of_split(source, source.eval)).tolist() == [1, 1, 0, 0]
     monkeypatch.setattr(digests, "_MOST_BYTES_TO_READ", 100)
     assert digests.of_split(source, source.eval) is None
@@ -113,7 +113,9 @@ def test_others_records_are_hashed_only_while_they_are_small(tmp_path, monkeypat
 def test_the_record_takes_eight_bytes_an_image_and_forgets_steps_that_are_redone(tmp_path):
     values = np.random.default_rng(0).integers(2**63, size=10_100).astype(digests.DTYPE)
     past = (
-        History().then(0, Digests("file", values[:10_000])).then(5, Digests("file", values[100:]))
+        History()
+        .with_training_on(0, Digests("file", values[:10_000]))
+        .with_training_on(5, Digests("file", values[100:]))
     )
     history.write(str(tmp_path), past)
     assert (tmp_path / history.FILE_NAME).stat().st_size < 8.3 * len(values)

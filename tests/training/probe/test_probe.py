@@ -221,7 +221,7 @@ def test_tuning_is_held_against_the_probe_on_the_same_images(
     for basis, accuracies in enumerate(by_basis):
         for step, accuracy in accuracies.items():
             scores = {"step": step, "split": "validation", "acc_top1": accuracy}
-            run.archive.offer(f"model.ckpt-{step}", scores, str(basis), "acc_top1")
+            run.archive.update_best(f"model.ckpt-{step}", scores, str(basis), "acc_top1")
             rows.setdefault(step, scores | {"basis": str(basis)})
     run.write_metrics({"evaluations": list(rows.values())})
     assert (fitting.scores(run) or {}).get("acc_top1") == baseline

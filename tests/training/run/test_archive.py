@@ -19,7 +19,7 @@ def test_each_basis_keeps_its_own_winner(tmp_path):
     def offer(step, basis, metric, value):
         prefix = checkpoints.prefix(str(tmp_path), step)
         checkpoints.save(prefix, {checkpoints.STEP: np.int64(step)})
-        archive.offer(prefix, {"step": step, metric: value}, basis, metric)
+        archive.update_best(prefix, {"step": step, metric: value}, basis, metric)
         return archive.best()["step"], checkpoints.steps(archive.folder)
 
     assert offer(1, "a", "acc_top1", 0.9) == (1, [1])

@@ -60,7 +60,8 @@ def install() -> str:
         if done.returncode:
             shutil.rmtree(folder, ignore_errors=True)
             raise Failure(
-                f"The TPU compiler could not be installed:\n{done.stdout[-2000:].strip()}",
+                f"The TPU compiler could not be installed:\n{done.stdout[-2000:].strip()}\n"
+                "Fix that, and run the command again.",
                 code="compiler_install_failed",
             )
     (folder / _READY_FILE).touch()

@@ -1,4 +1,4 @@
-"""Turns the errors of file systems and of TensorFlow into ours, with a message and a code."""
+"""Turns file system and TensorFlow errors into tputrain's errors, with a message and a code."""
 
 import contextlib
 import errno

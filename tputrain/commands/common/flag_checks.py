@@ -78,7 +78,9 @@ def _check_value(request: Request, name: str, value: Any) -> None:
     choices, minimum = field.metadata["choices"], field.metadata["minimum"]
     if not isinstance(value, _accepted_types(field.type)):
         type_name = main_type(field.type).__name__
-        raise UserError(f"{name} takes {type_name} values, not {value!r}.", code="bad_flag_value")
+        raise UserError(
+            f"{name} must be of type {type_name}, but is {value!r}.", code="bad_flag_value"
+        )
     if name not in _MAY_NOT_BE_UTF8.get(type(request), ()):
         storage.check_utf8(str(value), f"--{name}=")
     if choices and value not in choices:

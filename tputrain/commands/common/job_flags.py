@@ -155,11 +155,15 @@ def _project_and_zone(request: Job) -> tuple[str, str]:
         zone = zone or default_zone
     if not project:
         raise UserError(
-            "Give --gcp_project, or run `gcloud config set project PROJECT`.", code="missing_flag"
+            "No Google Cloud project is set. Give --gcp_project, or run `gcloud config "
+            "set project PROJECT`.",
+            code="missing_flag",
         )
     if not zone:
         raise UserError(
-            "Give --tpu_zone, or run `gcloud config set compute/zone ZONE`.", code="missing_flag"
+            "No zone is set for the TPU. Give --tpu_zone, or run `gcloud config set "
+            "compute/zone ZONE`.",
+            code="missing_flag",
         )
     return project, zone
 
@@ -170,7 +174,9 @@ def _look_up_users_tpu(request: Job, name: str, project: str, zone: str) -> tupl
     topology = topologies.parse(tpu_type)
     if request.tpu_type and topologies.parse(request.tpu_type) != topology:
         raise UserError(
-            f"The TPU {name} is a {tpu_type}. Leave out --tpu_type.", code="conflicting_flags"
+            f"--tpu_type={request.tpu_type} does not match the TPU {name}, which is a "
+            f"{tpu_type}. Leave out --tpu_type: the type is read from the TPU.",
+            code="conflicting_flags",
         )
     return topology, runtime
 

@@ -162,7 +162,11 @@ class Service:
 
     @contextlib.contextmanager
     def _accept(self, request: web.Request) -> Iterator[uploads.Upload]:
-        """Yields the request's upload. A server that is shutting down waits for this block."""
+        """Yields the request's upload, and counts the request as in progress until the block ends.
+
+        A server that is shutting down waits for the requests in progress, and answers new ones
+        with 503.
+        """
         if self.is_draining:
             raise HttpError("The server is shutting down.", 503)
         self.num_in_progress += 1
