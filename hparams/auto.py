@@ -274,7 +274,7 @@ def _cache_sizes(config: Config, facts: Facts) -> Overrides:
     divisor = 2 if facts.device == "tpu" else 4
     return {
         "data.cache_mb": facts.host_mb // divisor,
-        # This one changes the data order, so it must not depend on the machine.
+        # The record cache's size changes the data order, so it must not depend on the machine.
         "data.cache_records_mb": _RECORD_CACHE_MB,
     }
 

@@ -171,7 +171,7 @@ def remove(path: str) -> None:
 
 
 def remove_partial_files(folder: str) -> None:
-    """Removes what a killed writer left. Only the folder's one writer may call this."""
+    """Removes a killed process's partial files. No other process may be writing to the folder."""
     for name in names_in(folder):
         if name.startswith(PARTIAL):
             remove(join(folder, name))

@@ -54,7 +54,10 @@ def _receive(requests: Connection, inbox: queue.SimpleQueue) -> None:
 
 
 def _answer(inbox: queue.SimpleQueue, replies: Connection, native_log: int) -> None:
-    """A process answers one request, or else a `Load` and then any number of `Predict`s."""
+    """Replies to each request until the inbox gives None. An error is sent as the reply.
+
+    The caller sends either one request, or a `Load` and then any number of `Predict`s.
+    """
     model, verbose = None, False
     for message in iter(inbox.get, None):
         try:

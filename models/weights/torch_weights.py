@@ -92,7 +92,7 @@ def read_state_dict(path: str) -> StateDict:
     except (safetensors.SafetensorError, KeyError, TypeError) as error:
         raise UserError(
             f"Cannot read {path} ({error}). It is damaged, or its weights are not float32, float16 "
-            "or bfloat16. Download or save it again.",
+            "or bfloat16. Download it again, or save it in one of these types.",
             code="damaged_weights",
         ) from error
     return state_dict

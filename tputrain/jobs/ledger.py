@@ -79,7 +79,7 @@ class Ledger:
         return "".join(logs)
 
     def logs_of_all_hosts(self) -> str:
-        """Returns the first host's output, and then each other host's under a heading."""
+        """Returns the output of all attempts: host 0's, and then the others' under headings."""
         text = self.log(self.read().attempt)
         other_logs = []
         for name in self._files.checksums():

@@ -51,7 +51,11 @@ def upgrade(stored: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge_sweeps(values: dict[str, list[str]], home: str) -> dict[str, list[str]]:
-    """Turns --sweeps into a last --hparam_str, with the address that its file would have today."""
+    """Appends the value of the old flag --sweeps to --hparam_str.
+
+    An uploaded file gets the path that `job submit` would give it today. The file is not moved:
+    that path is only for comparing jobs.
+    """
     merged = dict(values)
     texts = list(merged.get("hparam_str", []))
     old_folder = spec.input_folder(home, "sweeps")

@@ -21,7 +21,7 @@ from tputrain.data import images
 
 # The families that resize and then crop, as torchvision does, and how each rounds the offset.
 _PYTORCH_FAMILIES = {"timm": "half_even", "transformers": "down"}
-_ROUNDING_FUNCTIONS = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
+_ROUNDING_FUNCTIONS: dict[str, np.ufunc] = {"down": np.floor, "up": np.ceil, "half_even": np.rint}
 
 
 def _map_config_keys_to_description_keys() -> dict[str, str]:

@@ -81,8 +81,9 @@ class ExportData:
         """Returns a sample of the training images, for measuring int8's activation ranges."""
         if self.train_split_is_eval_split:
             errors.warn(
-                f"The int8 model is both calibrated and scored on the {self.eval_split.name} "
-                "split, so its scores may be too optimistic. Give another --split.",
+                f"The int8 ranges are measured on the {self.eval_split.name} split, and the model "
+                "is scored on the same split, so its scores may be too optimistic. Use --split to "
+                "score it on another one.",
                 code="calibrated_on_scored_split",
             )
         all_shards = self._train_split.shards

@@ -85,7 +85,7 @@ def _check_unknown_rate(rate: float, data: ExportData) -> None:
         raise UserError(
             f"--unknown_rate={rate:g} needs {needed:,} images that the model was not trained on, "
             f"and the {data.eval_split.name} split has {data.num_unseen}. Give a --data_dir with "
-            "more, or a higher rate.",
+            "more images, or raise --unknown_rate.",
             code="too_few_images_for_rate",
         )
     if data.train_split_is_eval_split:

@@ -70,7 +70,7 @@ def reason_to_refit_probe(run: Run, saved: RunRecord, plan: Plan) -> str | None:
     if saved.data_set_id_at(PROBE_STEP) is None:
         return "the run has no record of its labels"
     if architectures.model_file(plan.config.model.model_name):
-        return "the model's file may load other weights"
+        return "the model comes from a Python file, whose weights may have changed"
     return None
 
 
