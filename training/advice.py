@@ -9,7 +9,7 @@ from hparams import auto, errors
 from hparams.config import PROBE_STEP
 from input_pipeline import cache
 from tpu_utils.runtime import Device
-from training.planning import Plan
+from training.plan import Plan
 from training.stages import FORWARD_PASSES_PER_STEP
 
 _log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from tpu_utils.claim import Claim
 from training import schedules, summaries
 from training.engines.base import LiveState
 from training.evaluation.metrics import Scores
-from training.planning import Plan
+from training.plan import Plan
 from training.run.folder import Run
 from training.state import READINGS
 

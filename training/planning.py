@@ -1,4 +1,4 @@
-"""The plan of a run: its config, its data and its initial weights.
+"""Makes the plan of a new run, or of one that has begun.
 
 The plan is made and checked before anything is written, so a mistake in a command costs nothing.
 """
@@ -6,8 +6,6 @@ The plan is made and checked before anything is written, so a mistake in a comma
 from __future__ import annotations
 
 import dataclasses
-import enum
-import functools
 import logging
 
 import numpy as np
@@ -21,68 +19,16 @@ from hparams.resolve import Choices
 from input_pipeline import manifest, sources
 from input_pipeline.preprocessing import evaluation_crops
 from input_pipeline.source import Source
-from input_pipeline.sources import identity
 from models import custom_checks, registry
 from models.weights.pretrained import Pretrained
 from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
-from training import config_checks, data_checks, device_settings, initial, stages
+from training import config_checks, data_checks, device_settings, initial
+from training.plan import Plan, Work, hash_weights
 from training.run import finished, resuming
 from training.run.folder import Run, RunRecord
 
 _log = logging.getLogger(__name__)
-
-
-class Work(enum.Enum):
-    """What `train` has to do in its --model_dir."""
-
-    TRAIN = enum.auto()  # From the start, or from the last checkpoint.
-    REPLACE_PROBE = enum.auto()  # The folder holds a probe that is out of date.
-    NOTHING = enum.auto()  # The run is up to date, so it is only evaluated.
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    config: Config
-    source: Source
-    recipe: str  # The value of --dataset_cfg.
-    weights: Pretrained | None = None  # Those of --init_from.
-    work: Work = Work.TRAIN
-
-    @functools.cached_property
-    def data_set_id(self) -> str:
-        """A hash of the training images and their labels."""
-        assert self.source.train is not None
-        return identity.data_set_id(self.source, self.source.train)
-
-    @functools.cached_property
-    def weights_id(self) -> str | None:
-        return _hash_weights(self.weights) if self.weights else None
-
-    @property
-    def num_images(self) -> int:
-        assert self.source.train is not None
-        return self.source.train.num_examples
-
-    @property
-    def num_eval_images(self) -> int:
-        return self.source.eval.num_examples if self.source.eval else 0
-
-    @property
-    def last_step(self) -> int:
-        return self.config.last_step(self.num_images)
-
-    @property
-    def evaluates(self) -> bool:
-        return self.source.eval is not None and self.config.eval.every_steps != 0
-
-    @property
-    def image_sizes(self) -> set[int]:
-        """Every image size at which the run builds its model."""
-        sizes = {stage.config.train_size for stage in stages.stages(self.config, self.num_images)}
-        if self.evaluates:
-            sizes.add(self.config.eval.isize)
-        return sizes
 
 
 def make(choices: Choices, device: Device, run: Run | None = None, download: bool = True) -> Plan:
@@ -270,7 +216,7 @@ def _has_other_backbone(
 ) -> bool:
     """Whether the command names other weights or other model code than the probe was fitted on."""
     if weights and saved.weights_id:
-        has_other_weights = _hash_weights(weights) != saved.weights_id
+        has_other_weights = hash_weights(weights) != saved.weights_id
     else:
         has_other_weights = resuming.requests_other_weights(choices, saved)
     if has_other_weights:
@@ -292,20 +238,6 @@ def _load_requested_weights(choices: Choices, saved: RunRecord) -> Pretrained | 
         if resuming.requests_other_weights(choices, saved):
             raise
         return None  # The run stays usable after its initial weights have been deleted.
-
-
-def _hash_weights(weights: Pretrained) -> str:
-    """Returns an id of the weights' values, classes and settings, but not of their location."""
-    # Defaults are left out, so that a new key does not change the ids that runs have stored.
-    settings = {
-        name: value
-        for name, value in overrides.convert_types(weights.overrides).items()
-        if value != overrides.get(Config(), name) and name != "model.model_name"
-    }
-    names = sorted(weights.weights)
-    header = repr((names, weights.class_names, sorted(settings.items()))).encode()
-    arrays = [weights.weights[name].tobytes() for name in names]
-    return identity.short_hash([header, *arrays])
 
 
 def _clear_stored_classes(config: Config, user: Overrides) -> Config:

@@ -23,7 +23,8 @@ from training.evaluation.evaluator import Evaluator
 from training.evaluation.metrics import Scores
 from training.evaluation.summary import summary
 from training.monitor import Monitor
-from training.planning import Plan, Work, describe
+from training.plan import Plan, Work
+from training.planning import describe
 from training.probe import fitting
 from training.run import preparation
 from training.run.folder import Run

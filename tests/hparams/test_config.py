@@ -165,7 +165,7 @@ def test_antialiasing_can_be_turned_off():
 @pytest.mark.parametrize(
     ("text", "code", "named"),
     [
-        ("train.batch_size=1000,train.epochs=1", "no_full_batch", "train.batch_size"),
+        ("train.batch_size=1000,train.epochs=1", "no_full_batch", "--batch_size"),
         ("train.batch_size=10,train.grad_accum_steps=4", "batch_not_divisible", "4"),
         ("train.isize=0.01", "bad_config_value", "train.isize"),
         ("data.augname=randaugment", "unknown_name", "randaugment"),

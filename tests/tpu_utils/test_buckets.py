@@ -50,7 +50,7 @@ def test_a_folder_stores_lists_reads_and_deletes(service, tmp_path):
 
 def test_a_missing_bucket_is_named(service):
     folder = buckets.open_folder(service.url("data").replace(service.bucket, "absent"))
-    for call in (folder.probe, folder.checksums):
+    for call in (folder.check_access, folder.checksums):
         with raises("no_such_bucket") as raised:
             call()
         assert "absent" in str(raised.value)

@@ -9,7 +9,7 @@ from input_pipeline.source import RecordFormat, Shard, Source, Split
 from tpu_utils import memory, topologies
 from tpu_utils.runtime import Device
 from training import advice
-from training.planning import Plan
+from training.plan import Plan
 
 
 @pytest.mark.skipif(not Path("/proc/meminfo").exists(), reason="only Linux has /proc/meminfo")

@@ -13,7 +13,7 @@ from tpu_utils.runtime import Device
 from tputrain.checks.findings import Findings
 from training import initial
 from training.device_settings import on_device
-from training.planning import Plan
+from training.plan import Plan
 from training.replicas import Replica
 from training.run.folder import Run
 from training.state import READINGS, check_weights_fit_all_sizes

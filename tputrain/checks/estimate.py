@@ -12,7 +12,7 @@ from tputrain.api.results import Estimate
 from tputrain.checks import chips
 from tputrain.checks.findings import Findings
 from tputrain.checks.forecast import Forecast, Workload, forecast, typical
-from training.planning import Plan
+from training.plan import Plan
 
 _CHEAPEST_TPU = "v5e-1"
 _MAX_CPU_CORES = 16  # Training gains little from more.

@@ -18,7 +18,7 @@ from tputrain.checks.lowering import EVALUATION, PROBE, TRAINING
 from tputrain.checks.step_cost import StepCost
 from training import stages
 from training.monitor import checkpoint_interval
-from training.planning import Plan
+from training.plan import Plan
 from training.probe import fitting
 
 # Real time over the roofline time. Published runs took 3 to 5 times as long.

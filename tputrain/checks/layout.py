@@ -14,7 +14,7 @@ from tputrain.checks.forecast import InputCost
 from tputrain.data import throughput
 from tputrain.serving.export import Destination
 from training import stages
-from training.planning import Plan
+from training.plan import Plan
 
 # A TPU stores arrays in tiles of 8 x 128, and pads a batch to fill them.
 _TILE_ROWS = 8

@@ -14,7 +14,7 @@ from tputrain.checks import step_cost
 from tputrain.checks.compiler.client import MAX_REPLICAS, Compiled, JaxLoop, compile_hlo
 from training.device_settings import on_device
 from training.engines import tracing
-from training.planning import Plan
+from training.plan import Plan
 from training.state import TrainState, model_for
 
 if TYPE_CHECKING:

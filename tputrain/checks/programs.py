@@ -13,7 +13,7 @@ from tpu_utils.runtime import Device
 from tputrain.checks.findings import Findings
 from tputrain.checks.lowering import Steps, probe_source
 from training.device_settings import on_device
-from training.planning import Plan
+from training.plan import Plan
 
 # More hosts only repeat the input part of TPUEstimator's graph, and each takes seconds to build.
 _MAX_ESTIMATOR_HOSTS = 4

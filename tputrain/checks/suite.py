@@ -21,7 +21,7 @@ from tputrain.checks.lowering import Steps
 from tputrain.checks.target import Target
 from tputrain.data.inspection import inspect
 from training import planning
-from training.planning import Plan
+from training.plan import Plan
 from training.run.folder import Run
 
 _log = logging.getLogger(__name__)

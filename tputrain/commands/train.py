@@ -32,7 +32,7 @@ def run(request: Train) -> TrainedRun:
     from tputrain.data.convert.photo_folder import NewClass
     from tputrain.serving import export
     from training import planning, trainer
-    from training.planning import Work
+    from training.plan import Work
     from training.probe import fitting
     from training.run.finished import FinishedRun
 

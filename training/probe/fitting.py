@@ -29,7 +29,7 @@ from training import initial, losses
 from training.device_settings import on_device
 from training.engines.base import Engine
 from training.evaluation.metrics import Scores
-from training.planning import Plan
+from training.plan import Plan
 from training.probe import features, linear
 from training.run.folder import Run, run_at
 

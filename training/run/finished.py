@@ -6,19 +6,15 @@ If it is not, a probe is fitted again, and any other run is refused.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from hparams import Config, architectures, overrides
 from hparams.config import PROBE_STEP
 from hparams.errors import UserError
 from hparams.keys import Affects
 from input_pipeline import sources
 from input_pipeline.sources import digests, identity
+from training.plan import Plan
 from training.run import history
 from training.run.folder import Run, RunRecord
-
-if TYPE_CHECKING:
-    from training.planning import Plan
 
 
 class FinishedRun(UserError):

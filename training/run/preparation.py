@@ -14,7 +14,7 @@ from tpu_utils.claim import Claim, claimed
 from tpu_utils.runtime import Device
 from training import initial
 from training.device_settings import on_device
-from training.planning import Plan, Work
+from training.plan import Plan, Work
 from training.run import archive, finished, history
 from training.run.folder import Run, RunRecord
 from training.state import TrainState, check_weights_fit_all_sizes

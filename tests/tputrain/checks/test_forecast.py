@@ -12,7 +12,7 @@ from tputrain.checks import chips, estimate, forecast, memory
 from tputrain.checks.findings import Findings
 from tputrain.checks.forecast import InputCost
 from tputrain.checks.step_cost import MatrixOp, StepCost
-from training.planning import Plan
+from training.plan import Plan
 
 
 def plan_of(settings="", images=12_800, eval_images=0):

@@ -30,7 +30,7 @@ from tputrain.commands.train import _probe_command
 from tputrain.data.shapes import draw_folder
 from training import advice, stages
 from training.evaluation import metrics
-from training.planning import Plan
+from training.plan import Plan
 from training.probe import features, fitting, linear
 from training.run import archive, resuming
 from training.run.folder import Run, RunRecord

@@ -60,8 +60,8 @@ def install() -> str:
         if done.returncode:
             shutil.rmtree(folder, ignore_errors=True)
             raise Failure(
-                f"The TPU compiler could not be installed:\n{done.stdout[-2000:].strip()}\n"
-                "Fix that, and run the command again.",
+                "The TPU compiler could not be installed. Fix what pip reports below, and run the "
+                f"command again.\n{done.stdout[-2000:].strip()}",
                 code="compiler_install_failed",
             )
     (folder / _READY_FILE).touch()
