@@ -58,7 +58,7 @@ def test_a_released_export_is_matched_to_its_run_and_to_no_other_classes(root):
     release = ROOT / "tests/released/format-4"
     flags = {"export_dir": release / "export", "data_dir": release / "data"}
     assert tputrain("eval", model_dir=release / "run", **flags).json["num_seen"] == 0
-    assert tputrain("eval", model_dir=root / "a", **flags).refusal == "export_of_other_run"
+    assert tputrain("eval", model_dir=root / "a", **flags).refusal == "other_classes"
 
 
 @pytest.mark.slow
@@ -104,10 +104,13 @@ def test_eval_and_predict_see_the_same_pixels(root, deep, tmp_path, scored):
     what = {scored: root / ("a" if scored == "model_dir" else "export"), **ENGINE}
     assert tputrain("eval", data_dir=deep, csv=tmp_path / "eval.csv", **what).json
     with open(tmp_path / "eval.csv", encoding="utf-8-sig") as file:
-        evaluated = {row["file"]: float(row["probability"]) for row in csv.DictReader(file)}
-    rows = tputrain("predict", deep, export_dir=root / "export").json["predictions"]
-    predicted = {row["file"].removeprefix(f"{deep}/"): row["probability"] for row in rows}
-    assert len(predicted) == 6 and evaluated == pytest.approx(predicted, abs=1e-4)
+        evaluated = {row["file"]: row for row in csv.DictReader(file)}
+    predictions = tputrain("predict", deep, export_dir=root / "export").json["predictions"]
+    assert len(predictions) == len(evaluated) == 6
+    for predicted in predictions:
+        row = evaluated[predicted["file"].removeprefix(f"{deep}/")]
+        assert row["answer"] == predicted["class_name"]
+        assert float(row["probability"]) == pytest.approx(predicted["probability"], abs=1e-4)
 
 
 def test_shards_of_another_pixel_range_are_refused(root, deep, tmp_path):
