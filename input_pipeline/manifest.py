@@ -1,7 +1,8 @@
 """manifest.json, which describes a folder that `convert` wrote.
 
 It is written last, so a folder that has one is complete. A folder consists of parts: part 1 is the
-first conversion, and each `convert --extend` adds another.
+first conversion, and each `convert --extend` adds another. A part may replace shards of earlier
+ones. Their files stay, and so does the manifest from before each part.
 """
 
 from __future__ import annotations
@@ -20,9 +21,9 @@ from tpu_utils import storage
 
 FILE_NAME = "manifest.json"
 CLAIM_NAME = "convert.json"  # Written first, to show that the folder belongs to `convert`.
-DIGESTS_NAME = "digests.bin"
+TABLE_NAME = "images.parquet"
 DIGEST_BYTES = 8
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # The features of the records that `convert` writes.
 IMAGE_KEY = "image/encoded"
@@ -48,15 +49,21 @@ class SplitEntry:
 
 @dataclass(frozen=True)
 class DigestsEntry:
-    """The file that holds a digest of each record's original image.
+    """The file that identifies each record's original image.
 
-    A digest is the first 8 bytes of the SHA-256 of the image before any resizing or re-encoding.
-    They are in the manifest's order: by split, then shard, then record.
+    That is the table of images, which `image_table` reads. A folder from before format version 4
+    has a `.bin` file instead, with only the file digests, in the manifest's order of records.
     """
 
     name: str
     crc32c: str
-    kind: str  # What was hashed: "file" or "array". Digests of different kinds cannot be compared.
+    # What the file digests are of: "file" or "array". Different kinds cannot be compared. It is
+    # "unknown" if the folder was begun in format version 1, which had no digests.
+    kind: str
+
+    @property
+    def is_table(self) -> bool:
+        return self.name.endswith(".parquet")
 
 
 _Entry = TypeVar("_Entry", ShardEntry, DigestsEntry)
@@ -102,6 +109,7 @@ class Manifest:
     label_offset: int = 1  # As in ImageNet's records, so other trainers can read the shards.
     fingerprint: str = ""  # A hash of the inputs and options, by which `convert` skips a repeat.
     pixel_range: list[float] | None = None  # Black and white, in images of more than 8 bits.
+    bands: list[int] | None = None  # Those that were taken from each image, counted from 1.
     digests: DigestsEntry | None = None  # None if they were not recorded.
     raw_shape: list[int] | None = None  # Height, width and 3, if records hold raw pixels.
     settings: Settings | None = None  # None if they were not recorded.
@@ -174,9 +182,14 @@ def name_before(part: int) -> str:
     return f"{in_part('manifest-before', part)}.json"
 
 
+def table_name_before(part: int) -> str:
+    """Returns the file name under which the table is backed up before this part is added."""
+    return f"{in_part('images-before', part)}.parquet"
+
+
 def part_of(path: str) -> int:
     """Returns the number of the part that a file belongs to, from its name."""
-    match = re.search(r"-part(\d+)(-\d+-of-\d+|\.bin|\.json)$", path)
+    match = re.search(r"-part(\d+)(-\d+-of-\d+|\.bin|\.json|\.parquet)$", path)
     return int(match[1]) if match else 1
 
 
@@ -231,7 +244,12 @@ def _upgrade_2_to_3(stored: dict[str, Any]) -> dict[str, Any]:
     return {**added, **stored, "format_version": 3}
 
 
-_UPGRADE_STEPS = [_upgrade_1_to_2, _upgrade_2_to_3]
+def _upgrade_3_to_4(stored: dict[str, Any]) -> dict[str, Any]:
+    """Version 4 added the choice of bands. Its `digests` may name a table of images."""
+    return {"bands": None, **stored, "format_version": 4}
+
+
+_UPGRADE_STEPS = [_upgrade_1_to_2, _upgrade_2_to_3, _upgrade_3_to_4]
 
 
 def _from_json(current: dict[str, Any]) -> Manifest:
@@ -276,6 +294,8 @@ def _validate(manifest: Manifest) -> None:
     if manifest.settings and not set(manifest.settings.labels.values()) <= set(range(len(names))):
         raise ValueError("settings.labels must give the ids of classes")
     _require_counts(manifest.image_side, manifest.max_labels, manifest.label_offset, manifest.parts)
+    if manifest.bands:
+        _require_counts(*manifest.bands)
     if manifest.raw_shape:
         _require_counts(*manifest.raw_shape)
 

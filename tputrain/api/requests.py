@@ -195,35 +195,43 @@ class Convert(ReadsText):
 
     input: StrPaths = flag(
         "",
-        "A folder, archive or https:// address of images, or Parquet, .npz, CIFAR or MNIST files.",
+        "A folder, archive, https:// address or hf://datasets/OWNER/NAME of images, or Parquet, "
+        ".npz, CIFAR or MNIST files.",
     )
     data_dir: StrPath = flag("", "A new or empty folder for the records: local, gs:// or s3://.")
     labels: StrPaths | None = flag(
-        None, "A CSV or JSON file of images and their labels, or a list with one label per line."
+        None, "A table of images and their labels (CSV, JSON, .xlsx and more), or a list of labels."
     )
     dry_run: bool = flag(False, "Show how the input is read, and write nothing.")
     extend: bool = flag(
-        False, "Add the new images and classes to a converted --data_dir.", group=OUTPUT
+        False, "Add new images and corrections to a converted --data_dir.", group=OUTPUT
     )
     overwrite: bool = flag(
         False, "Replace the conversion in --data_dir, once the new one is complete.", group=OUTPUT
     )
     exclude: Texts | None = flag(
-        None, "Leave out these files or folders, such as '*_mask.png'.", group=DATA
+        None, "Leave out what fits this .gitignore pattern, such as '*_mask.png'.", group=DATA
     )
     checksum: Texts | None = flag(
         None, "The SHA-256 of each https:// --input, in the same order.", group=DATA
     )
+    beam_options: str | None = flag(
+        None, "Apache Beam's flags, to check and write the images on that runner.", group=OUTPUT
+    )
 
     class_names: StrPath | None = flag(
-        None, "A text, table or JSON file that names the classes.", group=LABELS
+        None, "A text, table or JSON file that names the classes, or none.", group=LABELS
     )
     class_names_column: str | None = flag(
         None, "The column of --class_names that has the names.", group=LABELS
     )
+    merge_classes: bool | None = flag(
+        None, "Make one class of the ids that share a name in --class_names.", group=LABELS
+    )
     class_from: str | None = flag(
         None,
-        "Where a path has its class: a folder level from 1, parent, name, or a regex with a group.",
+        "Where a path has its class: a folder level from 1, several levels as in 1/2, parent, "
+        "name, or a regex with a group.",
         group=LABELS,
     )
     file_column: str | None = flag(None, "The column that names the images.", group=LABELS)
@@ -245,6 +253,15 @@ class Convert(ReadsText):
     no_label: Texts | None = flag(
         None, "A label that means no class, such as 'No Finding'.", group=LABELS
     )
+    missing_values: Texts | None = flag(
+        None, "A cell that means that the label is not known, such as NA, or none.", group=LABELS
+    )
+    presence_column: str | None = flag(
+        None, "The column in which 0 says that the row's label is absent, or none.", group=LABELS
+    )
+    multi_label: bool | None = flag(
+        None, "Whether an image may have several labels. If not, it is left out.", group=LABELS
+    )
     unlabelled: str | None = flag(
         None,
         "What to do with images without labels: skip them, keep those with a blank cell, or keep "
@@ -255,17 +272,21 @@ class Convert(ReadsText):
     first_id: int | None = flag(
         None, "The number that the labels use for the first class.", group=LABELS, minimum=0
     )
-    drop_empty_classes: bool = flag(False, "Leave out classes that have no image.", group=LABELS)
+    drop_empty_classes: bool | None = flag(
+        None, "Leave out classes that have no image.", group=LABELS
+    )
     coarse_labels: bool = flag(False, "Use CIFAR-100's 20 superclasses.", group=LABELS)
     weight_column: str | None = flag(None, "The column of sample weights, or none.", group=LABELS)
     corrections: StrPaths | None = flag(
-        None, "A CSV of files and their corrected labels, from `audit`.", group=LABELS
+        None, "A CSV of files to relabel or exclude, as tputrain-corrections.csv is.", group=LABELS
     )
 
     split: str | None = flag(
         None, "Percentages of a random split, such as 80/10/10. Default: the input's own, or 80/20."
     )
-    resplit: bool = flag(False, "Pool the input's own splits, and split at random.", group=SPLITS)
+    resplit: bool = flag(
+        False, "Split at random, whatever splits the input or --data_dir has.", group=SPLITS
+    )
     seed: int = flag(0, "The seed of the split and of the records' order.", group=SPLITS, minimum=0)
     split_list: StrPaths | None = flag(
         None, "A list of one split's files, or a table of files and splits.", group=SPLITS
@@ -289,6 +310,9 @@ class Convert(ReadsText):
     )
     pixel_range: str | None = flag(
         None, "LOW,HIGH: black and white in arrays, and in files of over 8 bits.", group=RECORDS
+    )
+    bands: str | None = flag(
+        None, "The one or three bands to take from each image, from 1, as in 4,3,2.", group=RECORDS
     )
     transpose: bool | None = flag(
         None, "Swap the rows and columns of arrays, as EMNIST needs.", group=RECORDS

@@ -23,7 +23,11 @@ class Conversion(Result):
     pixel_range: list[float] | None  # The values mapped to black and white, if any were scaled.
     added: dict[str, int] | None = None  # With --extend: the new images in each split.
     added_classes: list[str] | None = None
+    relabelled: int | None = None  # Images that the folder had with other labels.
+    removed: int | None = None  # Images that the folder had, and that are now left out.
     split_drawn: bool | None = None
+    # The images that a random split kept together as near-duplicates. None if none were looked for.
+    num_near_duplicates: int | None = None
     dry_run: bool | None = None  # If True, the sizes of random splits are estimates.
     taken: list[str] | None = None  # In a dry run: the sources of labels, splits and groups.
     samples: list[dict[str, Any]] | None = None  # `file`, `labels`, `split`, `group` and `weight`.
