@@ -21,12 +21,10 @@ from input_pipeline.sources import findings as reading
 from input_pipeline.sources.catalog import Catalog
 from input_pipeline.sources.findings import Finding
 from input_pipeline.sources.layout import SYNSET_KEY
-from input_pipeline.text import decode_names
+from input_pipeline.text import decode_text
 
 # A record may have at least this many labels, if only a sample of a multi-label set was read.
 _MAX_LABELS_IF_SAMPLED = 32
-# Cached, so that a run warns about an encoding only once, however often it opens its data.
-_decode_names_once = functools.cache(decode_names)
 
 
 def resolve_format_and_classes(
@@ -203,8 +201,8 @@ def _names_by_label(catalog: Catalog, findings: Sequence[Finding]) -> dict[int, 
             for raw_name, label in finding.scan.named_labels:
                 if raw_name:
                     occurrences.append((raw_name, label, finding.file.path))
-    raw_names = frozenset(raw_name for raw_name, _, _ in occurrences)
-    decoded = _decode_names_once(raw_names, catalog.folder, catalog.data.encoding)
+    raw_names = {raw_name for raw_name, _, _ in occurrences}
+    decoded = {raw_name: decode_text(raw_name, catalog.data.encoding) for raw_name in raw_names}
 
     names: dict[int, str] = {}
     first_paths: dict[int, str] = {}

@@ -19,7 +19,7 @@ def run(request: Convert) -> Conversion:
     else:
         data_dir = required(request, "data_dir")
 
-    from tputrain.data.convert.steps import convert
+    from tputrain.data.convert.pipeline import convert
 
     return convert(input_path, data_dir, request)
 
@@ -29,15 +29,24 @@ def describe(result: Conversion) -> str:
         return _describe_dry_run(result)
     lines = [_headline(result), *_split_lines(result)]
     lines += _section("New classes", result.added_classes or [])
+    lines += _correction_lines(result)
     if result.pixel_range:
         black, white = result.pixel_range
         lines.append(f"Pixel range: {black:.10g} is black and {white:.10g} is white")
     lines += _skipped_section(result)
     lines += _duplicates_section(result)
+    if result.num_near_duplicates:
+        lines.append(f"{result.num_near_duplicates:,} images are kept with their near-duplicates.")
     if result.split_drawn:
         audit = f"tputrain audit --data_dir={shlex.quote(result.data_dir)}"
-        lines.append(f"The images were split at random. `{audit}` checks for near-duplicates.")
+        lines.append(f"The images were split at random. `{audit}` checks them further.")
     return "\n".join(lines)
+
+
+def _correction_lines(result: Conversion) -> list[str]:
+    if not result.relabelled and not result.removed:
+        return []
+    return [f"Of the images in the folder, {result.relabelled:,} get other labels and {result.removed:,} are removed."]
 
 
 def _headline(result: Conversion) -> str:
@@ -47,6 +56,8 @@ def _headline(result: Conversion) -> str:
         return f"Added {sum(result.added.values()):,} images, to make {data_set}"
     if result.already_done:
         return f"Already converted: {data_set}"
+    if result.added is not None:
+        return f"Corrected {data_set}"
     return f"Converted {data_set}"
 
 
@@ -78,6 +89,7 @@ def _describe_dry_run(result: Conversion) -> str:
     lines += [f"  {split:<10} {count:>9,}{count_note}" for split, count in result.splits.items()]
     lines.append(f"Classes: {printable(abbreviate(result.classes, _MAX_CLASS_NAMES))}")
     lines += _section("New classes", result.added_classes or [])
+    lines += _correction_lines(result)
     lines += result.taken or []  # Where the labels, splits and groups come from.
     if result.samples:
         lines.append("Examples:")
@@ -112,7 +124,7 @@ def _duplicates_section(result: Conversion) -> list[str]:
     for duplicates in result.duplicates:
         across = " and ".join(duplicates["across"])  # "classes", "splits" or both.
         rows.append(f"across {across}: {', '.join(duplicates['paths'])}")
-    return _section("Identical files, all kept", rows)
+    return _section("Identical images, all kept", rows)
 
 
 def _section(heading: str, rows: list[str]) -> list[str]:

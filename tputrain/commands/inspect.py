@@ -79,7 +79,7 @@ def _check_outside_class_folders(folder: str, flag: str, choices: resolve.Choice
     if not data_dir:
         return
     is_subfolder = outputs.is_inside(folder, data_dir) and not outputs.is_inside(data_dir, folder)
-    if is_subfolder and photo_folder.find(data):
+    if is_subfolder and photo_folder.is_one(data):
         raise UserError(
             f"--{flag} would add to the images in {data_dir}. Choose another --{flag}.",
             code="output_inside_input",

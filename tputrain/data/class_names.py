@@ -29,7 +29,9 @@ class NameTable(NamedTuple):
     names: list[str]  # In the order of their ids if they have any, else in the file's.
     keys: list[list[str]]  # Each other column that tells the classes apart.
     is_sure: bool = True  # Else the lines may be names that start with a number or a code.
-    is_spaced: bool = False  # Only a space parts key and name, as it does the words of `0 days`.
+    is_spaced: bool = False  # Only a space separates key and name, as it does in `0 days`.
+    # In a table with a row to each image: the columns that have one value to each name.
+    repeated_keys: tuple[dict[str, str], ...] = ()
 
     @property
     def first_id(self) -> int | None:
@@ -225,7 +227,17 @@ def _of_columns(
     keys.sort(key=lambda cells: bool(titles) and not titles[columns.index(cells)])  # pandas' index.
     ids = next(filter(_are_ids, keys), None)
     order = sorted(range(len(names)), key=lambda at: int(ids[at]) if ids else at)
-    return NameTable([names[at] for at in order], [[x[at] for at in order] for x in keys])
+    repeated_keys = []
+    for cells in columns:
+        name_by_key = dict(zip(cells, names, strict=True))
+        num_pairs = len(set(zip(cells, names, strict=True)))
+        if cells is not names and len(name_by_key) == num_pairs == len(set(names)) < len(names):
+            repeated_keys.append(name_by_key)
+    return NameTable(
+        [names[row] for row in order],
+        [[cells[row] for row in order] for cells in keys],
+        repeated_keys=tuple(repeated_keys),
+    )
 
 
 def _from_json(text: str, path: str, column: str | None) -> NameFile:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import posixpath
-from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator
+from typing import IO, NamedTuple
 
 from tpu_utils import storage
-from tputrain.data.spool import Spool
-
-T = TypeVar("T")
 
 _JUNK = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "__pycache__"}
 
@@ -21,43 +19,12 @@ class File(NamedTuple):
     name: str  # Its path below the top, with forward slashes.
     size: int
     modified: int  # Any number that changes when the file does.
-    opener: Callable[..., IO[bytes]]  # Files that lie together share one.
-    address: tuple = ()  # Its arguments, such as a path or an offset.
-
-    @property
-    def folder(self) -> str:
-        return self.name.rpartition("/")[0]
-
-    def open(self) -> IO[bytes]:
-        return self.opener(*self.address)
+    open: Callable[[], IO[bytes]]
+    offset: int = 0  # Where an archive's member lies in the scratch file.
 
     def read(self) -> bytes:
         with self.open() as stream:
             return stream.read()
-
-
-class SpoolWithFiles(Spool[T]):
-    """For values that hold a file. Openers stay in memory, and are stored by number."""
-
-    def __init__(self, values: Iterable[T] = ()) -> None:
-        self._numbers: dict[Callable, int] = {}
-        self._openers: list[Callable] = []
-        super().__init__(values)
-
-    def pack_file(self, file: File) -> tuple:
-        name, size, modified, opener, address = file
-        if (number := self._numbers.get(opener)) is None:
-            number = self._numbers[opener] = len(self._openers)
-            self._openers.append(opener)
-        return name, size, modified, number, address
-
-    def unpack_file(self, packed: Any) -> File:
-        name, size, modified, number, address = packed
-        return tuple.__new__(File, (name, size, modified, self._openers[number], address))
-
-
-class Files(SpoolWithFiles[File]):
-    pack, unpack = SpoolWithFiles.pack_file, SpoolWithFiles.unpack_file  # type: ignore[assignment]
 
 
 def is_junk(name: str) -> bool:
@@ -70,14 +37,18 @@ def at(path: str, name: str | None = None) -> File:
         size, modified = storage.stat(path)
     except OSError:  # A broken link. Opening it will say so.
         size, modified = 0, 0
-    return File(name or posixpath.basename(path), size, modified, storage.open_file, (path,))
+    opener = functools.partial(storage.open_file, path)
+    return File(name or posixpath.basename(path), size, modified, opener)
 
 
-def walk(folder: str) -> Files:
+def walk(folder: str) -> Iterator[File]:
     """Every file below `folder` that is not junk, in name order. Links are followed."""
-    is_remote, top = storage.is_remote(folder), storage.join(folder, "")
-    names = sorted(_remote_names(folder)) if is_remote else _local_names(folder, "", set())
-    return Files(at(top + name, name) for name in names)
+    if storage.is_remote(folder):
+        names = iter(sorted(_remote_names(folder)))
+    else:
+        names = _local_names(folder, "", set())
+    top = storage.join(folder, "")
+    return (at(top + name, name) for name in names)
 
 
 def _local_names(folder: str, prefix: str, above: set[str]) -> Iterator[str]:

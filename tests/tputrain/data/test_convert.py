@@ -12,7 +12,7 @@ from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import classes, shards, survey, tfrecord
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from input_pipeline import manifest
 from tests.tputrain.data.converting import class_folders, contents, records
 from tputrain.api.requests import Convert
 from tputrain.data import turning
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 
 def digests(data):

@@ -16,7 +16,7 @@ from tests.tputrain.data.converting import class_folders, contents, picture, rec
 from tpu_utils import claim
 from tputrain.api.requests import Convert
 from tputrain.data.convert import shards
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tests.conftest import raises
 from tests.tputrain.data.converting import picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import archives
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 ALL = Convert(split="100")
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)

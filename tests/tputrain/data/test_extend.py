@@ -19,7 +19,7 @@ from tests.conftest import ROOT, raises, start, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import parts
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, "engine": "strategy"}
 

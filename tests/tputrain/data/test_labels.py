@@ -16,7 +16,7 @@ from tputrain.data import class_names
 from tputrain.data.convert import by_labels
 from tputrain.data.convert.classes import as_number, number
 from tputrain.data.convert.contents import Contents, Input
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 from tputrain.data.files import File
 
 NAMES = ("a.jpg", "b.jpg", "sub/c é.png")

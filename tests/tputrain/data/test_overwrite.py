@@ -17,7 +17,7 @@ from tests.tputrain.data.converting import class_folders, contents, make, record
 from tests.tputrain.data.following import offered
 from tputrain.api.requests import Convert
 from tputrain.data.convert import target
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 OPTIONS = Convert(num_shards=2, overwrite=True)
 

@@ -20,7 +20,7 @@ from tests.tputrain.data.converting import class_folders, contents
 from tputrain.api.requests import Convert
 from tputrain.data import spool
 from tputrain.data.convert import drawing, inputs, lookup, parallel
-from tputrain.data.convert.steps import convert
+from tputrain.data.convert.pipeline import convert
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers")
 

@@ -16,7 +16,6 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from input_pipeline import manifest
-from input_pipeline.pixel_range import PixelRange
 from input_pipeline.sources.catalog import CONFIGURABLE, EVAL_SPLITS
 from input_pipeline.split_names import split_named
 from tpu_utils import access, checkpoints, storage
@@ -69,7 +68,7 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
             previous = shards.read_latest()
             earlier = run.read().config if run.exists() else parent
             may_extend = not resumes or _will_train(choices, run)
-            shards.update(photos, _pixel_range(config), earlier, may_extend)
+            shards.update(photos, earlier, may_extend)
     try:
         yield _with_data_dir(choices, _wait_for_chief(shards, device))
     except finished.FinishedRun:
@@ -89,21 +88,19 @@ def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iter
     config = _with_data_overrides(run, user)
     if config.data.ds_name == "null" and "data.ds_name" not in user:
         config = overrides.apply(config, {"data.ds_name": "auto"})
-    photos = _read_images(config, user, run.folder)
+    photos = _read_images(config, user, run.folder, is_scored=True)
     if photos is None:
         yield user
         return
 
     split = _split_to_score(photos, user.get("eval.split"))
-    if split != _POOLED:
-        photos = photos.only(split)
     with tempfile.TemporaryDirectory(prefix="tputrain-shards-") as shards:
         if device:
             try:
                 device.check_reachable(data_dir=shards)
             except UserError:
                 raise _needs_shards(photos.path, "a TPU's hosts read") from None
-        photos.convert(shards, _pixel_range(config), split)
+        photos.write_for_scoring(shards, split, only_its_folder=split != _POOLED)
         of_shards = {"data.data_dir": shards, "eval.split": split}
         yield {**user, **_without_file_selection(run, config), **of_shards}
 
@@ -118,14 +115,14 @@ def for_inspection(choices: Choices) -> Iterator[Choices]:
         return
     with tempfile.TemporaryDirectory(prefix="tputrain-shards-") as shards:
         _log.info("Converting %s as `train` would, into a temporary folder.", photos.path)
-        photos.convert(shards, _pixel_range(config))
+        photos.write(photos.plan(), shards)
         yield _with_data_dir(choices, shards)
 
 
 def refuse(choices: Choices) -> None:
     """Raises if --data_dir is a folder of images, for commands that take only shards."""
     data = resolve.data_config(choices).data
-    if photo_folder.find(data):
+    if photo_folder.is_one(data):
         raise _needs_shards(str(data.data_dir), "`preflight` and `job` take")
 
 
@@ -137,14 +134,13 @@ def _needs_shards(folder: str, who_takes: str) -> UserError:
     )
 
 
-def _read_images(config: Config, user: Overrides, model_dir: str = "") -> PhotoFolder | None:
+def _read_images(
+    config: Config, user: Overrides, model_dir: str = "", is_scored: bool = False
+) -> PhotoFolder | None:
     """Returns the images in --data_dir, or None if that is not a folder of images."""
-    if not user.get("data.data_dir"):
+    if not user.get("data.data_dir") or not photo_folder.is_one(config.data, model_dir):
         return None
-    files = photo_folder.find(config.data, model_dir)
-    if not files:
-        return None
-    return PhotoFolder.read(config.data, files, user.get("data.class_names") or ())
+    return PhotoFolder.read(config.data, user.get("data.class_names") or (), model_dir, is_scored)
 
 
 def _with_data_overrides(run: Run, user: Overrides) -> Config:
@@ -165,10 +161,6 @@ def _without_file_selection(run: Run, config: Config) -> Overrides:
         wanted[f"data.splits.{split}.slice"] = None
     stored = run.read().config
     return {name: value for name, value in wanted.items() if value != overrides.get(stored, name)}
-
-
-def _pixel_range(config: Config) -> PixelRange | None:
-    return cast(PixelRange | None, config.data.pixel_range)
 
 
 def _split_to_score(photos: PhotoFolder, asked: str | None) -> str:

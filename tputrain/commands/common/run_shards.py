@@ -5,16 +5,16 @@ and times. `latest.json` names the newest conversion and its stamp. The run's co
 an older one, which stays until the run has taken the new one.
 """
 
-import contextlib
 import logging
 import re
+import textwrap
 from typing import Any
 
 from hparams import Config
-from hparams.errors import UserError
-from input_pipeline.pixel_range import PixelRange
+from input_pipeline import manifest
 from tpu_utils import storage
 from tputrain.data.convert.photo_folder import PhotoFolder
+from tputrain.data.convert.plan import Plan
 from training.run.folder import SHARDS, Run
 
 _log = logging.getLogger(__name__)
@@ -36,31 +36,31 @@ class RunShards:
     def write_latest(self, latest: dict[str, Any]) -> None:
         storage.write_json(self._latest_path, latest)
 
-    def update(
-        self,
-        photos: PhotoFolder,
-        pixel_range: PixelRange | None,
-        earlier: Config | None,
-        may_extend: bool,
-    ) -> None:
+    def update(self, photos: PhotoFolder, earlier: Config | None, may_extend: bool) -> None:
         """Makes the latest conversion one of these images.
 
-        Images keep the split that they have in the data of `earlier`. With `may_extend`, new
-        images are added to the latest conversion in place, if nothing else has changed.
+        Images keep the splits that they have had in this run, or else in the data of `earlier`.
+        With `may_extend`, new images are added to the latest conversion in place, if nothing else
+        has changed.
         """
         stamp = photos.stamp[:_NAME_LENGTH]
         latest = self.read_latest() or {"shards": stamp}
         name = latest["shards"]
         shards = storage.join(self.folder, name)
         self.remove_unused()
-        if latest.get("stamp", name) == stamp and photos.is_in(shards, pixel_range):
+        if latest.get("stamp", name) == stamp and photos.is_in(shards):
             _log.info("The images in %s are unchanged. Using their shards.", photos.path)
         else:
+            of_earlier = earlier.data.data_dir if earlier else None
+            is_own = earlier is None or _conversion_name(earlier) == name
+            has_manifest = storage.exists(storage.join(shards, manifest.FILE_NAME))
+            plan = photos.plan(shards if is_own and has_manifest else of_earlier)
             # If we are killed from here on, the shards may no longer match any stamp.
             self.write_latest({"shards": name, "stamp": None})
-            is_extended = may_extend and photos.extend(shards, pixel_range)
-            if not is_extended:
-                name = self._convert(photos, pixel_range, earlier)
+            is_latest = plan.earlier is not None and plan.earlier.folder.path == shards
+            if not (is_latest and photos.extend(plan, may_extend)):
+                name = self._unused_name(photos, earlier, name if has_manifest else None)
+                self._convert(photos, plan, storage.join(self.folder, name))
         self.write_latest({"shards": name, "stamp": stamp})
 
     def unused(self) -> list[str]:
@@ -77,22 +77,16 @@ class RunShards:
             _log.info("Removing %s, the shards of an earlier state of the images.", folder)
             storage.remove(folder)
 
-    def _convert(
-        self, photos: PhotoFolder, pixel_range: PixelRange | None, earlier: Config | None
-    ) -> str:
-        """Converts all the images into a new subfolder, and returns its name."""
-        name = photos.stamp[:_NAME_LENGTH]
-        if earlier:
-            with contextlib.suppress(UserError):  # Other programs' records have no splits to keep.
-                photos = photos.split_as(earlier.data.data_dir or "")
-            # The images are back in an earlier state, whose subfolder the run still reads.
-            if _conversion_name(earlier) == name:
-                name = photos.stamp[_NAME_LENGTH : 2 * _NAME_LENGTH]
-        shards = storage.join(self.folder, name)
+    def _unused_name(self, photos: PhotoFolder, earlier: Config | None, latest: str | None) -> str:
+        """The images may be back in an earlier state, whose subfolder is still being read."""
+        taken = (latest, _conversion_name(earlier) if earlier else None)
+        names = textwrap.wrap(photos.stamp, _NAME_LENGTH)
+        return next(name for name in names if name not in taken)
+
+    def _convert(self, photos: PhotoFolder, plan: Plan, shards: str) -> None:
         _log.info("Converting the images in %s. Their shards are kept in %s.", photos.path, shards)
         storage.remove(shards)
-        photos.convert(shards, pixel_range)
-        return name
+        photos.write(plan, shards)
 
 
 def _conversion_name(config: Config) -> str:

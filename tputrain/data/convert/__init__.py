@@ -1,1 +1,1 @@
-"""Labelled images, in any of the usual layouts, to sharded TFRecords and a manifest."""
+"""Labelled images, in any of the usual layouts, to sharded TFRecords. Start at `pipeline`."""

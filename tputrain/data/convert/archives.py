@@ -1,33 +1,19 @@
-"""Tar and zip files.
-
-The members' bytes go, end to end, into one nameless scratch file. So they can be read in any
-order, no member's name ever reaches the file system, and a killed run leaves nothing behind.
-"""
+"""Unpacks tar and zip files into the scratch file."""
 
 from __future__ import annotations
 
-import array
-import contextlib
-import functools
-import io
-import itertools
 import lzma
-import os
 import posixpath
-import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
 from typing import IO
 
-import numpy as np
-
 from hparams.errors import UserError
-from input_pipeline.text import decode_names
-from tputrain.data.convert.listing import Skipped
-from tputrain.data.files import File, Files, is_junk
+from input_pipeline.text import decode_text
+from tputrain.data.convert.stores import Stores
+from tputrain.data.convert.table import Skipped
+from tputrain.data.files import File, is_junk
 
 MAX_EXPANSION = 200  # Times the file's size. Images seldom reach 10.
 ALWAYS_ALLOWED_BYTES = 2**30
@@ -45,91 +31,68 @@ def check_expansion(archive: File, expanded_bytes: int) -> None:
         )
 
 
-@contextlib.contextmanager
-def unpacked(archive: File, encoding: str | None) -> Iterator[tuple[Files, list[Skipped]]]:
-    with tempfile.TemporaryFile() as scratch:
-        members = _Members(archive, scratch)
-        try:
-            with archive.open() as stream:
-                is_zip = stream.read(2) == b"PK"
-                stream.seek(0)
-                if is_zip:
-                    _read_zip(stream, members, encoding)
-                else:
-                    _read_tar(stream, members)
-        except (*DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno:  # The disk's fault, not the archive's.
-                raise
-            raise UserError(
-                f"{archive.name} is not a whole, unencrypted tar or zip file "
-                f"({str(error).splitlines()[0].rstrip(':')}). Fetch it again, or give a folder as "
-                "--input.",
-                code="damaged_input",
-            ) from None
-        scratch.flush()
-        yield members.finish()
+def unpack(archive: File, encoding: str | None, stores: Stores) -> tuple[list[File], list[Skipped]]:
+    """Returns the members in name order, and those that cannot be used."""
+    members = _Members(archive, stores)
+    try:
+        with archive.open() as stream:
+            is_zip = stream.read(2) == b"PK"
+            stream.seek(0)
+            if is_zip:
+                _read_zip(stream, members, encoding)
+            else:
+                _read_tar(stream, members)
+    except (*DAMAGE, OSError) as error:
+        if isinstance(error, OSError) and error.errno:  # The disk's fault, not the archive's.
+            raise
+        raise UserError(
+            f"{archive.name} is not a whole, unencrypted tar or zip file "
+            f"({str(error).splitlines()[0].rstrip(':')}). Fetch it again, or give a folder as "
+            "--input.",
+            code="damaged_input",
+        ) from None
+    return members.finish()
 
 
 class _Members:
-    def __init__(self, archive: File, scratch: IO[bytes]) -> None:
-        self.archive, self._scratch = archive, scratch
-        self._opener = functools.partial(_slice, scratch)
-        self._names: list[str] = []
-        self._spans = array.array("q")  # Each name's offset and size.
+    def __init__(self, archive: File, stores: Stores) -> None:
+        self.archive = archive
+        self._stores = stores
+        self._files: dict[str, File] = {}  # Of members with one name, the last counts.
         self._links: dict[str, str] = {}
 
     def add(self, name: str, content: IO[bytes]) -> None:
-        offset = self._scratch.tell()
-        shutil.copyfileobj(content, self._scratch)
-        self._names.append(_normal(name))
-        self._spans.extend((offset, self._scratch.tell() - offset))
+        name = _normal(name)
+        self._files[name] = self._stores.copy(name, content, self.archive.modified)
 
     def link(self, name: str, target: str) -> None:
         self._links[_normal(name)] = posixpath.normpath(target)
 
-    def finish(self) -> tuple[Files, list[Skipped]]:
-        """Of members with one name, the last counts."""
-        names, spans, skipped = self._names, self._spans, []
-        linked = set(self._links.values())
-        places = {name: at for at, name in enumerate(names) if name in linked}
+    def finish(self) -> tuple[list[File], list[Skipped]]:
+        skipped = []
         for name, target in self._links.items():
-            if (at := places.get(target)) is not None:
-                places[name] = len(names)
-                names.append(name)
-                spans.extend(spans[2 * at : 2 * at + 2])
+            if target in self._files:
+                self._files[name] = self._files[target]._replace(name=name)
             elif not is_junk(name):
                 skipped.append(Skipped(name, "a link that leads to no file in the archive"))
-        outside = dict.fromkeys(name for name in names if name.startswith("../"))
-        skipped += [Skipped(name, "its path leads out of the archive") for name in outside]
-        found, order = Files(), np.argsort(np.array(names, object), kind="stable")
-        for name, (*_, at) in itertools.groupby(order.data, names.__getitem__):
-            if not is_junk(name):
-                offset, size = spans[2 * at : 2 * at + 2]
-                found.append(File(name, size, self.archive.modified, self._opener, (offset, size)))
-        names.clear()
-        return found, skipped
+        for name in self._files:
+            if name.startswith("../"):
+                skipped.append(Skipped(name, "its path leads out of the archive"))
+        return [self._files[name] for name in sorted(self._files) if not is_junk(name)], skipped
 
 
 def _normal(name: str) -> str:
     return posixpath.normpath(name.replace("\\", "/")).lstrip("/")
 
 
-def _slice(scratch: IO[bytes], offset: int, size: int) -> IO[bytes]:
-    return io.BytesIO(os.pread(scratch.fileno(), size, offset))
-
-
 def _read_zip(stream: IO[bytes], members: _Members, encoding: str | None) -> None:
     with zipfile.ZipFile(stream) as archive:
         check_expansion(members.archive, sum(entry.file_size for entry in archive.infolist()))
-        # macOS writes UTF-8 without saying so, and Windows its own code page.
-        unmarked = {
-            entry: entry.filename.encode("cp437")
-            for entry in archive.infolist()
-            if not entry.flag_bits & _UTF8_NAMES and entry.filename == entry.orig_filename
-        }
-        names = decode_names(unmarked.values(), members.archive.name, encoding, usual="cp437")
         for entry in archive.infolist():
-            name = names[unmarked[entry]] if entry in unmarked else entry.filename
+            name = entry.filename
+            is_unmarked = not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename
+            if is_unmarked:  # macOS writes UTF-8 without saying so, and Windows its own code page.
+                name = decode_text(name.encode("cp437"), encoding or "cp437")
             if not name.endswith(("/", "\\")):
                 with archive.open(entry) as content:
                     members.add(name, content)

@@ -1,23 +1,26 @@
-"""Numbers the classes: one map for all splits."""
+"""Names and numbers the classes, with one numbering for all splits."""
 
 from __future__ import annotations
 
 import collections
-import itertools
+import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from hparams.errors import UserError, printable, unknown
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from hparams.errors import UserError, abbreviate, unknown
 from input_pipeline.limits import MAX_CLASSES
 from tputrain.api.requests import Convert
 from tputrain.data.class_names import TITLE_ADVICE, NameFile, NameTable, end_numbers
-from tputrain.data.convert import advice
-from tputrain.data.convert.listing import Examples, Listing
+from tputrain.data.convert import table
+from tputrain.data.convert.doubts import AmbiguousInput, Reading
+from tputrain.data.convert.table import Listing
 
-Origins = dict[str, str]  # Where each label is first written.
-
+_log = logging.getLogger(__name__)
 _BACKGROUND = re.compile(r"(?i)_*background_*")  # Detection sets' class 0, which labels no image.
 
 
@@ -25,8 +28,34 @@ class Classes(NamedTuple):
     names: list[str]
     ids: dict[str, int]  # By label, as the user wrote it.
 
-    def of(self, labels: Iterable[str]) -> list[int]:
-        return sorted({self.ids[label] for label in labels})
+    @property
+    def spellings(self) -> dict[str, int]:
+        """Each class's id, by its name and by its labels."""
+        return {name: class_id for class_id, name in enumerate(self.names)} | self.ids
+
+    def names_of(self, packed_ids: str) -> list[str]:
+        return [self.names[class_id] for class_id in table.class_ids(packed_ids)]
+
+    def applied_to(self, images: pa.Table) -> pa.Table:
+        """Replaces the labels with class ids. A skipped image's label may have none."""
+
+        def class_ids(packed: str) -> str | None:
+            labels = table.unpack(packed)
+            is_known = all(label in self.ids for label in labels)
+            return table.pack(self.ids[label] for label in labels) if is_known else None
+
+        return table.with_columns(images, labels=table.map_distinct(images["labels"], class_ids))
+
+    def reordered(self, first: Sequence[str], kept: Iterable[int]) -> Classes:
+        """Puts the classes named `first` first, and the others of `kept` after them."""
+        names = list(first)
+        id_by_name = {name: class_id for class_id, name in enumerate(first)}
+        new_ids = {}
+        for class_id in kept:
+            new_ids[class_id] = id_by_name.get(self.names[class_id], len(names))
+            if new_ids[class_id] == len(names):
+                names.append(self.names[class_id])
+        return Classes(names, {x: new_ids[i] for x, i in self.ids.items() if i in new_ids})
 
 
 def as_number(label: str) -> int | None:
@@ -36,52 +65,37 @@ def as_number(label: str) -> int | None:
     return int(float(label)) if float(label).is_integer() else None
 
 
-def are_all_different(examples: Examples) -> bool:
-    """Whether nearly every image is its own class. Ids may be, as in a sample of ImageNet."""
-    labels = examples.label_sets
-    is_worded = any(len(each) == 1 and as_number(each[0]) is None for each in labels)
-    return (
-        is_worded
-        and all(len(each) == 1 for each in labels)
-        and len(labels) > max(0.8 * len(examples), 5)
-    )
+def are_all_different(labels: table.Column) -> bool:
+    """Whether nearly every image has a single label of its own."""
+    if pc.count_distinct(labels).as_py() <= max(0.8 * len(labels), 5):
+        return False
+    return all(len(table.unpack(packed)) == 1 for packed in table.values(labels))
 
 
 def number(
-    listing: Listing,
-    given: NameFile | None,
-    request: Convert = Convert(),  # noqa: B008
-    known: Sequence[str] = (),
+    listing: Listing, given: NameFile | None, request: Convert, known: Sequence[str] = ()
 ) -> Classes:
-    """`known` are classes that keep their ids. Others follow them."""
-    origins: Origins = {}
-    num_labels = len(listing.examples.labels)
-    for example in itertools.takewhile(lambda _: len(origins) < num_labels, listing.examples):
-        for label in example.labels:
-            if label not in origins:
-                origins[label] = example.origin or printable(example.file.name)
-    numbers = {label: n for label in origins if (n := as_number(label)) is not None}
-    if len(numbers) < len(origins):
-        if listing.numbers_are_ids and not (given or listing.class_names or known):
-            _refuse_slip_among_ids(listing, origins, numbers)
-        numbers = {}
-    are_ids = bool(numbers) and listing.numbers_are_ids and min(numbers.values()) >= 0
+    """`given` is --class_names. `known` are classes that keep their ids; others follow them."""
+    numbering = _Numbering(listing, request, known)
     if given:
-        classes = _of_given(given, origins, numbers, request)
-    elif names := listing.class_names:
-        classes = _among(names, origins, numbers, request, "the input's own list of class names")
-    elif are_ids:
-        classes = _of_ids(origins, numbers, request, known)
+        classes = _merged(numbering.by_file(given), given.path, request.merge_classes)
+    elif listing.class_names:
+        classes = numbering.by_list(listing.class_names, "the input's own list of class names")
+    elif numbering.are_ids:
+        classes = numbering.by_ids()
     else:
-        _refuse_twins(origins)
-        names = sorted(origins, key=lambda label: (numbers.get(label, 0), label))
-        classes = Classes(names, {name: class_id for class_id, name in enumerate(names)})
+        classes = numbering.by_name_order()
+
+    used = sorted({classes.ids[label] for label in listing.origins})
     if request.drop_empty_classes:
-        classes = _reordered(classes, [], classes.of(origins))
-    if known and classes.names[: len(known)] != list(known):
+        classes = classes.reordered([], used)
+    elif known and classes.names[: len(known)] != list(known):
         # Ids that start at 1 bring an empty class 0.
-        first = min(classes.of(origins), default=0) if are_ids and not given else 0
-        classes = _reordered(classes, known, range(first, len(classes.names)))
+        first = min(used, default=0) if numbering.are_ids and not given else 0
+        classes = classes.reordered([], range(first, len(classes.names)))
+    if known and classes.names[: len(known)] != list(known):
+        classes = classes.reordered(known, range(len(classes.names)))
+
     if len(classes.names) > MAX_CLASSES:
         raise UserError(
             f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}.",
@@ -98,215 +112,281 @@ def number(
     return classes
 
 
-def key_column(table: NameTable, labels: Collection[str]) -> dict[str, int] | None:
-    """Each label's class, if one of the table's columns has them all."""
-    for keys in table.keys:
+def by_keys(names: NameTable, labels: Collection[str]) -> Classes | None:
+    """Looks the labels up in the table, if one of its columns has them all."""
+    choices = [(names.names, keys) for keys in names.keys]
+    for name_by_key in names.repeated_keys:
+        keys = sorted(name_by_key, key=lambda key: (as_number(key) or 0, key))
+        choices.insert(0, ([name_by_key[key] for key in keys], keys))
+    for class_names, keys in choices:
         ids = {_plain(key): class_id for class_id, key in enumerate(keys)}
         if all(_plain(label) in ids for label in labels):
-            return {label: ids[_plain(label)] for label in labels}
+            return Classes(class_names, {label: ids[_plain(label)] for label in labels})
     return None
 
 
 def _plain(key: str) -> str | int:
-    return key if (n := as_number(key)) is None else n
+    number = as_number(key)
+    return key if number is None else number
 
 
-def _reordered(classes: Classes, first: Sequence[str], kept: Iterable[int]) -> Classes:
-    names, places = list(first), {name: at for at, name in enumerate(first)}
-    moved = {}
-    for class_id in kept:
-        moved[class_id] = places.get(classes.names[class_id], len(names))
-        names += [classes.names[class_id]] * (moved[class_id] == len(names))
-    return Classes(names, {label: moved[i] for label, i in classes.ids.items() if i in moved})
-
-
-def _of_ids(
-    origins: Origins, numbers: dict[str, int], request: Convert, known: Sequence[str]
-) -> Classes:
-    first, label = request.first_id or 0, max(numbers, key=numbers.__getitem__)
-    if numbers[label] - first >= MAX_CLASSES:
+def _merged(classes: Classes, path: str, merge: bool | None) -> Classes:
+    repeated = [name for name, count in collections.Counter(classes.names).items() if count > 1]
+    if repeated and merge is None:
+        raise AmbiguousInput(
+            f"{path} gives the same name to several classes: {abbreviate(list(map(repr, repeated)))}.",
+            Reading("To make one class of those that share a name", merge_classes=True),
+            Reading("To keep them apart, as ImageNet's two cranes are", merge_classes=False),
+            code="duplicate_class_name",
+        )
+    if merge:
+        return classes.reordered(list(dict.fromkeys(classes.names)), range(len(classes.names)))
+    if repeated and any(name in classes.ids for name in repeated):
         raise UserError(
-            f"{origins[label]}: the class id {label} is over the limit of {MAX_CLASSES:,} "
-            "classes. If the labels are codes, list them in a file for --class_names.",
-            code="too_many_classes",
+            f"{repeated[0]!r} is twice in {path}, so that label could mean either class. Give each "
+            "class its own name.",
+            code="duplicate_class_name",
         )
-    names = [str(n) for n in range(first, numbers[label] + 1)]
-    least = min(numbers.values())
-    if least < first:
-        cause = f"The class ids start at {least}, which is below --first_id. Give that:"
-        raise advice.Mendable(cause, code="label_out_of_range", first_id=least)
-    if None in map(as_number, known):
-        names[: len(known)] = known
-    elif not (known or request.drop_empty_classes) and request.first_id is None and least:
-        advice.doubt(
-            f"The class ids start at {least}, so class 0 has no image. If there is no such class:",
-            code="ambiguous_first_id",
-            first_id=least,
-        )
-    return Classes(names, {label: n - first for label, n in numbers.items()})
-
-
-def _of_given(
-    given: NameFile, origins: Origins, numbers: dict[str, int], request: Convert
-) -> Classes:
-    table, names = given.table, given.names
-    if table and not origins.keys() <= set(names):
-        if request.first_id is None and (ids := key_column(table, origins)) is not None:
-            if table.is_spaced and numbers and _count_lines(names, numbers):
-                advice.doubt(
-                    f"Taking each whole line of {given.path} as a name, such as {names[-1]!r}. If "
-                    f"that is an id and the name {table.names[-1]!r}:",
-                    code="ambiguous_class_names",
-                    class_names_column="2" if names[-1].endswith(table.names[-1]) else "1",
-                )
-                return Classes(names, numbers)
-            if not request.drop_empty_classes and len(table.names) > max(1000, 2 * len(ids)):
-                advice.doubt(
-                    f"{given.path} has {len(table.names):,} classes, and the images only "
-                    f"{len(ids):,} of them. To number just those:",
-                    code="empty_classes",
-                    drop_empty_classes=True,
-                )
-            return Classes(table.names, ids)
-        is_counted = request.first_id is not None and (table.is_sure or table.first_id is not None)
-        if is_counted or origins.keys() <= set(table.names):
-            return _among(table.names, origins, numbers, request, "--class_names")
-        _check_keys(given, table, origins, numbers)
-    if given.seems_titled and names[0] not in origins:
-        _check_title(given, numbers)
-    classes = _among(names, origins, numbers, request, "--class_names")
-    if given.is_text and _are_shifted(classes, numbers):
-        advice.doubt(
-            f"Taking each line of {given.path} as a name, so the label {min(numbers)} is "
-            f"{names[classes.ids[min(numbers)]]!r}. If it is a table of ids and names, delete the "
-            "lines that are not its header or its rows.",
-            code="ambiguous_class_names",
-        )
-    elif numbers and not origins.keys() <= set(names) and request.first_id is None:
-        _doubt_start(given, classes.of(origins))
     return classes
 
 
-def _doubt_start(given: NameFile, used: list[int]) -> None:
-    """An unused class at either end may be the sign of ids that are off by one."""
-    first, last = given.names[0], len(given.names) - 1
-    if used[0] and (used[0] == 1 or used[-1] < last) and not _BACKGROUND.fullmatch(first):
-        advice.doubt(
-            f"No image is of class 0, {first!r}, and the label {used[0]} is taken as "
-            f"{given.names[used[0]]!r}. If the labels count from 1:",
-            code="ambiguous_first_id",
-            first_id=1,
-        )
-    elif given.is_text and not used[0] and used[-1] < last:
-        advice.doubt(
-            f"The first line of {given.path} makes {first!r} class 0, and no image is of class "
-            f"{last}. If that line is a title:",
-            code="ambiguous_header",
-            class_names_column=first,
-        )
+class _Numbering:
+    """The ways to number the labels of a listing."""
 
+    def __init__(self, listing: Listing, request: Convert, known: Sequence[str]) -> None:
+        self._listing = listing
+        self._origins = listing.origins
+        self._request = request
+        self._known = known
+        numbers = {label: as_number(label) for label in listing.origins}
+        self._words = [label for label, number in numbers.items() if number is None]
+        # Empty unless every label is a number.
+        self._numbers = {x: n for x, n in numbers.items() if n is not None and not self._words}
+        self.are_ids = listing.numbers_are_ids and min(self._numbers.values(), default=-1) >= 0
 
-def _count_lines(lines: list[str], numbers: dict[str, int]) -> bool:
-    """Whether each id is the number of the line that has it, so that both readings agree on it."""
-    return all(0 <= n < len(lines) and n in end_numbers(lines[n]) for n in numbers.values())
+    def by_name_order(self) -> Classes:
+        if self._words and self._listing.numbers_are_ids and not self._known:
+            self._check_word_among_ids()
+        self._check_spellings()
+        names = sorted(self._origins, key=lambda label: (self._numbers.get(label, 0), label))
+        return Classes(names, {name: class_id for class_id, name in enumerate(names)})
 
+    def by_ids(self) -> Classes:
+        request = self._request
+        used = sorted(set(self._numbers.values()))
+        first = request.first_id or 0
+        if used[0] < first:
+            raise AmbiguousInput(
+                f"The class ids start at {used[0]}, which is below --first_id.",
+                Reading("To count from there", first_id=used[0]),
+                code="label_out_of_range",
+            )
+        if request.drop_empty_classes and not self._known:
+            ids = {number: class_id for class_id, number in enumerate(used)}
+            return Classes(list(map(str, used)), {x: ids[n] for x, n in self._numbers.items()})
+        if request.drop_empty_classes is None and request.first_id is None and not self._known:
+            self._check_empty_ids(used)
+        if used[-1] - first >= MAX_CLASSES:
+            label = max(self._numbers, key=self._numbers.__getitem__)
+            raise AmbiguousInput(
+                f"{self._origins[label]}: the class id {label} is over the limit of "
+                f"{MAX_CLASSES:,} classes.",
+                Reading("If the labels are codes, and not ids", drop_empty_classes=True),
+                code="too_many_classes",
+            )
+        names = [str(number) for number in range(first, used[-1] + 1)]
+        if None in map(as_number, self._known):  # The folder's classes have been named since.
+            names[: len(self._known)] = self._known
+        return Classes(names, {label: number - first for label, number in self._numbers.items()})
 
-def _are_shifted(classes: Classes, numbers: dict[str, int]) -> bool:
-    """Whether each id starts or ends a name, as in a table, but not the name that it gets."""
-    ends = list(map(end_numbers, classes.names))
-    is_keyed = set(numbers.values()) <= set().union(*ends)
-    return is_keyed and any(n not in ends[classes.ids[label]] for label, n in numbers.items())
-
-
-def _check_keys(
-    given: NameFile, table: NameTable, origins: Origins, numbers: dict[str, int]
-) -> None:
-    """Some label is no key of the table. Ids may yet count its rows, or its lines be the names."""
-    keys = {_plain(key) for column in table.keys for key in column}
-    if not (strangers := [label for label in origins if _plain(label) not in keys]):
-        return
-    cause = f"{origins[strangers[0]]}: {given.path} has no name for the label {strangers[0]}."
-    least, most = min(numbers.values(), default=-1), max(numbers.values(), default=0)
-    if table.first_id is not None and least in (0, 1) and most - least < len(table.names):
-        cause += f" Its ids start at {table.first_id}. If the labels count its rows from {least}:"
-        if table.is_sure or least:
-            raise advice.Mendable(cause, code="ambiguous_first_id", first_id=least)
-        advice.doubt(
-            f"Taking each whole line as a name. {cause}", code="ambiguous_first_id", first_id=least
-        )
-    elif len(strangers) < len(origins) and (table.is_sure or not numbers):
-        raise UserError(f"{cause} Add it there.", code="missing_class_name")
-
-
-def _check_title(file: NameFile, numbers: dict[str, int]) -> None:
-    """A title above the names would give each id the name of the one before."""
-    if not {0, len(file.names) - 1} <= set(numbers.values()):
-        raise advice.Mendable(
-            f"The first line of {file.path} makes {file.names[0]!r} class 0, which the labels do "
-            f"not bear out. {TITLE_ADVICE} Or name it as the title:",
-            code="ambiguous_header",
-            class_names_column=file.names[0],
-        )
-
-
-def _among(
-    names: list[str], origins: Origins, numbers: dict[str, int], request: Convert, source: str
-) -> Classes:
-    ids = {name: class_id for class_id, name in enumerate(names)}
-    if numbers and not (origins.keys() <= ids.keys() and request.first_id is None):
-        first, least = request.first_id or 0, min(numbers.values())
-        for label, n in numbers.items():
-            if not 0 <= n - first < len(names):
-                cause = (
-                    f"{origins[label]}: the label {label} is out of range. The {len(names)} class "
-                    f"names have the ids {first} to {first + len(names) - 1}."
+    def by_list(self, names: list[str], source: str) -> Classes:
+        """The labels are among the names, or else count them."""
+        ids = {name: class_id for class_id, name in enumerate(names)}
+        are_names = self._origins.keys() <= ids.keys() and self._request.first_id is None
+        if self._numbers and not are_names:
+            return self._by_position(names)
+        for label, origin in self._origins.items():
+            if label not in ids:
+                fix = unknown("class", label, names) if len(names) <= 20 else f"No class {label!r}."
+                raise UserError(
+                    f"{origin}: {fix} Every label must be in {source}.", code="unknown_class"
                 )
-                if least >= 0 and max(numbers.values()) - least < len(names):
-                    start = 1 if least > 1 and max(numbers.values()) <= len(names) else least
-                    raise advice.Mendable(
-                        f"{cause} If they count from {start}:",
-                        code="label_out_of_range",
-                        first_id=start,
-                    )
-                raise UserError(cause, code="label_out_of_range")
-        return Classes(names, {label: n - first for label, n in numbers.items()})
-    times = collections.Counter(names)
-    for label, origin in origins.items():
-        if label not in ids:
-            fix = unknown("class", label, names) if len(names) <= 20 else f"No class {label!r}."
-            raise UserError(
-                f"{origin}: {fix} Every label must be in {source}.", code="unknown_class"
+        return Classes(names, {label: ids[label] for label in self._origins})
+
+    def by_file(self, given: NameFile) -> Classes:
+        are_lines = self._origins.keys() <= set(given.names)
+        if given.table and not are_lines:
+            classes = self._by_table(given, given.table)
+            if classes:
+                return classes
+        if self._request.first_id is not None:
+            return self.by_list(given.names, "--class_names")
+
+        first = given.names[0]
+        has_both_ends = {0, len(given.names) - 1} <= set(self._numbers.values())
+        if given.seems_titled and first not in self._origins and not has_both_ends:
+            raise AmbiguousInput(
+                f"The first line of {given.path} makes {first!r} class 0, which the labels do not "
+                f"bear out. {TITLE_ADVICE}",
+                Reading("If it is a header", class_names_column=first),
+                code="ambiguous_header",
             )
-        if times[label] > 1:
-            raise UserError(
-                f"{label!r} is twice in {source}. Give each class its own name.",
-                code="duplicate_class_name",
+        classes = self.by_list(given.names, "--class_names")
+        if self._numbers and not are_lines:
+            self._check_shifted(given, classes)
+            if not self._known:
+                self._check_ends(given, sorted(set(classes.ids.values())))
+        return classes
+
+    def _by_table(self, given: NameFile, names: NameTable) -> Classes | None:
+        """Returns None if the file's whole lines may still be the names."""
+        request = self._request
+        classes = by_keys(names, self._origins) if request.first_id is None else None
+        if classes is None:
+            is_counted = request.first_id is not None and (names.is_sure or names.first_id is not None)
+            if is_counted or self._origins.keys() <= set(names.names):
+                return self.by_list(names.names, "--class_names")
+            self._check_keys(given, names)
+            return None
+
+        lines = given.names
+        numbers = self._numbers.values()
+        if names.is_spaced and numbers:
+            if all(0 <= n < len(lines) and n in end_numbers(lines[n]) for n in numbers):
+                # `0 days` has the form of `0 cat`. Both readings give every label the same id.
+                _log.info(
+                    "Taking each whole line of %s as a name, such as %r. --class_names_column "
+                    "takes a part of it.",
+                    given.path,
+                    lines[-1],
+                )
+                return Classes(lines, self._numbers)
+        if request.drop_empty_classes is None and len(classes.names) > max(1000, 2 * len(classes.ids)):
+            raise AmbiguousInput(
+                f"{given.path} has {len(classes.names):,} classes, and the images only "
+                f"{len(classes.ids):,} of them.",
+                Reading("To number just those", drop_empty_classes=True),
+                Reading("To keep them all", drop_empty_classes=False),
+                code="empty_classes",
             )
-    return Classes(names, ids)
+        return classes
 
+    def _by_position(self, names: list[str]) -> Classes:
+        first = self._request.first_id or 0
+        least, most = min(self._numbers.values()), max(self._numbers.values())
+        for label, number in self._numbers.items():
+            if not 0 <= number - first < len(names):
+                readings = []
+                if least >= 0 and most - least < len(names):
+                    start = 1 if least > 1 and most <= len(names) else least
+                    readings.append(Reading(f"If the labels count from {start}", first_id=start))
+                raise AmbiguousInput(
+                    f"{self._origins[label]}: the label {label} is out of range. The {len(names)} "
+                    f"class names have the ids {first} to {first + len(names) - 1}.",
+                    *readings,
+                    code="label_out_of_range",
+                )
+        return Classes(names, {label: number - first for label, number in self._numbers.items()})
 
-def _refuse_slip_among_ids(
-    listing: Listing, origins: dict[str, str], numbers: dict[str, int]
-) -> None:
-    """One stray word would turn every id into a name, and renumber the classes."""
-    uses = collections.Counter(label for example in listing.examples for label in example.labels)
-    words = [label for label in uses if label not in numbers]
-    if all(uses[word] == 1 for word in words) and 2 * len(words) < uses.total() - len(words):
-        raise UserError(
-            f"{origins[words[0]]}: the label {words[0]!r} stands among class ids. Correct it, or "
-            "list all the labels in --class_names if they are names.",
-            code="mixed_ids_and_names",
-        )
-
-
-def _refuse_twins(origins: dict[str, str]) -> None:
-    spellings: dict[str, str] = {}
-    for label, origin in origins.items():
-        visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
-        if (first := spellings.setdefault(visible.casefold().rstrip("."), label)) != label:
-            raise UserError(
-                f"{label!r} ({origin}) and {first!r} ({origins[first]}) differ only in case, "
-                "width, a full stop or an invisible character. Spell them alike, or list both in "
-                "--class_names if they are two classes.",
-                code="similar_class_names",
+    def _check_empty_ids(self, used: list[int]) -> None:
+        """A few ids without an image are harmless. Most of them, or id 0, show a misreading."""
+        # In a sample of a large set, such as ImageNet, most ids are missing and few recur.
+        if are_all_different(table.kept(self._listing.table, "labels")):
+            return
+        if 2 * len(used) <= used[-1] - used[0] + 1:
+            readings = [Reading("If each is the name of a class", drop_empty_classes=True)]
+            if used[-1] < MAX_CLASSES:
+                condition = f"If they are ids among {used[-1] + 1:,} classes"
+                readings.append(Reading(condition, drop_empty_classes=False))
+            raise AmbiguousInput(
+                f"The labels are {abbreviate(list(map(str, used)))}. As class ids, they would make "
+                "more classes without an image than with one.",
+                *readings,
+                code="empty_classes",
             )
+        if used[0]:
+            raise AmbiguousInput(
+                f"The class ids start at {used[0]}, so class 0 would have no image.",
+                Reading("If there is no such class", first_id=used[0]),
+                Reading("To keep the ids, and an empty class 0", first_id=0),
+                code="ambiguous_first_id",
+            )
+
+    def _check_ends(self, given: NameFile, used: list[int]) -> None:
+        """A class without images at either end of the list may show ids that are off by one."""
+        first, last = given.names[0], len(given.names) - 1
+        if used[0] and (used[0] == 1 or used[-1] < last) and not _BACKGROUND.fullmatch(first):
+            raise AmbiguousInput(
+                f"No image is of class 0, {first!r}, so the labels may count from 0 or from 1.",
+                Reading(f"If the label {used[0]} is {given.names[used[0] - 1]!r}", first_id=1),
+                Reading(f"If it is {given.names[used[0]]!r}", first_id=0),
+                code="ambiguous_first_id",
+            )
+        if given.is_text and not used[0] and used[-1] < last:
+            raise AmbiguousInput(
+                f"No image is of the last class, {given.names[last]!r}, so the first line of "
+                f"{given.path} may be a header.",
+                Reading(f"If {first!r} is class 0", first_id=0),
+                Reading("If it is a header", class_names_column=first),
+                code="ambiguous_header",
+            )
+
+    def _check_shifted(self, given: NameFile, classes: Classes) -> None:
+        """Refuses if each id starts or ends a line, as in a table, but not the line that it gets."""
+        ends = list(map(end_numbers, classes.names))
+        is_keyed = given.is_text and set(self._numbers.values()) <= set().union(*ends)
+        if is_keyed and any(n not in ends[classes.ids[x]] for x, n in self._numbers.items()):
+            label = min(self._numbers)
+            raise AmbiguousInput(
+                f"Counting the lines of {given.path} makes the label {label} "
+                f"{classes.names[classes.ids[label]]!r}. If it is a table of ids and names, delete "
+                "the lines that are not its header or its rows.",
+                Reading("If each line is a name", first_id=0),
+                code="ambiguous_class_names",
+            )
+
+    def _check_keys(self, given: NameFile, names: NameTable) -> None:
+        """Some label is no key of the table. The labels may yet count its rows."""
+        keys = {_plain(key) for column in names.keys for key in column}
+        unnamed = [label for label in self._origins if _plain(label) not in keys]
+        if not unnamed:
+            return
+        cause = f"{self._origins[unnamed[0]]}: {given.path} has no name for the label {unnamed[0]}."
+        least = min(self._numbers.values(), default=-1)
+        span = max(self._numbers.values(), default=0) - least
+        if names.first_id is not None and least in (0, 1) and span < len(names.names):
+            if names.is_spaced and least == 0:
+                return  # Such as `1 person`, `2 people`. Each label gets its line either way.
+            raise AmbiguousInput(
+                f"{cause} Its ids start at {names.first_id}.",
+                Reading(f"If the labels count its rows from {least}", first_id=least),
+                code="ambiguous_first_id",
+            )
+        if len(unnamed) < len(self._origins) and (names.is_sure or not self._numbers):
+            raise UserError(f"{cause} Add it there.", code="missing_class_name")
+
+    def _check_word_among_ids(self) -> None:
+        """One stray word would turn every id into a name, and renumber the classes."""
+        uses: collections.Counter[str] = collections.Counter()
+        for packed, count in table.counts(table.kept(self._listing.table, "labels")).items():
+            uses.update(dict.fromkeys(table.unpack(packed), count))
+        words = self._words
+        if all(uses[word] == 1 for word in words) and 3 * len(words) < uses.total():
+            raise UserError(
+                f"{self._origins[words[0]]}: the label {words[0]!r} stands among class ids. Correct "
+                "it, or list all the labels in --class_names if they are names.",
+                code="mixed_ids_and_names",
+            )
+
+    def _check_spellings(self) -> None:
+        by_appearance: dict[str, str] = {}
+        for label, origin in self._origins.items():
+            visible = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", label)))
+            first = by_appearance.setdefault(visible.casefold().rstrip("."), label)
+            if first != label:
+                raise UserError(
+                    f"{label!r} ({origin}) and {first!r} ({self._origins[first]}) differ only in "
+                    "case, width, a full stop or an invisible character. Spell them alike, or list "
+                    "both in --class_names if they are two classes.",
+                    code="similar_class_names",
+                )

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import logging
 import re
 import shutil
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import unquote, urlsplit
@@ -60,9 +58,8 @@ def is_url(path: str) -> bool:
     return path.lower().startswith(("https://", "http://"))
 
 
-@contextlib.contextmanager
-def fetched(url: str, checksum: str | None = None) -> Iterator[str]:
-    """The path of a whole, current copy. It has the name that the address ends in."""
+def fetch(url: str, checksum: str | None = None) -> str:
+    """Returns the path of a whole, current copy. It has the name that the address ends in."""
     import requests
 
     expected = _parse(checksum) if checksum else None
@@ -84,7 +81,7 @@ def fetched(url: str, checksum: str | None = None) -> Iterator[str]:
             f"Could not download {urls.redact(url)}: {_reason(error)}. Check the address.",
             code="download_failed",
         ) from None
-    yield str(download.whole)
+    return str(download.whole)
 
 
 def _without_signature(url: str) -> str:
@@ -136,7 +133,7 @@ class _Download:
         name = re.sub(r"[^\w.+-]", "_", unquote(urlsplit(url).path.rpartition("/")[2]))
         self.whole = folder / (name[-60:].lstrip(".") or "download")
         self._partial = folder / (storage.PARTIAL + "content")
-        self._version = folder / ".version"  # The server's mark of the one of those that exists.
+        self._version = folder / ".version"  # ETag of the partial or complete download.
 
     def complete(self) -> None:
         import requests

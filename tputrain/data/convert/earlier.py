@@ -1,147 +1,209 @@
-"""What a converted folder holds, read back from its shards so that it can be extended."""
+"""What a converted folder knows about its images.
+
+A folder from before format version 4 has no table, so one is made from its shards.
+"""
 
 from __future__ import annotations
 
-import collections
-import hashlib
-import io
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from hparams.errors import UserError, abbreviate, printable, warn
-from input_pipeline import manifest
-from input_pipeline.manifest import DIGEST_BYTES, Manifest, Settings
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image
+
+from hparams.errors import UserError, abbreviate, warn
+from input_pipeline import image_table, manifest
+from input_pipeline.manifest import Manifest, Settings
 from input_pipeline.split_names import SPLITS
 from tpu_utils import progress
-from tputrain.data.convert import tfrecord
-from tputrain.data.convert.lookup import Lookup
-from tputrain.data.convert.survey import Item
+from tputrain.data import images, near_duplicates
+from tputrain.data.convert import table, target, tasks, tfrecord
 from tputrain.data.convert.target import ShardFolder
-from tputrain.data.spool import Spool
+
+_COLUMNS = pa.schema(
+    {
+        "file": pa.string(),
+        "labels": pa.string(),
+        "group": pa.string(),
+        "weight": pa.float32(),
+        "width": pa.int32(),
+        "height": pa.int32(),
+        "file_digest": pa.uint64(),  # 0 if it is not known.
+        "pixel_digest": pa.uint64(),
+        "skipped": pa.string(),
+        "decision": pa.string(),
+        "was": pa.string(),
+        "last_split": pa.string(),
+        "shard": pa.string(),
+        "record": pa.int32(),  # Its position in the shard.
+    }
+)
 
 
-class Stored(NamedTuple):
-    """A record, without its image."""
-
-    split: str
-    name: str
-    digest: bytes  # Of the source; where the folder has no digests, of the stored image.
-    class_ids: list[int]
-    group: str
-    size: tuple[int, int]
-
-
-class Records(Spool[Stored]):
-    def pack(self, value: Stored) -> tuple:
-        return tuple(value)
-
-    def unpack(self, packed: Any) -> Stored:
-        return Stored(*packed)
+class _ShardTask(NamedTuple):
+    folder: str
+    shard: str
+    records: list[int]
 
 
 class Earlier:
-    def __init__(self, target: ShardFolder) -> None:
-        if not (written := target.manifest()):
+    """Its `table` has the images that have had a split or a decision. Skipped ones are among them."""
+
+    def __init__(self, folder: ShardFolder, written: Manifest) -> None:
+        self.folder = folder
+        self.manifest = written
+        summary = folder.claim.get("summary", {})
+        self.settings = written.settings or Settings(
+            scale=summary.get("pixel_range"),
+            labels={name: class_id for class_id, name in enumerate(summary.get("classes", ()))},
+        )
+
+    @classmethod
+    def to_extend(cls, folder: ShardFolder) -> Earlier:
+        written = folder.manifest()
+        if written is None:
             raise UserError(
-                f"{target.path} holds no finished conversion to extend. Check --data_dir, or run "
+                f"{folder.path} holds no finished conversion to extend. Check --data_dir, or run "
                 "`tputrain convert` without --extend.",
                 code="nothing_to_extend",
             )
-        if not target.is_whole():
+        if not folder.is_whole():
             raise UserError(
-                f"A file in {target.path} is missing or damaged; `tputrain inspect` names it. "
+                f"A file in {folder.path} is missing or damaged; `tputrain inspect` names it. "
                 "Restore it, or repeat the commands that made the folder.",
                 code="damaged_data",
             )
-        self.target, self.manifest = target, written
-        self.settings = written.settings or _recovered(target.claim.get("summary", {}))
-        self.records = Records(_read(target, written))
-        self._by_digest = Lookup(self.records, lambda record: (record.digest,))
-        self._by_name = Lookup(self.records, lambda record: (record.name,))
+        return cls(folder, written)
 
-    def matches(self, item: Item) -> list[Stored]:
-        """The records that hold this very image, whatever their names."""
-        if self.manifest.digests:
-            return self._by_digest.values(item.stored_digest)
-        # An image that had to be encoded again can only be known by its name.
-        plain_size = item.image.unchanged and (item.image.height, item.image.width)
-        return self._by_digest.values(item.digest[:DIGEST_BYTES]) or [
-            record for record in self.namesakes(item) if record.size != plain_size
-        ]
+    @classmethod
+    def if_any(cls, folder: ShardFolder) -> Earlier | None:
+        """Takes what is left of a damaged folder too."""
+        try:
+            written = folder.manifest()
+        except UserError as error:
+            if error.code != "damaged_manifest":
+                raise
+            return None
+        return cls(folder, written) if written else None
 
-    def namesakes(self, item: Item) -> list[Stored]:
-        if item.example.array is not None and self.manifest.digests:
-            return []  # Its name is only its place in its array.
-        return self._by_name.values(printable(item.example.file.name))
-
-    def group_splits(self, items: Iterable[Item]) -> dict[str, set[str]]:
-        """Where each group is. Earlier images among `items` tell it too, stored or not."""
-        found: dict[str, set[str]] = {}
-        pairs = itertools.chain(
-            ((record.group, record) for record in self.records if record.group),
-            (
-                (printable(item.example.group), record)
-                for item in items
-                if item.example.group
-                for record in self.matches(item)
-            ),
-        )
-        for group, record in pairs:
-            found.setdefault(group, set()).add(record.split)
-        return found
-
-    def digests(self) -> dict[str, bytes]:
-        """By shard."""
-        every = (record.digest for record in self.records)
-        return {
-            shard.name: b"".join(itertools.islice(every, shard.count))
-            for split in self.manifest.splits.values()
-            for shard in split.shards
-        }
+    @property
+    def has_table(self) -> bool:
+        return bool(self.manifest.digests and self.manifest.digests.is_table)
 
     @property
     def shares(self) -> dict[str, float]:
-        """Those of the draw, or else of the splits as they are."""
-        sizes = collections.Counter(record.split for record in self.records)
-        return self.settings.shares or {s: sizes[s] / sizes.total() for s in SPLITS if sizes[s]}
+        """Those of the random split, or else of the splits as they are."""
+        splits = self.manifest.splits
+        sizes = {x: sum(shard.count for shard in splits[x].shards) for x in SPLITS if x in splits}
+        return self.settings.shares or {x: size / sum(sizes.values()) for x, size in sizes.items()}
+
+    @functools.cached_property
+    def table(self) -> pa.Table:
+        stored = image_table.load(self.folder.read, self.manifest)
+        return self._from_shards() if stored is None else self._from_stored(stored)
+
+    def column(self, name: str, found: pa.Table) -> pa.ChunkedArray:
+        """Returns what this folder has for each row of a table that `identity.join` made."""
+        return table.take(self.table[name], table.to_numpy(found["earlier_row"]))
+
+    def thumbnails(self, rows: np.ndarray) -> list[bytes | None]:
+        """Makes them from the records of some of its rows."""
+        chosen = self.table.select(["shard", "record"]).take(rows).to_pylist()
+        wanted: dict[str, list[int]] = {}
+        for row in chosen:
+            if self.folder.is_intact(self.manifest, row["shard"]):
+                wanted.setdefault(row["shard"], []).append(row["record"])
+        found = self._read(wanted)
+        return [found.get((row["shard"], row["record"]), {}).get("thumbnail") for row in chosen]
 
     def warn_of_age(self) -> None:
         if self.settings.stores_groups:
             return
         lacks = ["groups"]
         if not self.manifest.settings:
-            lacks += ["pixel scale"] * ("pixel_range" not in self.target.claim.get("summary", {}))
-            lacks += ["--max_side"]
+            if "pixel_range" not in self.folder.claim.get("summary", {}):
+                lacks.append("pixel scale")
+            lacks.append("--max_side")
         warn(
-            f"An older tputrain began {self.target.path}, and did not store its "
+            f"An older tputrain began {self.folder.path}, and did not store its "
             f"{abbreviate(lacks)}. A new image may then be put apart from its group, or be treated "
             "unlike the others. To prevent that, give the earlier images and their groups too, "
             "with the --pixel_range and --max_side they had.",
             code="old_conversion",
         )
 
-
-def _recovered(summary: dict[str, Any]) -> Settings:
-    """As much as an older folder's convert.json tells."""
-    labels = {name: class_id for class_id, name in enumerate(summary.get("classes", ()))}
-    return Settings(scale=summary.get("pixel_range"), labels=labels)
-
-
-def _read(target: ShardFolder, written: Manifest) -> Iterator[Stored]:
-    digests = io.BytesIO(target.read(written.digests.name) if written.digests else b"")
-
-    def stored(split: str, features: dict[str, Any]) -> Stored:
-        return Stored(
-            split,
-            features[manifest.NAME_KEY].decode(),
-            digests.read(DIGEST_BYTES)
-            or hashlib.sha256(features[manifest.IMAGE_KEY]).digest()[:DIGEST_BYTES],
-            [label - written.label_offset for label in features[manifest.LABEL_KEY]],
-            features.get(manifest.GROUP_KEY, b"").decode(),
-            (features["image/height"][0], features["image/width"][0]),
+    def _from_stored(self, stored: pa.Table) -> pa.Table:
+        counts = [shard.count for shard in self.manifest.shards]
+        records = np.concatenate([*map(np.arange, counts), np.full(len(stored) - sum(counts), -1)])
+        found = table.with_columns(
+            stored,
+            labels=table.pack_lists(stored["class_ids"]),
+            was=table.pack_lists(stored["was"]),
+            file_digest=image_table.from_hex(stored["file_digest"]),
+            pixel_digest=image_table.from_hex(stored["pixel_digest"]),
+            last_split=pc.coalesce(stored["split"], stored["last_split"]),
+            record=records.astype(np.int32),
         )
+        is_known = table.is_set(found["last_split"]) | table.is_set(found["decision"])
+        return found.select(_COLUMNS.names).filter(is_known).combine_chunks()
 
-    names = [(name, shard.name) for name, split in written.splits.items() for shard in split.shards]
-    for split, shard in progress.bar("Reading", None, "shard", iterable=names, delay=2):
-        yield from (stored(split, features) for features in tfrecord.read(target.read(shard)))
+    def _from_shards(self) -> pa.Table:
+        written = self.manifest
+        intact = [shard for shard in written.shards if self.folder.is_intact(written, shard.name)]
+        records = self._read({shard.name: list(range(shard.count)) for shard in intact})
+        file_digests = itertools.repeat(0)
+        if written.digests and not self.has_table and self.folder.is_intact(written, written.digests.name):
+            file_digests = iter(np.frombuffer(self.folder.read(written.digests.name) or b"", ">u8").tolist())
+
+        rows = []
+        for split, entry in written.splits.items():
+            for shard in entry.shards:
+                for record in range(shard.count):
+                    # A damaged shard's images are still known by their files' digests.
+                    row = {"file": "", "pixel_digest": 0} | records.get((shard.name, record), {})
+                    row |= {"last_split": split, "shard": shard.name, "record": record}
+                    row["file_digest"] = next(file_digests)
+                    if "class_ids" in row:
+                        row["labels"] = table.pack(x - written.label_offset for x in row["class_ids"])
+                    rows.append(row)
+        return pa.Table.from_pylist(rows, _COLUMNS)
+
+    def _read(self, wanted: dict[str, list[int]]) -> dict[tuple[str, int], dict[str, Any]]:
+        """Returns what some records hold, by their shards and positions."""
+        every_task = [_ShardTask(self.folder.path, *entry) for entry in wanted.items()]
+        found = {}
+        with tasks.run_here(_read_shard, every_task, sum(map(len, wanted.values()))) as results:
+            bar = progress.bar("Reading", len(every_task), "shard", iterable=results, delay=2)
+            for task, rows in zip(every_task, bar, strict=True):
+                found |= {(task.shard, x): row for x, row in zip(task.records, rows, strict=True)}
+        return found
+
+
+def _read_shard(task: _ShardTask) -> list[dict[str, Any]]:
+    examples = list(tfrecord.read(target.open_folder(task.folder).read(task.shard) or b""))
+    rows = []
+    for record in task.records:
+        tasks.raise_if_stopped()
+        features: dict[str, Any] = examples[record]
+        [height], [width] = features["image/height"], features["image/width"]
+        content = features[manifest.IMAGE_KEY]
+        if features["image/format"] == b"RAW":
+            content = images.encode(Image.frombytes("RGB", (width, height), content), height, width, "PNG")
+        # These are the source's pixels, unless the image was shrunk, scaled or a turned JPEG.
+        checked = images.check(content, thumbnail=near_duplicates.thumbnail)
+        rows.append(
+            {
+                "file": features[manifest.NAME_KEY].decode(),
+                "class_ids": features[manifest.LABEL_KEY],
+                "group": features.get(manifest.GROUP_KEY, b"").decode() or None,
+                "weight": features[manifest.WEIGHT_KEY],
+                "width": width,
+                "height": height,
+                "pixel_digest": checked.pixel_digest,
+                "thumbnail": checked.thumbnail,
+            }
+        )
+    return rows

@@ -1,225 +1,262 @@
-"""From the request to its examples and their classes, whatever kind of input it names."""
+"""Opens every --input, and sorts its files into images and others."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import logging
 import posixpath
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator
 
+import pathspec
+import pyarrow as pa
+from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
+from hparams import urls
 from hparams.errors import UserError, abbreviate, printable, warn
-from input_pipeline.split_names import SPLITS
+from input_pipeline.split_names import split_named
+from tpu_utils import storage
+from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
-from tputrain.data import class_names, decoders, images
-from tputrain.data.class_names import NameFile
-from tputrain.data.convert import (
-    advice,
-    amendments,
-    arrays,
-    by_labels,
-    by_paths,
-    folders,
-    formats,
-    hints,
-    split_lists,
-)
-from tputrain.data.convert import classes as class_map
-from tputrain.data.convert import contents as every_input
-from tputrain.data.convert.classes import Classes
-from tputrain.data.convert.contents import Contents, Input
-from tputrain.data.convert.listing import Examples, Listing, joined
-from tputrain.data.convert.lookup import Lookup
-from tputrain.data.convert.source import Source
+from tputrain.data import files, images
+from tputrain.data.convert import archives, downloads, table
+from tputrain.data.convert.labels.split_cells import split_in
+from tputrain.data.convert.stores import Folder, Stores
+from tputrain.data.convert.table import Skipped
 from tputrain.data.files import File
 
 _log = logging.getLogger(__name__)
-_OF_TABLES = (
-    *("file_column", "label_column", "split_column", "group_column", "weight_column"),
-    *("label_separator", "label_pattern", "no_label", "unlabelled"),
-)
+_SINGLE_FILES = (".npz", ".parquet")  # Any other file is taken for an archive.
+_TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".json", ".jsonl")
 
 
-@contextlib.contextmanager
-def opened(request: Convert, known: Sequence[str] = ()) -> Iterator[tuple[Listing, Classes]]:
-    """The listing's files can be read until the block ends. `known` classes keep their ids."""
-    with contextlib.ExitStack() as stack:
-        contents = every_input.opened(request, stack)
-        listing, classes = advice.in_one_step(functools.partial(_read, contents, known), request)
-        # Checking the images finds the rest, such as a HEIC file that is named as a JPEG.
-        listed = (example.file for example in listing.examples)
-        images.check_decoders(file for file in listed if decoders.may_be_missing_for(file.name))
-        for line in () if request.dry_run else listing.taken:
-            _log.info("%s", printable(line))
-        yield listing, classes
+@dataclasses.dataclass(frozen=True)
+class Input:
+    path: str  # As the user gave it, without secrets.
+    images: pa.Table  # With the columns of `table.ADDRESS`.
+    others: list[File]
+    excluded: list[File]  # Those of the others that --exclude leaves out. A flag may name them.
+    missing: list[Skipped]
+    folder: str | None  # Its absolute path, if it is a folder.
+    prefix: str  # Starts the names of its files, where there are several inputs.
+    split: str | None  # That of all its images, if the command says so.
 
 
-def of_folder(
-    path: str, found: Sequence[File], encoding: str | None, known: Collection[str]
-) -> Listing:
-    """Class folders, as `convert` reads them without flags."""
-    contents, request = Contents([Input(path, found)]), Convert(input=path, encoding=encoding)
-    listing = advice.in_one_step(lambda asked: _listing(contents, asked, None, known), request)
-    # A run's folder is made before the images are checked, so this cannot wait for that.
-    images.check_decoders(example.file for example in listing.examples)
-    return listing
+class Inputs:
+    """All the inputs, as if they lay in one folder."""
 
+    def __init__(self, opened: list[Input], stores: Stores) -> None:
+        self.all = opened
+        self.stores = stores
+        self.path = ", ".join(one.path for one in opened)
+        self.others = [file for one in opened for file in one.others]
 
-def _read(contents: Contents, known: Sequence[str], request: Convert) -> tuple[Listing, Classes]:
-    given = None
-    if request.class_names:
-        source = Source(path := str(request.class_names), [contents.file(path)], request)
-        given = class_names.parse(source.text, path, request.class_names_column)
-    listing = _listing(contents, request, given, known)
-    is_named = given or listing.class_names or known
-    if not is_named and (named := hints.names_file(contents, request, listing.examples.labels)):
-        cause = f"The classes are ids or codes, and {printable(named)} seems to name them:"
-        advice.doubt(cause, code="unused_class_names", class_names=named)
-    classes = class_map.number(listing, given, request, known)
-    listing, classes = amendments.applied(listing, classes, contents, request)
-    if not request.resplit:
-        _check_own_splits(listing)
-    if request.resplit or listing.examples.splits <= {None, "train"}:
-        taken = [line for line in listing.taken if not line.startswith("Splits")]
-        listing = dataclasses.replace(listing, taken=taken)
-    return listing, classes
+    @functools.cached_property
+    def images(self) -> pa.Table:
+        return table.concat([one.images for one in self.all])
 
+    def file(self, path: str) -> File:
+        """Returns the file that a flag names: one on disk, or else one inside an archive."""
+        full_path = storage.absolute(path)
+        if storage.exists(full_path) and not storage.is_folder(full_path):
+            for one in self.all:
+                if one.folder and full_path.startswith(one.folder.rstrip("/") + "/"):
+                    name = full_path[len(one.folder) :].lstrip("/")
+                    return files.at(full_path, one.prefix + name)
+            return files.at(full_path)
+        for one in self.all:
+            for file in [*one.others, *one.excluded]:
+                if file.name == posixpath.normpath(path):
+                    return file
+        raise UserError(f"There is no file {path}. Check the path.", code="no_such_file")
 
-def _listing(
-    contents: Contents, request: Convert, given: NameFile | None, known: Collection[str]
-) -> Listing:
-    names = {*given.names, *(given.table.names if given.table else ())} if given else set()
-    sources = [dataclasses.replace(x, class_names=names) for x in contents.sources(request)]
-    if not (listing := _of_sets(sources)):
-        _check_images(sources)
-        if request.labels:
-            listing = by_labels.read(contents, sources, names)
-        else:
-            for name in filter(request.given().__contains__, _OF_TABLES):
-                warn(f"--{name} has no effect without --labels.", code="unused_flag")
-            listing = by_paths.read(contents, sources, known)
-    if request.transpose:
-        if listing.examples[0].array is None:
-            raise advice.Mendable(
-                "--transpose is for arrays, not image files. Drop it:",
-                code="inapplicable_flag",
-                transpose=None,
-            )
-        listing = dataclasses.replace(
-            listing, examples=Examples(map(arrays.transposed, listing.examples))
-        )
-    if request.group_from:
-        listing = _with_path_groups(listing, sources, request.group_from)
-    index = by_labels.indexed((example.file for example in listing.examples), contents, request)
-    listing = split_lists.applied(listing, contents, request, index)
-    broken = [entry for one in contents.inputs for entry in one.skipped]
-    return dataclasses.replace(listing, skipped=broken + listing.skipped)
+    def path_of(self, file: File) -> str:
+        """The inverse of `file`."""
+        one = next(one for one in self.all if file.name.startswith(one.prefix))
+        if not one.folder:
+            return file.name
+        top = one.folder if downloads.is_url(one.path) else one.path
+        return posixpath.join(top, file.name.removeprefix(one.prefix)).removeprefix("./")
 
-
-def _of_sets(sources: list[Source]) -> Listing | None:
-    """For inputs that bring their own labels."""
-    found = [formats.set_of(source) for source in sources]
-    parts = []
-    for source, part in zip(sources, found, strict=True):
-        if not part:
-            if any(found):
+    def require_images(self, may_hold_labels: bool) -> None:
+        """With `may_hold_labels`, some of the inputs may have only label files."""
+        for one in self.all:
+            extensions = [posixpath.splitext(file.name)[1] for file in one.others]
+            counted = collections.Counter(x or "without extension" for x in extensions)
+            kinds = printable(abbreviate([f"{n:,} {kind}" for kind, n in counted.most_common()]))
+            if not len(one.images) and not (may_hold_labels and len(self.images)):
+                only = f", only other files ({kinds})" if kinds else ""
                 raise UserError(
-                    f"{source.path} is not of the same kind as the other inputs. Convert one kind, "
-                    "and add the other with --extend.",
-                    code="mixed_inputs",
+                    f"{one.path} holds no images{only}. --input takes a folder or an archive with "
+                    "a folder of images for each class.",
+                    code="no_images",
                 )
-            return None
-        if unused := [name for name in ("labels", "class_from") if getattr(source.request, name)]:
-            cause = f"{source.path} has its own labels. Drop --{unused[0]}:"
-            raise advice.Mendable(cause, code="inapplicable_flag", **dict.fromkeys(unused))
-        if source.split and len(part.examples.splits) == 1:
-            examples = Examples(example._replace(split=source.split) for example in part.examples)
-            part = dataclasses.replace(part, examples=examples)
-        parts.append(part)
-    listing = joined(parts)
-    if not listing.examples:
-        raise UserError(f"{sources[0].path} gives no image a label.", code="no_labels")
-    if len({example.array is None for example in listing.examples}) > 1:
+            if kinds:
+                _log.info("Leaving out the files that are not images: %s.", kinds)
+
+
+def open_all(request: Convert) -> Inputs:
+    given = [with_split(value) for value in dict.fromkeys(as_list(request.input))]
+    paths = [path for _, path in given]
+    local_paths = _downloaded(paths, as_list(request.checksum))
+    prefixes = _prefixes(paths, local_paths)
+    # Only beside others does a name such as test.zip make a split of a whole input.
+    splits = [stated or split_in(prefix) for (stated, _), prefix in zip(given, prefixes, strict=True)]
+    if len(set(splits)) == 1:
+        splits = [stated for stated, _ in given]
+
+    exclusions = _Exclusions(as_list(request.exclude))
+    stores = Stores()
+    found = []
+    for path, local, prefix, split in zip(paths, local_paths, prefixes, splits, strict=True):
+        one = _open(local, prefix, request.encoding, exclusions, stores)
+        found.append(dataclasses.replace(one, path=urls.redact(path), split=split))
+    exclusions.report()
+    return Inputs(found, stores)
+
+
+def of_folder(path: str, found: Iterable[File]) -> Inputs:
+    """For a folder of which only some files count."""
+    stores = Stores()
+    images_found, others, _ = _sorted_out(found, stores.add(Folder(path)), _Exclusions([]))
+    return Inputs([Input(path, images_found, others, [], [], path, "", None)], stores)
+
+
+def with_split(value: str) -> tuple[str | None, str]:
+    """Parses `validation=list.txt`, which states the split of a file whose name does not."""
+    match = re.fullmatch(r"([a-z]+)=(.+)", value, re.DOTALL)
+    if not (match and split_named(match[1])):
+        return None, value
+    if storage.is_remote(value) or not storage.exists(storage.absolute(value)):
+        return split_named(match[1]), match[2]
+    return None, value
+
+
+def exclude_pattern(path: str) -> str:
+    """Returns the --exclude for just this file or folder."""
+    return "/" + escaped(path)
+
+
+def escaped(name: str) -> str:
+    """Returns a name as a part of an --exclude, in which no character is a wildcard."""
+    return GitIgnoreSpecPattern.escape(name)
+
+
+class _Exclusions:
+    """The patterns of --exclude, which are read as the lines of a .gitignore file."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        self._patterns = patterns
+        self._counts = [0] * len(patterns)
+        # To git, `./old` fits nothing. People mean `/old` by it.
+        lines = [re.sub(r"^\./", "/", pattern) for pattern in patterns]
+        try:
+            self._spec = pathspec.GitIgnoreSpec.from_lines(lines)
+        except ValueError as error:
+            raise UserError(f"--exclude: {error}", code="bad_flag_value") from None
+
+    def excludes(self, name: str) -> bool:
+        if not self._patterns:
+            return False
+        match = self._spec.check_file(printable(name))
+        if match.include:
+            self._counts[match.index] += 1
+        return bool(match.include)
+
+    def report(self) -> None:
+        for pattern, count in zip(self._patterns, self._counts, strict=True):
+            flag = printable(f"--exclude={pattern}")
+            if count:
+                _log.info("Leaving out %s file(s) for %s.", f"{count:,}", flag)
+            elif not pattern.startswith("!"):
+                warn(f"{flag} leaves nothing out.", code="exclude_matches_nothing")
+
+
+def _downloaded(paths: list[str], checksums: list[str]) -> list[str]:
+    """Returns the paths, with a local copy in place of each address."""
+    addresses = list(filter(downloads.is_url, paths))
+    if checksums and len(checksums) != len(addresses):
         raise UserError(
-            "The inputs hold both arrays and files. Add one kind with --extend.",
-            code="mixed_inputs",
+            f"There are {len(checksums)} --checksum for {len(addresses)} https:// --input. Give "
+            "one to each, or none.",
+            code="bad_flag_value",
         )
-    return listing
+    checksum_of = dict(zip(addresses, checksums, strict=False))
+    return [downloads.fetch(x, checksum_of.get(x)) if x in addresses else x for x in paths]
 
 
-def _check_images(sources: list[Source]) -> None:
-    for source in sources:
-        others = collections.Counter(
-            printable(posixpath.splitext(file.name)[1]) or "without extension"
-            for file in _other_files(source)
-        )
-        kinds = abbreviate([f"{count:,} {kind}" for kind, count in others.most_common()])
-        # An input of its own may hold the label files.
-        if not source.images.files and not (
-            source.request.labels and any(x.images.files for x in sources)
-        ):
-            raise UserError(
-                f"{source.path} holds no images{f', only other files ({kinds})' if kinds else ''}. "
-                "--input takes a folder or an archive with a folder of images for each class.",
-                code="no_images",
-            )
-        if kinds:
-            _log.info("Leaving out the files that are not images: %s.", kinds)
+def _prefixes(paths: list[str], local_paths: list[str]) -> list[str]:
+    """Returns the shortest endings that tell the inputs apart. Records are named after them."""
+    if len(paths) == 1:
+        return [""]
+    parts = []
+    for number, (path, local) in enumerate(zip(paths, local_paths, strict=True), 1):
+        if urls.has_secret(path):  # The cache's folder may change with an address's signature.
+            local = f"input{number}/{posixpath.basename(local)}"
+        parts.append(storage.absolute(local).strip("/").split("/"))
+    for count in range(1, max(map(len, parts)) + 1):
+        prefixes = ["/".join(each_path[-count:]) + "/" for each_path in parts]
+        if len(set(prefixes)) == len(prefixes):
+            return prefixes
+    raise UserError("Two --input lead to the same place. Give it once.", code="duplicate_input")
 
 
-def _other_files(source: Source) -> Iterator[File]:
-    """The images are among the files, in the same order."""
-    remaining = iter(source.images.files)
-    image = next(remaining, None)
-    for file in source.files if len(source.files) > len(source.images.files) else ():
-        if image and image.name == file.name:
-            image = next(remaining, None)
-        else:
-            yield file
-
-
-def _with_path_groups(listing: Listing, sources: list[Source], rule: str) -> Listing:
-    part_of = folders.picker(rule, "--group_from")
-    places = Lookup(by_paths.places(sources), lambda place: (place.image.name,))
-    examples = Examples()
-    for example in listing.examples:
-        *_, place = folders.Place(example.file, None, ()), *places.values(example.file.name)
-        examples.append(example._replace(group=part_of(place) or example.group))
-    if not (first := next((example for example in examples if example.group), None)):
+def _open(
+    given: str, prefix: str, encoding: str | None, exclusions: _Exclusions, stores: Stores
+) -> Input:
+    path = storage.absolute(given)
+    if path.startswith("s3://"):
         raise UserError(
-            f"--group_from={rule} finds no group in any path, such as "
-            f"{printable(examples[0].file.name)}.",
-            code="pattern_matches_nothing",
+            f"--input must be local or on gs://. Download {given} first.", code="unsupported_url"
         )
-    if lacking := [printable(example.file.name) for example in examples if not example.group]:
-        advice.doubt(
-            f"--group_from={rule} finds no group in {abbreviate(lacking)}.", code="missing_groups"
+    if not storage.exists(path):
+        raise UserError(f"There is no file or folder {given}. Check --input.", code="no_such_file")
+
+    found: Iterable[File]
+    missing: list[Skipped] = []
+    folder = None
+    store = Stores.SCRATCH
+    if storage.is_folder(path):
+        found = files.walk(path)
+        folder = path
+        store = stores.add(Folder(path, prefix))
+    elif path.lower().endswith(_SINGLE_FILES):
+        found = [files.at(path)]
+        prefix = ""
+    elif path.lower().endswith(_TABLES):
+        raise UserError(
+            f"{given} is a table, and --input takes images. If it names image files, give their "
+            "folder as --input, and the table as --labels. If it is a table of pixels, reshape "
+            "them to (images, height, width), and save them with their labels: "
+            "numpy.savez('set.npz', x=pixels, y=labels).",
+            code="table_as_input",
         )
-    taken = f"Groups: {folders.described(rule, first.file.name, first.group)}"
-    return dataclasses.replace(listing, examples=examples, taken=[*listing.taken, taken])
+    else:
+        found, missing = archives.unpack(files.at(path), encoding, stores)
+    if prefix:
+        found = (file._replace(name=prefix + file.name) for file in found)
+        missing = [Skipped(prefix + name, reason) for name, reason in missing]
+    images_found, others, excluded = _sorted_out(found, store, exclusions)
+    return Input(given, images_found, others, excluded, missing, folder, prefix, None)
 
 
-def _check_own_splits(listing: Listing) -> None:
-    splits = listing.examples.splits
-    if splits <= {None, "train"}:
-        return
-    if None in splits:
-        example = next(example for example in listing.examples if not example.split)
-        raise advice.Mendable(
-            f"Some images have a split, but not {printable(example.file.name)}. State it before "
-            "its --input or --labels, as in --labels=train=FILE, or draw new splits of them all:",
-            code="partial_splits",
-            resplit=True,
-        )
-    homes: dict[str, int] = collections.defaultdict(int)  # A bit to each split.
-    for example in listing.examples if listing.examples.has_groups else ():
-        homes[example.group] |= 1 << SPLITS.index(example.split)
-    if crossing := [printable(x) for x, bits in homes.items() if x and bits.bit_count() > 1]:
-        advice.doubt(
-            f"{len(crossing):,} group(s) cross the input's own splits, which flatters the scores: "
-            f"{abbreviate(crossing)}. To draw new splits that keep each together:",
-            code="groups_cross_splits",
-            resplit=True,
-        )
+def _sorted_out(
+    found: Iterable[File], store: int, exclusions: _Exclusions
+) -> tuple[pa.Table, list[File], list[File]]:
+    """Returns the table of the images, the other files, and the other files that are excluded."""
+    others = []
+    excluded = []
+
+    def image_files() -> Iterator[File]:
+        for file in found:
+            if exclusions.excludes(file.name):
+                if not images.has_image_name(file.name):
+                    excluded.append(file)
+            elif images.is_image(file):
+                yield file
+            else:
+                others.append(file)
+
+    return table.of_files(image_files(), store), others, excluded

@@ -1,93 +1,263 @@
-"""What every kind of input is reduced to: files with labels."""
+"""The first stages: from the opened inputs to a checked table of labels, splits and groups."""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Collection
 
 import numpy as np
+import pyarrow.compute as pc
 
-from hparams.errors import UserError
-from tputrain.data.convert.lookup import Lookup
-from tputrain.data.files import File, SpoolWithFiles
+from hparams.errors import UserError, warn
+from tputrain.api.base import as_list
+from tputrain.api.requests import Convert
+from tputrain.data.convert import corrections, table
+from tputrain.data.convert.checks import class_folders, coverage, file_names, masks
+from tputrain.data.convert.checks.hints import Hints
+from tputrain.data.convert.corrections import Decision
+from tputrain.data.convert.doubts import AmbiguousInput, Reading
+from tputrain.data.convert.inputs import Inputs, with_split
+from tputrain.data.convert.labels import group_files, join, label_files, paths, split_lists
+from tputrain.data.convert.readers import formats, hub_folder
+from tputrain.data.convert.readers.sources import DataSet, LabelFile
+from tputrain.data.convert.table import Listing
 
-
-class Example(NamedTuple):
-    file: File
-    labels: tuple[str, ...]  # As the user wrote them: names or ids. There may be none.
-    split: str | None = None
-    weight: float = 1.0
-    group: str = ""  # Examples of one group stay on one side of a drawn split.
-    origin: str = ""  # Where the labels are written, if not in the file's path.
-    array: np.ndarray | None = None  # If `file` is made from one.
-
-
-class Examples(SpoolWithFiles[Example]):
-    """Arrays stay in memory, where they are anyway."""
-
-    def __init__(self, examples: Iterable[Example] = ()) -> None:
-        self._arrays: list[np.ndarray | None] = [None]
-        self.label_sets: set[tuple[str, ...]] = set()
-        self.splits: set[str | None] = set()
-        self.has_groups = False
-        super().__init__(examples)
-
-    @property
-    def labels(self) -> set[str]:
-        return set().union(*self.label_sets)
-
-    def by_name(self) -> Lookup[Example]:
-        return Lookup(self, lambda example: (example.file.name,))
-
-    def pack(self, value: Example) -> tuple:
-        file, labels, split, weight, group, origin, array = value
-        self.label_sets.add(labels)
-        self.splits.add(split)
-        self.has_groups |= bool(group)
-        number = 0
-        if array is not None:
-            number = len(self._arrays)
-            self._arrays.append(array)
-        return self.pack_file(file), labels, split, weight, group, origin, number
-
-    def unpack(self, packed: Any) -> Example:
-        file, labels, split, weight, group, origin, number = packed
-        fields = self.unpack_file(file), labels, split, weight, group, origin, self._arrays[number]
-        return tuple.__new__(Example, fields)
+_FLAGS_OF_SHEETS = (
+    "file_column",
+    "label_column",
+    "split_column",
+    "group_column",
+    "weight_column",
+    "presence_column",
+    "label_separator",
+    "label_pattern",
+    "no_label",
+    "missing_values",
+    "multi_label",
+)
 
 
-class Skipped(NamedTuple):
-    path: str
-    reason: str
+def read(
+    opened: Inputs,
+    request: Convert,
+    decisions: list[Decision],
+    names: Collection[str],
+    known: Collection[str],
+) -> Listing:
+    """`names` are those of --class_names, and `known` the classes of a run or a converted folder."""
+    listing = _of_data_sets(opened, request, names)
+    if listing is None:
+        if request.transpose:
+            raise _inapplicable("--transpose is for arrays, not image files.", "transpose")
+        opened.require_images(may_hold_labels=bool(request.labels))
+        if request.labels:
+            listing = _of_label_files(opened, request, names)
+        else:
+            listing = _of_paths(opened, request, decisions, {*names, *known})
+        coverage.check_unsorted_splits(listing, opened, request)
+        coverage.check_unlabelled(listing, opened, request)
+    if not (request.class_names or listing.class_names or known):
+        coverage.check_unnamed_classes(listing, opened, request)
+
+    if request.group_from:
+        listing = _with_path_groups(listing, opened, request.group_from)
+    for path in as_list(request.groups):
+        listing = group_files.apply(listing, path, opened, request)
+    if request.split_list:
+        listing = _with_split_lists(listing, opened, request)
+    coverage.check_splits(listing, opened, request)
+    return _finished(listing, opened, request, decisions)
 
 
-@dataclass(frozen=True)
-class Listing:
-    examples: Examples
-    skipped: list[Skipped] = field(default_factory=list)
-    class_names: list[str] | None = None  # Where the input brings its own.
-    numbers_are_ids: bool = True  # False where `7` is just a name, as a folder's is.
-    taken: list[str] = field(default_factory=list)  # Whence the labels, splits and groups came.
-
-
-def chained(parts: Iterable[Examples]) -> Examples:
-    filled = list(filter(None, parts))
-    return filled[0] if len(filled) == 1 else Examples(itertools.chain(*filled))
-
-
-def joined(parts: Sequence[Listing]) -> Listing:
-    names = [part.class_names for part in parts if part.class_names]
-    if any(other != names[0] for other in names):
+def _of_data_sets(opened: Inputs, request: Convert, names: Collection[str]) -> Listing | None:
+    """For inputs that bring their own labels. Returns None if they do not."""
+    arrays = []
+    sheets = []
+    others = []
+    for one in opened.all:
+        source = DataSet(one, request, opened.stores)
+        of_arrays = formats.array_set(source)
+        embedded = None if of_arrays else formats.embedded_set(source)
+        if of_arrays:
+            images = of_arrays.table
+            if one.split and len(pc.unique(images["split"])) == 1:
+                images = table.with_columns(images, split=table.strings([one.split] * len(images)))
+            arrays.append(dataclasses.replace(of_arrays, table=images))
+        else:
+            own_sheets = hub_folder.read(source) if embedded is None else [embedded]
+            sheets += own_sheets
+            if not own_sheets:
+                others.append(one)
+    if not arrays and not sheets:
+        return None
+    if others or (arrays and sheets) or len({sheet.images is None for sheet in sheets}) > 1:
         raise UserError(
-            "The input's files have different lists of class names. Give one set's.",
+            f"The inputs {opened.path} are not of the same kind. Convert one kind, and add the "
+            "other with --extend.",
+            code="mixed_inputs",
+        )
+    for flag in ("labels", "class_from"):
+        if getattr(request, flag):
+            raise _inapplicable(f"{opened.path} has its own labels, so --{flag} is of no use.", flag)
+    if sheets:
+        if request.transpose:
+            raise _inapplicable("--transpose is for arrays, not image files.", "transpose")
+        index = label_files.index_of(opened.images["file"], opened, request)
+        return label_files.of_sheets(sheets, index, opened, request, names)
+    return Listing(
+        table.concat([part.table for part in arrays]),
+        {label: origin for part in reversed(arrays) for label, origin in part.origins.items()},
+        [line for part in arrays for line in part.taken],
+        class_names=join.one_list_of_names([part.class_names for part in arrays]),
+    )
+
+
+def _of_label_files(opened: Inputs, request: Convert, names: Collection[str]) -> Listing:
+    file_names.check_ids(opened, request)
+    try:
+        listing = label_files.read(opened, request, names)
+    except UserError as error:
+        if error.code == "no_matching_images":
+            file_names.check_partial_names(opened, request)
+        raise
+    if request.class_from:
+        listing = _with_other_folders(listing, opened, request)
+    if request.unlabelled == "keep_all":
+        images = listing.table
+        has_no_row = table.equals(images["skipped"], join.NO_ROW)
+        labels = pc.if_else(has_no_row, "", images["labels"])
+        skipped = pc.if_else(has_no_row, None, images["skipped"])
+        images = table.with_columns(images, labels=labels, skipped=skipped)
+        listing = dataclasses.replace(listing, table=images)
+    if request.class_from or request.unlabelled == "keep_all":
+        listing = label_files.with_folder_splits(listing, opened)
+    return listing
+
+
+def _with_other_folders(listing: Listing, opened: Inputs, request: Convert) -> Listing:
+    """Labels the folders that no label file mentions by their paths."""
+    images = listing.table
+    folders = paths.folders_of(images)
+    mentioned = table.distinct(folders.filter(~table.equals(images["skipped"], join.NO_ROW)))
+    is_rest = ~table.is_among(folders, mentioned)
+    rest = opened.images.filter(is_rest)
+    if not len(rest):
+        return listing
+    masks.check(rest, request)
+    of_paths = paths.read(paths.Places(rest, opened, True), request.class_from, request.encoding)
+
+    labels, folder_labels = listing.origins.keys(), of_paths.origins.keys()
+    are_numbers = all(label.isdecimal() for label in labels | folder_labels)
+    if folder_labels and labels.isdisjoint(folder_labels) and not (are_numbers or request.class_names):
+        raise UserError(
+            f"--labels gives such labels as {min(labels)!r}, and the paths such as "
+            f"{min(folder_labels)!r}, with none in common. Give --class_names with a row to each "
+            "class that has both.",
             code="mismatched_classes",
         )
-    return Listing(
-        chained(part.examples for part in parts),
-        [entry for part in parts for entry in part.skipped],
-        names[0] if names else None,
-        any(part.numbers_are_ids for part in parts),
-        taken=list(dict.fromkeys(line for part in parts for line in part.taken)),
+    return dataclasses.replace(
+        listing,
+        table=table.concat([images.filter(~is_rest), of_paths.table]),
+        origins=of_paths.origins | listing.origins,
+        taken=listing.taken + of_paths.taken,
     )
+
+
+def _of_paths(
+    opened: Inputs, request: Convert, decisions: list[Decision], known: Collection[str]
+) -> Listing:
+    for flag in _FLAGS_OF_SHEETS:
+        if flag in request.given() and getattr(request, flag) != "none":
+            warn(f"--{flag} has no effect without --labels.", code="unused_flag")
+    masks.check(opened.images, request)
+    places = paths.Places(opened.images, opened, bool(request.class_from), known)
+    listing = paths.read(places, request.class_from, request.encoding)
+    if request.class_from:
+        if not listing.origins:
+            raise UserError(
+                f"--class_from={request.class_from} finds no class in any path, such as "
+                f"{table.name_at(listing.table, 0)}. --dry_run shows what another rule takes.",
+                code="pattern_matches_nothing",
+            )
+        return listing
+
+    is_flat = len(listing.origins) < 2 and listing.origins.keys().isdisjoint(known)
+    if is_flat and corrections.labels_in(decisions):
+        return _of_decisions(listing, opened, request, decisions)
+    if not listing.origins or not listing.origins.keys() <= set(known):
+        class_folders.ClassFolders(listing, places, opened, request).check(bool(known))
+    level = class_folders.subject_level(places)
+    is_drawn = all(place.split in (None, "train") for place in places.all)
+    if level and (is_drawn or request.resplit) and not request.group_from:
+        return _with_path_groups(listing, opened, str(level))
+    return listing
+
+
+def _of_decisions(
+    listing: Listing, opened: Inputs, request: Convert, decisions: list[Decision]
+) -> Listing:
+    """In a flat folder, the corrections are the only labels. They are applied with all others."""
+    files = Hints(opened, request).label_files(listing.table["file"])
+    if files and not request.unlabelled:
+        raise AmbiguousInput(
+            f"Both {decisions[0].path} and {files[0]} label the images.",
+            Reading("If the first corrects the second", labels=files),
+            Reading("To take only the first", unlabelled="skip"),
+            code="unused_label_file",
+        )
+    images = table.labelled(opened.images, None, split=listing.table["split"])
+    images = table.skip(images, np.ones(len(images), bool), "not labelled")
+    taken = [f"Labels: {decisions[0].path}"]
+    return Listing(images, corrections.labels_in(decisions), taken, numbers_are_ids=False)
+
+
+def _with_path_groups(listing: Listing, opened: Inputs, rule: str) -> Listing:
+    images = listing.table
+    parts = paths.Places(images, opened, is_stated=True).parts(rule, "--group_from")
+    has_part = table.is_set(parts) & table.is_kept(images)
+    if not has_part.any():
+        raise UserError(
+            f"--group_from={rule} finds no group in any path, such as {table.name_at(images, 0)}.",
+            code="pattern_matches_nothing",
+        )
+    images = table.with_columns(images, group=pc.coalesce(parts, images["group"]))
+    lacks_group = table.is_kept(images) & ~table.is_set(images["group"])
+    if lacks_group.any():
+        warn(
+            f"{lacks_group.sum():,} image(s) have no group in their paths, such as "
+            f"{table.first_name(images, lacks_group)}.",
+            code="missing_groups",
+        )
+    row = int(has_part.argmax())
+    taken = f"Groups: {paths.described(rule, table.name_at(images, row), parts[row].as_py())}"
+    return dataclasses.replace(listing, table=images, taken=[*listing.taken, taken])
+
+
+def _with_split_lists(listing: Listing, opened: Inputs, request: Convert) -> Listing:
+    index = label_files.index_of(table.kept(listing.table, "file"), opened, request)
+    sheets = []
+    for split, path in map(with_split, as_list(request.split_list)):
+        sheet = formats.file_sheet(LabelFile(path, opened.file(path), request, index))
+        sheets.append(dataclasses.replace(sheet, split=split))
+    return split_lists.apply(listing, sheets, index, request)
+
+
+def _finished(
+    listing: Listing, opened: Inputs, request: Convert, decisions: list[Decision]
+) -> Listing:
+    images = listing.table
+    origins = listing.origins
+    if table.is_kept(images).any():  # A label that only skipped images have makes no class.
+        used = {x for packed in table.distinct(table.kept(images, "labels")) for x in table.unpack(packed)}
+        origins = {label: origin for label, origin in origins.items() if label in used}
+    elif not decisions:
+        raise UserError(f"{opened.path} gives no image a label.", code="no_labels")
+    taken = list(dict.fromkeys(listing.taken))
+    if request.resplit or set(table.distinct(images["split"])) <= {"train"}:
+        taken = [line for line in taken if not line.startswith("Splits")]
+    missing = [entry for one in opened.all for entry in one.missing] + listing.missing
+    return dataclasses.replace(listing, origins=origins, taken=taken, missing=missing)
+
+
+def _inapplicable(cause: str, flag: str) -> AmbiguousInput:
+    return AmbiguousInput(cause, Reading("Without it", **{flag: None}), code="inapplicable_flag")

@@ -1,177 +1,193 @@
-"""The second pass: deals each split into shards, writes them and hands them to the target."""
+"""Deals each split's images into shards, and writes one shard."""
 
 from __future__ import annotations
 
-import contextlib
+import hashlib
 import io
-import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent import futures
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
 from PIL import Image
 
-from hparams.errors import UserError, printable, warn
+from hparams.errors import UserError, warn
 from input_pipeline import manifest
-from tpu_utils import buckets, progress
-from tputrain.data import images
-from tputrain.data.convert import parallel, tfrecord
-from tputrain.data.convert.classes import Classes
-from tputrain.data.convert.survey import Item
-from tputrain.data.convert.target import ShardFolder
-from tputrain.data.spool import Selection
+from input_pipeline.manifest import ShardEntry
+from tputrain.data import array_images, images
+from tputrain.data.convert import examine, stores, table, target, tasks, tfrecord
+from tputrain.data.convert.stores import Arrays, Row, Store
+from tputrain.data.convert.target import Destination
 
 SHARD_BYTES = 100_000_000
-_LEAST_FOR_TRAINING = 8
-_DELIVERIES_AT_ONCE = 8
-_MOST_IN_BATCH, _BATCH_PIXELS = 128, 4_000_000
-_SAMPLE = 16
-LABEL_OFFSET = manifest.Manifest.label_offset
+TASK_COLUMNS = (
+    "file",
+    "store",
+    "offset",
+    "size",
+    "labels",
+    "group",
+    "weight",
+    "width",
+    "height",
+    "file_digest",
+    "is_plain",
+    "keeps_size",
+)
+_MIN_TRAINING_SHARDS = 8
+_SAMPLE_IMAGES = 16
 
 
-class Form(NamedTuple):
-    """How records hold their images."""
+class Encoding(NamedTuple):
+    """How rows become records."""
 
-    max_side: int | None = None
-    raw_shape: list[int] | None = None
+    stores: list[Store]
+    options: images.Options
+    scales_uint8: bool
+    raw_shape: list[int] | None
+    class_names: list[str]
 
 
-def raw_shape(items: Sequence[Item], earlier: list[int] | None = None) -> list[int]:
-    """The one shape that raw records must have."""
-    first = items[0]
-    shape = earlier or [first.image.height, first.image.width, 3]
-    for item in items:
-        if [item.image.height, item.image.width] != shape[:2]:
-            other = "the earlier images are" if earlier else f"{first.example.file.name} is"
-            raise UserError(
-                printable(
-                    f"Raw records have one size, but {item.example.file.name} is "
-                    f"{item.image.width}x{item.image.height} and {other} {shape[1]}x{shape[0]}. "
-                    "Resize the images, or convert into a new folder without --record_format=raw."
-                ),
-                code="mixed_image_sizes",
-            )
-    return shape
+class Task(NamedTuple):
+    destination: Destination
+    rows: pa.Table
+    encoding: Encoding
+    replaces: str | None = None  # A shard that has the images. The rows then have their `record`.
+
+
+def shuffled(found: pa.Table, rows: np.ndarray, seed: int) -> np.ndarray:
+    """Orders rows by a hash of their names, which unlike `random` is the same on every Python."""
+    start = b"order %d " % seed
+    names = table.values(found["file"].take(rows))
+    hashes = (hashlib.sha256(start + stores.unescaped(name)).digest()[:8] for name in names)
+    return rows[np.argsort(np.fromiter(hashes, "S8", len(rows)), kind="stable")]
 
 
 def counts(
-    splits: Mapping[str, Selection[Item]], num_shards: int | None, form: Form
+    found: pa.Table, members: Mapping[str, np.ndarray], num_shards: int | None, encoding: Encoding
 ) -> dict[str, int]:
-    """How many shards each split gets. A power of two divides evenly among a pod's hosts."""
+    """Returns how many shards each split gets. A power of two divides evenly among a pod's hosts."""
     result = {}
-    for name, items in splits.items():
+    for name, rows in members.items():
         if num_shards:
-            wanted = math.ceil(num_shards * len(items) / len(splits.get("train", items)))
-            result[name] = min(wanted, len(items))
-            if name == "train" and wanted > len(items):
-                warn(
-                    f"Writing {len(items)} shards: there are no more training images.",
-                    code="fewer_shards",
-                )
+            wanted = math.ceil(num_shards * len(rows) / len(members.get("train", rows)))
+            result[name] = min(wanted, len(rows))
+            if name == "train" and wanted > len(rows):
+                warn(f"Writing {len(rows)} shards: there are no more training images.", code="fewer_shards")
         else:
-            least = _LEAST_FOR_TRAINING if name == "train" else 1
-            wanted = max(least, math.ceil(_stored_bytes(items, form) / SHARD_BYTES))
-            result[name] = min(1 << (wanted - 1).bit_length(), 1 << len(items).bit_length() - 1)
+            wanted = math.ceil(_stored_bytes(found, rows, encoding) / SHARD_BYTES)
+            wanted = max(wanted, _MIN_TRAINING_SHARDS if name == "train" else 1)
+            result[name] = 2 ** min(math.ceil(math.log2(wanted)), math.floor(math.log2(len(rows))))
     return result
 
 
-def _stored_bytes(items: Selection[Item], form: Form) -> float:
-    """By their own sizes for files that are kept or only turned, and by a sample for the rest."""
-    if form.raw_shape:
-        return len(items) * math.prod(form.raw_shape)
-    total, pixels = 0.0, 0
-    for item in items.unordered():
-        if item.image.keeps_size:
-            total += item.num_bytes
-        else:
-            pixels += item.image.height * item.image.width
-    if pixels:
-        changed = itertools.islice((item for item in items if not item.image.keeps_size), _SAMPLE)
-        sample = [item.prepared(form.max_side) for item in changed]
-        sampled = sum(len(image.content) for image in sample)
-        total += sampled * pixels / sum(image.height * image.width for image in sample)
-    return total
+def raw_shape(found: pa.Table, rows: np.ndarray, earlier: list[int] | None) -> list[int]:
+    """Returns the one shape that raw records must have."""
+    heights, widths = table.to_numpy(found["height"])[rows], table.to_numpy(found["width"])[rows]
+    height, width, _ = earlier or [int(heights[0]), int(widths[0]), 3]
+    differs = (heights != height) | (widths != width)
+    if differs.any():
+        odd = differs.argmax()
+        other = "the earlier images are" if earlier else f"{table.name_at(found, rows[0])} is"
+        raise UserError(
+            f"Raw records have one size, but {table.name_at(found, rows[odd])} is "
+            f"{widths[odd]}x{heights[odd]} and {other} {width}x{height}. Resize the images, or "
+            "convert into a new folder without --record_format=raw.",
+            code="mixed_image_sizes",
+        )
+    return [height, width, 3]
 
 
-def deal(split: str, items: Sequence[Item], count: int) -> dict[str, Sequence[Item]]:
-    return {f"{split}-{index:05d}-of-{count:05d}": items[index::count] for index in range(count)}
+def write_task(task: Task) -> ShardEntry:
+    with task.destination.scratch_file() as path:
+        with open(path, "wb") as file:
+            for row, image in _images(task):
+                tasks.raise_if_stopped()
+                file.write(tfrecord.framed(_record(row, image, task.encoding.class_names)))
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the manifest, but not this.
+        num_bytes = os.path.getsize(path)
+        crc32c = task.destination.deliver(path)
+    return ShardEntry(task.destination.name, len(task.rows), num_bytes, crc32c)
 
 
-def write(
-    shards: dict[str, Sequence[Item]], classes: Classes, form: Form, target: ShardFolder
-) -> tuple[dict[str, manifest.ShardEntry], dict[str, bytes]]:
-    """Returns each shard's entry and its digests. All cores make the records of one shard after
-    another, and only a few shards wait to be delivered, so scratch stays small."""
-    total, digests = sum(map(len, shards.values())), dict.fromkeys(shards, b"")
-    size = parallel.batch_size(total, _batch_limit(next(iter(shards.values()))))
-    starts = {name: range(0, len(items), size) for name, items in shards.items()}
-
-    def encode(job: tuple[str, int]) -> Iterator[tuple[bytes, bytes]]:
-        for item in shards[job[0]][job[1] : job[1] + size]:
-            yield tfrecord.framed(_record(item, classes, form)), item.stored_digest
-
-    def deliver(name: str, path: str, scratch: contextlib.ExitStack) -> manifest.ShardEntry:
-        with scratch:
-            with open(path, "rb+") as file:
-                os.fsync(file.fileno())  # Or a power cut could leave the manifest, but not this.
-            size, crc32c = os.path.getsize(path), buckets.crc32c(path)
-            target.deliver(path, name, crc32c)
-        return manifest.ShardEntry(name, len(shards[name]), size, crc32c)
-
-    def fill(name: str) -> futures.Future[manifest.ShardEntry]:
-        with contextlib.ExitStack() as scratch:
-            path, found = scratch.enter_context(target.scratch_file(name)), bytearray()
-            with open(path, "wb") as file:
-                for batch in itertools.islice(batches, len(starts[name])):
-                    file.write(b"".join(record for record, _ in batch))
-                    found += b"".join(digest for _, digest in batch)
-                    bar.update(len(batch))
-            digests[name] = bytes(found)
-            return couriers.submit(deliver, name, path, scratch.pop_all())
-
-    jobs = ((name, start) for name in shards for start in starts[name])
-    with (
-        futures.ThreadPoolExecutor(_DELIVERIES_AT_ONCE) as couriers,
-        parallel.mapped(encode, jobs, total) as batches,
-        progress.bar("Writing", total, " images") as bar,
-    ):
-        entries = parallel.in_order(map(fill, shards), _DELIVERIES_AT_ONCE)
-        return {entry.name: entry for entry in entries}, digests
+def _images(task: Task) -> Iterator[tuple[Row, images.StoredImage]]:
+    if task.replaces is None:
+        for row in table.rows(task.rows):
+            yield row, _stored_image(row, task.encoding)
+        return
+    content = target.open_folder(task.destination.folder).read(task.replaces)
+    examples: list[dict[str, Any]] = list(tfrecord.read(content or b""))
+    for row in table.rows(task.rows):
+        features = examples[row["record"]]
+        [height], [width] = features["image/height"], features["image/width"]
+        file_format = features["image/format"].decode()
+        yield row, images.StoredImage(features[manifest.IMAGE_KEY], height, width, file_format)
 
 
-def _batch_limit(items: Sequence[Item]) -> int:
-    """How many of such images make a batch of records that is cheap to hold."""
-    sample = list(items[:_MOST_IN_BATCH])
-    pixels = sum(item.image.height * item.image.width for item in sample)
-    return min(_MOST_IN_BATCH, _BATCH_PIXELS * len(sample) // pixels)
+def _stored_image(row: Row, encoding: Encoding) -> images.StoredImage:
+    store = encoding.stores[row["store"]]
+    try:
+        content = store.read(row)
+    except FileNotFoundError:
+        content = b""
+    if examine.file_digest(content) != row["file_digest"]:
+        raise UserError(
+            f"{row['file']} changed during the conversion. When the input is at rest, convert it "
+            "into a new --data_dir.",
+            code="input_changed",
+        )
 
-
-def _raw(item: Item, max_side: int | None) -> images.StoredImage:
-    if item.image.is_turned_jpeg:  # Encoding it again would be a loss for nothing.
-        pixels = images.upright(item.content())
+    options = encoding.options
+    if isinstance(store, Arrays):
+        if store.dtype == np.uint8 and not encoding.scales_uint8:
+            options = options._replace(scale=None)
+        stored = array_images.prepare_array(store.array(content), options)
+    elif encoding.raw_shape and row["keeps_size"]:  # Encoding a turned JPEG again would lose a little.
+        return _raw(images.upright(content))
+    elif row["is_plain"]:
+        file_format = "PNG" if content.startswith(b"\x89PNG") else "JPEG"
+        stored = images.StoredImage(content, row["height"], row["width"], file_format)
     else:
-        pixels = Image.open(io.BytesIO(item.prepared(max_side).content))
-    return images.StoredImage(pixels.convert("RGB").tobytes(), pixels.height, pixels.width, "RAW")
+        stored = images.prepare(content, options)
+    return _raw(Image.open(io.BytesIO(stored.content))) if encoding.raw_shape else stored
 
 
-def _record(item: Item, classes: Classes, form: Form) -> bytes:
-    image = _raw(item, form.max_side) if form.raw_shape else item.prepared(form.max_side)
-    class_ids = classes.of(item.example.labels)
-    group = printable(item.example.group).encode()
-    return tfrecord.example(
-        {
-            manifest.IMAGE_KEY: image.content,
-            manifest.LABEL_KEY: [class_id + LABEL_OFFSET for class_id in class_ids],
-            manifest.WEIGHT_KEY: item.example.weight,
-            manifest.NAME_KEY: printable(item.example.file.name).encode(),
-            "image/class/synset": classes.names[class_ids[0]].encode() if class_ids else b"",
-            "image/height": [image.height],
-            "image/width": [image.width],
-            "image/channels": [3],
-            "image/colorspace": b"RGB",
-            "image/format": image.format.encode(),
-            **({manifest.GROUP_KEY: group} if group else {}),
-        }
-    )
+def _raw(picture: Image.Image) -> images.StoredImage:
+    return images.StoredImage(picture.convert("RGB").tobytes(), picture.height, picture.width, "RAW")
+
+
+def _record(row: Row, image: images.StoredImage, class_names: list[str]) -> bytes:
+    class_ids = table.class_ids(row["labels"])
+    features: dict[str, tfrecord.Feature] = {
+        manifest.IMAGE_KEY: image.content,
+        manifest.LABEL_KEY: [class_id + manifest.Manifest.label_offset for class_id in class_ids],
+        manifest.WEIGHT_KEY: row["weight"],
+        manifest.NAME_KEY: row["file"].encode(),
+        "image/class/synset": class_names[class_ids[0]].encode() if class_ids else b"",
+        "image/height": [image.height],
+        "image/width": [image.width],
+        "image/channels": [3],
+        "image/colorspace": b"RGB",
+        "image/format": image.format.encode(),
+    }
+    if row["group"]:
+        features[manifest.GROUP_KEY] = row["group"].encode()
+    return tfrecord.example(features)
+
+
+def _stored_bytes(found: pa.Table, rows: np.ndarray, encoding: Encoding) -> float:
+    """Goes by their own sizes for files that are kept or only turned, and by a sample for the rest."""
+    if encoding.raw_shape:
+        return len(rows) * math.prod(encoding.raw_shape)
+    keeps_size = table.equals(found["keeps_size"], True)[rows]
+    total = float(table.to_numpy(found["size"].take(rows[keeps_size])).sum())
+    others = rows[~keeps_size]
+    if len(others):
+        sample = [_stored_image(row, encoding) for row in table.rows(found.take(others[:_SAMPLE_IMAGES]))]
+        bytes_per_pixel = sum(len(x.content) for x in sample) / sum(x.height * x.width for x in sample)
+        heights = table.to_numpy(found["height"].take(others)).astype(np.int64)
+        total += bytes_per_pixel * (heights * table.to_numpy(found["width"].take(others))).sum()
+    return total

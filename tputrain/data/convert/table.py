@@ -1,130 +1,216 @@
-"""A table of images and labels, whichever format it came in."""
+"""The table that passes through the stages of a conversion. It has a row for each image.
+
+Stages add columns and replace them, and never reorder the rows:
+
+    inputs       file, store, offset, size, modified     where the image is
+    labels       labels, split, group, weight, skipped   what the input says about it
+    classes      labels                                  now class ids
+    examine      width, height, file_digest, pixel_digest, is_plain, keeps_size, thumbnail
+    identity     last_split, shard, record, decision, was, earlier_*   what --data_dir knows
+    corrections  labels, skipped, decision, was
+    group        group, unit
+    split        split
+
+`skipped` is null, or the reason why the image is left out. An image's labels are packed into one
+string, since Arrow can compare and count strings, but not lists. Null means unlabelled, and the
+empty string means that the image shows no class.
+"""
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import itertools
-import json
-import math
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hparams.errors import UserError
-from tputrain.data.class_names import tidy
-from tputrain.data.files import File, SpoolWithFiles
-from tputrain.data.spool import Spool
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-_TITLES = {  # Matched against a title's letters and digits, in lower case.
-    "file": r"(image|img|photo|picture|file)+s?(name|path|id)?|path|f?name|id",
-    "label": r"(class)?(labels?|tags?)(name|id|index|\d+)?|targets?|synset"
-    r"|(class(es)?|category|categories)(name|id)?",
-    "weight": r"(sample)?weights?",
-    "group": r"group(id|name)?",
-    "split": r"split|subset|set",
-}
-_MOST_BLANKS = 50  # Cells of a table to each value that its records have.
+from hparams.errors import printable
+from tputrain.data.files import File
 
+Column = pa.Array | pa.ChunkedArray
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-    image: File | None = None  # Where the format holds the images themselves.
-    split: str | None = None  # That of the shard that it came from.
-
-
-class Rows(SpoolWithFiles[Row]):
-    def pack(self, value: Row) -> tuple:
-        line, cells, image, split = value
-        return line, cells, image and self.pack_file(image), split
-
-    def unpack(self, packed: Any) -> Row:
-        line, cells, image, split = packed
-        return tuple.__new__(Row, (line, cells, image and self.unpack_file(image), split))
+ADDRESS = pa.schema(
+    {
+        "file": pa.string(),
+        "store": pa.int32(),  # A position in `Stores`. Null if the image is not in the input.
+        "offset": pa.int64(),
+        "size": pa.int64(),
+        "modified": pa.int64(),
+    }
+)
+_SEPARATOR = "\x1f"
+_BATCH_ROWS = 4096  # Only so many rows are Python objects at a time.
 
 
-@dataclass(frozen=True)
-class Table:
+class Skipped(NamedTuple):
     path: str
-    titles: list[str]  # Blank where there is none.
-    rows: Sequence[Row]  # The data, each as wide as `titles`.
-    file_column: int | None = None  # If the reader has found it already.
-    delimiter: str = ""
-    unit: str = "line"  # What `Row.line` counts.
-    split: str | None = None  # That of all rows.
-    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Of columns of ids.
-    folder: str = ""  # Below the input. The table's paths may start there.
-
-    def place(self, row: Row) -> str:
-        return f"{self.path}, {self.unit} {row.line}"
-
-    def title(self, column: int) -> str:
-        """As a flag takes it."""
-        title = self.titles[column]
-        is_clear = title and title != "none" and self.titles.count(title) == 1
-        return title if is_clear else str(column + 1)
+    reason: str
 
 
-def of_records(
-    path: str,
-    records: Iterable[Mapping[str, Any]],
-    *,
-    images: Iterable[tuple[File | None, str | None]] | None = None,
-    split: str | None = None,
-    class_names: Mapping[str, Sequence[str]] | None = None,
-    unit: str = "row",
-    folder: str = "",
-) -> Table:
-    """From JSON's or pyarrow's values. A list stands for exactly those labels. `images` has each
-    record's image and split, where the format holds them."""
-    flat = Spool({title: _cell(x) for title, x in _flattened(record)} for record in records)
-    titles = list(dict.fromkeys(title for record in flat for title in record))
-    if len(flat) * len(titles) > max(10**5, _MOST_BLANKS * sum(map(len, flat))):
-        raise UserError(
-            f"{path} has {len(titles):,} different keys, and each {unit} has under 1 in "
-            f"{_MOST_BLANKS} of them, which is the limit. Write labels as values, such as "
-            '{"file": "1.jpg", "label": "cat"}.',
-            code="too_many_columns",
-        )
-    pairs = zip(flat, images or itertools.repeat((None, None)), strict=False)
-    rows = Rows(
-        Row(line, [record.get(title, "") for title in titles], *image)
-        for line, (record, image) in enumerate(pairs, 1)
-    )
-    return Table(path, titles, rows, None, "", unit, split, class_names or {}, folder)
+@dataclasses.dataclass(frozen=True)
+class Listing:
+    """The table as the input gives it, before any image is decoded."""
+
+    table: pa.Table
+    origins: dict[str, str]  # For each label, where it is first written.
+    taken: list[str]  # Sentences that say where the labels, splits and groups come from.
+    missing: list[Skipped] = dataclasses.field(default_factory=list)  # Named, but not there.
+    class_names: list[str] | None = None  # If the input brings its own.
+    numbers_are_ids: bool = True  # False where `7` is just a name, as a folder's is.
 
 
-@functools.lru_cache(4096)
-def role(title: str) -> str | None:
-    return next(
-        (name for name, form in _TITLES.items() if re.fullmatch(form, letters(title))), None
-    )
+def of_files(files: Iterable[File], store: int) -> pa.Table:
+    rows = ((printable(x.name), store, x.offset, x.size, x.modified) for x in files)
+    return from_rows(rows, ADDRESS)
 
 
-def letters(title: str) -> str:
-    return re.sub(r"[\W_]", "", title.lower())
+def from_rows(rows: Iterable[Sequence[Any]], schema: pa.Schema) -> pa.Table:
+    remaining = iter(rows)
+    batches = []
+    while batch := list(itertools.islice(remaining, _BATCH_ROWS)):
+        batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
+    return pa.Table.from_batches(batches, schema).combine_chunks()
 
 
-def _flattened(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+def strings(texts: Iterable[str | None]) -> pa.ChunkedArray:
+    return from_rows(((text,) for text in texts), pa.schema({"text": pa.string()}))["text"]
 
 
-def _cell(value: Any) -> str:
-    if not isinstance(value, list | tuple):
-        return _text(value)
-    if any(isinstance(item, list | tuple | Mapping) for item in value):
-        return json.dumps(value, default=str)
-    texts = list(filter(None, map(_text, value)))
-    return repr(texts) if texts or not value else ""
+def concat(tables: Sequence[pa.Table]) -> pa.Table:
+    """Joins tables end to end. A column that one of them lacks is null there."""
+    return pa.concat_tables(tables, promote_options="default").combine_chunks()
 
 
-def _text(value: Any) -> str:
-    """pandas makes floats of a column of whole numbers that has blanks."""
-    if isinstance(value, float):
-        value = None if math.isnan(value) else int(value) if value.is_integer() else value
-    return "" if value is None else tidy(str(value))
+def with_columns(table: pa.Table, **columns: Column | np.ndarray | None) -> pa.Table:
+    """Adds or replaces columns. None gives a column of strings that are all null."""
+    given = {
+        name: pa.nulls(len(table), pa.string()) if column is None else column
+        for name, column in columns.items()
+    }
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | given)
+
+
+def labelled(images: pa.Table, labels: Column | None, **columns: Any) -> pa.Table:
+    """Adds the columns of the stage `labels`, with defaults for those that are not given."""
+    weight = np.ones(len(images), np.float32)
+    defaults = {"split": None, "group": None, "weight": weight, "skipped": None}
+    return with_columns(images, labels=labels, **defaults | columns)
+
+
+def skip(table: pa.Table, where: np.ndarray, reason: str | Column) -> pa.Table:
+    """Leaves images out. One that is skipped already keeps its first reason."""
+    return with_columns(table, skipped=pc.if_else(where & is_kept(table), reason, table["skipped"]))
+
+
+def is_kept(table: pa.Table) -> np.ndarray:
+    return ~is_set(table["skipped"])
+
+
+def kept(table: pa.Table, column: str) -> pa.ChunkedArray:
+    """Returns a column's values for the images that are not skipped."""
+    return table[column].filter(is_kept(table))
+
+
+def is_set(column: Column) -> np.ndarray:
+    return to_numpy(column.is_valid())
+
+
+def equals(column: Column, other: Any) -> np.ndarray:
+    """Compares with a value or another column. A null equals nothing."""
+    return to_numpy(pc.equal(column, other).fill_null(False))
+
+
+def is_among(column: Column, texts: Iterable[str]) -> np.ndarray:
+    return to_numpy(pc.is_in(column, pa.array(list(texts), pa.string())))
+
+
+def to_numpy(column: Column) -> np.ndarray:
+    return column.to_numpy(zero_copy_only=False)
+
+
+def values(column: Column) -> Iterator[Any]:
+    """Iterates over a column's values as Python objects."""
+    for start in range(0, len(column), _BATCH_ROWS):
+        yield from column.slice(start, _BATCH_ROWS).to_pylist()
+
+
+def rows(table: pa.Table) -> Iterator[dict[str, Any]]:
+    for batch in table.to_batches(_BATCH_ROWS):
+        yield from batch.to_pylist()
+
+
+def distinct(column: Column) -> list[Any]:
+    """Returns the different values that are not null, in the order of their first rows."""
+    return pc.unique(column).drop_null().to_pylist()
+
+
+def counts(column: Column) -> dict[Any, int]:
+    """Counts each value that is not null."""
+    counted = pc.value_counts(column.drop_null())
+    return dict(zip(counted.field(0).to_pylist(), counted.field(1).to_pylist(), strict=True))
+
+
+def encode(column: Column) -> tuple[list[Any], np.ndarray]:
+    """Returns the different values, null too, and each row's position among them."""
+    different = pc.unique(column)
+    return different.to_pylist(), to_numpy(pc.index_in(column, different))
+
+
+def map_distinct(column: Column, function: Callable[[Any], Any], kind: Any = "string") -> pa.Array:
+    """Applies a function to a column, with one call for each different value. Nulls stay null."""
+    different, positions = encode(column)
+    results = [None if value is None else function(value) for value in different]
+    return pa.array(results, kind).take(positions)
+
+
+def hashes(column: Column) -> np.ndarray:
+    """Stands in for long strings in sorts and joins. It differs from process to process."""
+    return np.fromiter(map(hash, values(column)), np.int64, len(column)).view(np.uint64)
+
+
+def take(column: Column, positions: np.ndarray) -> Column:
+    """Like `Array.take`, but a position of -1 gives null."""
+    return column.take(pa.array(positions, mask=positions < 0))
+
+
+def replace(column: Column, by_row: Mapping[int, Any]) -> Column:
+    """Returns the column with new values in some rows."""
+    if not by_row:
+        return column
+    positions = np.full(len(column), -1, np.int32)
+    positions[list(by_row)] = np.arange(len(by_row))
+    new_values = pa.array(list(by_row.values()), column.type)
+    return pc.if_else(positions >= 0, take(new_values, positions), column)
+
+
+def name_at(table: pa.Table, row: int | np.integer) -> str:
+    return table["file"][int(row)].as_py()
+
+
+def first_name(table: pa.Table, where: np.ndarray) -> str:
+    """Returns the name of the first such image, as an example for a message."""
+    return name_at(table, where.argmax())
+
+
+def pack(labels: Iterable[str | int]) -> str:
+    return _SEPARATOR.join(map(str, sorted(set(labels))))
+
+
+def unpack(packed: str) -> list[str]:
+    return packed.split(_SEPARATOR) if packed else []
+
+
+def class_ids(packed: str) -> list[int]:
+    return [int(label) for label in unpack(packed)]
+
+
+def pack_lists(lists: Column) -> Column:
+    """Packs a column of lists that are sorted already."""
+    return pc.binary_join(lists.cast(pa.list_(pa.string())), _SEPARATOR)
+
+
+def labels_in(column: Column) -> set[str]:
+    return {label for packed in distinct(column) for label in unpack(packed)}

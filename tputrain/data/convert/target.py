@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import dataclasses
 import functools
 import json
 import logging
@@ -31,7 +32,7 @@ from tputrain.data import files
 
 _log = logging.getLogger(__name__)
 _OURS = re.compile(
-    r"manifest-before-part\d+\.json|digests(-part\d+)?\.bin|"
+    r"manifest-before-part\d+\.json|images(-before-part\d+)?\.parquet|digests(-part\d+)?\.bin|"
     rf"({'|'.join(SPLITS)})(-part\d+)?-\d{{5,}}-of-\d{{5,}}"
 )
 _STAGED = re.compile(rf"staged-[0-9a-f]{{8}}-({_OURS.pattern})")
@@ -73,14 +74,50 @@ class _LocalFolder:
         access.check(str(self._path), write=True)
 
 
+def open_folder(path: str) -> _LocalFolder | buckets.Folder:
+    return buckets.open_folder(path) if storage.is_remote(path) else _LocalFolder(path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    """Where one file goes. A task can take it to another process, and deliver more than once."""
+
+    folder: str
+    name: str
+    is_staged: bool
+    present: dict[str, str | None]  # The checksums of this file and its staged copies, by name.
+
+    @contextlib.contextmanager
+    def scratch_file(self) -> Iterator[str]:
+        # Beside its final place, a file is delivered by renaming it.
+        beside = None if storage.is_remote(self.folder) else self.folder
+        with tempfile.TemporaryDirectory(prefix=storage.PARTIAL, dir=beside) as scratch:
+            yield os.path.join(scratch, storage.PARTIAL + self.name)
+
+    def deliver(self, local_path: str) -> str:
+        """Returns the file's checksum."""
+        crc32c = buckets.crc32c(local_path)
+        name = self.stored_name(crc32c)
+        if self.present.get(name) != crc32c:
+            open_folder(self.folder).upload(local_path, name, crc32c)
+        return crc32c
+
+    def stored_name(self, crc32c: str) -> str:
+        if not self.is_staged or self.present.get(self.name) == crc32c:
+            return self.name
+        # By its content, so that it cannot replace a staged file which the manifest lists.
+        return f"staged-{base64.b64decode(crc32c).hex()}-{self.name}"
+
+
 class ShardFolder:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, is_written: bool = True) -> None:
         """Looks at what is there, and refuses a folder that is not `convert`'s."""
         self.path, self.is_remote = path, storage.is_remote(path)
-        self._folder = buckets.open_folder(path) if self.is_remote else _LocalFolder(path)
-        self._folder.check_access()
+        self._folder = open_folder(path)
+        if is_written:
+            self._folder.check_access()
         self._present = self._list()
-        self._staged: dict[str, str] | None = None
+        self._is_staging = False
         self.claim = self._read_json(manifest.CLAIM_NAME)
         if self._present and "fingerprint" not in self.claim:
             raise self.taken(printable(abbreviate(sorted(self._present))))
@@ -96,12 +133,17 @@ class ShardFolder:
         if len(self.fingerprints()) > 1:
             return False
         try:
-            written = self._read_json(manifest.FILE_NAME)
-            entries = [shard for split in written["splits"].values() for shard in split["shards"]]
-            entries += filter(None, [written.get("digests")])
-            return all(self._holds(entry["name"], entry["crc32c"]) for entry in entries)
-        except (KeyError, TypeError, AttributeError):
+            written = self.manifest()
+        except UserError:
             return False
+        return written is not None and all(self.is_intact(written, x) for x in written.checksums())
+
+    def is_intact(self, written: Manifest, name: str) -> bool:
+        """Whether a file of this manifest has the checksum that it records."""
+        copies = [name]
+        if name == manifest.TABLE_NAME:  # An extension was interrupted, or taken back.
+            copies.append(manifest.table_name_before(written.parts + 1))
+        return written.checksums()[name] in [self._present.get(copy) for copy in copies]
 
     def fingerprints(self) -> set[str]:
         """Of the conversion that it holds. A killed replacement may leave the old and the new."""
@@ -120,8 +162,12 @@ class ShardFolder:
         path = storage.join(self.path, manifest.FILE_NAME)
         return None if content is None else manifest.parse(content, path)
 
-    def read(self, name: str) -> bytes:
-        return self._folder.read(name) or b""
+    def read(self, name: str) -> bytes | None:
+        return self._folder.read(name)
+
+    def destination(self, name: str) -> Destination:
+        present = {x: crc32c for x, crc32c in self._present.items() if x.endswith(name)}
+        return Destination(self.path, name, self._is_staging, present)
 
     @contextlib.contextmanager
     def extending(self, earlier: Manifest) -> Iterator[Callable[[Manifest], None]]:
@@ -138,17 +184,18 @@ class ShardFolder:
             claim.check()
             check_unchanged()
             # Those of an interrupted or undone extension.
-            for name in self._present.keys() - extended.checksums().keys():
+            for name in self._present.keys() - {*extended.checksums(), table_backup}:
                 if manifest.part_of(name) > earlier.parts:
                     self._folder.delete(name)
-            self._folder.write(manifest.name_before(extended.parts), self.read(manifest.FILE_NAME))
+            self._folder.write(manifest.name_before(extended.parts), self.read(manifest.FILE_NAME) or b"")
             self.write_json(manifest.FILE_NAME, extended.to_json())
 
-        with claimed(self.path) as claim:
-            if not self.is_remote:
-                storage.remove_partial_files(self.path)
+        table_backup = manifest.table_name_before(earlier.parts + 1)
+        with claimed(self.path) as claim, self._without_partial_files():
             check_unchanged()
             self._present = self._list()
+            if earlier.digests and self._present.get(manifest.TABLE_NAME) == earlier.digests.crc32c:
+                self._folder.copy(manifest.TABLE_NAME, table_backup)
             yield publish
 
     @contextlib.contextmanager
@@ -156,9 +203,8 @@ class ShardFolder:
         """Yields the function that publishes the manifest. Until then, readers see the old one."""
         # Into an unfinished folder, convert.json keeps a second writer out, with no lease.
         is_held = manifest.FILE_NAME in self._present or not self.is_remote
-        with claimed(self.path) if is_held else contextlib.nullcontext(Claim()) as lock:
-            if not self.is_remote:
-                storage.remove_partial_files(self.path)
+        locking = claimed(self.path) if is_held else contextlib.nullcontext(Claim())
+        with locking as lock, self._without_partial_files():
             if self._read_json(manifest.CLAIM_NAME) != self.claim:
                 raise self.taken("a conversion that began while this one checked its images")
             is_in_use = self._folder.read(manifest.FILE_NAME) is not None
@@ -169,8 +215,8 @@ class ShardFolder:
             elif self.claim:
                 _log.info("Going on with the unfinished conversion in %s.", self.path)
             if is_in_use:
-                with self._staging() as staged:
-                    yield functools.partial(self._switch, staged, claim, replaces, lock)
+                with self._staging():
+                    yield functools.partial(self._switch, claim, replaces, lock)
             else:
                 if replaces:
                     self._delete_ours(keep=())
@@ -178,27 +224,39 @@ class ShardFolder:
                 yield lambda written: self.write_json(manifest.FILE_NAME, written.to_json())
 
     @contextlib.contextmanager
-    def _staging(self) -> Iterator[dict[str, str]]:
-        """Within it, files are delivered under staged names. Yields those, by their own names."""
+    def _without_partial_files(self) -> Iterator[None]:
+        """Removes what killed writers have left, before the block and after it."""
+        if self.is_remote:
+            yield
+            return
+        storage.remove_partial_files(self.path)
+        try:
+            yield
+        finally:
+            storage.remove_partial_files(self.path)
+
+    @contextlib.contextmanager
+    def _staging(self) -> Iterator[None]:
+        """Within it, files are delivered under staged names."""
         self._present = self._list()  # Another writer may have been here before the lock.
         before = self.read(manifest.FILE_NAME)
-        self._staged = {}
+        self._is_staging = True
         try:
-            yield self._staged
+            yield
         except BaseException:
             # A full disk needs the room back. A bucket keeps them, so that an upload can go on.
             if not self.is_remote and self.read(manifest.FILE_NAME) == before:
-                for name in set(self._staged.values()) - self._present.keys():
-                    storage.remove(storage.join(self.path, name))
+                for name in filter(_STAGED.fullmatch, set(os.listdir(self.path)) - set(self._present)):
+                    self._folder.delete(name)
             raise
         finally:
-            self._staged = None
+            self._is_staging = False
 
-    def _switch(
-        self, staged: dict[str, str], claim: dict, replaces: bool, lock: Claim, written: Manifest
-    ) -> None:
+    def _switch(self, claim: dict, replaces: bool, lock: Claim, written: Manifest) -> None:
         """After every step, the manifest lists files that are all there."""
         lock.check()
+        stored = {x: self.destination(x).stored_name(crc) for x, crc in written.checksums().items()}
+        staged = {name: stored_name for name, stored_name in stored.items() if stored_name != name}
         self.write_json(manifest.FILE_NAME, written.with_file_names(staged).to_json())
         if replaces:
             self._delete_ours(keep=written.checksums())
@@ -215,36 +273,11 @@ class ShardFolder:
                 self._folder.delete(name)
                 del self._present[name]
 
-    @contextlib.contextmanager
-    def scratch_file(self, name: str) -> Iterator[str]:
-        # Beside its final place, a shard is delivered by renaming it.
-        folder = None if self.is_remote else self.path
-        with tempfile.TemporaryDirectory(prefix=storage.PARTIAL, dir=folder) as scratch:
-            yield os.path.join(scratch, storage.PARTIAL + name)
-
-    def deliver(self, local_path: str, name: str, crc32c: str) -> None:
-        if self._staged is not None and not self._holds(name, crc32c):
-            # By its content, so that it cannot replace a staged file which the manifest lists.
-            self._staged[name] = f"staged-{base64.b64decode(crc32c).hex()}-{name}"
-            name = self._staged[name]
-        if not self._holds(name, crc32c):
-            self._folder.upload(local_path, name, crc32c)
-
-    def write_bytes(self, name: str, content: bytes) -> str:
-        """Returns the checksum."""
-        with self.scratch_file(name) as path:
-            storage.write_bytes(path, content)
-            self.deliver(path, name, crc32c := buckets.crc32c(path))
-        return crc32c
-
     def write_json(self, name: str, value: dict) -> None:
         self._folder.write(name, storage.json_bytes(value))
 
     def _list(self) -> dict[str, str | None]:
         return {n: crc for n, crc in self._folder.checksums().items() if not files.is_junk(n)}
-
-    def _holds(self, name: str, crc32c: str) -> bool:
-        return self._present.get(name) == crc32c
 
     def _read_json(self, name: str) -> dict:
         try:

@@ -1,0 +1,1 @@
+"""Gives the images their labels, from label files or from their paths."""

@@ -1,0 +1,408 @@
+"""What each column of a sheet is for: as the flags say, or else as its header does."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+import pyarrow.compute as pc
+
+from hparams.errors import UserError, abbreviate, unknown
+from tputrain.api.base import as_list
+from tputrain.api.requests import Convert
+from tputrain.data.convert import table
+from tputrain.data.convert.classes import as_number
+from tputrain.data.convert.doubts import AmbiguousInput, Reading
+from tputrain.data.convert.labels import split_cells
+from tputrain.data.convert.labels.file_index import FileIndex
+from tputrain.data.convert.labels.sheet import Sheet, letters, role
+from tputrain.data.images import has_image_name
+
+_OPTIONAL_ROLES = ("split", "group", "weight", "presence")
+_SAMPLE_ROWS = 2000
+_MAX_READINGS = 3
+_TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}
+_SELDOM_LABELS = re.compile(r"b?box(es)?|encodedpixels|rle|segmentation|caption|width|height|url")
+_PRESENCE = re.compile("confidence|(is)?presen(t|ce)")
+_SUBJECT = re.compile(
+    r"(patient|subject|person|participant|individual|lesion|case|study|series|slide|specimen"
+    r"|video|clip|sequence|seq|session|writer|speaker)(id|uid|no|nr|num|number|name|code)?|pid"
+)
+_OTHER_ID = re.compile(r".*([\W_](?i:u?id)|[a-z]U?I[dD])")
+
+
+@dataclasses.dataclass(frozen=True)
+class Columns:
+    labels: list[int]
+    one_hot: list[str] | None  # The classes, if each label column says whether the image has one.
+    optional: dict[str, int]  # The split, group, weight and presence columns that the sheet has.
+    unused: list[int]
+
+
+def is_subject(header: str) -> bool:
+    """Whether it names a patient, a video or the like, of which there may be many images."""
+    return bool(_SUBJECT.fullmatch(letters(header.rpartition(".")[2])))
+
+
+@functools.lru_cache(4096)
+def one_hot_value(cell: str) -> int | None:
+    """Returns 1, 0 or -1, or None for any other cell."""
+    signed = re.sub(r"^\((.+)\)$|^(.+)-$", r"-\1\2", cell)  # As accountants write -1.
+    try:
+        number = float(re.sub("^[\N{MINUS SIGN}\N{EN DASH}]", "-", signed))
+    except ValueError:
+        return _TRUTH.get(cell.lower())
+    return int(number) if number in (-1, 0, 1) else None
+
+
+def file_evidence(rows: Iterable[Sequence[str]], index: FileIndex) -> dict[int, tuple]:
+    """For each column that names any image, returns a score that is highest for the file column."""
+    names = collections.defaultdict(set)
+    header_scores = {}
+    is_image = functools.lru_cache(4096)(index.has)
+    for cells in rows:
+        for column, cell in enumerate(cells):
+            if is_image(cell):
+                names[column].add(cell)
+            elif role(cell) == "file":
+                header_scores[column] = 1 if cell.lower() == "id" else 2
+    # With images called 1.jpg, 2.jpg and so on, row numbers and class ids fit too.
+    return {
+        column: (sum(map(has_image_name, cells)), header_scores.get(column, 0), len(cells))
+        for column, cells in names.items()
+    }
+
+
+def file_column(sheet: Sheet, index: FileIndex, asked: str | None = None) -> int:
+    if asked:
+        column = named(sheet, "--file_column", asked)
+        if not any(map(index.has, table.values(sheet.columns[column]))):
+            raise AmbiguousInput(
+                f"The column {sheet.name(column)} of {sheet.path} names no image of --input.",
+                Reading("To have the column of files found", file_column=None),
+                code="no_matching_images",
+            )
+        return column
+    if sheet.file_column is not None:
+        return sheet.file_column
+    for num_rows in (_SAMPLE_ROWS, None):
+        rows = itertools.islice(zip(*map(table.values, sheet.columns), strict=True), num_rows)
+        evidence = file_evidence(itertools.chain([sheet.headers], rows), index)
+        if evidence:
+            return max(evidence, key=evidence.__getitem__)
+    raise UserError(
+        f"{sheet.path} names no image of --input, in any of its columns "
+        f"({abbreviate(sheet.headers, 12)}). Give the folder that holds its images.",
+        code="no_matching_images",
+    )
+
+
+def named(sheet: Sheet, flag: str, given: str) -> int:
+    """Returns the column that a flag names, by its header or its number."""
+    for normalise in (str, str.casefold, letters):
+        headers = list(map(normalise, sheet.headers))
+        if normalise(given) and normalise(given) in headers:
+            return headers.index(normalise(given))
+    if given.isdecimal() and 1 <= int(given) <= len(sheet.headers):
+        return int(given) - 1
+    choices = [sheet.name(column) for column in range(len(sheet.headers))]
+    raise UserError(
+        f"{flag} does not fit {sheet.path}. {unknown('column', given, choices)}",
+        code="unknown_column",
+    )
+
+
+class Chooser:
+    """Chooses the columns of one sheet.
+
+    It looks only at the rows in `is_data`, which name an image. A row of units or totals says
+    nothing about what a column holds.
+    """
+
+    def __init__(self, sheet: Sheet, is_data: np.ndarray, request: Convert) -> None:
+        self._sheet = sheet
+        self._request = request
+        self._is_data = is_data
+        self._num_rows = int(is_data.sum())
+        self._values: dict[int, set[str]] = {}
+
+    def choose(self, file: int | None) -> Columns:
+        sheet = self._sheet
+        asked = {name: getattr(self._request, f"{name}_column") for name in _OPTIONAL_ROLES}
+        optional = {
+            name: named(sheet, f"--{name}_column", given)
+            for name, given in asked.items()
+            if given and given != "none"
+        }
+        labels, one_hot = self._stated_labels()
+        free = [
+            column
+            for column in range(len(sheet.headers))
+            if column not in (file, *labels, *optional.values()) and self._says_something(column)
+        ]
+        split = self._column_of_split_names(free, has_labels=bool(labels))
+        if split is not None:
+            free.remove(split)
+            if not asked["split"]:
+                optional["split"] = split
+        if not labels:
+            labels, one_hot = self._find_labels(free)
+
+        for column in free:
+            name = role(sheet.headers[column]) or ""
+            if column not in labels and name in asked and not asked[name]:
+                optional[name] = column
+        if "weight" in optional and not asked["weight"]:
+            self._check_weights(optional["weight"])
+        unused = [column for column in free if column not in (*labels, *optional.values())]
+        if not asked["presence"]:
+            self._check_presence(unused)
+        if "group" not in optional and not asked["group"] and not self._request.group_from:
+            subject = self._subject_column(unused)
+            if subject is not None:  # Safe, even if it was not meant as a group.
+                optional["group"] = subject
+                unused.remove(subject)
+        return Columns(labels, one_hot, optional, unused)
+
+    def check_unused(self, used: Columns) -> None:
+        """For a split that is drawn at random: refuses a column that may decide it instead."""
+        sheet = self._sheet
+        if "split" not in used.optional and not (self._request.split_column or self._request.resplit):
+            for column in used.unused:
+                values = self.values(column)
+                if len(values) > 1 and split_cells.seem_splits(sheet.headers[column], values):
+                    raise AmbiguousInput(
+                        f"The column {sheet.name(column)} of {sheet.path} may give the splits.",
+                        Reading("To keep those", split_column=sheet.name(column), split=None),
+                        Reading("To split at random", split_column="none"),
+                        code="unused_splits",
+                    )
+        if "group" in used.optional or self._request.group_column or self._request.group_from:
+            return
+        for column in used.unused:
+            header = sheet.headers[column]
+            is_id = _OTHER_ID.fullmatch(header) and not role(header)
+            # `species_id` beside `species` is another name for the label.
+            if is_id and self._repeats(column) and not self._agree([column, *used.labels]):
+                raise AmbiguousInput(
+                    f"Several images of {sheet.path} share each {header}. If they are alike, as "
+                    "those of one patient are, a random split would flatter the scores.",
+                    Reading("To keep them together", group_column=sheet.name(column)),
+                    Reading("To split them freely", group_column="none"),
+                    code="unused_groups",
+                )
+
+    def label_readings(self, candidates: list[int]) -> list[Reading]:
+        """Returns the likeliest choices of label columns."""
+        sheet = self._sheet
+        fit = [c for c in candidates if role(sheet.headers[c]) not in ("split", "weight")]
+        ranked = sorted(fit, key=self._rank_as_labels, reverse=True)
+        # Beyond the best, only a column whose values recur can be meant.
+        choices = [[c] for c in ranked if c == ranked[0] or self._repeats(c)]
+        one_hot = [c for c in self._one_hot_columns(candidates) if not is_subject(sheet.headers[c])]
+        if len(one_hot) > 1:
+            choices = [choice for choice in choices if choice[0] not in one_hot]
+            is_likeliest = len(one_hot) > 2 or ranked[0] in one_hot
+            is_outranked = role(sheet.headers[ranked[0]]) == "label"
+            choices.insert(0 if is_likeliest and not is_outranked else 1, one_hot)
+        readings = []
+        for choice in choices[:_MAX_READINGS]:
+            names = [sheet.name(column) for column in choice]
+            readings.append(Reading(f"If the labels are in {abbreviate(names)}", label_column=names))
+        return readings
+
+    def values(self, column: int) -> set[str]:
+        """Returns a column's different cells."""
+        if column not in self._values:
+            self._values[column] = set(table.distinct(self._cells(column)))
+        return self._values[column]
+
+    def _cells(self, column: int) -> table.Column:
+        return self._sheet.columns[column].filter(self._is_data)
+
+    def _filled(self, column: int) -> set[str]:
+        return self.values(column) - {""}
+
+    def _repeats(self, column: int) -> bool:
+        """Whether the column has several values, and some stand in several rows."""
+        cells = self._cells(column)
+        filled = cells.filter(pc.not_equal(cells, ""))
+        return 1 < pc.count_distinct(filled).as_py() < len(filled)
+
+    def _agree(self, columns: list[int]) -> bool:
+        """Whether the columns sort the rows in the same way."""
+        codes = [table.encode(self._cells(column))[1] for column in columns]
+        num_combinations = np.unique(codes, axis=1).shape[1]
+        return all(len(self.values(column)) == num_combinations for column in columns)
+
+    def _says_something(self, column: int) -> bool:
+        """False for an empty column, and for the index that pandas writes."""
+        if not any(table.values(self._cells(column))):
+            return False
+        if self._sheet.headers[column] or not any(self._sheet.headers):
+            return True
+        values = self.values(column)
+        return not (len(values) == self._num_rows and all(map(str.isdecimal, values)))
+
+    def _stated_labels(self) -> tuple[list[int], list[str] | None]:
+        sheet = self._sheet
+        given = as_list(self._request.label_column) or list(sheet.label_headers)
+        if len(given) == 1:  # An object of true and false, as VIA writes ticked boxes.
+            prefix = f"{given[0]}."
+            below = [c for c, header in enumerate(sheet.headers) if header.startswith(prefix)]
+            if below and self._one_hot_columns(below) == below:
+                return below, [sheet.headers[column].removeprefix(prefix) for column in below]
+        labels = [named(sheet, "--label_column", name) for name in given]
+        self._check_one_hot(labels)
+        cells = set().union(*map(self._filled, labels))
+        if len(labels) > 1 and None not in map(one_hot_value, cells):
+            return labels, [sheet.headers[c] or str(number) for number, c in enumerate(labels)]
+        return labels, None
+
+    def _column_of_split_names(self, free: list[int], has_labels: bool) -> int | None:
+        """Finds split names in a column whose header is missing, or is one for labels."""
+        for column in free:
+            header = self._sheet.headers[column]
+            if not any(self._sheet.headers):
+                is_candidate = has_labels or len(free) > 1
+            else:
+                is_candidate = role(header) == "label"
+            if is_candidate and split_cells.are_splits(self.values(column)):
+                # `train` is a class too, and `test tube` names a split only by one of its words.
+                if not header or len(set(map(split_cells.split_in, self.values(column)))) > 1:
+                    return column
+        return None
+
+    def _find_labels(self, free: list[int]) -> tuple[list[int], list[str] | None]:
+        sheet = self._sheet
+        labels = self._labels_by_header(free)
+        if labels and not _SELDOM_LABELS.fullmatch(letters(sheet.headers[labels[0]])):
+            return labels, None
+        plain = [column for column in free if not role(sheet.headers[column])]
+        if len(plain) > 1 and self._one_hot_columns(free) == plain:
+            return plain, [sheet.headers[column] for column in plain]
+        self._check_one_hot([column for column in plain if sheet.headers[column]])
+
+        place = sheet.place(self._is_data.argmax())
+        signs = set().union(*map(self._filled, plain))
+        are_signs = len(signs) < 3 and all(len(sign) < 3 for sign in signs)
+        if len(plain) > 1 and any(sheet.headers) and are_signs and None in map(one_hot_value, signs):
+            raise UserError(
+                f"{place}: {abbreviate([sheet.name(c) for c in plain])} seem to be classes, marked "
+                f"with {abbreviate(sorted(signs))}. Write 1 if the image shows the class, and else "
+                "0. If one of these columns holds the labels, name it with --label_column.",
+                code="bad_one_hot_value",
+            )
+        readings = self.label_readings(free)
+        if not readings:
+            raise UserError(
+                f"{place}: no column holds labels. Add one called `label`. If the file gives only "
+                "the images' splits, pass it as --split_list.",
+                code="missing_column",
+            )
+        examples = [
+            f"{sheet.name(c)} ({abbreviate([x[:20] for x in sorted(self._filled(c))], 3)})"
+            for c in free
+        ]
+        raise AmbiguousInput(
+            f"{place}: cannot tell which column holds the labels: {abbreviate(examples, 12)}.",
+            *readings,
+            code="ambiguous_label_column",
+        )
+
+    def _labels_by_header(self, free: list[int]) -> list[int]:
+        headers = self._sheet.headers
+        labels = [column for column in free if role(headers[column]) == "label"]
+        if len(labels) == 1 or (labels and all(headers[c][-1].isdigit() for c in labels)):
+            return labels
+        if labels:
+            plain = [column for column in labels if headers[column].lower() in ("label", "labels")]
+            if len(plain) == 1:
+                return plain
+            # Of `class_id` and `class_name`, the names, if the two say the same.
+            worded = [column for column in labels if None in map(as_number, self.values(column))]
+            return worded if len(worded) == 1 and self._agree(labels) else []
+        # A label column that was left empty must not hand its part to another.
+        for column, header in enumerate(headers):
+            if role(header) == "label" and not self._filled(column):
+                return [column]
+        others = [column for column in free if not role(headers[column])]
+        if len(free) == 1:  # Such as `group`, which may well be a class.
+            others = [c for c in free if role(headers[c]) not in ("split", "weight")]
+        return others if len(others) == 1 else []
+
+    def _rank_as_labels(self, column: int) -> tuple:
+        values = self._filled(column)
+        header = self._sheet.headers[column]
+        is_worded = not all(re.fullmatch(r"[-+\d.,eE]+", value) for value in values)
+        is_discrete = is_worded or None not in map(as_number, values)
+        is_nested = any(value.startswith(("{", "[{")) for value in values)
+        has_other_use = role(header) or is_subject(header) or _OTHER_ID.fullmatch(header)
+        has_other_use = has_other_use or is_nested or split_cells.seem_splits(header, values)
+        is_label = role(header.rpartition(".")[2]) == "label" and len(values) > 1
+        return is_label, not has_other_use, is_discrete, self._repeats(column), is_worded, -column
+
+    def _one_hot_columns(self, candidates: list[int]) -> list[int]:
+        found = []
+        for column in candidates:
+            header = self._sheet.headers[column]
+            values = self._filled(column)
+            # `train` may be a class, but `is_valid` is none.
+            is_split = letters(header).startswith("is") and split_cells.seem_splits(header, values)
+            if header and not role(header) and not is_split and None not in map(one_hot_value, values):
+                found.append(column)
+        return found
+
+    def _check_one_hot(self, columns: list[int]) -> None:
+        """One stray cell would turn one-hot columns into columns of labels called 0 and 1."""
+        if len(columns) < 2:
+            return
+        strays = []
+        for column in columns:
+            counts = table.counts(self._cells(column))
+            odd = [x for x in counts if x and one_hot_value(x) is None and as_number(x) is None]
+            num_one_hot = sum(n for cell, n in counts.items() if one_hot_value(cell) is not None)
+            if num_one_hot <= 2 * sum(counts[cell] for cell in odd):
+                return
+            strays += [(column, cell) for cell in odd]
+        if strays:
+            column, cell = strays[0]
+            raise UserError(
+                f"{self._sheet.place_of(column, cell)}: {cell!r} stands in the one-hot column "
+                f"{self._sheet.name(column)}. Write 1 if the image shows that class, and else 0.",
+                code="bad_one_hot_value",
+            )
+
+    def _check_weights(self, column: int) -> None:
+        if not letters(self._sheet.headers[column]).startswith("sample"):
+            name = self._sheet.name(column)
+            raise AmbiguousInput(
+                f"The column {name} of {self._sheet.path} may hold sample weights, or a "
+                "measurement such as kilograms.",
+                Reading("To multiply each image's loss by it", weight_column=name),
+                Reading("To ignore it", weight_column="none"),
+                code="ambiguous_weights",
+            )
+
+    def _check_presence(self, unused: list[int]) -> None:
+        for column in unused:
+            name = self._sheet.name(column)
+            if _PRESENCE.fullmatch(letters(name)):
+                values = set(map(one_hot_value, self.values(column)))
+                if None not in values and 1 in values and len(values) > 1:
+                    raise AmbiguousInput(
+                        f"Some rows of {self._sheet.path} say no in the column {name}.",
+                        Reading("If their labels are absent from the image", presence_column=name),
+                        Reading("If every row gives a label", presence_column="none"),
+                        code="unused_presence_column",
+                    )
+
+    def _subject_column(self, unused: list[int]) -> int | None:
+        """Of a patient and a lesion, it takes the patient: the column with the fewest values."""
+        subjects = [c for c in unused if is_subject(self._sheet.headers[c]) and self._repeats(c)]
+        return min(subjects, key=lambda c: pc.count_distinct(self._cells(c)).as_py(), default=None)

@@ -1,0 +1,134 @@
+"""Labels with no file names, one to each image in name order: lines of text, .npy or .mat."""
+
+from __future__ import annotations
+
+import io
+import itertools
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from hparams.errors import UserError, abbreviate
+from tputrain.data.convert import table
+from tputrain.data.convert.doubts import AmbiguousInput, Reading
+from tputrain.data.convert.labels import sheet
+from tputrain.data.convert.labels.sheet import Sheet, role
+from tputrain.data.convert.readers import arrays, delimited
+from tputrain.data.convert.readers.sources import LabelFile
+from tputrain.data.images import has_image_name
+
+ARRAY_SUFFIXES = (".npy", ".mat")
+GAP = r'[\s,;|"]+'
+
+
+def read_lines(source: LabelFile) -> Sheet:
+    """For a text that is no table of the images. If it is no list either, says what is wrong."""
+    path, images = source.path, source.images
+    lines = list(delimited.single_column(source.text))
+    fix = f"Write rows such as: {images.name(0)},LABEL"
+    if not lines:
+        raise UserError(f"{path} is empty. {fix}", code="empty_label_file")
+    below_first = {cells[0] for _, cells in lines[1:]}
+    if len(below_first) == len(lines) - 1 > 2 and all(map(images.has, below_first)):
+        if not all(map(str.isdecimal, below_first)):
+            raise UserError(
+                f"{path} lists images, but no labels. If it is a split's, give it as --split_list.",
+                code="no_labels",
+            )
+
+    words = {cells[0]: re.split(GAP, cells[0]) for _, cells in lines}
+    is_delimited = all(re.search("[,;\t]", text) for text in words)
+    # `17 3` is an image's id and its class's, if no two lines start alike.
+    ids = {each[0] for each in words.values() if len(each) > 1 and re.search(r"\d", each[0])}
+    has_columns = is_delimited or len(ids) == len(lines) > 3
+    for line, [text] in lines:
+        is_header = any(map(role, words[text]))
+        if any(map(has_image_name, words[text])) or (has_columns and not is_header):
+            raise UserError(
+                f"{path}, line {line}: {text!r} is not an image of --input with its label, and nor "
+                f"is any other row. {fix}",
+                code="no_matching_images",
+            )
+    first_text = lines[0].cells[0]
+    if role(first_text) == "label" and first_text not in below_first:
+        lines = lines[1:]
+    return _in_name_order(source, [(line, cells[0]) for line, cells in lines], "line")
+
+
+def read_array(source: LabelFile) -> Sheet | None:
+    if not source.has_suffix(*ARRAY_SUFFIXES):
+        return None
+    variables = _load(source)
+    for value in variables.values():
+        if isinstance(value, list) and value and isinstance(value[0], dict):  # MATLAB's structs.
+            records = ({key: _plain(x) for key, x in record.items()} for record in value)
+            return sheet.of_records(source.path, records, unit="entry")
+
+    values = np.asarray(variables[_chosen(variables, source)])
+    if values.ndim == 2 and len(values) != len(source.images):
+        values = values.T
+    if values.dtype == object:  # MATLAB's cell array of names.
+        values = values.astype(str)
+    labels = arrays.labels(np.atleast_1d(values), source.path, source.request.encoding)
+    return _in_name_order(source, enumerate(map(repr, labels), 1), "entry")
+
+
+def _load(source: LabelFile) -> dict[str, Any]:
+    content = io.BytesIO(source.file.read())
+    try:
+        if source.has_suffix(".npy"):
+            return {"labels": np.lib.format.read_array(content)}
+        import scipy.io
+
+        loaded = scipy.io.loadmat(content, simplify_cells=True)
+    except Exception as error:  # The parsers' errors are of every kind.
+        raise UserError(
+            f"Cannot load {source.path} ({error}). Save it with numpy.save as numbers or strings, "
+            "in MATLAB with -v7, or as a CSV file of file names and labels.",
+            code="damaged_input",
+        ) from None
+    return {name: value for name, value in loaded.items() if not name.startswith("__")}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+
+
+def _chosen(variables: dict[str, Any], source: LabelFile) -> str:
+    if source.request.label_column in list(variables):
+        return str(source.request.label_column)
+    names = [name for name, x in variables.items() if len(source.images) in np.shape(x)]
+    if len(names) == 1 or len(variables) == 1:
+        return (names or list(variables))[0]
+    raise AmbiguousInput(
+        f"{len(names)} of the variables in {source.path} ({abbreviate(list(variables))}) have a "
+        f"value for each of the {len(source.images):,} images.",
+        *(Reading(f"If the labels are {name}", label_column=name) for name in names),
+        code="ambiguous_label_column",
+    )
+
+
+def _in_name_order(source: LabelFile, labels: Iterable[tuple[int, str]], unit: str) -> Sheet:
+    """`labels` has the number and the text of each line or entry."""
+    path, names = source.path, source.images.names
+    numbered = list(labels)
+    if len(numbered) != len(names):
+        raise UserError(
+            f"{path} names none of the images, and its {len(numbered):,} labels are not one each "
+            f"for the {len(names):,} images. Write rows such as: {source.images.name(0)},LABEL",
+            code="no_matching_images",
+        )
+    padded = (re.sub(r"\d+", lambda number: number[0].zfill(20), x) for x in table.values(names))
+    if any(first > second for first, second in itertools.pairwise(padded)):
+        raise UserError(
+            f"{path} has one label to each image, but the images' order is ambiguous: by name, 10 "
+            "comes before 2. Pad the numbers with zeros, or put each file's name before its label.",
+            code="ambiguous_image_order",
+        )
+    pairs = zip(numbered, table.values(names), strict=True)
+    rows = ((number, [name, label]) for (number, label), name in pairs)
+    header = str(source.request.label_column or "label")
+    note = "Files: in name order"
+    return sheet.of_rows(path, ["", header], rows, unit=unit, file_column=0, notes=[note])
