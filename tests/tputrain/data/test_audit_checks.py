@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from PIL import Image, ImageFilter
-from sklearn.neighbors import NearestNeighbors
 
-from tputrain.data.audit import flaws, labels, neighbours, twins
+from tputrain.data import neighbours
+from tputrain.data.audit import flaws, labels
 
 
 def scene(seed, size=(96, 64)):
@@ -19,46 +19,6 @@ def clusters(count, classes=4, width=16, spread=0.3):
     ids = np.arange(count) % classes
     noise = spread * random.normal(size=(count, width))
     return (random.normal(size=(classes, width))[ids] + noise).astype(np.float32), ids
-
-
-def twin_sets(vectors, rule):
-    linked = twins.pairs(neighbours.nearest(vectors), rule)
-    return twins.sets(twins.groups(len(vectors), [linked]))
-
-
-@pytest.mark.parametrize(("count", "recall"), [(2, 1), (21, 1), (300, 1), (3000, 0.97)])
-def test_neighbours_are_those_of_an_exact_search(count, recall):
-    random = np.random.default_rng(0)
-    vectors = random.normal(size=(count, 10)) @ random.normal(size=(10, 100))
-    found = neighbours.nearest(vectors)
-    exact = NearestNeighbors(n_neighbors=min(count - 1, neighbours.COUNT), metric="cosine")
-    distances, indexes = exact.fit(vectors).kneighbors()
-    assert np.mean(found.indexes[:, :5] == indexes[:, :5]) >= recall
-    assert np.mean(np.abs(found.distances - distances) < 1e-5) >= recall - 0.1
-
-
-def test_crowds_of_copies_neither_break_the_index_nor_hide_a_pair():
-    random = np.random.default_rng(0)
-    vectors = random.normal(size=(3000, 80))
-    vectors[:300] = vectors[0]
-    vectors[300:900] = vectors[300] + 1e-4 * random.normal(size=(600, 80))
-    vectors[2999] = vectors[1000] + 0.05 * random.normal(size=80)
-    expected = [[*range(300)], [*range(300, 900)], [1000, 2999]]
-    assert twin_sets(vectors, twins.BY_THUMBNAIL) == expected
-
-
-def test_the_cosine_of_thumbnails_is_their_correlation():
-    images = [scene(seed, (24, 24)) for seed in (0, 1)]
-    one, other = (twins.thumbnail(np.asarray(image)).astype(float) for image in images)
-    grey = [np.asarray(image.convert("L")).ravel() for image in images]
-    assert one @ other == pytest.approx(np.corrcoef(grey)[0, 1], abs=0.005)
-
-
-def test_a_class_of_lookalikes_holds_no_twins_but_its_copies():
-    vectors, _ = clusters(200, width=64, spread=0.12)
-    assert neighbours.nearest(vectors).distances[:, 0].max() < 0.03
-    vectors[7] = vectors[3] + 0.03 * np.random.default_rng(1).normal(size=64)
-    assert twin_sets(vectors, twins.BY_EMBEDDING) == [[3, 7]]
 
 
 def test_spoilt_images_are_told_apart_and_a_dim_set_is_not_spoilt():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tputrain.data.audit.neighbours import Neighbours
+from tputrain.data.neighbours import Neighbours
 
 _BLANK_CONTRAST = 8
 # An image is dark or blurred under these, and under half of the set's median. So a set of night
