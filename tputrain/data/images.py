@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from hparams.errors import UserError, abbreviate, printable
@@ -20,7 +22,14 @@ from input_pipeline import pixel_range
 from input_pipeline.limits import MAX_FILE_BYTES, MAX_PIXELS
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import storage
-from tputrain.data import decoders, deep_images, files, turning
+from tputrain.data import decoders, deep_images, files, raster, tiff, turning
+from tputrain.data.image_errors import NeedsBands as NeedsBands
+from tputrain.data.image_errors import NeedsCodec as NeedsCodec
+from tputrain.data.image_errors import TooLarge as TooLarge
+from tputrain.data.image_errors import Unreadable as Unreadable
+from tputrain.data.raster import Bands, Raster
+
+Thumbnailer = Callable[[Image.Image], bytes]
 
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's own limit is below what phones take.
 Image.init()
@@ -30,32 +39,31 @@ _FORMATS = [name for name in _KNOWN if name in Image.OPEN]
 _IMAGE_NAME = re.compile(
     r"\.(jpe?g|jpe|jfif|mpo|a?png|gif|bmp|webp|tiff?|p[bgpn]m|ico|jp2|avif|hei[cf])$", re.IGNORECASE
 )
-_TO_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 # Lossy, Huffman-coded frames; tables; scans; metadata. The marker is followed by the length.
 _JPEG_SEGMENT = re.compile(rb"\xff+([\xc0-\xc2\xc4\xda\xdb\xdd\xe0-\xef\xfe])(..)", re.DOTALL)
 _JPEG_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
 _PNG_DEPTH = 24  # Where the header holds the bits to a sample.
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
+_GREY_MODES = ("1", "L", "LA")
 _SHRUNK_QUALITY = 95
 _LARGE_PIXELS = 16_000_000
 large_image_lock = threading.Lock()  # Workers that each held one could exhaust the memory.
 
 
-class Unreadable(Exception):
-    """A file that cannot be used. The message is the reason."""
+class Options(NamedTuple):
+    max_side: int | None = None  # An image with a longer side is shrunk to it.
+    scale: PixelRange | None = None  # Black and white, in files of over 8 bits.
+    bands: Bands | None = None  # With these, alpha is a band like any other.
 
 
-class TooLarge(Unreadable):
-    def __init__(self, max_pixels: int) -> None:
-        super().__init__(f"the image is over the limit of {max_pixels:,} pixels")
+_DEFAULTS = Options()
+
+
+class Header(NamedTuple):
+    format: str | None  # Pillow's name for it.
+    num_pixels: int  # What counts against the limit.
+    size: tuple[int, int]  # Width and height, before any rotation.
+    may_drift: bool  # Whether `prepare` may move its pixels by over a grey level.
 
 
 class StoredImage(NamedTuple):
@@ -67,7 +75,7 @@ class StoredImage(NamedTuple):
 
 
 class Checked(NamedTuple):
-    """What `prepare` would return, without the work of making it."""
+    """What `prepare` would return, without the work of making it, and what the image holds."""
 
     height: int
     width: int
@@ -75,66 +83,102 @@ class Checked(NamedTuple):
     unchanged: bool
     levels: Levels | None = None
     is_turned_jpeg: bool = False  # And not shrunk.
+    pixel_digest: int = 0  # Of the upright pixels, 64 bits without a sign. No option changes it.
+    thumbnail: bytes | None = None
+    blanked_by: str | None = None  # "alpha" or "bands", if that loses the file's picture.
+    num_bands: int = 3  # In the file, alpha included.
 
     @property
     def keeps_size(self) -> bool:
         return self.unchanged or self.is_turned_jpeg
 
 
-def prepare(
-    content: bytes, max_side: int | None = None, scale: PixelRange | None = None
-) -> StoredImage:
+def parse_bands(text: str) -> Bands:
+    """Parses the value of --bands."""
+    parts = [part.strip() for part in re.split("[,|]", text)]
+    if len(parts) not in (1, 3) or not all(re.fullmatch(r"[1-9][0-9]{0,8}", x) for x in parts):
+        raise UserError(
+            f"--bands={text} must be one band for grey, or three for red, green and blue. They "
+            "count from 1. For example: 2 or 4,3,2.",
+            code="bad_flag_value",
+        )
+    return tuple(map(int, parts))
+
+
+def prepare(content: bytes, options: Options = _DEFAULTS) -> StoredImage:
     """The file itself where it is plain, a JPEG of one that needs turning, else a lossless PNG. An
-    image whose longer side is over `max_side` is shrunk to that, and becomes a JPEG. `scale` is for
-    files of over 8 bits."""
-    with _decoded(content, max_side, pixels_wanted=True) as (image, checked):
-        height, width, file_format, unchanged, levels, _ = checked
+    image that is shrunk becomes a JPEG."""
+    with _decoded(content, options, may_reduce=True) as (image, checked):
+        height, width, file_format = checked[:3]
         if checked.is_turned_jpeg:
+            assert isinstance(image, Image.Image)
             content = turning.upright_jpeg(image, _turn(image), len(content))
-        elif not unchanged:
-            plain, levels = _upright(image, content, scale)
-            plain = plain.resize((width, height), Image.Resampling.BICUBIC)
-            plain.info, stream = {}, io.BytesIO()
-            plain.save(stream, file_format, quality=_SHRUNK_QUALITY, compress_level=3)
-            content = stream.getvalue()
-        return StoredImage(content, height, width, file_format, levels)
+        elif not checked.unchanged:
+            content = encode(_picture(image, options, checked.levels), height, width, file_format)
+        return StoredImage(content, height, width, file_format, checked.levels)
 
 
-def upright(content: bytes, scale: PixelRange | None = None) -> Image.Image:
+def upright(content: bytes, options: Options = _DEFAULTS) -> Image.Image:
     """The pixels of what `prepare` would return, within a grey level, in RGB or grey."""
-    if may_drift(opened(content)):
-        content = prepare(content).content
-    with _decoded(content, None, pixels_wanted=True) as (image, checked):
-        return image if checked.unchanged else _upright(image, content, scale)[0]
+    if options.max_side or read_header(content).may_drift:
+        content, options = prepare(content, options).content, _DEFAULTS
+    with _decoded(content, options) as (image, checked):
+        return _picture(image, options, checked.levels)
 
 
-def check(content: bytes, max_side: int | None = None, scale: PixelRange | None = None) -> Checked:
-    """Raises `Unreadable` where `prepare` would, at a fraction of its cost."""
-    with _decoded(content, max_side, pixels_wanted=False) as (image, checked):
-        if not checked.unchanged:
-            if deep := deep_images.read(image, content):
-                return checked._replace(levels=_levels(deep, scale))
-            _opaque(image)
-        return checked
+def check(
+    content: bytes, options: Options = _DEFAULTS, *, thumbnail: Thumbnailer | None = None
+) -> Checked:
+    """Raises `Unreadable` where `prepare` would, and encodes nothing.
+
+    `thumbnail` gets the picture at its full size. Over 8 bits, that is unscaled grey in mode F.
+    """
+    with _decoded(content, options) as (image, checked):
+        blanked_by = None
+        if isinstance(image, Raster):
+            scale = None
+            if checked.levels:
+                scale = options.scale or pixel_range.standard_range(checked.levels)
+            digest = image.digest()
+            blanked_by = image.blanked_by(options.bands, scale)
+            picture = image.preview(options.bands, scale) if thumbnail else None
+        else:
+            picture = _picture(image, options, None)
+            pixels = np.frombuffer(picture.tobytes(), np.uint8)
+            digest = raster.digest(pixels.reshape(picture.height, picture.width, -1))
+    # Outside the block, so that a fault in the caller's function is not blamed on the file.
+    small = thumbnail(picture) if thumbnail and picture else None
+    return checked._replace(pixel_digest=digest, thumbnail=small, blanked_by=blanked_by)
 
 
-def opened(content: bytes, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Reads the header alone."""
-    check_size(len(content))
-    try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
-    except Image.DecompressionBombError:
-        raise TooLarge(max_pixels) from None
-    except Exception as error:
-        raise Unreadable(_reason(error, content)) from error
-    if image.width * image.height > max_pixels:
-        raise TooLarge(max_pixels)
-    return image
+def read_header(content: bytes, max_pixels: int = MAX_PIXELS) -> Header:
+    """Decodes nothing. Raises `Unreadable`, also for an image that is over the limit."""
+    image = _open(content, max_pixels)
+    if isinstance(image, tiff.ScientificTiff):
+        return Header("TIFF", image.num_pixels, image.size, may_drift=False)
+    may_drift = turning.may_drift(image, _turn(image))
+    return Header(image.format, image.width * image.height, image.size, may_drift)
 
 
-def may_drift(header: Image.Image) -> bool:
-    """Whether what `prepare` returns may be over a grey level from the file's own pixels."""
-    return turning.may_drift(header, _turn(header))
+def stored_shape(shape: tuple[int, ...], max_side: int | None) -> tuple[int, int, str]:
+    """Returns the height, width and format in which pixels of this height and width are encoded."""
+    height, width = shape
+    if not max_side or max(shape) <= max_side:
+        return height, width, "PNG"
+    factor = max_side / max(shape)
+    return max(1, round(height * factor)), max(1, round(width * factor)), "JPEG"
+
+
+def encode(picture: Image.Image, height: int, width: int, file_format: str) -> bytes:
+    resized = picture.resize((width, height), Image.Resampling.BICUBIC)
+    resized.info = {}
+    stream = io.BytesIO()
+    resized.save(stream, file_format, quality=_SHRUNK_QUALITY, compress_level=3)
+    return stream.getvalue()
+
+
+def unknown_range(levels: Levels) -> Unreadable:
+    return Unreadable(f"it has {levels}; state black and white with convert's --pixel_range")
 
 
 def lone_range(levels: Levels) -> PixelRange:
@@ -160,7 +204,8 @@ def is_image(file: files.File) -> bool:
     try:
         check_size(file.size)
         with file.open() as stream:
-            if not decoders.missing_for(stream.read(decoders.HEADER_BYTES)):
+            start = stream.read(decoders.HEADER_BYTES)
+            if not decoders.missing_for(start) and not start.startswith(tiff.SIGNATURES):
                 Image.open(stream, formats=_FORMATS)
     except (Unreadable, OSError, ValueError, Image.DecompressionBombError) as error:
         return isinstance(error, Image.DecompressionBombError)
@@ -208,52 +253,121 @@ def _is_readable(file: files.File) -> bool:
     try:
         check_size(file.size)
         check(file.read())
-    except Unreadable:
-        return False
+    except Unreadable as error:
+        return isinstance(error, NeedsBands)
     return True
+
+
+def _open(content: bytes, max_pixels: int) -> Image.Image | tiff.ScientificTiff:
+    """Reads the header alone."""
+    check_size(len(content))
+    try:
+        if scientific := tiff.open_scientific(content, max_pixels):
+            return scientific
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Image.DecompressionBombError:
+        raise TooLarge(max_pixels) from None
+    except Unreadable:
+        raise
+    except Exception as error:
+        raise Unreadable(_reason(error, content)) from error
+    if image.width * image.height > max_pixels:
+        raise TooLarge(max_pixels)
+    return image
 
 
 @contextlib.contextmanager
 def _decoded(
-    content: bytes, max_side: int | None, pixels_wanted: bool
-) -> Iterator[tuple[Image.Image, Checked]]:
-    """Decodes the first frame. Whatever goes wrong, here or in the block, is `Unreadable`."""
-    image = opened(content)
+    content: bytes, options: Options, may_reduce: bool = False
+) -> Iterator[tuple[Image.Image | Raster, Checked]]:
+    """Decodes the first frame. Whatever goes wrong, here or in the block, is `Unreadable`.
+
+    An opaque 8-bit image whose bands stay as they are, as most are, is left in Pillow, which is
+    quicker. Any other becomes a `Raster`.
+    """
+    file = _open(content, MAX_PIXELS)
+    num_pixels = file.num_pixels if isinstance(file, tiff.ScientificTiff) else math.prod(file.size)
     try:
-        width, height = image.size
-        scale = min(1, max_side / max(width, height)) if max_side else 1
-        with large_image_lock if width * height > _LARGE_PIXELS else contextlib.nullcontext():
-            width, height = (max(1, round(side * scale)) for side in (width, height))
-            # A JPEG decodes faster at a reduced size, and its faults show just the same.
-            image.draft(None, (2 * width, 2 * height) if pixels_wanted else (1, 1))
-            image.load()
-            if image.format == "PNG":
-                _scale_clear_colour(image, depth=content[_PNG_DEPTH])
-            turn = _turn(image)
-            if turn in turning.SWAPS_SIDES:
-                width, height = height, width
-            plain_format = _plain_format(image, content) if scale == 1 and turn is None else None
-            is_turned = scale == 1 and turn is not None and turning.has_tables(image)
-            file_format = plain_format or ("PNG" if scale == 1 and not is_turned else "JPEG")
-            yield image, Checked(height, width, file_format, bool(plain_format), None, is_turned)
+        with large_image_lock if num_pixels > _LARGE_PIXELS else contextlib.nullcontext():
+            if isinstance(file, tiff.ScientificTiff):
+                image = file.read()
+                yield image, _describe(image, image.values.shape[:2], options)
+            else:
+                yield _decode_with_pillow(file, content, options, may_reduce)
     except (Unreadable, MemoryError):
         raise
-    except Exception as error:  # Pillow's decoders raise errors of every kind.
+    except Exception as error:  # Decoders raise errors of every kind.
         raise Unreadable(_reason(error, content)) from error
 
 
-def _upright(
-    image: Image.Image, content: bytes, scale: PixelRange | None
-) -> tuple[Image.Image, Levels | None]:
-    """Opaque, of 8 bits, and turned as its EXIF asks."""
-    plain, levels = image, None
-    if deep := deep_images.read(image, content):
-        levels = _levels(deep, scale)
-        # Pillow's 8 bits of a colour image are right for the full range.
-        if scale or image.mode not in ("RGB", "RGBA"):
-            plain = deep.scaled(scale or lone_range(levels))
-    plain, turn = _opaque(plain), _turn(image)
-    return plain if turn is None else plain.transpose(turn), levels
+def _decode_with_pillow(
+    image: Image.Image, content: bytes, options: Options, may_reduce: bool
+) -> tuple[Image.Image | Raster, Checked]:
+    shape = (image.height, image.width)
+    height, width, file_format = stored_shape(shape, options.max_side)
+    is_shrunk = file_format == "JPEG"
+    if is_shrunk and may_reduce:
+        image.draft(None, (2 * width, 2 * height))  # A JPEG decodes faster at a reduced size.
+    image.load()
+    if image.format == "PNG":
+        _scale_clear_colour(image, depth=content[_PNG_DEPTH])
+    turn = _turn(image)
+    if turn in turning.SWAPS_SIDES:
+        shape = shape[::-1]
+        height, width = width, height
+
+    values = _values_unless_simple(image, content, options.bands)
+    if values is not None:
+        upright_raster = raster.with_alpha(turning.turn_array(values, turn))
+        return upright_raster, _describe(upright_raster, shape, options)
+
+    plain_format = None if is_shrunk or turn is not None else _plain_format(image, content)
+    is_turned_jpeg = not is_shrunk and turn is not None and turning.has_tables(image)
+    return image, Checked(
+        height,
+        width,
+        "JPEG" if is_turned_jpeg else plain_format or file_format,
+        unchanged=bool(plain_format),
+        is_turned_jpeg=is_turned_jpeg,
+        num_bands=1 if image.mode in _GREY_MODES else 3,
+    )
+
+
+def _values_unless_simple(
+    image: Image.Image, content: bytes, bands: Bands | None
+) -> np.ndarray | None:
+    """Returns [height, width, bands] of an image with over 8 bits, alpha, or bands to pick."""
+    if image.format != "PNG" or content[_PNG_DEPTH] == 16:
+        deep = deep_images.read(image, content)
+        if deep is not None:
+            return deep
+    mode = "L" if image.mode in _GREY_MODES else "RGB"
+    if image.has_transparency_data:
+        return np.asarray(image.convert(mode + "A"))
+    if not bands or bands == (1, 2, 3) or (mode == "L" and max(bands) <= 3):
+        return None
+    return np.atleast_3d(np.asarray(image.convert(mode)))
+
+
+def _describe(image: Raster, shape: tuple[int, ...], options: Options) -> Checked:
+    """`shape` is the file's upright height and width, which a reduced JPEG no longer has."""
+    image.check_bands(options.bands)
+    levels = image.levels(options.bands) if image.is_deep else None
+    if levels and not options.scale and not pixel_range.standard_range(levels):
+        raise unknown_range(levels)
+    height, width, file_format = stored_shape(shape, options.max_side)
+    return Checked(height, width, file_format, False, levels, num_bands=image.num_bands)
+
+
+def _picture(image: Image.Image | Raster, options: Options, levels: Levels | None) -> Image.Image:
+    """Opaque, of 8 bits, and upright."""
+    if isinstance(image, Raster):
+        scale = (options.scale or lone_range(levels)) if levels else None
+        return image.picture(options.bands, scale)
+    turn = _turn(image)
+    if image.mode not in ("RGB", "L"):
+        image = image.convert("L" if image.mode in _GREY_MODES else "RGB")
+    return image if turn is None else image.transpose(turn)
 
 
 def _reason(error: Exception, content: bytes) -> str:
@@ -275,7 +389,7 @@ def _turn(image: Image.Image) -> Image.Transpose | None:
     exif = Image.Exif()
     try:
         exif.load(image.info["exif"])
-        return _TO_UPRIGHT.get(exif.get(ExifTags.Base.Orientation, 1))
+        return turning.TO_UPRIGHT.get(exif.get(ExifTags.Base.Orientation, 1))
     except Exception:  # Damaged metadata is no reason to lose the picture.
         return None
 
@@ -311,24 +425,3 @@ def _scale_clear_colour(image: Image.Image, depth: int) -> None:
         image.info["transparency"] = clear * 255 // (2**depth - 1)
     elif clear and image.mode == "RGB" and depth == 16:
         image.info["transparency"] = tuple(value >> 8 for value in clear)
-
-
-def _levels(deep: deep_images.DeepImage, scale: PixelRange | None) -> Levels:
-    try:
-        levels = pixel_range.measure(deep.values)
-    except ValueError as error:
-        raise Unreadable(f"it has {error}") from None
-    if not scale and not pixel_range.standard_range(levels):
-        raise Unreadable(f"it has {levels}; state black and white with convert's --pixel_range")
-    return levels
-
-
-def _opaque(image: Image.Image) -> Image.Image:
-    """RGB or grey, on white."""
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    if not image.has_transparency_data:
-        return image if image.mode == mode else image.convert(mode)
-    layer = image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(layer, mask=layer)
-    return white.convert(mode)

@@ -13,7 +13,7 @@ from hparams.errors import UserError
 from input_pipeline import pixel_range
 from input_pipeline.pixel_range import PixelRange
 from tputrain.api.arguments import UnreadImage
-from tputrain.data.convert import arrays
+from tputrain.data import array_images
 from tputrain.data.images import Unreadable
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")  # Pillow's modes that PNG stores unchanged.
@@ -64,15 +64,13 @@ def _encode_array(values: np.ndarray, name: str, scale: PixelRange | None) -> by
             "or (height, width, channels), with 1, 3 or 4 channels.",
             code="bad_image_array",
         )
-    batch = arrays.channels_last(values[np.newaxis], name)
+    batch = array_images.channels_last(values[np.newaxis], name)
     pixels = batch[0]
     if pixels.dtype == np.uint8:
-        return arrays.png(pixels).read()
+        return _encode_pillow_image(Image.fromarray(pixels))
 
     levels = pixel_range.measure(pixels)
-    if not scale:
-        # uint16 gets its full range, as a 16-bit file does.
-        scale = (0, 65535) if pixels.dtype == np.uint16 else pixel_range.standard_range(levels)
+    scale = scale or array_images.lone_range(pixels, levels)
     if not scale:
         raise UserError(
             f"{name} has {levels}, so the values of black and white are not known. Give the image "
@@ -80,7 +78,7 @@ def _encode_array(values: np.ndarray, name: str, scale: PixelRange | None) -> by
             code="unknown_pixel_range",
         )
     pixel_range.warn_of_blank({name: levels}, scale, "give them as uint8")
-    return arrays.png(pixels, scale).read()
+    return _encode_pillow_image(Image.fromarray(pixel_range.to_eight_bit(pixels, scale)))
 
 
 def _is_image_array(values: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""Stores a JPEG that EXIF turns as an upright JPEG, of about its own size.
+"""Turns images upright. A JPEG that EXIF turns is stored as a JPEG of about its own size.
 
 With the file's own quantisation tables, turned too, each block gets its old coefficients back.
 That fails where blocks shift: a mirrored side ends in a part of one, or oblong ones are turned.
@@ -14,6 +14,15 @@ import numpy as np
 from PIL import Image, ImageChops, ImageStat, JpegImagePlugin
 
 Turn = Image.Transpose
+TO_UPRIGHT = {  # By the value of the tag Orientation.
+    2: Turn.FLIP_LEFT_RIGHT,
+    3: Turn.ROTATE_180,
+    4: Turn.FLIP_TOP_BOTTOM,
+    5: Turn.TRANSPOSE,
+    6: Turn.ROTATE_270,
+    7: Turn.TRANSVERSE,
+    8: Turn.ROTATE_90,
+}
 SWAPS_SIDES = {Turn.TRANSPOSE, Turn.TRANSVERSE, Turn.ROTATE_90, Turn.ROTATE_270}
 _MIRRORS_X = {Turn.FLIP_LEFT_RIGHT, Turn.ROTATE_180, Turn.TRANSVERSE, Turn.ROTATE_90}
 _MIRRORS_Y = {Turn.FLIP_TOP_BOTTOM, Turn.ROTATE_180, Turn.TRANSVERSE, Turn.ROTATE_270}
@@ -21,6 +30,15 @@ _BLOCK = 8
 _MOST_ERROR = 0.9  # Grey levels, on average. A bicubic resize can add a little to it.
 _DIVISORS = (1, 2, 4, 8, 16, 255)  # Of the tables.
 _LARGE_PIXELS = 4_000_000
+
+
+def turn_array(values: np.ndarray, turn: Turn | None) -> np.ndarray:
+    """Does to [height, width, bands] what `Image.transpose` does to an image."""
+    if turn in _MIRRORS_X:
+        values = values[:, ::-1]
+    if turn in _MIRRORS_Y:
+        values = values[::-1]
+    return values.swapaxes(0, 1) if turn in SWAPS_SIDES else values
 
 
 def has_tables(image: Image.Image) -> bool:

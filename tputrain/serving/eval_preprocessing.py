@@ -97,7 +97,7 @@ class Preprocessor:
         )
 
     def __call__(self, content: bytes) -> np.ndarray:
-        image = images.upright(content, self._settings["pixel_range"])
+        image = images.upright(content, images.Options(scale=self._settings["pixel_range"]))
         if image.mode != "RGB":
             image = image.convert("RGB")
         is_thin_strip = max(image.size) > resizing.STRIP_ASPECT * min(image.size)

@@ -54,18 +54,18 @@ class ImagePreparer:
 
     def prepare(self, content: bytes) -> PreparedImage:
         """Returns the file in a form that the export can decode. Raises `Unreadable`."""
-        header = images.opened(content, self._max_pixels)
-        num_pixels = self._pixels_in_memory(header.width, header.height)
+        header = images.read_header(content, self._max_pixels)
+        num_pixels = self._pixels_in_memory(*header.size)
         if header.format in _JPEG_FORMATS:
-            can_pass_on = not images.may_drift(header) and images.is_ordinary_jpeg(content)
+            can_pass_on = not header.may_drift and images.is_ordinary_jpeg(content)
         elif header.format in _OTHER_DECODABLE_FORMATS:
-            has_over_8_bits = images.check(content, scale=self.pixel_range).levels
+            has_over_8_bits = images.check(content, images.Options(scale=self.pixel_range)).levels
             can_pass_on = not has_over_8_bits
         else:
             can_pass_on = False
         if can_pass_on:
             return PreparedImage(content, num_pixels)
-        converted = images.prepare(content, scale=self.pixel_range)
+        converted = images.prepare(content, images.Options(scale=self.pixel_range))
         return PreparedImage(converted.content, num_pixels, converted.levels)
 
     def _pixels_in_memory(self, width: int, height: int) -> int:

@@ -26,8 +26,8 @@ def stored(content, max_side=None):
     """The RGB pixels that TensorFlow reads from what `prepare` returns."""
     import tensorflow as tf
 
-    prepared = images.prepare(content, max_side)
-    assert images.check(content, max_side)[:3] == prepared[1:4]
+    prepared = images.prepare(content, images.Options(max_side))
+    assert images.check(content, images.Options(max_side))[:3] == prepared[1:4]
     if prepared.format == "JPEG":
         pixels = tf.io.decode_jpeg(prepared.content, 3, dct_method="INTEGER_ACCURATE")
     else:
@@ -49,7 +49,7 @@ def png(width, height, depth, colour_type, rows=b"", **chunks):
 def test_plain_files_keep_their_bytes():
     plain = [saved(RGB, "JPEG"), saved(RGB[..., 0], "JPEG", progressive=True), saved(RGB, "PNG")]
     for content in [*plain, saved(RGB, "JPEG", exif=b"Exif\0\0damaged")]:
-        assert images.prepare(content, max_side=8)[:3] == (content, 6, 8)
+        assert images.prepare(content, images.Options(max_side=8))[:3] == (content, 6, 8)
 
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -133,7 +133,9 @@ def test_a_turned_jpeg_keeps_its_size_and_its_picture(orientation, mode, subsamp
 def test_a_turned_progressive_jpeg_stays_so_for_its_size():
     content, _ = sideways((320, 240), progressive=True)
     prepared = images.prepare(content).content
-    assert "progressive" in images.opened(prepared).info and len(prepared) <= 1.05 * len(content)
+    assert "progressive" in Image.open(io.BytesIO(prepared)).info and len(prepared) <= 1.05 * len(
+        content
+    )
 
 
 @pytest.mark.parametrize("options", [{"quality": 50}, {"subsampling": 1}, {"quality": 100}])

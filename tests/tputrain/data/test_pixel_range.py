@@ -182,7 +182,7 @@ def in_graph(content):
 @pytest.mark.parametrize("deflate", [False, True])
 @pytest.mark.both_stacks
 def test_colour_tiffs_keep_their_low_bits(order, deflate):
-    prepared = images.prepare(tiff48(COLOUR, order, deflate), scale=(100, 4100))
+    prepared = images.prepare(tiff48(COLOUR, order, deflate), images.Options(scale=(100, 4100)))
     assert np.abs(pixels(prepared) - SHOWN).max() <= 1
 
 
@@ -197,7 +197,7 @@ def test_the_graph_and_pillow_scale_16_bit_pngs_alike(channels, clear):
     elif clear == "key":
         opacity[2, 3], chunks = 0, {"tRNS": values[2, 3].astype(">u2").tobytes()}
     content = png16(values, **chunks)
-    converted = pixels(images.prepare(content, scale=(100, 4100)))
+    converted = pixels(images.prepare(content, images.Options(scale=(100, 4100))))
     assert np.abs(converted - (SHOWN[..., :channels] * opacity + 255 * (1 - opacity))).max() < 2
     np.testing.assert_array_equal(in_graph(content), converted)
     np.testing.assert_array_equal(in_graph(saved(converted, "PNG")), converted)

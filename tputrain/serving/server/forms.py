@@ -74,7 +74,7 @@ def _is_file(field: Field, content: bytes) -> bool:
     if content.startswith(b"data:image/") or not _is_text(content, field.charset):
         return True
     try:
-        images.opened(content)  # A PPM file may be all text.
+        images.read_header(content)  # A PPM file may be all text.
     except images.Unreadable as error:
         return isinstance(error, images.TooLarge)
     return True
