@@ -340,12 +340,18 @@ class DataConfig:
     image_shape: tuple[int, ...] | None = key(
         None, "Height, width and channels, for records that hold raw pixels.", affects=LEARNING
     )
-    # An export stores this too. It is not marked EXPORT, because it belongs to the data: a run on
-    # other data must not inherit it through --init_from.
+    # An export stores these two too. They are not marked EXPORT, because they belong to the data: a
+    # run on other data must not inherit them through --init_from.
     pixel_range: tuple[float, ...] | None = key(
         None,
         "`LOW|HIGH`: the values of black and white in images with more than 8 bits. Unset means "
         "it is read from the data.",
+        affects=LEARNING | EVALUATION,
+    )
+    bands: tuple[int, ...] | None = key(
+        None,
+        "`4|3|2`: the one or three bands that are taken from each image, counted from 1. A new run "
+        "reads it from converted data.",
         affects=LEARNING | EVALUATION,
     )
     encoding: str | None = key(

@@ -13,5 +13,6 @@ class Facts:
     replicas: int = 1
     num_eval_images: int = 0
     pixel_range: tuple[float, ...] | None = None  # Black and white, for images of over 8 bits.
+    bands: tuple[int, ...] | None = None  # Those that `convert` took from each image.
     kernel_rms: float = 0  # The median root mean square of the pretrained convolution kernels.
     host_mb: int = 4096  # The memory of one host, in MiB.

@@ -66,6 +66,8 @@ def resolve(choices: Choices, facts: Facts) -> Config:
     if choices.recipe in auto.RECIPES:
         config = overrides.apply(config, auto.recipe(config, facts, choices.user))
     config = overrides.apply(config, choices.user, class_keys)
+    if not config.data.bands:
+        config = overrides.apply(config, {"data.bands": facts.bands})
     return validate.checked(with_peak_rate(config, choices), facts, choices.user)
 
 

@@ -30,6 +30,7 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
             code="tta_in_training",
         )
     _check_against_data(config, facts)
+    check_bands(config, facts.bands)
     _check_best_metric(config, facts)
     if config.model.data_format == "channels_first" and facts.device == "cpu":
         raise UserError(
@@ -84,6 +85,12 @@ def check_settings(config: Config, user: Overrides) -> None:
     if pixel_range and not (len(pixel_range) == 2 and pixel_range[0] < pixel_range[1]):
         raise UserError(
             "data.pixel_range takes the value of black and then that of white, such as 0|4095.",
+            code="bad_config_value",
+        )
+    bands = config.data.bands
+    if bands and (len(bands) not in (1, 3) or min(bands) < 1):
+        raise UserError(
+            "data.bands takes one band or three, counted from 1, such as 4|3|2.",
             code="bad_config_value",
         )
     _warn_of_partial_patches(config)
@@ -182,6 +189,23 @@ def _check_against_data(config: Config, facts: Facts) -> None:
             "data.pixel_range.",
             code="pixel_range_mismatch",
         )
+
+
+def check_bands(config: Config, data_bands: tuple[int, ...] | None) -> None:
+    """Refuses data that holds other bands of its images than the model takes."""
+    model_bands = config.data.bands or None
+    if data_bands == model_bands or config.data.ds_name == "null":
+        return
+    raise UserError(
+        f"The data was converted {_bands_flag(data_bands)}, but the model is for images converted "
+        f"{_bands_flag(model_bands)} (its data.bands), so it would see other pixels. Convert them "
+        f"{_bands_flag(model_bands)}, or start a new run without data.bands.",
+        code="bands_mismatch",
+    )
+
+
+def _bands_flag(bands: tuple[int, ...] | None) -> str:
+    return f"with --bands={','.join(map(str, bands))}" if bands else "without --bands"
 
 
 def _format_range(pixel_range: tuple[float, ...]) -> str:

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from hparams import Config
 from input_pipeline import preprocessing
+from input_pipeline.decoders import header, jpeg, png
 
 IMAGE_BYTES = "image_bytes"
 IMAGES = "images"
@@ -18,11 +19,35 @@ def images_from_bytes(files: tf.Tensor, config: Config) -> tf.Tensor:
     """Decodes and resizes a batch of encoded image files, to uint8 [batch, size, size, 3]."""
     size = config.eval.isize
     return tf.map_fn(
-        lambda content: preprocessing.for_evaluation(content, config),
+        lambda content: _image_from_bytes(content, config),
         files,
         fn_output_signature=tf.TensorSpec([size, size, 3], tf.uint8),
         parallel_iterations=16,
     )
+
+
+def _image_from_bytes(content: tf.Tensor, config: Config) -> tf.Tensor:
+    """Records hold only the chosen bands. A file that is served still has all of its own."""
+    bands = config.data.bands
+    if not bands:
+        return preprocessing.for_evaluation(content, config)
+
+    # The decoders give red, green and blue, with any transparency already put on white.
+    is_jpeg = tf.equal(header.substring(content, 0, len(jpeg.MAGIC)), jpeg.MAGIC)
+    is_png = tf.equal(header.substring(content, 0, len(png.MAGIC)), png.MAGIC)
+    is_opaque = tf.cond(is_png, lambda: ~png.has_transparency(content), lambda: is_jpeg)
+    content = header.require(
+        content,
+        is_opaque & (max(bands) <= 3),
+        f"This model takes the bands {','.join(map(str, bands))} of an image, and its graph can "
+        "pick only the bands 1 to 3 of a JPEG or an opaque PNG. Use `tputrain serve` or `tputrain "
+        "predict`, or give the signature images:serving_default those bands as pixels.",
+        code="bands_not_decodable",
+    )
+    # Resizing treats each channel alone, so the bands can be picked from the small image.
+    image = preprocessing.for_evaluation(content, config)
+    channels = [min(band, 3) - 1 for band in bands]  # A higher band was refused above.
+    return tf.gather(image, channels if len(channels) == 3 else channels * 3, axis=2)
 
 
 def serving_input_receiver_fn(config: Config) -> Callable[[], Any]:

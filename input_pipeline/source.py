@@ -116,6 +116,7 @@ class Source:
     image_side: int  # The median shorter side of a sample of the images.
     folder: str = ""  # Where the shards are, which need not be `data.data_dir`.
     pixel_range: tuple[float, ...] | None = None  # The values that `convert` made black and white.
+    bands: tuple[int, ...] | None = None  # Those that `convert` took from each image.
 
     @property
     def num_classes(self) -> int:

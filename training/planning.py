@@ -131,6 +131,7 @@ def _collect_facts(source: Source, device: Device, weights: Pretrained | None = 
         replicas=device.replicas,
         num_eval_images=source.eval.num_examples if source.eval else 0,
         pixel_range=source.pixel_range,
+        bands=source.bands,
         kernel_rms=_median_kernel_rms(weights) if weights else 0.0,
         host_mb=device.host_mb,
     )

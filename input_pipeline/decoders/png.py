@@ -34,6 +34,13 @@ def decode_in_range(pixel_range: PixelRange, content: tf.Tensor) -> tf.Tensor:
     return switch(tf.equal(bit_depth, 16), [decode, cached_partial(_decode, pixel_range)], content)
 
 
+def has_transparency(content: tf.Tensor) -> tf.Tensor:
+    """Whether a PNG file has an alpha channel or a transparent colour."""
+    (colour_type,) = header.unpack(">25xB", content)
+    transparency = _find_chunk(content, _TRANSPARENCY, stop_at=_PIXELS)
+    return (colour_type >= _ALPHA_BIT) | tf.not_equal(transparency, b"")
+
+
 def _decode(pixel_range: PixelRange | None, content: tf.Tensor) -> tf.Tensor:
     width, height, colour_type, second_chunk = header.unpack(">16xIIxB11xI", content)
     content = header.require_safe_size(content, height, width)
@@ -45,22 +52,20 @@ def _decode(pixel_range: PixelRange | None, content: tf.Tensor) -> tf.Tensor:
         cached_partial(_decode_with_metadata, pixel_range),
         cached_partial(_decode_opaque, pixel_range),
     ]
-    return switch(is_simple, branches, content, has_alpha, has_exif)
+    return switch(is_simple, branches, content, has_exif)
 
 
 def _decode_with_metadata(
-    pixel_range: PixelRange | None, content: tf.Tensor, has_alpha: tf.Tensor, has_exif: tf.Tensor
+    pixel_range: PixelRange | None, content: tf.Tensor, has_exif: tf.Tensor
 ) -> tf.Tensor:
     """Decodes a file that may have transparency or an EXIF orientation."""
     # Always decoding four channels would not do: TensorFlow then gives a wrong alpha to an opaque
     # file of fewer than 8 bits.
-    transparency = _find_chunk(content, _TRANSPARENCY, stop_at=_PIXELS)
-    is_transparent = has_alpha | tf.not_equal(transparency, b"")
     branches = [
         cached_partial(_decode_opaque, pixel_range),
         cached_partial(_decode_transparent, pixel_range),
     ]
-    image = switch(is_transparent, branches, content)
+    image = switch(has_transparency(content), branches, content)
     # Some programs put EXIF after the many pixel chunks. Search that far only if it may be there.
     exif_block = _find_chunk(content, _EXIF, stop_at=header.value_or_zero(~has_exif, _PIXELS))
     return exif.apply_orientation(image, exif.orientation(exif_block))

@@ -59,6 +59,7 @@ class Catalog(abc.ABC):
     class_names: tuple[str, ...] | None = None  # None if they must be found from the records.
     class_name_key: str | None = None  # The feature in which each record names its class.
     pixel_range: tuple[float, ...] | None = None
+    bands: tuple[int, ...] | None = None
     # A sentence that says how the folder was extended, if the catalog leaves the new images out.
     extension_note: str | None = None
     needs_scan = False  # Whether the records must be read to complete `format`.

@@ -48,6 +48,7 @@ class ConvertedCatalog(FileCatalog):
         self.image_side = manifest.image_side
         self.class_names = tuple(manifest.class_names)
         self.pixel_range = tuple(manifest.pixel_range) if manifest.pixel_range else None
+        self.bands = tuple(manifest.bands) if manifest.bands else None
         self.names_by_split = {}
         for name, split in manifest.splits.items():
             self.names_by_split[name] = [shard.name for shard in split.shards]

@@ -70,6 +70,7 @@ def open_source(
         image_side=catalog.image_side,
         folder=catalog.folder,
         pixel_range=catalog.pixel_range,
+        bands=catalog.bands,
     )
 
 

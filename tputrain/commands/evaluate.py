@@ -105,7 +105,11 @@ def _evaluate_export(request: Evaluate) -> Scores:
     export = runtimes.open_version(versions.newest(export_dir))
     step = export.description["step"] or 0
     export_settings = scoring.to_config_overrides(export)
-    user = {**user, "data.pixel_range": export_settings["data.pixel_range"]}
+    user = {
+        **user,
+        "data.pixel_range": export_settings["data.pixel_range"],
+        "data.bands": export_settings["data.bands"],
+    }
     with _given_or_temporary_run(request, export_settings) as model_run:
         run_config = model_run.read().config
         is_its_run = bool(request.model_dir) and provenance.is_export_of(export, model_run)

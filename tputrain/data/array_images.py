@@ -22,7 +22,7 @@ def check_array(
 
     It always gives `levels`, and needs no `scale`, so that one can be chosen from them.
     """
-    image = _raster(values)
+    image = to_raster(values)
     levels = image.levels(options.bands)
     scale = options.scale
     if image.is_deep and not scale:
@@ -43,7 +43,7 @@ def check_array(
 
 def prepare_array(values: np.ndarray, options: Options) -> StoredImage:
     """Returns a PNG, or a JPEG if it was shrunk. A `scale` is applied even to uint8."""
-    image = _raster(values)
+    image = to_raster(values)
     levels = image.levels(options.bands)
     scale = options.scale
     if image.is_deep and not scale:
@@ -80,7 +80,8 @@ def channels_last(batch: np.ndarray, name: str, bands: Bands | None = None) -> n
     return shaped[..., 0] if shaped.shape[3] == 1 else shaped
 
 
-def _raster(values: np.ndarray) -> Raster:
+def to_raster(values: np.ndarray) -> Raster:
+    """A fourth channel is alpha if it looks like transparency."""
     if values.ndim not in (2, 3) or not values.size or values.dtype.kind not in "biuf":
         raise Unreadable(f"an array of {values.dtype} with the shape {values.shape} is no image")
     if values.shape[0] * values.shape[1] > MAX_PIXELS:

@@ -15,13 +15,19 @@ class TooLarge(Unreadable):
 class NeedsBands(Unreadable):
     """A sound image whose bands must be chosen, or that lacks a band that was chosen."""
 
-    def __init__(self, reason: str, num_bands: int) -> None:
-        super().__init__(reason)
+    def __init__(self, contents: str, advice: str, num_bands: int) -> None:
+        super().__init__(contents, advice, num_bands)  # All of them, so that it can be pickled.
+        self.contents = contents  # Such as "it has 13 bands of uint16".
+        self.advice = advice
         self.num_bands = num_bands
 
-    def __reduce__(self) -> tuple[type, tuple[str, int]]:
-        """Lets a worker process return it."""
-        return NeedsBands, (str(self), self.num_bands)
+    def __str__(self) -> str:
+        return f"{self.contents}; {self.advice}"
+
+
+class BlankedByAlpha(Unreadable):
+    def __init__(self) -> None:
+        super().__init__("its transparency leaves it blank on white; save it on a background")
 
 
 class NeedsCodec(Unreadable):

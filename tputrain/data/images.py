@@ -61,9 +61,9 @@ _DEFAULTS = Options()
 
 class Header(NamedTuple):
     format: str | None  # Pillow's name for it.
-    num_pixels: int  # What counts against the limit.
     size: tuple[int, int]  # Width and height, before any rotation.
     may_drift: bool  # Whether `prepare` may move its pixels by over a grey level.
+    may_have_alpha: bool
 
 
 class StoredImage(NamedTuple):
@@ -155,9 +155,9 @@ def read_header(content: bytes, max_pixels: int = MAX_PIXELS) -> Header:
     """Decodes nothing. Raises `Unreadable`, also for an image that is over the limit."""
     image = _open(content, max_pixels)
     if isinstance(image, tiff.ScientificTiff):
-        return Header("TIFF", image.num_pixels, image.size, may_drift=False)
+        return Header("TIFF", image.size, may_drift=False, may_have_alpha=True)
     may_drift = turning.may_drift(image, _turn(image))
-    return Header(image.format, image.width * image.height, image.size, may_drift)
+    return Header(image.format, image.size, may_drift, image.has_transparency_data)
 
 
 def stored_shape(shape: tuple[int, ...], max_side: int | None) -> tuple[int, int, str]:

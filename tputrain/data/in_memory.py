@@ -1,6 +1,6 @@
 """Encodes the images that Python callers pass in memory: bytes, Pillow images and arrays.
 
-Once encoded, they get the same checks and preprocessing as image files.
+They get the same checks and preprocessing as image files.
 """
 
 import io
@@ -11,29 +11,27 @@ from PIL import Image
 
 from hparams.errors import UserError
 from input_pipeline import pixel_range
-from input_pipeline.pixel_range import PixelRange
 from tputrain.api.arguments import UnreadImage
 from tputrain.data import array_images
-from tputrain.data.images import Unreadable
+from tputrain.data.image_errors import BlankedByAlpha, Unreadable
+from tputrain.data.images import Options
+from tputrain.data.raster import Bands
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")  # Pillow's modes that PNG stores unchanged.
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
-def as_file(item: Any, name: str, scale: PixelRange | None) -> bytes:
-    """Returns the bytes of an image file for `item`: a file's bytes, a Pillow image or an array.
+def is_array(item: Any) -> bool:
+    """Whether `item` is for `encode_array`, rather than for `as_file`."""
+    return not isinstance(item, UnreadImage | bytes | bytearray | Image.Image)
 
-    `name` identifies the image in messages. `scale` gives the values of black and white for an
-    array that is not uint8; if it is None, they are inferred.
 
-    Raises `Unreadable` for a broken image, and `UserError` for an array that is not an image.
-    """
+def as_file(item: UnreadImage | bytes | bytearray | Image.Image) -> bytes:
+    """Returns an image file that holds all of `item`. Raises `Unreadable` for a broken image."""
     if isinstance(item, UnreadImage):
         raise Unreadable(item.reason)
     if isinstance(item, bytes | bytearray):
         return bytes(item)
-    if not isinstance(item, Image.Image):
-        return _encode_array(np.asarray(item), name, scale)
     if item.width == 0 or item.height == 0:
         raise Unreadable("the image is empty")
     try:
@@ -55,37 +53,45 @@ def _encode_pillow_image(image: Image.Image) -> bytes:
     return stream.getvalue()
 
 
-def _encode_array(values: np.ndarray, name: str, scale: PixelRange | None) -> bytes:
-    """Encodes an array as an 8-bit PNG file, scaling its values unless they are uint8."""
-    if not _is_image_array(values):
+def encode_array(item: Any, name: str, options: Options) -> bytes:
+    """Returns an opaque 8-bit PNG of the array's chosen bands, scaled unless they are uint8.
+
+    `name` identifies the image in messages. Raises `Unreadable` where a file of these pixels would
+    be, and `UserError` for an array that is not an image.
+    """
+    values = np.asarray(item)
+    bands = options.bands
+    if not _is_image_array(values, bands):
         raise UserError(
             f"{name} ({values.dtype}, shape {values.shape}) is not an image. Give a path, a file's "
             "bytes, a Pillow image, or an array of finite numbers with the shape (height, width) "
             "or (height, width, channels), with 1, 3 or 4 channels.",
             code="bad_image_array",
         )
-    batch = array_images.channels_last(values[np.newaxis], name)
-    pixels = batch[0]
-    if pixels.dtype == np.uint8:
-        return _encode_pillow_image(Image.fromarray(pixels))
+    [pixels] = array_images.channels_last(values[np.newaxis], name, bands)
+    image = array_images.to_raster(pixels)
 
-    levels = pixel_range.measure(pixels)
-    scale = scale or array_images.lone_range(pixels, levels)
-    if not scale:
-        raise UserError(
-            f"{name} has {levels}, so the values of black and white are not known. Give the image "
-            "as it was before any normalisation.",
-            code="unknown_pixel_range",
-        )
-    pixel_range.warn_of_blank({name: levels}, scale, "give them as uint8")
-    return _encode_pillow_image(Image.fromarray(pixel_range.to_eight_bit(pixels, scale)))
+    scale = None
+    if image.is_deep:
+        levels = image.levels(bands)
+        scale = options.scale or array_images.lone_range(pixels, levels)
+        if not scale:
+            raise UserError(
+                f"{name} has {levels}, so the values of black and white are not known. Give the "
+                "image as it was before any normalisation.",
+                code="unknown_pixel_range",
+            )
+        pixel_range.warn_of_blank({name: levels}, scale, "give them as uint8")
+    if image.blanked_by(bands, scale) == "alpha":
+        raise BlankedByAlpha
+    return _encode_pillow_image(image.picture(bands, scale))
 
 
-def _is_image_array(values: np.ndarray) -> bool:
+def _is_image_array(values: np.ndarray, bands: Bands | None) -> bool:
     """Returns whether an array holds finite numbers as [H, W], [H, W, C] or [C, H, W]."""
     if values.ndim not in (2, 3) or values.size == 0:
         return False
-    if values.ndim == 3:
+    if values.ndim == 3 and not bands:
         has_channels = values.shape[0] in _CHANNEL_COUNTS or values.shape[2] in _CHANNEL_COUNTS
         if not has_channels:
             return False

@@ -110,8 +110,8 @@ class Raster(NamedTuple):
 
     def _needs_bands(self, advice: str) -> NeedsBands:
         noun = self.band_noun if self.num_bands == 1 else f"{self.band_noun}s"
-        reason = f"it has {self.num_bands} {noun} of {self.values.dtype.name}; {advice}"
-        return NeedsBands(reason, self.num_bands)
+        contents = f"it has {self.num_bands} {noun} of {self.values.dtype.name}"
+        return NeedsBands(contents, advice, self.num_bands)
 
     def _eight_bit(self, bands: Bands | None, scale: PixelRange | None) -> np.ndarray:
         colour = self.colour(bands)

@@ -38,6 +38,7 @@ def describe(config: Config) -> dict[str, Any]:
         for key, name in _map_config_keys_to_description_keys().items()
     }
     described["pixel_range"] = config.data.pixel_range
+    described["bands"] = config.data.bands
 
     # A family ignores some settings. The description gives the values that are in effect.
     family = config.preprocessing
@@ -75,7 +76,7 @@ def to_config_overrides(description: Mapping[str, Any]) -> dict[str, Any]:
             "its run. Export it again.",
             code="crop_not_recorded",
         )
-    values = {"data.pixel_range": description["pixel_range"]}
+    values = {"data.pixel_range": description["pixel_range"], "data.bands": description["bands"]}
     for key, name in _map_config_keys_to_description_keys().items():
         if description[name] is not None:
             values[key] = description[name]
@@ -83,7 +84,10 @@ def to_config_overrides(description: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Preprocessor:
-    """Decodes and preprocesses an image file, giving uint8 [size, size, 3]. It is thread-safe."""
+    """Decodes and preprocesses an image file, giving uint8 [size, size, 3]. It is thread-safe.
+
+    It picks no bands: `ImagePreparer` has done that.
+    """
 
     def __init__(self, description: Mapping[str, Any]) -> None:
         config = overrides.apply(Config(), to_config_overrides(description))

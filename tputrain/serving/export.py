@@ -96,9 +96,12 @@ def from_run(
         data_config, data_config.data.class_names, user.get("data.class_names")
     )
     if "data.data_dir" not in user:
-        # The run's shards keep their pixel range, even if the export is given another.
-        run_range = {"data.pixel_range": saved.config.data.pixel_range}
-        data_config = overrides.apply(data_config, run_range)
+        # The run's shards keep their pixel range and bands, even if the export is given others.
+        of_run = {
+            "data.pixel_range": saved.config.data.pixel_range,
+            "data.bands": saved.config.data.bands,
+        }
+        data_config = overrides.apply(data_config, of_run)
 
     prefix = run.checkpoint(checkpoint)
     step = checkpoints.step_of(prefix)

@@ -2,20 +2,22 @@
 
 A file that the export can decode is passed on unchanged, even if it has an EXIF rotation or
 transparency. Any other file is first converted as `tputrain convert` would store it, so that it
-gets the answer that evaluation gives. So is a JPEG that `convert` changes visibly by rotating it.
+gets the answer that evaluation gives. So is a JPEG that `convert` changes visibly by rotating it,
+and any file whose bands must be picked.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from input_pipeline.limits import MAX_PIXELS
-from input_pipeline.pixel_range import Levels, PixelRange
-from tputrain.data import images
-from tputrain.data.images import Unreadable
+from input_pipeline.pixel_range import Levels
+from tputrain.data import images, in_memory, raster
+from tputrain.data.image_errors import BlankedByAlpha, NeedsBands, Unreadable
 from tputrain.serving.runtimes import Runtime
 
 ImageOutputs = dict[str, np.ndarray]  # One image's outputs, by name.
@@ -47,25 +49,40 @@ class ImagePreparer:
             runtime.file_format == "saved_model"
             and self._description["saved_model_enlarges_strips"]
         )
-        self.pixel_range: PixelRange | None = None
-        if self._description["pixel_range"]:
-            black, white = self._description["pixel_range"]
-            self.pixel_range = (black, white)
+        scale, bands = self._description["pixel_range"], self._description["bands"]
+        self.options = images.Options(
+            scale=(scale[0], scale[1]) if scale else None, bands=tuple(bands) if bands else None
+        )
 
     def prepare(self, content: bytes) -> PreparedImage:
         """Returns the file in a form that the export can decode. Raises `Unreadable`."""
+        with self._explaining_bands():
+            return self._prepare(content, self.options)
+
+    def prepare_in_memory(self, item: Any, name: str) -> PreparedImage:
+        """The same for a file's bytes, a Pillow image or an array. `name` is for messages."""
+        if not in_memory.is_array(item):
+            return self.prepare(in_memory.as_file(item))
+        with self._explaining_bands():
+            content = in_memory.encode_array(item, name, self.options)
+        return self._prepare(content, images.Options())  # The options are applied already.
+
+    @contextlib.contextmanager
+    def _explaining_bands(self) -> Iterator[None]:
+        """Replaces the advice on bands, which is for someone who converts."""
+        try:
+            yield
+        except NeedsBands as error:
+            bands = self.options.bands
+            wanted = f"the bands {raster.format_bands(bands)}" if bands else "grey or RGB images"
+            raise Unreadable(f"{error.contents}, and this model takes {wanted}") from None
+
+    def _prepare(self, content: bytes, options: images.Options) -> PreparedImage:
         header = images.read_header(content, self._max_pixels)
         num_pixels = self._pixels_in_memory(*header.size)
-        if header.format in _JPEG_FORMATS:
-            can_pass_on = not header.may_drift and images.is_ordinary_jpeg(content)
-        elif header.format in _OTHER_DECODABLE_FORMATS:
-            has_over_8_bits = images.check(content, images.Options(scale=self.pixel_range)).levels
-            can_pass_on = not has_over_8_bits
-        else:
-            can_pass_on = False
-        if can_pass_on:
+        if not options.bands and _can_pass_on(content, header, options):
             return PreparedImage(content, num_pixels)
-        converted = images.prepare(content, images.Options(scale=self.pixel_range))
+        converted = images.prepare(content, options)
         return PreparedImage(converted.content, num_pixels, converted.levels)
 
     def _pixels_in_memory(self, width: int, height: int) -> int:
@@ -91,6 +108,20 @@ class ImagePreparer:
                 f"{width:,} x {height:,} pixels is too thin for this export; "
                 "export its run again to classify such images"
             )
+
+
+def _can_pass_on(content: bytes, header: images.Header, options: images.Options) -> bool:
+    """Whether an export decodes this file as `convert` does. Raises if it would come out blank."""
+    if header.format in _JPEG_FORMATS:
+        return not header.may_drift and images.is_ordinary_jpeg(content)
+    is_decodable = header.format in _OTHER_DECODABLE_FORMATS
+    if not is_decodable and not header.may_have_alpha:
+        return False
+    checked = images.check(content, options)
+    if checked.blanked_by:
+        raise BlankedByAlpha
+    has_over_8_bits = checked.levels is not None
+    return is_decodable and not has_over_8_bits
 
 
 def fits_in_batch(batch: Sequence[PreparedImage], image: PreparedImage, max_images: int) -> bool:

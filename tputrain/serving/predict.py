@@ -16,7 +16,7 @@ from input_pipeline import pixel_range
 from input_pipeline.pixel_range import Levels, PixelRange
 from tpu_utils import progress, storage
 from tputrain.api.results import Answer, Prediction
-from tputrain.data import files, images, in_memory, spreadsheet
+from tputrain.data import files, images, spreadsheet
 from tputrain.serving import image_inputs, runtimes, versions
 from tputrain.serving.image_inputs import ImageOutputs, ImagePreparer, PreparedImage
 from training.signatures import CLASSIFY, EMBED
@@ -145,7 +145,7 @@ class Predictor:
                 results.append(ImageResult(name, error=str(error)))
                 continue
             if image.levels:
-                range_used = self._intake.pixel_range or images.lone_range(image.levels)
+                range_used = self._intake.options.scale or images.lone_range(image.levels)
                 scaled_files[range_used][name] = image.levels
             if not image_inputs.fits_in_batch(batch, image, _BATCH_SIZE):
                 yield results, batch
@@ -159,7 +159,7 @@ class Predictor:
 
     def _prepare(self, name: str, item: Any) -> PreparedImage:
         if not isinstance(item, str):
-            return self._intake.prepare(in_memory.as_file(item, name, self._intake.pixel_range))
+            return self._intake.prepare_in_memory(item, name)
         file = files.at(item)
         images.check_size(file.size)
         return self._intake.prepare(file.read())

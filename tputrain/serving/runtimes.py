@@ -21,7 +21,7 @@ from tputrain.serving.serving_model import Outputs
 from training import batch_of_one
 from training.signatures import CLASSIFY, EMBED
 
-# Encoded files, or uint8 [batch, size, size, 3] that is already cropped and resized.
+# Files from `ImagePreparer`, or uint8 [batch, size, size, 3] that is already cropped and resized.
 Images = Sequence[bytes] | np.ndarray
 
 
@@ -32,7 +32,7 @@ def open_version(folder: str) -> Runtime:
         raise UserError(f"{folder} holds no model. Run `tputrain export` again.", code="no_export")
     if file_format == "saved_model":
         return _SavedModelRuntime(folder, file_format)
-    return SingleFileRuntime(folder, file_format)
+    return _SingleFileRuntime(folder, file_format)
 
 
 class Runtime:
@@ -45,10 +45,21 @@ class Runtime:
         self.file_format = file_format
         self.model_file = storage.join(folder, versions.MODEL_FILES[file_format])
         self.description = versions.description(folder)
+        # A SavedModel decodes files itself. But with bands, it would pick them a second time.
+        self.takes_pixels = file_format != "saved_model" or bool(self.description["bands"])
+        if self.takes_pixels:
+            # A caller that has threads of its own may call this on them, and pass `run` the result.
+            self.preprocess = eval_preprocessing.Preprocessor(self.description)
+            self._decoding_pool = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
         """Returns the outputs for a batch. Raises `Unreadable` if any file cannot be decoded."""
         raise NotImplementedError
+
+    def _preprocess_all(self, files: Sequence[bytes]) -> np.ndarray:
+        if len(files) == 1:  # Handing it to a thread would only add latency.
+            return np.stack([self.preprocess(files[0])])
+        return np.stack(list(self._decoding_pool.map(self.preprocess, files)))
 
     def _check_num_classes(self, probabilities: np.ndarray) -> None:
         num_names = len(self.description["class_names"])
@@ -78,6 +89,8 @@ class _SavedModelRuntime(Runtime):
         self._padding_image = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
+        if self.takes_pixels and not isinstance(images, np.ndarray):
+            images = self._preprocess_all(images)
         batch = images
         if isinstance(images, np.ndarray):
             input_name = receiver.IMAGES
@@ -107,19 +120,14 @@ class _SavedModelRuntime(Runtime):
         return self._with_default_labels(outputs)
 
 
-class SingleFileRuntime(Runtime):
-    """An ONNX, TFLite or Keras export. These take pixels, so files are preprocessed here.
-
-    A caller that has threads of its own may call `preprocess` on them, and pass `run` the result.
-    """
+class _SingleFileRuntime(Runtime):
+    """An ONNX, TFLite or Keras export. These take pixels, so files are preprocessed here."""
 
     def __init__(self, folder: str, file_format: str) -> None:
         super().__init__(folder, file_format)
-        self.preprocess = eval_preprocessing.Preprocessor(self.description)
         class_names = self.description["class_names"]
         self._is_backbone = not class_names
         self._class_names = np.array([name.encode() for name in class_names], object)
-        self._decoding_pool = concurrent.futures.ThreadPoolExecutor(os.cpu_count())
         if file_format == "tflite" and self.description["tflite_lacks_embeddings"]:
             self.signatures = (CLASSIFY,)
 
@@ -145,11 +153,6 @@ class SingleFileRuntime(Runtime):
             "class_names": self._class_names[classes],
             **self._with_default_labels(outputs),
         }
-
-    def _preprocess_all(self, files: Sequence[bytes]) -> np.ndarray:
-        if len(files) == 1:  # Handing it to a thread would only add latency.
-            return np.stack([self.preprocess(files[0])])
-        return np.stack(list(self._decoding_pool.map(self.preprocess, files)))
 
 
 def _cannot_open(folder: str, error: Exception) -> UserError:

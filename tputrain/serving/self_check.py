@@ -11,7 +11,7 @@ from PIL import Image
 
 from hparams.errors import Failure
 from input_pipeline import preprocessing
-from tputrain.serving.runtimes import Runtime, SingleFileRuntime
+from tputrain.serving.runtimes import Runtime
 from tputrain.serving.serving_model import Outputs, ServingModel
 from training.signatures import EMBED
 
@@ -44,8 +44,8 @@ class SelfCheck:
 
     def verify(self, runtime: Runtime) -> None:
         """Raises Failure if any output of the export is wrong."""
-        # Only a SavedModel contains the decoder and the preprocessing, so only it is given files.
-        inputs = self._images if isinstance(runtime, SingleFileRuntime) else self._files
+        # An export that decodes files itself is given files, so that its decoder is checked too.
+        inputs = self._images if runtime.takes_pixels else self._files
         outputs = runtime.run(self._images, EMBED) | runtime.run(inputs)
         self._verify_floats(outputs, _TOLERANCES[runtime.description["quantize"]])
         self._verify_decisions(outputs)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 Description = dict[str, Any]
 
@@ -89,4 +89,13 @@ def _added_in_format_4(description: Description) -> Description:
     }
 
 
-_UPGRADES = {2: _added_in_format_2, 3: _added_in_format_3, 4: _added_in_format_4}
+def _added_in_format_5(description: Description) -> Description:
+    return {"bands": None}
+
+
+_UPGRADES = {
+    2: _added_in_format_2,
+    3: _added_in_format_3,
+    4: _added_in_format_4,
+    5: _added_in_format_5,
+}

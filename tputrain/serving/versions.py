@@ -34,6 +34,7 @@ _REQUIRED_KEYS = {
     "interpolation",
     "antialias",
     "pixel_range",
+    "bands",
     "quantize",
     "loss_type",
     "multi_label",

@@ -42,8 +42,9 @@ def for_inference(run: Run, saved: RunRecord, user: Overrides) -> Config:
 
 
 def open_for_scoring(config: Config, download: bool = True) -> Source:
-    """Opens the evaluation split. Its pixel range must be one that the exported model uses."""
+    """Opens the evaluation split. Its bands and pixel range must be the exported model's."""
     source = sources.open_source(config, train=False, download=download)
+    validate.check_bands(config, source.bands)
     model_ranges = [config.data.pixel_range] if config.data.pixel_range else _DEFAULT_PIXEL_RANGES
     if source.pixel_range is None or source.pixel_range in model_ranges:
         return source

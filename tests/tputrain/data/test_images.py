@@ -148,7 +148,9 @@ def test_a_small_jpeg_whose_blocks_shift_stays_within_a_grey_level(options):
 
 def test_a_large_jpeg_whose_blocks_shift_keeps_its_size_and_is_served_as_stored(monkeypatch):
     monkeypatch.setattr(turning, "_LARGE_PIXELS", 1000)
-    intake = ImagePreparer(SimpleNamespace(description={"pixel_range": None}, file_format="onnx"))
+    intake = ImagePreparer(
+        SimpleNamespace(description={"pixel_range": None, "bands": None}, file_format="onnx")
+    )
     content, upright = sideways((320, 236))
     prepared = images.prepare(content).content
     assert len(prepared) <= 1.05 * len(content) and np.abs(stored(content) - upright).mean() > 1
@@ -164,7 +166,9 @@ def test_a_large_jpeg_whose_colour_blocks_shift_keeps_its_size(monkeypatch, size
     content, _ = sideways(size, subsampling=subsampling, quality=98)
     prepared = images.prepare(content).content
     assert len(prepared) <= 1.05 * len(content)
-    intake = ImagePreparer(SimpleNamespace(description={"pixel_range": None}, file_format="onnx"))
+    intake = ImagePreparer(
+        SimpleNamespace(description={"pixel_range": None, "bands": None}, file_format="onnx")
+    )
     assert intake.prepare(content).content == prepared
 
 

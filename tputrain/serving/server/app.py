@@ -20,7 +20,6 @@ from aiohttp.typedefs import Handler
 from tputrain.data.images import Unreadable
 from tputrain.serving.image_inputs import ImageOutputs, ImagePreparer, PreparedImage
 from tputrain.serving.predict import ImageResult
-from tputrain.serving.runtimes import SingleFileRuntime
 from tputrain.serving.server import errors, forms, rest_api, uploads
 from tputrain.serving.server.admission import Limits, Queue, WeightedSemaphore
 from tputrain.serving.server.batcher import Batcher
@@ -222,7 +221,7 @@ class Service:
         for file in images:
             try:
                 image = preparer.prepare(file)
-                if isinstance(runtime, SingleFileRuntime):
+                if runtime.takes_pixels:
                     # Decoding it here overlaps with the model's work on other images.
                     image = PreparedImage.from_pixels(runtime.preprocess(bytes(image.content)))
                 prepared.append(image)
