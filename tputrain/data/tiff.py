@@ -85,6 +85,9 @@ class ScientificTiff:
         first = self._first
         if first.dtype is None or first.dtype.kind not in "iuf":
             raise Unreadable(f"its {first.bitspersample}-bit samples are not real numbers")
+        # tifffile would make up the missing ones, in black.
+        if any(len(page.dataoffsets) < math.prod(page.chunked) for page in self._pages):
+            raise Unreadable("truncated or damaged (it has too few strips or tiles for its size)")
         try:
             values = self._decode() if _has_codecs(first) else self._decode_with_pillow()
         except ImportError:  # tifffile finds out only now that it lacks some codecs.

@@ -203,6 +203,10 @@ def test_every_band_counts_against_the_limit_and_damage_is_reported():
     assert images.read_header(content, BANDS.size).size == (36, 20)
     with pytest.raises(images.TooLarge):
         images.read_header(content, BANDS.size - 1)
+    stream = io.BytesIO(content)
+    tifffile.TiffFile(stream).pages.first.tags["ImageLength"].overwrite(40)
+    with pytest.raises(images.Unreadable):
+        images.check(stream.getvalue(), Options(bands=(1,)))
     for length in (6, 40, len(content) // 2, len(content) - 1):
         with pytest.raises(images.Unreadable):
             images.check(content[:length], Options(bands=(1,)))
