@@ -54,9 +54,13 @@ def make(choices: Choices, device: Device, run: Run | None = None, download: boo
 def check_without_data(choices: Choices, run: Run) -> None:
     """Raises those errors of `make` that do not depend on the data. It gives no warnings."""
     config = config_checks.training_config(choices, run)
-    if not run.has_trained():
-        with config_checks.without_warnings():
+    with config_checks.without_warnings():
+        if not run.has_trained():
             _load_initial_weights(config)
+        elif not run.holds_probe():
+            saved = run.read()
+            if finished.may_train_further(saved, config, max(checkpoints.steps(run.folder))):
+                _check_same_initial_weights(run, saved, choices)
 
 
 # A new run.
@@ -157,12 +161,32 @@ def _plan_resume(choices: Choices, device: Device, run: Run, download: bool) -> 
     with config_checks.without_warnings():  # The trainer will warn of damaged checkpoints.
         step = checkpoints.step_of(run.checkpoint("last"))
     if step < plan.last_step and finished.may_train_further(saved, config, step):
+        _check_same_initial_weights(run, saved, choices)
         _log_changed_settings(saved.config, config, choices)
         return plan
     weights = _load_requested_weights(choices, saved)
     plan = dataclasses.replace(plan, weights=weights, work=Work.NOTHING)
     finished.check_up_to_date(run, saved, plan, step)
     return plan
+
+
+def _check_same_initial_weights(run: Run, saved: RunRecord, choices: Choices) -> None:
+    """Refuses another --init_from. A resume would ignore it, and pass for a run of those weights.
+
+    The weights are read only if their location has changed, so an ordinary resume loads none.
+    """
+    if not resuming.requests_other_weights(choices, saved):
+        return
+    weights = _load_requested_weights(choices, saved)
+    if weights and hash_weights(weights) == saved.weights_id:  # They have only moved.
+        return
+    start = saved.config.train.ft_init_ckpt or "random weights"
+    raise UserError(
+        f"{run.folder} started from {start}, so it cannot use "
+        f"--init_from={choices.user['train.ft_init_ckpt']}. To resume the run, leave out "
+        "--init_from. To start from those weights, give a new --model_dir.",
+        code="other_initial_weights",
+    )
 
 
 def _log_changed_settings(before: Config, after: Config, choices: Choices) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 
-from hparams import Config, architectures, errors, overrides, resolve
+from hparams import Config, architectures, overrides, resolve
 from hparams.errors import UserError
 from hparams.keys import Affects
 from hparams.overrides import Overrides
@@ -49,12 +49,6 @@ def _config_for_probe(run: Run, saved: RunRecord, choices: Choices) -> Config:
 
 def _config_for_training(run: Run, saved: RunRecord, choices: Choices) -> Config:
     """Training resumes from a checkpoint, so no setting may change what that holds."""
-    if requests_other_weights(choices, saved):
-        errors.warn(
-            f"--init_from={choices.user['train.ft_init_ckpt']} has no effect: {run.folder} resumes "
-            "from its own checkpoint. To start from those weights, give a new --model_dir.",
-            code="init_from_ignored",
-        )
     user = dict(choices.user)
     user.setdefault("train.max_steps", None)  # It applies only to the command that gives it.
     user["train.ft_init_ckpt"] = saved.config.train.ft_init_ckpt

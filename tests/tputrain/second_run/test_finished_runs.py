@@ -181,6 +181,27 @@ def test_an_unfinished_run_takes_new_labels_and_settings(root):
     assert folders.train(root / "photos", root / "new", lr=0.05).json["step"] == 6
 
 
+@pytest.mark.parametrize("data", ["images", "shards"])
+def test_a_run_that_would_train_further_refuses_other_initial_weights(root, trained, data):
+    run = root / "run"
+    data_dir = root / "photos" if data == "images" else Run(run).read().config.data.data_dir
+    correct_labels(root)
+    before = contents(run)
+    outcome = folders.train(data_dir, run, epochs=3, init_from=trained)
+    assert outcome.refusal == "other_initial_weights"
+    assert contents(run) == before
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_resumes_when_its_initial_weights_have_only_moved(root, trained):
+    def train(weights, hparams=""):
+        return folders.train(root / "photos", root / "new", hparams, init_from=weights)
+
+    assert train(root / "run", "train.max_steps=2").json["step"] == 2
+    assert train(trained).refusal == "other_initial_weights"
+    assert train((root / "run").rename(root / "moved")).json["step"] == 6
+
+
 @pytest.mark.parametrize("is_older", [False, True])
 def test_a_run_that_has_moved_is_evaluated_on_its_own_shards(first, root, is_older):
     if is_older:

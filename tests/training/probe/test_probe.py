@@ -32,7 +32,7 @@ from training import advice, stages
 from training.evaluation import metrics
 from training.plan import Plan
 from training.probe import features, fitting, linear
-from training.run import archive, resuming
+from training.run import archive
 from training.run.folder import Run, RunRecord
 from training.state import restored_model
 
@@ -177,14 +177,6 @@ def test_a_run_cannot_gain_a_probe_once_it_has_begun(shapes, trained, tmp_path):
     assert outcome.refusal == "conflicts_with_run" and "train.probe" in outcome.error
 
 
-def test_a_resume_warns_that_it_ignores_other_weights(tmp_path, warned):
-    run = Run(tmp_path)
-    run.write(RunRecord(config_of(), "auto", 250))
-    resumed = resuming.resumed(run, Choices("auto", {"train.ft_init_ckpt": "other/weights"}))
-    assert resumed.config == config_of()
-    assert warned == ["init_from_ignored"]
-
-
 @pytest.mark.slow
 def test_fine_tuning_begun_before_there_were_probes_goes_on_as_it_began(tmp_path):
     release = shutil.copytree(ROOT / "tests/released/format-2", tmp_path / "release")
@@ -245,7 +237,7 @@ def test_a_probe_takes_each_records_weight_and_group(trained, tmp_path, fits):
 
 def test_a_probe_needs_weights(shapes, tmp_path):
     flags = {"data_dir": shapes / "images", "model_dir": tmp_path / "run"}
-    assert "--init_from=hf://" in tputrain("train", dataset_cfg="probe", **flags).error
+    assert tputrain("train", dataset_cfg="probe", **flags).refusal == "probe_needs_weights"
     assert not (tmp_path / "run").exists()
 
 
