@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -96,7 +96,7 @@ def render(
         user_overrides=user_overrides,
         colours={name: figures.colour(index) for index, name in enumerate(names)},
         charts=_charts(curves),
-        curves_are_comparable=_curves_are_comparable(runs, list(curves.values())),
+        curves_are_comparable=_curves_are_comparable(curves.values()),
         settings=_differing_settings(saved_runs),
     )
     return html, [evaluation.to_result() for evaluation in evaluations]
@@ -229,17 +229,9 @@ def _with_epochs(rows: Mapping[str, list[dict]]) -> dict[str, list[dict]]:
     return {"training": training, "evaluations": evaluations}
 
 
-def _curves_are_comparable(runs: Sequence[Run], curves: Sequence[Mapping[str, list[dict]]]) -> bool:
+def _curves_are_comparable(curves: Iterable[Mapping[str, list[dict]]]) -> bool:
     """Whether the evaluations during training are known to share their data and settings."""
-    bases = []
-    for run, rows in zip(runs, curves, strict=True):
-        if not rows["evaluations"]:
-            continue
-        basis = rows["evaluations"][-1].get("basis")
-        if not basis:  # Before run format 5, only the record of the best checkpoint had it.
-            best = run.archive.best() or {}
-            basis = best.get("basis")
-        bases.append(basis)
+    bases = [rows["evaluations"][-1]["basis"] for rows in curves if rows["evaluations"]]
     if len(bases) < 2:
         return True
     return all(bases) and len(set(bases)) == 1

@@ -198,7 +198,7 @@ class Run:
             self._metrics_path,
             if_damaged="The training curves so far are lost. The checkpoints are not affected.",
         )
-        metrics = upgrade.metrics(stored or {})
+        metrics = upgrade.metrics(stored or {}, self.archive.best)
         return {
             "training": [row for row in metrics["training"] if row["step"] <= up_to],
             "evaluations": [row for row in metrics["evaluations"] if row["step"] <= up_to],

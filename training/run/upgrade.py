@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 import re
+from collections.abc import Callable
 from typing import Any
 
 from tpu_utils import storage
@@ -47,9 +48,16 @@ def best_scores(stored: Content) -> Content:
     return scores
 
 
-def metrics(stored: Content) -> Content:
-    """Upgrades metrics.json. Before format 5, an evaluation did not record its setup."""
-    evaluations = [{**row, "basis": row.get("basis")} for row in stored.get("evaluations", [])]
+def metrics(stored: Content, read_best: Callable[[], Content | None]) -> Content:
+    """Upgrades metrics.json. `read_best` returns the upgraded archive/best.json, if there is one.
+
+    Before format 5, a run recorded its evaluation setup only there, and not in each evaluation.
+    """
+    evaluations = stored.get("evaluations", [])
+    if any("basis" not in row for row in evaluations):
+        best = read_best()
+        basis = best["basis"] if best else None
+        evaluations = [{"basis": basis, **row} for row in evaluations]
     return {"training": stored.get("training", []), "evaluations": evaluations}
 
 

@@ -125,6 +125,12 @@ def test_what_an_older_run_did_not_record_is_read_as_unknown(tmp_path):
     assert history.read(run.folder).has_seen(Digests("file", np.ones(1, DTYPE))) is None
 
 
+def test_an_older_runs_evaluations_get_the_setup_that_its_archive_recorded():
+    folder = RELEASED / "format-4/run"
+    recorded = json.loads((folder / "archive/best.json").read_text())["basis"]
+    assert {row["basis"] for row in Run(folder).read_metrics()["evaluations"]} == {recorded}
+
+
 def test_an_older_run_that_has_moved_finds_its_own_shards(stored):
     folder = stored["model_dir"]
     content = yaml.safe_load((folder / "config.yaml").read_text())
