@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from hparams.errors import UserError
-from tpu_utils import storage
+from tpu_utils import devices, storage
 from tputrain.api.requests import Load, Predict
 from tputrain.api.results import Answer, DemoRun, Prediction, Predictions
 from tputrain.commands import load
@@ -22,7 +22,8 @@ def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
             "Name the images to classify: tputrain predict --export_dir=DIR FILE...",
             code="missing_flag",
         )
-    model = loaded or load.run(request.copy_as(Load))
+    if loaded is None:
+        devices.stay_off_tpu()  # Checking a path in a bucket already loads TensorFlow.
     csv_path = output_file(request, "csv")
     embeddings_path = output_file(request, "embeddings")
     if csv_path and csv_path == embeddings_path:
@@ -31,6 +32,7 @@ def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
             code="conflicting_flags",
         )
     _check_decoders(request)
+    model = loaded or load.run(request.copy_as(Load))
 
     from tputrain.serving import predict
     from training.signatures import EMBED

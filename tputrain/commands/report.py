@@ -31,13 +31,13 @@ def run(request: Report) -> Page:
 
 def _report_one_run(request: Report, folder: str, user_overrides: Overrides) -> Page:
     early_checks.check_run(folder, user_overrides, request.checkpoint, needs_data=False)
+    saved_run = Run(folder)
+    path = _output_path(request, saved_run, "report.html")
 
     # These load TensorFlow, which is slow, so the checks come first.
     from tputrain.commands.common import image_folders
     from tputrain.reports import page
 
-    saved_run = Run(folder)
-    path = _output_path(request, saved_run, "report.html")
     with image_folders.for_scoring(user_overrides, saved_run) as run_overrides:
         html, scores = page.render(saved_run, run_overrides, request.checkpoint, request.max_images)
     storage.write_bytes(path, html.encode())
@@ -53,13 +53,13 @@ def _compare_runs(request: Report, folders: list[str], user_overrides: Overrides
         # The flags are not checked against each run: one that they do not suit is still compared,
         # without its scores.
         early_checks.check_run(folder, {}, "last", needs_data=False)
+    runs = [Run(folder) for folder in folders]
+    path = _output_path(request, runs[0], "comparison.html")
 
     # These load TensorFlow, which is slow, so the checks come first.
     from tputrain.commands.common import image_folders
     from tputrain.reports import comparison
 
-    runs = [Run(folder) for folder in folders]
-    path = _output_path(request, runs[0], "comparison.html")
     html, compared_runs = comparison.render(
         runs, user_overrides, request.checkpoint, request.max_images, image_folders.for_scoring
     )

@@ -35,7 +35,10 @@ MISTAKES = {
     "export --model_dir=missing --export_dir=new": "no_run",
     "export --init_from=missing --export_dir=new": "no_weights",
     "report --model_dir=missing": "no_run",
+    "report --model_dir=run --output=notes.html": "would_overwrite",
     "predict --export_dir=missing file": "no_export",
+    "predict --export_dir=export file --csv=notes.html": "would_overwrite",
+    "predict --export_dir=export file --csv=new --embeddings=new": "conflicting_flags",
     "inspect --data_dir=missing": "no_data",
     "audit --data_dir=missing --output=audit": "no_data",
 }
@@ -58,7 +61,9 @@ def outcomes(lines, folder):
 def test_mistakes_are_refused_without_tensorflow(shapes, trained, tmp_path):
     (tmp_path / "data").symlink_to(shapes / "data")
     (tmp_path / "run").symlink_to(trained)
+    (tmp_path / "export").symlink_to(ROOT / "tests/released/format-4/export")
     (tmp_path / "file").touch()
+    (tmp_path / "notes.html").write_text("My notes.")
     expected = {line: [2, code, False] for line, code in MISTAKES.items()}
     assert outcomes(MISTAKES, tmp_path) == expected
 
