@@ -2,7 +2,6 @@
 
 import faulthandler
 import sys
-import traceback
 
 from tpu_utils import guards
 from tputrain import cli, console, streams
@@ -15,7 +14,7 @@ def run() -> None:
     try:
         exit_code = cli.main(sys.argv[1:])
     except Exception:  # A process that is one of several must still leave through `exit_process`.
-        traceback.print_exc()
+        console.print_traceback()
         exit_code = 1
     guards.exit_process(exit_code)
 

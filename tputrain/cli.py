@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import json
 import sys
-import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -52,12 +51,12 @@ def main(argv: Sequence[str]) -> int:
                 result = commands.run(request)
         except (errors.Error, KeyboardInterrupt) as error:
             if verbose:
-                traceback.print_exc()
+                console.print_traceback()
             return _report_error(error, warnings, wants_json)
         except Exception as error:
             if not console.owns_process:
                 raise
-            traceback.print_exc()
+            console.print_traceback()
             if wants_json:
                 _print_json_error("internal_error", f"{type(error).__name__}: {error}", warnings)
             return 1

@@ -8,12 +8,13 @@ import gc
 import logging
 import os
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from hparams import errors
+from hparams import errors, urls
 from tpu_utils import installation
 from tputrain import crashes, streams
 from tputrain.api.base import Notice
@@ -79,6 +80,11 @@ def collected_warnings() -> Iterator[list[Notice]]:
         yield collector.notices
     finally:
         errors.WARNINGS.removeHandler(collector)
+
+
+def print_traceback() -> None:
+    """Prints the exception that is being handled. A library's error may quote a signed URL."""
+    print(urls.redact_text(traceback.format_exc()), end="", file=sys.stderr)
 
 
 def _explains_an_exit(record: logging.LogRecord) -> bool:

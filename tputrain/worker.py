@@ -9,7 +9,6 @@ import queue
 import signal
 import sys
 import threading
-import traceback
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from typing import Any
@@ -114,7 +113,7 @@ def _for_caller(error: BaseException, verbose: bool) -> BaseException:
     """Converts an error to an API exception, since the caller cannot import the original type."""
     is_expected = isinstance(error, errors.Error | KeyboardInterrupt)
     if verbose or not is_expected:
-        traceback.print_exc()
+        console.print_traceback()
     if isinstance(error, KeyboardInterrupt):
         return api_errors.Interrupted("Interrupted. Call it again to go on.", "interrupted")
     message = urls.redact_text(str(error))

@@ -5,7 +5,7 @@ import pytest
 import tputrain
 from hparams import errors
 from tests.conftest import tputrain as command
-from tests.tputrain.api.stand_ins import export_that, prepare_child
+from tests.tputrain.api.stand_ins import export_that, prepare_child, refused
 
 
 @pytest.mark.parametrize(
@@ -24,4 +24,19 @@ def test_an_error_keeps_its_kind_its_code_and_its_message(name, code, monkeypatc
     with pytest.raises(getattr(tputrain, name), match=r"^The cause\.$") as raised:
         tputrain.export()
     assert raised.value.code == "a_cause"
-    assert "Traceback" not in capsys.readouterr().err
+    assert capsys.readouterr().err == ""
+
+
+def test_a_traceback_hides_the_secret_of_a_url(monkeypatch, capsys):
+    url = "https://example.test/photos.zip"
+
+    def run(request):
+        raise errors.Failure("The cause.", code="a_cause") from OSError(f"{url}?sig=42")
+
+    monkeypatch.setattr("tputrain.commands.export.run", run)
+    assert f"OSError: {url}?REDACTED\n" in command("export", "--verbose").err
+
+    prepare_child(monkeypatch, export_that(f"raise RuntimeError('{url}?sig=42')"))
+    with refused("internal_error"):
+        tputrain.export()
+    assert f"RuntimeError: {url}?REDACTED\n" in capsys.readouterr().err
