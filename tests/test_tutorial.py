@@ -54,7 +54,8 @@ def test_the_sweep_of_the_api_page_runs(shapes, tmp_path, monkeypatch):
     (program,) = re.findall(r"```python\n(import optuna\n.*?)```", page, re.DOTALL)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data").symlink_to(shapes / "data")
-    exec(program, names := {})
+    names = {}
+    exec(program, names)
 
     trials = names["study"].trials
     assert len(trials) == 3

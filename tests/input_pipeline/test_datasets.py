@@ -167,8 +167,14 @@ def test_a_batch_says_whether_it_had_to_be_waited_for(tmp_path, monkeypatch):
     now, readings = 0.0, []
 
     def timestamp():
-        readings.append(times := [])
-        return tf.numpy_function(lambda: times.append(now) or np.float64(now), [], tf.float64)
+        times = []
+        readings.append(times)
+
+        def read_clock():
+            times.append(now)
+            return np.float64(now)
+
+        return tf.numpy_function(read_clock, [], tf.float64)
 
     def flags(batches):
         return [next(stream)[0]["starved"].numpy().item() for _ in range(batches)]
@@ -185,12 +191,12 @@ def test_a_batch_says_whether_it_had_to_be_waited_for(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("starved", [0, 1])
 @pytest.mark.parametrize("loop_ends", [range(1, 30), (1000, 2000)])
-def test_a_device_that_waits_for_input_is_told_from_a_busy_one(starved, loop_ends, capsys):
+def test_a_device_that_waits_for_input_is_told_from_a_busy_one(starved, loop_ends, warned):
     display = Display(0, 3000, 8, shown=True)
     for step in loop_ends:
         display.update(step, {"loss/xent": 1.0, "input/starved": starved})
     display.close()
-    assert ("waiting for input" in capsys.readouterr().err) == bool(starved)
+    assert ("input_bound" in warned) == bool(starved)
 
 
 def test_a_host_without_training_images_is_refused(tmp_path):

@@ -66,8 +66,8 @@ def test_from_images_to_predictions_in_a_bucket(gcs, run):
     before = gcs.written
     gcs.access = "none"
     assert run("inspect", data_dir=data).refusal == "permission_denied"
-    assert "add-iam-policy-binding" in run("train", **train | {"hparam_str": ""}).error
-    assert "add-iam-policy-binding" in run("eval", model_dir=model).error
+    assert run("train", **train | {"hparam_str": ""}).refusal == "permission_denied"
+    assert run("eval", model_dir=model).refusal == "permission_denied"
     gcs.access = "read"
     refused = run("train", **train)
     assert refused.refusal == "permission_denied"

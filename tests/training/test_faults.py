@@ -63,7 +63,8 @@ def test_a_run_that_is_stopped_and_killed_ends_as_an_unbroken_one(
     process = start_training(shapes, tmp_path, LONG, engine=engine)
     wait_for((tmp_path / "model.ckpt-25.index").exists, process)
     process.send_signal(signal.SIGSTOP)
-    assert f"{process.pid}" in train(shapes, tmp_path, LONG, engine=engine).error
+    second = train(shapes, tmp_path, LONG, engine=engine)
+    assert second.refusal == "folder_in_use" and f"{process.pid}" in second.error
     process.kill()
     assert finish(process).code == -signal.SIGKILL and max(checkpoints.steps(str(tmp_path))) < 100
 

@@ -293,7 +293,8 @@ def test_a_backbone_exports_its_embeddings(file_format, tmp_path):
 
 
 def with_torch(*arguments):
-    if not (python := os.environ.get("TPUTRAIN_TORCH_PYTHON")):
+    python = os.environ.get("TPUTRAIN_TORCH_PYTHON")
+    if not python:
         pytest.skip("set TPUTRAIN_TORCH_PYTHON to a Python that has timm and transformers")
     command = [python, reference.__file__, *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}))

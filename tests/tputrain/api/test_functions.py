@@ -108,7 +108,8 @@ def test_a_loaded_model_answers_alike_for_every_form_of_an_image(tmp_path, monke
         image.convert("RGBA"),
     ]
     forms += [Image.open(sideways), pixels, pixels / 255, pixels.transpose(2, 0, 1).astype(int)]
-    (export := tmp_path / "export").symlink_to(RELEASE / "export")
+    export = tmp_path / "export"
+    export.symlink_to(RELEASE / "export")
     with tputrain.load(export) as model:
         export.unlink()  # It is not read again.
         assert model.class_names == ["circle", "cross", "square", "triangle"]
@@ -126,9 +127,9 @@ def test_a_loaded_model_answers_alike_for_every_form_of_an_image(tmp_path, monke
         assert [bool(row.error) for row in model.predict([b"text", IMAGE])] == [True, False]
         with refused("no_readable_image", "gone.jpg"):
             model.predict(["gone.jpg"])
-        with pytest.raises(tputrain.UserError, match=r"images\[1\]"):
+        with refused("bad_image_array", r"images\[1\]"):
             model.predict([IMAGE, None])
-        with pytest.raises(tputrain.UserError, match=r"images\[0\]"):
+        with refused("unknown_pixel_range", r"images\[0\]"):
             model.predict((pixels / 255 - 0.45) / 0.22)
         dark = pixels[..., 0].astype(np.uint16) * 4
         assert len({row.probability for row in model.predict([dark, Image.fromarray(dark)])}) == 1

@@ -138,7 +138,9 @@ def test_job_submit_does_not_stage_synthetic_data_for_a_pod(cloud, gcs, flags, m
     monkeypatch.setattr(synthetic, "_COUNTS", {"train": 8, "validation": 4})
     given = {"data_dir": "null", "model_name": "toy", "tpu_type": "v5e-128", "preflight": True}
     given["hparam_str"] = f"{PLAIN},data.num_classes=7"
-    message = " ".join(job("submit", **flags | given).error.split())
+    outcome = job("submit", **flags | given)
+    assert outcome.refusal == "preflight_failed"
+    message = " ".join(outcome.error.split())
     assert "synthetic-7" in message and "data.ds_name=null" in message
     assert not cloud.created
 

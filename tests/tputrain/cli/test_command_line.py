@@ -114,7 +114,8 @@ def test_a_closed_pipe_neither_stops_the_work_nor_changes_the_exit_code(
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, "-u", "-c", CHATTY]
     done = subprocess.run([*command, *arguments], cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert done.returncode == code and b"Error" not in done.stderr
+    assert done.returncode == code
+    assert set(done.stderr.decode().splitlines()) <= {"A log line.", "A library's line."}
     assert (tmp_path / "FILE").exists() == ("FILE" in words)
 
 
@@ -134,7 +135,8 @@ def test_a_flag_that_is_not_utf8_is_refused_before_any_work(command):
 
 def test_a_name_that_no_flag_spells_out_is_explained(shapes, tmp_path, monkeypatch):
     (tmp_path / ODD).mkdir()
-    assert "caf\\xe9" in tputrain("inspect", data_dir=tmp_path).error
+    outcome = tputrain("inspect", data_dir=tmp_path)
+    assert outcome.refusal == "not_utf8" and "caf\\xe9" in outcome.error
     monkeypatch.chdir(tmp_path / ODD)
     assert tputrain("train", model_dir="run").refusal == "not_utf8"
     assert not os.listdir()
@@ -144,7 +146,8 @@ def test_a_name_that_no_flag_spells_out_is_explained(shapes, tmp_path, monkeypat
 def test_images_may_have_such_names_and_a_link_reaches_such_a_folder(shapes, trained, tmp_path):
     folder = shutil.copytree(shapes / "images/train", tmp_path / ODD)
     (folder / "cross/0000.png").rename(folder / f"cross/{ODD}.png")
-    (link := tmp_path / "link").symlink_to(folder)
+    link = tmp_path / "link"
+    link.symlink_to(folder)
     done = tputrain("convert", input=link, data_dir=link / ".data", split=100).json
     assert done["splits"] == {"train": 160}
     assert tputrain("export", model_dir=trained, export_dir=link / ".export").json

@@ -138,7 +138,7 @@ def test_a_mistake_stages_and_rents_nothing(cloud, gcs, flags, given, code, name
 def test_a_folder_of_images_is_refused_even_without_preflight(cloud, gcs, flags, tmp_path):
     draw_folder(str(tmp_path / "images"), per_class=2, side=24)
     outcome = job("submit", **flags | {"data_dir": tmp_path / "images"})
-    assert "tputrain convert --input=" in outcome.error and not cloud.nodes
+    assert outcome.refusal == "needs_shards" and not cloud.nodes
 
 
 def test_other_mistakes(gcs, flags, monkeypatch, tmp_path):
@@ -150,7 +150,7 @@ def test_other_mistakes(gcs, flags, monkeypatch, tmp_path):
     (tmp_path / "my_blocks.py").touch()
     assert job("submit", **flags, model_name=tmp_path / "net.py").refusal == "model_imports_sibling"
     gcs.access = "read"
-    assert gcs.bucket in job("submit", **flags).error
+    assert job("submit", **flags).refusal == "permission_denied"
     monkeypatch.setenv("PATH", str(tmp_path))
     assert job("submit", **flags).refusal == "no_gcloud"
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import yaml
 
-from hparams.errors import UserError
 from input_pipeline.normalization import normalize
 from models import build_model, custom_checks
 from tests.cloud_storage import gcs  # noqa: F401
@@ -108,7 +107,7 @@ def test_a_run_without_a_copy_opens_and_gets_one_when_it_trains_on(trained, phot
     stored["model"]["model_name"] = str(net)
     (run / "config.yaml").write_text(yaml.safe_dump(stored))
     np.testing.assert_array_equal(answers(run), trained[1])
-    with pytest.raises(UserError, match="--model_name"):
+    with raises("no_model_file"):
         staging.plan({"init_from": str(run)}, "gs://bucket")
     assert train(photos, run, model_name=net, epochs=3).code == 0
     assert (run / "model_code/net.py").read_bytes() == net.read_bytes()

@@ -187,7 +187,8 @@ def test_two_processes_keep_their_run_and_their_programs_in_a_bucket(shapes, gcs
 def test_an_error_on_one_host_ends_the_other(shapes, tmp_path):
     (tmp_path / "export").write_text("Only the chief looks here.")
     chief, other = start_workers(shapes, tmp_path, "jax")
-    assert "export" in finish(chief, timeout=300).error and finish(other, timeout=300).code
+    assert finish(chief, timeout=300).refusal == "not_a_folder"
+    assert finish(other, timeout=300).code != 0
 
 
 @slow

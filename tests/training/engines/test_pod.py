@@ -45,16 +45,13 @@ def drive(gcs, tmp_path_factory):
 
         for index in range(2):
             python("-c", HOST, str(index), *hosts)
-        yield lambda *commands: python(
-            *(
-                "-m",
-                "tests.training.engines.pod_driver",
-                *(json.dumps(words + pod) for words in commands),
-            ),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+
+        def start_driver(*commands):
+            lines = [json.dumps(words + pod) for words in commands]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+            return python("-m", "tests.training.engines.pod_driver", *lines, **pipes)
+
+        yield start_driver
 
 
 def outcomes(driver):
@@ -92,7 +89,7 @@ def test_train_stop_resume_evaluate_and_export(gcs, drive, shapes, tmp_path):
         )
     )
     assert resumed.json["step"] == 40 and "Going on from step" in resumed.err
-    assert "synthetic-4 is on this machine" in refused.error and not gcs.names("noise")
+    assert refused.refusal == "path_not_shared" and not gcs.names("noise")
 
     folder = download(gcs, "run", tmp_path / "run")
     assert events(folder)["loss/xent"] == [20, 40]

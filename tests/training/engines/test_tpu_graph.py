@@ -9,6 +9,7 @@ from hparams import overrides
 from hparams.resolve import Choices
 from input_pipeline.datasets import input_fn
 from tests import shards
+from tests.training.engines.graphs import functions_of, with_called
 from tpu_utils import topologies
 from tpu_utils.runtime import Device
 from training import device_settings, planning
@@ -42,15 +43,11 @@ class Built:
 
         config = device_settings.on_device(plan.config, device)
         graph = tpu_graph.build(config, plan.source, device, mode, feed).as_graph_def()
-        self.functions = {each.signature.name: each.node_def for each in graph.library.function}
-        self.on_tpu = list(self.with_called(n for n in graph.node if "_tpu_replicate" in n.attr))
+        functions = functions_of(graph)
+        replicated = [node for node in graph.node if "_tpu_replicate" in node.attr]
+        self.on_tpu = list(with_called(replicated, functions))
         self.on_hosts = [node for node in graph.node if "_tpu_replicate" not in node.attr]
-
-    def with_called(self, nodes):
-        for node in nodes:
-            yield node
-            for name in [node.op, *(attr.func.name for attr in node.attr.values())]:
-                yield from self.with_called(self.functions.get(name, ()))
+        self.run_by_hosts = list(with_called(self.on_hosts, functions))  # With their functions.
 
 
 def of_type(nodes, op):
@@ -75,7 +72,7 @@ def test_each_host_feeds_and_hears_its_own_four_cores(request, graph, batch):
     assert metadata.attr["num_replicas"].i == 16
     cores = [(host, ordinal) for host in HOSTS for ordinal in range(4)]
     for op in ("InfeedEnqueueTuple", "OutfeedDequeueTuple"):
-        nodes = of_type(built.with_called(built.on_hosts), op)
+        nodes = of_type(built.run_by_hosts, op)
         assert sorted((node.device, node.attr["device_ordinal"].i) for node in nodes) == cores
     (infeed,) = of_type(built.on_tpu, "InfeedDequeueTuple")
     shapes = [tf.TensorShape(shape) for shape in infeed.attr["shapes"].list.shape]
@@ -107,7 +104,7 @@ def test_gradients_are_summed_over_all_cores_and_batch_norm_over_eight(train):
 def test_the_host_call_writes_summaries_on_the_first_host(train):
     assert len(of_type(train.on_tpu, "OutfeedEnqueueTuple")) == 1
     assert not of_type(train.on_tpu, "WriteSummary")
-    writes = of_type(train.with_called(train.on_hosts), "WriteSummary")
+    writes = of_type(train.run_by_hosts, "WriteSummary")
     assert len(writes) >= len(READINGS) and {node.device for node in writes} == {HOSTS[0]}
 
 

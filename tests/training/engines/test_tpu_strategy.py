@@ -10,6 +10,7 @@ from hparams import overrides
 from hparams.resolve import Choices
 from input_pipeline.datasets import distributed_dataset
 from tests import shards
+from tests.training.engines.graphs import functions_of, with_called
 from tpu_utils.runtime import Device
 from training import device_settings, planning
 from training.engines.strategy_engine import StrategyEngine
@@ -52,21 +53,16 @@ class Traced:
     def __init__(self, loop, dataset):
         function = loop.get_concrete_function(iter(dataset), tf.constant(2))
         self.outputs, graph = function.structured_outputs, function.graph.as_graph_def()
-        self._functions = {each.signature.name: each.node_def for each in graph.library.function}
-        nodes = self._with_called(graph.node)
-        self.on_tpu = list(self._with_called(n for n in nodes if "_tpu_replicate" in n.attr))
+        functions = functions_of(graph)
+        nodes = with_called(graph.node, functions)
+        replicated = [node for node in nodes if "_tpu_replicate" in node.attr]
+        self.on_tpu = list(with_called(replicated, functions))
         self.ops = {node.op for node in self.on_tpu}
         (metadata,) = self.of_type("TPUReplicateMetadata")
         assert metadata.attr["num_replicas"].i == CORES
         assert not metadata.attr["padding_map"].list.s  # Every shape is static.
         assert not self.ops & {"Placeholder", "VarHandleOp", "IteratorGetNext"}
         assert {n.attr["T"].type for n in self.of_type("Conv2D")} == {tf.bfloat16.as_datatype_enum}
-
-    def _with_called(self, nodes):
-        for node in nodes:
-            yield node
-            for name in [node.op, *(attr.func.name for attr in node.attr.values())]:
-                yield from self._with_called(self._functions.get(name, ()))
 
     def of_type(self, op):
         return [node for node in self.on_tpu if node.op == op]
