@@ -39,9 +39,7 @@ SCHEMA = pa.schema(
 )
 
 
-def read(
-    data_dir: str, written: Manifest, columns: Sequence[str] | None = None
-) -> pa.Table | None:
+def read(data_dir: str, written: Manifest, columns: Sequence[str] | None = None) -> pa.Table | None:
     """Returns the table that belongs to a manifest, or None if it has none or it is damaged."""
 
     def read_file(name: str) -> bytes | None:

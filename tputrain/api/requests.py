@@ -223,7 +223,7 @@ class Convert(ReadsText):
         None, "A text, table or JSON file that names the classes, or none.", group=LABELS
     )
     class_names_column: str | None = flag(
-        None, "The column of --class_names that has the names.", group=LABELS
+        None, "The column of --class_names that has the names, or none.", group=LABELS
     )
     merge_classes: bool | None = flag(
         None, "Make one class of the ids that share a name in --class_names.", group=LABELS

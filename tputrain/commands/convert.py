@@ -46,7 +46,10 @@ def describe(result: Conversion) -> str:
 def _correction_lines(result: Conversion) -> list[str]:
     if not result.relabelled and not result.removed:
         return []
-    return [f"Of the images in the folder, {result.relabelled:,} get other labels and {result.removed:,} are removed."]
+    return [
+        f"Of the images in the folder, {result.relabelled:,} get other labels, "
+        f"and {result.removed:,} are removed."
+    ]
 
 
 def _headline(result: Conversion) -> str:

@@ -60,12 +60,12 @@ def read(path: str, encoding: str | None = None) -> NameFile:
 
 def parse(text: str, path: str, column: str | None = None) -> NameFile:
     """Takes a name a line, a table, or JSON. `column` says that it is a table, and has a header
-    unless it is a number."""
+    unless it is a number. `none` says that it is no table."""
     if path.lower().endswith(".json") or _JSON_START.match(text):
         file = _from_json(text, path, column)
     else:
         lines = [tidy(line) for line in text.split("\n") if line.strip()]
-        table = _table_in(lines, path, column)
+        table = None if column == "none" else _table_in(lines, path, column)
         is_sure = bool(table and table.is_sure)
         file = NameFile(path, table.names if table and is_sure else lines, not is_sure, table)
     if file.names and not all(file.names):

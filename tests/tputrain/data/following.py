@@ -1,10 +1,12 @@
-"""Runs `convert` as a user does who takes the advice in its messages."""
+"""Runs `convert` as a user does who takes the commands that its refusals offer."""
 
 import shlex
 import shutil
 from typing import NamedTuple
 
 from tests.conftest import tputrain
+
+MAX_REFUSALS = 5
 
 
 class Followed(NamedTuple):
@@ -16,14 +18,24 @@ def offered(outcome):
     return [line for line in outcome.err.splitlines() if line.startswith("tputrain convert ")]
 
 
-def follow(*arguments):
-    """Until a command offers no other. The last result is then moved to the first --data_dir."""
+def run(command):
+    return tputrain(*shlex.split(command)[1:])
+
+
+def follow(*arguments, choices=()):
+    """Takes the first reading of each refusal, or those in `choices`, until none is offered.
+
+    The last result is then moved to the first --data_dir.
+    """
     outcomes, offers = [tputrain("convert", *arguments)], []
-    while commands := offered(outcomes[-1]):
-        assert len(offers) < 3, offers
-        assert "--overwrite" not in commands[-1]
-        offers.append(commands[-1])
-        outcomes.append(tputrain(*shlex.split(commands[-1])[1:]))
+    remaining = iter(choices)
+    while offered(outcomes[-1]):
+        assert outcomes[-1].code == 2, "A command was offered after the images were written."
+        assert len(offers) < MAX_REFUSALS, offers
+        command = offered(outcomes[-1])[next(remaining, 0)]
+        assert "--overwrite" not in command
+        offers.append(command)
+        outcomes.append(run(command))
     first = _data_dir(arguments)
     last = _data_dir(shlex.split(offers[-1])) if offers else first
     if last != first and outcomes[-1].code == 0:

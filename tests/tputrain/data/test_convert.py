@@ -11,7 +11,7 @@ from input_pipeline import manifest
 from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
 from tputrain.api.requests import Convert
-from tputrain.data.convert import classes, shards, survey, tfrecord
+from tputrain.data.convert import classes, examine, shards, tfrecord
 from tputrain.data.convert.pipeline import convert
 
 
@@ -176,7 +176,7 @@ def test_repeating_a_command_reads_no_image_and_knows_a_copy(source, tmp_path, d
     first, before = tputrain("convert", input=source, data_dir=data).json, contents(data)
     copy = shutil.copytree(source, tmp_path / "copy", copy_function=shutil.copy)
     assert convert(str(copy), data).already_done
-    monkeypatch.delattr(survey, "survey")
+    monkeypatch.delattr(examine, "examine")
     assert tputrain("convert", input=source, data_dir=data).json == first | {"already_done": True}
     assert contents(data) == before
 

@@ -18,7 +18,7 @@ from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, raises, start, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
 from tputrain.api.requests import Convert
-from tputrain.data.convert import parts
+from tputrain.data.convert import write
 from tputrain.data.convert.pipeline import convert
 
 TOY = {"model_name": "toy", "image_size": 16, "batch_size": 8, "engine": "strategy"}
@@ -284,7 +284,7 @@ def test_an_interrupted_extension_changes_nothing(data, tmp_path, monkeypatch):
 
     before, clean = records(data), shutil.copytree(data, tmp_path / "clean")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(parts, "with_digests", interrupt)
+        patch.setattr(write, "_with_table", interrupt)
         extend(class_folders(tmp_path / "first", ant=12), data)
     assert records(data) == before and opened(data).train.num_examples == 16
     for folder in (data, clean):

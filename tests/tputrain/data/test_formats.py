@@ -2,7 +2,6 @@
 
 import io
 import json
-import shlex
 import tarfile
 
 import pyarrow as pa
@@ -11,8 +10,10 @@ import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import tputrain
+from tests.tputrain.data import following
 from tests.tputrain.data.converting import make, picture, records
-from tputrain.data.convert import archives, json_text
+from tputrain.data.convert import archives
+from tputrain.data.convert.readers import json_text
 
 LABELS = {"a.jpg": "cat", "b.jpg": "dog", "c.jpg": "cat", "d.jpg": "dog"}
 EXPECTED = {name: [label] for name, label in LABELS.items()}
@@ -48,7 +49,7 @@ def splits(outcome):
 
 
 def offered(outcome):
-    return tputrain(*shlex.split(outcome.error.strip().splitlines()[-1])[1:])
+    return following.run(following.offered(outcome)[0])
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tputrain.data.convert.contents import Contents, Input
 
 from hparams.errors import UserError
 from input_pipeline import manifest
@@ -15,7 +16,6 @@ from tputrain.api.requests import Convert
 from tputrain.data import class_names
 from tputrain.data.convert import by_labels
 from tputrain.data.convert.classes import as_number, number
-from tputrain.data.convert.contents import Contents, Input
 from tputrain.data.convert.pipeline import convert
 from tputrain.data.files import File
 

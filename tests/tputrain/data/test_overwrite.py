@@ -93,7 +93,7 @@ def test_a_failure_leaves_the_folder_as_it_was(monkeypatch):
         raise UserError("It failed.", code="planted")
 
     before = contents("old-data")
-    monkeypatch.setattr("tputrain.data.convert.parts.with_digests", fail)
+    monkeypatch.setattr("tputrain.data.convert.write._with_table", fail)
     assert tputrain("convert", "--overwrite", input="new", data_dir="old-data").refusal == "planted"
     assert contents("old-data") == before and len(os.listdir("old-data")) == len(before)
 

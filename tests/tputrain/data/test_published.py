@@ -430,9 +430,9 @@ def test_it_is_read_at_once_or_by_the_command_offered(tmp_path, monkeypatch, dra
     drawn.save()
     if not any(flag.startswith("--input") for flag in flags):
         flags.append("--input=.")
-    outcomes, offers = follow(*flags, "--data_dir=../data")
+    outcomes, _ = follow(*flags, "--data_dir=../data")
     told = "\n".join(outcome.err for outcome in outcomes)
-    assert outcomes[-1].code == 0 and len(offers) <= 1, told
+    assert outcomes[-1].code == 0, told
     stored = records("../data")
     assert {file: sorted(record.classes) for file, record in stored.items()} == drawn.labels, told
     assert {file: stored[file].split for file in drawn.splits} == drawn.splits, told

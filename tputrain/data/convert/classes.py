@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Sequence
@@ -20,7 +19,6 @@ from tputrain.data.convert import table
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.table import Listing
 
-_log = logging.getLogger(__name__)
 _BACKGROUND = re.compile(r"(?i)_*background_*")  # Detection sets' class 0, which labels no image.
 
 
@@ -134,7 +132,7 @@ def _merged(classes: Classes, path: str, merge: bool | None) -> Classes:
     repeated = [name for name, count in collections.Counter(classes.names).items() if count > 1]
     if repeated and merge is None:
         raise AmbiguousInput(
-            f"{path} gives the same name to several classes: {abbreviate(list(map(repr, repeated)))}.",
+            f"{path} gives each of these names to several classes: {abbreviate(repeated)}.",
             Reading("To make one class of those that share a name", merge_classes=True),
             Reading("To keep them apart, as ImageNet's two cranes are", merge_classes=False),
             code="duplicate_class_name",
@@ -243,7 +241,9 @@ class _Numbering:
         request = self._request
         classes = by_keys(names, self._origins) if request.first_id is None else None
         if classes is None:
-            is_counted = request.first_id is not None and (names.is_sure or names.first_id is not None)
+            is_counted = request.first_id is not None and (
+                names.is_sure or names.first_id is not None
+            )
             if is_counted or self._origins.keys() <= set(names.names):
                 return self.by_list(names.names, "--class_names")
             self._check_keys(given, names)
@@ -251,17 +251,19 @@ class _Numbering:
 
         lines = given.names
         numbers = self._numbers.values()
-        if names.is_spaced and numbers:
-            if all(0 <= n < len(lines) and n in end_numbers(lines[n]) for n in numbers):
-                # `0 days` has the form of `0 cat`. Both readings give every label the same id.
-                _log.info(
-                    "Taking each whole line of %s as a name, such as %r. --class_names_column "
-                    "takes a part of it.",
-                    given.path,
-                    lines[-1],
-                )
-                return Classes(lines, self._numbers)
-        if request.drop_empty_classes is None and len(classes.names) > max(1000, 2 * len(classes.ids)):
+        count_lines = all(0 <= n < len(lines) and n in end_numbers(lines[n]) for n in numbers)
+        if names.is_spaced and numbers and count_lines:
+            name = names.names[-1]
+            column = "2" if lines[-1].endswith(name) else "1"
+            raise AmbiguousInput(
+                f"{given.path}: a line such as {lines[-1]!r} may be a name, or an id and a name.",
+                Reading(f"If the name is {name!r}", class_names_column=column),
+                Reading("If it is the whole line", class_names_column="none"),
+                code="ambiguous_class_names",
+            )
+        if request.drop_empty_classes is None and len(classes.names) > max(
+            1000, 2 * len(classes.ids)
+        ):
             raise AmbiguousInput(
                 f"{given.path} has {len(classes.names):,} classes, and the images only "
                 f"{len(classes.ids):,} of them.",
@@ -293,7 +295,7 @@ class _Numbering:
         # In a sample of a large set, such as ImageNet, most ids are missing and few recur.
         if are_all_different(table.kept(self._listing.table, "labels")):
             return
-        if 2 * len(used) <= used[-1] - used[0] + 1:
+        if 2 * len(used) < used[-1] - used[0] + 1:
             readings = [Reading("If each is the name of a class", drop_empty_classes=True)]
             if used[-1] < MAX_CLASSES:
                 condition = f"If they are ids among {used[-1] + 1:,} classes"
@@ -332,7 +334,7 @@ class _Numbering:
             )
 
     def _check_shifted(self, given: NameFile, classes: Classes) -> None:
-        """Refuses if each id starts or ends a line, as in a table, but not the line that it gets."""
+        """Refuses if each id starts or ends a line, as in a table, but not its own line."""
         ends = list(map(end_numbers, classes.names))
         is_keyed = given.is_text and set(self._numbers.values()) <= set().union(*ends)
         if is_keyed and any(n not in ends[classes.ids[x]] for x, n in self._numbers.items()):
@@ -373,8 +375,8 @@ class _Numbering:
         words = self._words
         if all(uses[word] == 1 for word in words) and 3 * len(words) < uses.total():
             raise UserError(
-                f"{self._origins[words[0]]}: the label {words[0]!r} stands among class ids. Correct "
-                "it, or list all the labels in --class_names if they are names.",
+                f"{self._origins[words[0]]}: the label {words[0]!r} stands among class ids. "
+                "Correct it, or list all the labels in --class_names if they are names.",
                 code="mixed_ids_and_names",
             )
 

@@ -84,7 +84,7 @@ def read(opened: Inputs, request: Convert) -> list[Decision]:
             if row.get("exclude"):
                 if columns.one_hot_value(row["exclude"]) not in (0, 1):
                     raise UserError(
-                        f"{path}, line {line}: exclude must be true or false, not {row['exclude']!r}.",
+                        f"{path}, line {line}: exclude is {row['exclude']!r}, not true or false.",
                         code="bad_cell",
                     )
                 exclude = columns.one_hot_value(row["exclude"]) == 1
@@ -107,7 +107,9 @@ def labels_in(decisions: list[Decision]) -> dict[str, str]:
     return origins
 
 
-def apply(found: pa.Table, decisions: list[Decision], classes: Classes) -> tuple[pa.Table, list[str]]:
+def apply(
+    found: pa.Table, decisions: list[Decision], classes: Classes
+) -> tuple[pa.Table, list[str]]:
     """Also returns sentences that say what was applied. No class changes its id."""
     ids = classes.ids | {tidy(name): class_id for class_id, name in enumerate(classes.names)}
     states = dict(_remembered(found, classes, ids))
@@ -130,7 +132,9 @@ def apply(found: pa.Table, decisions: list[Decision], classes: Classes) -> tuple
     return _with_states(found, states), taken
 
 
-def _remembered(found: pa.Table, classes: Classes, ids: dict[str, int]) -> Iterator[tuple[int, _State]]:
+def _remembered(
+    found: pa.Table, classes: Classes, ids: dict[str, int]
+) -> Iterator[tuple[int, _State]]:
     rows = np.flatnonzero(table.is_set(found["decision"]))
     for position, row in zip(rows.tolist(), table.rows(found.take(rows)), strict=True):
         state = _State(row["labels"], excluded=_EXCLUDED if row["decision"] == "exclude" else None)
@@ -157,7 +161,8 @@ def _decide(
             return
         name = next(name for name in names if name not in ids)
         raise UserError(
-            f"{decision.place}: {unknown('class', name, classes.names[:1000])}", code="unknown_class"
+            f"{decision.place}: {unknown('class', name, classes.names[:1000])}",
+            code="unknown_class",
         )
 
     stated_was = [decision.was] if decision.was in ids else _names(decision.was)
@@ -181,12 +186,14 @@ def _conflict(origin: str, file: str, state: _State, classes: Classes) -> UserEr
     def shown(names: list[str]) -> str:
         return repr("|".join(names))
 
-    decided = "a class that has gone" if state.labels is None else shown(classes.names_of(state.labels))
+    decided = (
+        "a class that has gone" if state.labels is None else shown(classes.names_of(state.labels))
+    )
     given = shown(classes.names_of(state.given or ""))
     return UserError(
-        f"{origin} labels {file} {decided}, in place of {shown(state.was or [])}, and the input now "
-        f"has it as {given}. Say which is right, in a row of {FILE_NAME} with that `label`, and "
-        f"with {given} as `was`.",
+        f"{origin} labels {file} {decided}, in place of {shown(state.was or [])}, and the "
+        f"input now has it as {given}. Say which is right, in a row of {FILE_NAME} with that "
+        f"`label`, and with {given} as `was`.",
         code="conflicting_decision",
     )
 
@@ -200,11 +207,11 @@ def _located(found: pa.Table, rows: list[Decision]) -> dict[int, Decision]:
     is_free = ~np.isin(np.arange(len(found)), [row for row in by_name if row is not None])
     wanted = np.array([decision.pixel_digest for decision in rows], np.uint64)
     by_digest: dict[int, list[int]] = collections.defaultdict(list)
-    for row in np.flatnonzero(is_free & np.isin(digests, wanted) & (digests != 0)).tolist():
-        by_digest[int(digests[row])].append(row)
+    for free in np.flatnonzero(is_free & np.isin(digests, wanted) & (digests != 0)).tolist():
+        by_digest[int(digests[free])].append(free)
 
     located: dict[int, Decision] = {}
-    absent = []
+    absent: list[str] = []
     for decision, row in zip(rows, by_name, strict=True):
         if decision.is_blank:
             continue
@@ -216,7 +223,11 @@ def _located(found: pa.Table, rows: list[Decision]) -> dict[int, Decision]:
             absent.append(decision.file)
             continue
         first = located.setdefault(row, decision)
-        if first.label and decision.label and set(_names(first.label)) != set(_names(decision.label)):
+        if (
+            first.label
+            and decision.label
+            and set(_names(first.label)) != set(_names(decision.label))
+        ):
             raise UserError(
                 f"{decision.place}: line {first.line} gives this image another label. Keep one.",
                 code="conflicting_rows",
@@ -225,8 +236,9 @@ def _located(found: pa.Table, rows: list[Decision]) -> dict[int, Decision]:
             label=decision.label or first.label, exclude=first.exclude or decision.exclude
         )
     if absent:
-        cause = f"{rows[0].path} has {len(absent):,} file(s) that the input lacks: {abbreviate(absent)}."
-        if not located and not rows[0].path.endswith(FILE_NAME):
+        path = rows[0].path
+        cause = f"{path} has {len(absent):,} file(s) that the input lacks: {abbreviate(absent)}."
+        if not located and not path.endswith(FILE_NAME):
             raise UserError(
                 f"{cause} Give --input as it was when the data was converted.",
                 code="no_matching_images",
@@ -235,7 +247,9 @@ def _located(found: pa.Table, rows: list[Decision]) -> dict[int, Decision]:
     return located
 
 
-def _named_image(found: pa.Table, index: FileIndex, digests: np.ndarray, decision: Decision) -> int | None:
+def _named_image(
+    found: pa.Table, index: FileIndex, digests: np.ndarray, decision: Decision
+) -> int | None:
     rows = index.find(decision.file, decision.folder)
     if decision.pixel_digest:  # An image that has not been decoded has 0.
         rows = [row for row in rows if int(digests[row]) in (0, decision.pixel_digest)]
@@ -267,10 +281,16 @@ def _with_states(found: pa.Table, states: dict[int, _State]) -> pa.Table:
             changes["labels"][row] = state.labels
             changes["was"][row] = table.pack(state.was)
             # It was skipped only for lack of a label, if it could be read. A dry run reads none.
-            if state.given is None and found["store"][row].is_valid and found["width"][row].as_py() != 0:
+            if (
+                state.given is None
+                and found["store"][row].is_valid
+                and found["width"][row].as_py() != 0
+            ):
                 skipped = None
         changes["skipped"][row] = state.excluded or skipped
-        changes["decision"][row] = "exclude" if state.excluded else ("label" if state.was is not None else None)
+        changes["decision"][row] = (
+            "exclude" if state.excluded else ("label" if state.was is not None else None)
+        )
     return table.with_columns(found, **{x: table.replace(found[x], changes[x]) for x in changes})
 
 

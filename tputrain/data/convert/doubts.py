@@ -30,7 +30,9 @@ class Reading:
     def applied_to(self, request: Convert) -> Convert:
         flags = dict(self.flags)
         for name in flags.keys() & _CUMULATIVE_FLAGS:
-            flags[name] = list(dict.fromkeys(as_list(getattr(request, name)) + as_list(flags[name])))
+            flags[name] = list(
+                dict.fromkeys(as_list(getattr(request, name)) + as_list(flags[name]))
+            )
         return dataclasses.replace(request, **flags)
 
 

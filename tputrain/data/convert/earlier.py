@@ -50,7 +50,7 @@ class _ShardTask(NamedTuple):
 
 
 class Earlier:
-    """Its `table` has the images that have had a split or a decision. Skipped ones are among them."""
+    """Its `table` has the images that have had a split or a decision, skipped ones too."""
 
     def __init__(self, folder: ShardFolder, written: Manifest) -> None:
         self.folder = folder
@@ -155,26 +155,35 @@ class Earlier:
         intact = [shard for shard in written.shards if self.folder.is_intact(written, shard.name)]
         records = self._read({shard.name: list(range(shard.count)) for shard in intact})
         file_digests = itertools.repeat(0)
-        if written.digests and not self.has_table and self.folder.is_intact(written, written.digests.name):
-            file_digests = iter(np.frombuffer(self.folder.read(written.digests.name) or b"", ">u8").tolist())
+        if (
+            written.digests
+            and not self.has_table
+            and self.folder.is_intact(written, written.digests.name)
+        ):
+            file_digests = iter(
+                np.frombuffer(self.folder.read(written.digests.name) or b"", ">u8").tolist()
+            )
 
         rows = []
         for split, entry in written.splits.items():
             for shard in entry.shards:
                 for record in range(shard.count):
                     # A damaged shard's images are still known by their files' digests.
-                    row = {"file": "", "pixel_digest": 0} | records.get((shard.name, record), {})
+                    row: dict[str, Any] = {"file": "", "pixel_digest": 0}
+                    row |= records.get((shard.name, record), {})
                     row |= {"last_split": split, "shard": shard.name, "record": record}
                     row["file_digest"] = next(file_digests)
                     if "class_ids" in row:
-                        row["labels"] = table.pack(x - written.label_offset for x in row["class_ids"])
+                        row["labels"] = table.pack(
+                            x - written.label_offset for x in row["class_ids"]
+                        )
                     rows.append(row)
         return pa.Table.from_pylist(rows, _COLUMNS)
 
     def _read(self, wanted: dict[str, list[int]]) -> dict[tuple[str, int], dict[str, Any]]:
         """Returns what some records hold, by their shards and positions."""
         every_task = [_ShardTask(self.folder.path, *entry) for entry in wanted.items()]
-        found = {}
+        found: dict[tuple[str, int], dict[str, Any]] = {}
         with tasks.run_here(_read_shard, every_task, sum(map(len, wanted.values()))) as results:
             bar = progress.bar("Reading", len(every_task), "shard", iterable=results, delay=2)
             for task, rows in zip(every_task, bar, strict=True):
@@ -191,7 +200,9 @@ def _read_shard(task: _ShardTask) -> list[dict[str, Any]]:
         [height], [width] = features["image/height"], features["image/width"]
         content = features[manifest.IMAGE_KEY]
         if features["image/format"] == b"RAW":
-            content = images.encode(Image.frombytes("RGB", (width, height), content), height, width, "PNG")
+            content = images.encode(
+                Image.frombytes("RGB", (width, height), content), height, width, "PNG"
+            )
         # These are the source's pixels, unless the image was shrunk, scaled or a turned JPEG.
         checked = images.check(content, thumbnail=near_duplicates.thumbnail)
         rows.append(

@@ -109,7 +109,9 @@ def file_digest(content: bytes) -> int:
 def _slices(addresses: pa.Table) -> Iterator[pa.Table]:
     """Small enough for every core to get several."""
     mean_bytes = pc.mean(addresses["size"]).as_py()
-    size = min(_MAX_TASK_IMAGES, _MAX_TASK_BYTES / (mean_bytes + 1), len(addresses) / tasks.cores() / 4)
+    size = min(
+        _MAX_TASK_IMAGES, _MAX_TASK_BYTES / (mean_bytes + 1), len(addresses) / tasks.cores() / 4
+    )
     size = max(1, int(size))
     for start in range(0, len(addresses), size):
         # A mere slice would be pickled with all of the table's buffers.
@@ -130,6 +132,8 @@ def _findings(row: dict[str, Any], task: Task) -> dict[str, Any]:
     except images.NeedsBands as error:
         problem = {"band_problem": _NEEDS_BANDS, "num_bands": min(error.num_bands, 2**15 - 1)}
         return _NOTHING_FOUND | problem | {"fault": str(error)}
+    except images.NeedsCodec as error:  # Skipping it would lose a sound image.
+        raise UserError(f"{row['file']}: {error}", code="missing_decoder") from None
     except images.Unreadable as error:
         return _NOTHING_FOUND | {"fault": str(error)}
     except OSError as error:
@@ -167,7 +171,7 @@ def _without_band_problems(
         choices = [colour, "4,3,2" if num_bands > 4 else str(num_bands)]
         code = "needs_bands"
     elif problems[row].as_py() == "alpha":
-        cause = f"{count:,} image(s) come out blank once their transparency is put on white, such as {name}."
+        cause = f"{count:,} image(s) are blank on a white background, such as {name}."
         choices = [str(num_bands), colour]  # The marks are in the alpha channel, or beside it.
         if name.lower().endswith((".tif", ".tiff")):
             choices.reverse()

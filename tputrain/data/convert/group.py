@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from tputrain.data import near_duplicates
 from tputrain.data.convert import examine, table
 from tputrain.data.convert.earlier import Earlier
 
-_log = logging.getLogger(__name__)
+_PREFIX = "with "  # A group that has no name is called after its first file.
 
 
 def group(
@@ -92,8 +91,13 @@ def unit_names(units: np.ndarray, groups: table.Column, files: table.Column) -> 
     first_grouped = np.full(len(units), -1, np.int32)
     first_grouped[units[grouped]] = grouped
     first_files = table.take(files, np.where(np.bincount(units)[units] > 1, units, -1))
-    after_files = pc.binary_join_element_wise("with", first_files, " ")
+    after_files = pc.binary_join_element_wise(_PREFIX, first_files, "")
     return pc.coalesce(table.take(groups, first_grouped[units]), after_files)
+
+
+def is_stated(groups: table.Column) -> np.ndarray:
+    """Which images have a group that the input named."""
+    return table.equals(pc.starts_with(groups, _PREFIX), False)
 
 
 def firsts(keys: np.ndarray) -> np.ndarray:
@@ -114,8 +118,9 @@ def _near_duplicates(
     thumbnails = found["thumbnail"]
     if takes_part.sum() > near_duplicates.MAX_IMAGES or thumbnails.null_count == len(found):
         warn(
-            f"Near-duplicates were not looked for, since there are over {near_duplicates.MAX_IMAGES:,} "
-            "images. If there are any, give their groups with --group_column or --groups.",
+            "Near-duplicates were not looked for, since there are over "
+            f"{near_duplicates.MAX_IMAGES:,} images. If there are any, give their groups with "
+            "--group_column or --groups.",
             code="near_duplicates_not_checked",
         )
         return None

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hparams.errors import UserError
+from hparams.errors import UserError, warn
 from tputrain.api.requests import Convert
 from tputrain.data.convert import table
 from tputrain.data.convert.classes import Classes
@@ -31,12 +31,20 @@ def join(found: pa.Table, earlier: Earlier, classes: Classes, extends: bool) -> 
     """
     old = earlier.table
     rows = _earlier_rows(found, old)
-    if not extends and (rows < 0).all() and not np.isin(table.hashes(found["file"]), table.hashes(old["file"])).any():
+    if (
+        not extends
+        and (rows < 0).all()
+        and not np.isin(table.hashes(found["file"]), table.hashes(old["file"])).any()
+    ):
         return None
     old_labels = old["labels"] if extends else _renumbered(earlier, classes)
-    old = table.with_columns(old, earlier_row=np.arange(len(old), dtype=np.int32), earlier_labels=old_labels)
+    old = table.with_columns(
+        old, earlier_row=np.arange(len(old), dtype=np.int32), earlier_labels=old_labels
+    )
     inherited = ("last_split", "decision", "was", "earlier_labels")
-    found = table.with_columns(found, earlier_row=rows, **{x: table.take(old[x], rows) for x in inherited})
+    found = table.with_columns(
+        found, earlier_row=rows, **{x: table.take(old[x], rows) for x in inherited}
+    )
     if extends:
         found = _as_extension(found, old, rows)
 
@@ -53,7 +61,14 @@ def is_relabelled(found: pa.Table) -> np.ndarray:
     return table.is_kept(found) & table.to_numpy(differs)
 
 
-def classes_as_before(found: Classes, earlier: Earlier, is_named: bool, request: Convert) -> Classes:
+def is_array(found: pa.Table) -> np.ndarray:
+    """Which images are named by their position, as `x[7]` is. Such a name identifies nothing."""
+    return table.to_numpy(pc.ends_with(found["file"], "]"))
+
+
+def classes_as_before(
+    found: Classes, earlier: Earlier, is_named: bool, request: Convert
+) -> Classes:
     """For an extension: a label means what it meant, though its class has been renamed since."""
     old_names, old_ids = earlier.manifest.class_names, earlier.settings.labels
     path = earlier.folder.path
@@ -126,7 +141,9 @@ def _pair(rows: np.ndarray, keys: np.ndarray, old_keys: np.ndarray) -> None:
     left = np.flatnonzero((rows < 0) & (keys != 0))
     right = np.flatnonzero(~np.isin(np.arange(len(old_keys)), rows))
     while True:
-        shared, first_left, first_right = np.intersect1d(keys[left], old_keys[right], return_indices=True)
+        shared, first_left, first_right = np.intersect1d(
+            keys[left], old_keys[right], return_indices=True
+        )
         if not len(shared):
             return
         rows[left[first_left]] = right[first_right]
@@ -140,7 +157,9 @@ def _renumbered(earlier: Earlier, classes: Classes) -> pa.Array:
     ids = {name: class_id for class_id, name in enumerate(classes.names)}
     old_names = earlier.manifest.class_names
     # A class may have been renamed in the manifest.
-    new_ids = {old_id: classes.ids[x] for x, old_id in earlier.settings.labels.items() if x in classes.ids}
+    new_ids = {
+        old_id: classes.ids[x] for x, old_id in earlier.settings.labels.items() if x in classes.ids
+    }
     for old_id, name in enumerate(old_names):
         if classes.names[old_id : old_id + 1] == [name]:  # Two classes may share a name.
             new_ids[old_id] = old_id
@@ -165,8 +184,19 @@ def _as_extension(found: pa.Table, old: pa.Table, rows: np.ndarray) -> pa.Table:
         skipped=pc.if_else(is_silent, table.take(old["skipped"], rows), found["skipped"]),
         weight=pc.if_else(is_known & table.equals(found["weight"], 1.0), weights, found["weight"]),
     )
-    is_copy = ~is_known & np.isin(table.to_numpy(found["pixel_digest"]), table.to_numpy(old["pixel_digest"]))
+    is_copy = ~is_known & np.isin(
+        table.to_numpy(found["pixel_digest"]), table.to_numpy(old["pixel_digest"])
+    )
     found = table.skip(found, is_copy, "a copy of an image that the folder has")
+
+    has_old_name = np.isin(table.hashes(found["file"]), table.hashes(old["file"]))
+    is_beside = table.is_kept(found) & ~is_known & has_old_name & ~is_array(found)
+    if is_beside.any():
+        warn(
+            f"{is_beside.sum():,} new image(s) have the names of other images in the folder, such "
+            f"as {table.first_name(found, is_beside)}, and are added beside those.",
+            code="images_changed",
+        )
 
     is_changed = is_relabelled(found) & ~table.is_set(found["was"])
     count = int(is_changed.sum())

@@ -103,7 +103,9 @@ def open_all(request: Convert) -> Inputs:
     local_paths = _downloaded(paths, as_list(request.checksum))
     prefixes = _prefixes(paths, local_paths)
     # Only beside others does a name such as test.zip make a split of a whole input.
-    splits = [stated or split_in(prefix) for (stated, _), prefix in zip(given, prefixes, strict=True)]
+    splits = [
+        stated or split_in(prefix) for (stated, _), prefix in zip(given, prefixes, strict=True)
+    ]
     if len(set(splits)) == 1:
         splits = [stated for stated, _ in given]
 
@@ -161,7 +163,7 @@ class _Exclusions:
         if not self._patterns:
             return False
         match = self._spec.check_file(printable(name))
-        if match.include:
+        if match.include and match.index is not None:
             self._counts[match.index] += 1
         return bool(match.include)
 

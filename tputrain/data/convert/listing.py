@@ -44,7 +44,7 @@ def read(
     names: Collection[str],
     known: Collection[str],
 ) -> Listing:
-    """`names` are those of --class_names, and `known` the classes of a run or a converted folder."""
+    """`names` are those of --class_names, and `known` the classes of a run or of --data_dir."""
     listing = _of_data_sets(opened, request, names)
     if listing is None:
         if request.transpose:
@@ -98,7 +98,9 @@ def _of_data_sets(opened: Inputs, request: Convert, names: Collection[str]) -> L
         )
     for flag in ("labels", "class_from"):
         if getattr(request, flag):
-            raise _inapplicable(f"{opened.path} has its own labels, so --{flag} is of no use.", flag)
+            raise _inapplicable(
+                f"{opened.path} has its own labels, so --{flag} is of no use.", flag
+            )
     if sheets:
         if request.transpose:
             raise _inapplicable("--transpose is for arrays, not image files.", "transpose")
@@ -148,7 +150,11 @@ def _with_other_folders(listing: Listing, opened: Inputs, request: Convert) -> L
 
     labels, folder_labels = listing.origins.keys(), of_paths.origins.keys()
     are_numbers = all(label.isdecimal() for label in labels | folder_labels)
-    if folder_labels and labels.isdisjoint(folder_labels) and not (are_numbers or request.class_names):
+    if (
+        folder_labels
+        and labels.isdisjoint(folder_labels)
+        and not (are_numbers or request.class_names)
+    ):
         raise UserError(
             f"--labels gives such labels as {min(labels)!r}, and the paths such as "
             f"{min(folder_labels)!r}, with none in common. Give --class_names with a row to each "
@@ -248,7 +254,11 @@ def _finished(
     images = listing.table
     origins = listing.origins
     if table.is_kept(images).any():  # A label that only skipped images have makes no class.
-        used = {x for packed in table.distinct(table.kept(images, "labels")) for x in table.unpack(packed)}
+        used = {
+            x
+            for packed in table.distinct(table.kept(images, "labels"))
+            for x in table.unpack(packed)
+        }
         origins = {label: origin for label, origin in origins.items() if label in used}
     elif not decisions:
         raise UserError(f"{opened.path} gives no image a label.", code="no_labels")

@@ -19,7 +19,18 @@ from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
 from tputrain.data import files, images
 from tputrain.data.class_names import NameFile, tidy
-from tputrain.data.convert import classes, corrections, doubts, inputs, listing, pipeline, plan, table, tasks, write
+from tputrain.data.convert import (
+    classes,
+    corrections,
+    doubts,
+    inputs,
+    listing,
+    pipeline,
+    plan,
+    table,
+    tasks,
+    write,
+)
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.earlier import Earlier
 from tputrain.data.convert.plan import Labelled, Plan
@@ -45,7 +56,9 @@ def is_one(data: DataConfig, model_dir: str = "") -> bool:
     if records is None:
         return False
     for name in records:
-        if not _CHECKPOINT_FILE.search(name) and not images.is_image(files.at(storage.join(folder, name))):
+        if not _CHECKPOINT_FILE.search(name) and not images.is_image(
+            files.at(storage.join(folder, name))
+        ):
             return False
     if storage.is_folder(folder) and storage.exists(storage.join(folder, corrections.FILE_NAME)):
         return True
@@ -63,7 +76,9 @@ class PhotoFolder:
     request: Convert  # The conversion that gives the images as the run takes them.
 
     @classmethod
-    def read(cls, data: DataConfig, given: Sequence[str], model_dir: str, is_scored: bool) -> PhotoFolder:
+    def read(
+        cls, data: DataConfig, given: Sequence[str], model_dir: str, is_scored: bool
+    ) -> PhotoFolder:
         """Numbers the classes as `convert` does with the `given` names, or else as a run does."""
         path, of_run = str(data.data_dir), data.class_names or ()
         request = Convert(
@@ -73,7 +88,9 @@ class PhotoFolder:
             bands=",".join(map(str, data.bands or ())) or None,
         )
         # The folders' names are the classes. Scoring takes every image, whatever split lists say.
-        reading = dataclasses.replace(request, class_names="none", split_column="none" if is_scored else None)
+        reading = dataclasses.replace(
+            request, class_names="none", split_column="none" if is_scored else None
+        )
         with _offering_convert(request):
             opened = inputs.of_folder(path, _files(path, model_dir))
             decisions = corrections.read(opened, request)
@@ -205,8 +222,8 @@ def _matched(labels: Sequence[str] | dict[str, str], names: Sequence[str], path:
     repeated = sorted(label for label in labels if times[label] > 1)
     if repeated:
         raise UserError(
-            f"The run has several classes named {repeated[0]!r}. Name the folders by their classes' "
-            "ids, and give the run's names as --class_names.",
+            f"The run has several classes named {repeated[0]!r}. Name the folders by their "
+            "classes' ids, and give the run's names as --class_names.",
             code="duplicate_class_name",
         )
     return Classes(list(names), {label: ids[label] for label in labels})
@@ -221,6 +238,7 @@ def _offering_convert(request: Convert) -> Iterator[None]:
             yield
     except UserError as error:
         if error.code in _CODES_THAT_NAME_CONVERT_FLAGS and not getattr(error, "readings", ()):
-            advice = f"Those flags are for {command(str(request.input))}; then give FOLDER as --data_dir here."
+            convert = command(str(request.input))
+            advice = f"Those flags are for {convert}; then give FOLDER as --data_dir here."
             error.args = (f"{error} {advice}",)
         raise

@@ -100,7 +100,14 @@ def write_whole(
     found = planned.table
     is_kept = table.is_kept(found)
     encoding = write.encoding_of(planned, np.flatnonzero(is_kept), request.record_format == "raw")
-    settings = (planned.classes, planned.shares, planned.options, encoding.raw_shape, request.seed, request.num_shards)
+    settings = (
+        planned.classes,
+        planned.shares,
+        planned.options,
+        encoding.raw_shape,
+        request.seed,
+        request.num_shards,
+    )
     columns = ("file", "pixel_digest", "labels", "split", "group", "weight", "decision")
     fingerprint = write.fingerprint(found.select(columns).filter(is_kept), columns, settings)
 
@@ -116,11 +123,20 @@ def write_whole(
     counts = folder.claim.get("summary", {}).get("shards") if is_same or is_same_as_older else None
     counts = counts or shards.counts(found, by_split, request.num_shards, encoding)
     result = summary.of_plan(planned, folder.path, counts)
+    if is_same and "summary" in folder.claim:  # They are looked for only among new images.
+        found_before = folder.claim["summary"].get("num_near_duplicates")
+        result = dataclasses.replace(result, num_near_duplicates=found_before)
     if is_whole and (is_same or is_same_as_older) and not folder.has_staged_files():
         return dataclasses.replace(result, already_done=True)
 
-    stored = {key: x for key, x in result.to_json().items() if key not in ("data_dir", "already_done")}
-    claim = {"fingerprint": fingerprint, "stamp": stamp(planned.labelled, request), "summary": stored}
+    stored = {
+        key: x for key, x in result.to_json().items() if key not in ("data_dir", "already_done")
+    }
+    claim = {
+        "fingerprint": fingerprint,
+        "stamp": stamp(planned.labelled, request),
+        "summary": stored,
+    }
     with folder.writing(claim, replaces=not is_same) as publish:
         written = write.whole(planned, by_split, counts, encoding, folder, run)
         publish(dataclasses.replace(written, fingerprint=fingerprint))
@@ -137,7 +153,9 @@ def extend(
     if request.dry_run:
         is_shown = changes.is_added | ~table.is_kept(planned.table)
         taken = planned.labelled.listing.taken
-        result = summary.of_dry_run(planned.labelled, planned.table.filter(is_shown), None, taken, path)
+        result = summary.of_dry_run(
+            planned.labelled, planned.table.filter(is_shown), None, taken, path
+        )
         return summary.with_changes(result, planned, changes, len(before.class_names))
 
     after = before
@@ -150,11 +168,13 @@ def extend(
     if after.outgrown != before.outgrown:
         change = "more classes" if after.class_names != before.class_names else "multi-label data"
         warn(
-            f"{path} now has {change}. Runs from before are still scored on the images from before; "
-            "to train on all, start a new run, with --init_from if you like.",
+            f"{path} now has {change}. Runs from before are still scored on the images from "
+            "before; to train on all, start a new run, with --init_from if you like.",
             code="classes_changed",
         )
-    result = summary.of_plan(planned, path, {x: len(each.shards) for x, each in after.splits.items()})
+    result = summary.of_plan(
+        planned, path, {x: len(each.shards) for x, each in after.splits.items()}
+    )
     result = summary.with_changes(result, planned, changes, len(before.class_names))
     return dataclasses.replace(
         result,
@@ -199,11 +219,15 @@ def _labelled(opened: Inputs, request: Convert, earlier: Earlier | None) -> Labe
     listed = listing.read(opened, request, decisions, names, known)
     numbered = classes.number(listed, given, request, known)
     if earlier:
-        numbered = identity.classes_as_before(numbered, earlier, bool(given or listed.class_names), request)
+        numbered = identity.classes_as_before(
+            numbered, earlier, bool(given or listed.class_names), request
+        )
     listed = dataclasses.replace(listed, table=numbered.applied_to(listed.table))
     if decoders.MISSING:  # Decoding finds the rest, such as a HEIC file that is named as a JPEG.
         rows = table.rows(listed.table.filter(table.is_kept(listed.table)))
-        images.check_decoders(opened.stores.file(x) for x in rows if decoders.may_be_missing_for(x["file"]))
+        images.check_decoders(
+            opened.stores.file(x) for x in rows if decoders.may_be_missing_for(x["file"])
+        )
     return Labelled(listed, numbered, decisions, opened.stores)
 
 
@@ -216,7 +240,9 @@ def _dry_run(labelled: Labelled, request: Convert, path: str) -> Conversion:
     return summary.of_dry_run(labelled, found, shares, labelled.listing.taken + taken, path)
 
 
-def _convert(labelled: Labelled, request: Convert, folder: ShardFolder, run: tasks.Runner) -> Conversion:
+def _convert(
+    labelled: Labelled, request: Convert, folder: ShardFolder, run: tasks.Runner
+) -> Conversion:
     if folder.is_extended() and not request.overwrite:
         raise _taken(folder, "a conversion that has been extended", is_whole=True)
     # The stamp spares a repeated command from reading the images. The fingerprint, which goes by
@@ -225,7 +251,9 @@ def _convert(labelled: Labelled, request: Convert, folder: ShardFolder, run: tas
     if is_repeat and folder.is_whole() and not (folder.is_extended() or folder.has_staged_files()):
         stored = folder.claim["summary"]
         return Conversion.from_json(stored | {"data_dir": folder.path, "already_done": True})
-    return write_whole(plan.make(labelled, request, Earlier.if_any(folder), run), request, folder, run)
+    return write_whole(
+        plan.make(labelled, request, Earlier.if_any(folder), run), request, folder, run
+    )
 
 
 def _is_older_form_of(planned: Plan, request: Convert, encoding: shards.Encoding) -> bool:
@@ -250,6 +278,8 @@ def _is_older_form_of(planned: Plan, request: Convert, encoding: shards.Encoding
 
 
 def _taken(folder: ShardFolder, content: str, is_whole: bool) -> UserError:
-    readings = [Reading("To add the new images and corrections to it", extend=True)] if is_whole else []
+    readings = (
+        [Reading("To add the new images and corrections to it", extend=True)] if is_whole else []
+    )
     cause = f"{folder.taken(content)} --overwrite replaces it."
     return AmbiguousInput(cause, *readings, code="data_dir_not_empty")

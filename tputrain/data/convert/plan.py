@@ -14,7 +14,16 @@ from input_pipeline import pixel_range
 from input_pipeline.split_names import SPLITS
 from tputrain.api.requests import Convert
 from tputrain.data import images, near_duplicates
-from tputrain.data.convert import corrections, examine, group, identity, scaling, split, table, tasks
+from tputrain.data.convert import (
+    corrections,
+    examine,
+    group,
+    identity,
+    scaling,
+    split,
+    table,
+    tasks,
+)
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.corrections import Decision
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
@@ -70,7 +79,9 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
         found = table.with_columns(found, last_split=None)
     shares = shares_to_draw(found, request, plan.earlier)
     eval_share = min(shares.values()) if shares and len(shares) > 1 else None
-    keeps_groups = request.group_column != "none"
+    if shares and plan.earlier and request.extend and request.group_column != "none":
+        _check_new_groups(found, plan.earlier)
+    keeps_groups = request.extend or request.group_column != "none"
     found, num_near_duplicates = group.group(found, plan.earlier, eval_share, keeps_groups)
     if shares:
         counts_known = plan.earlier is None or not request.extend or shares == plan.earlier.shares
@@ -80,7 +91,9 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
     if not request.extend:
         _check_filled(found, shares, request, plan.earlier)
     _check_training_images(found, listed, labelled.classes)
-    return dataclasses.replace(plan, table=found, shares=shares, num_near_duplicates=num_near_duplicates)
+    return dataclasses.replace(
+        plan, table=found, shares=shares, num_near_duplicates=num_near_duplicates
+    )
 
 
 def for_scoring(labelled: Labelled, request: Convert, name: str, only_its_own: bool) -> Plan:
@@ -91,7 +104,9 @@ def for_scoring(labelled: Labelled, request: Convert, name: str, only_its_own: b
     if only_its_own:
         listed = labelled.listing.table
         listed = listed.filter(table.equals(listed["split"], name))
-        names = set(table.values(labelled.listing.table["file"])) - set(table.values(listed["file"]))
+        names = set(table.values(labelled.listing.table["file"])) - set(
+            table.values(listed["file"])
+        )
         labelled = dataclasses.replace(
             labelled,
             listing=dataclasses.replace(labelled.listing, table=listed),
@@ -105,13 +120,17 @@ def for_scoring(labelled: Labelled, request: Convert, name: str, only_its_own: b
 def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -> Shares | None:
     """Returns None where the input's own splits are kept. A lone training split counts as none."""
     is_drawn = _is_drawn(found, request)
-    if request.extend and earlier and not (request.split or request.resplit or earlier.settings.shares):
+    if (
+        request.extend
+        and earlier
+        and not (request.split or request.resplit or earlier.settings.shares)
+    ):
         is_drawn = not table.distinct(table.kept(found, "split"))
     if not is_drawn:
         if request.split:
             given = ", ".join(x for x in SPLITS if x in table.distinct(found["split"]))
             raise AmbiguousInput(
-                f"--split={request.split} would be ignored: the input has its own splits ({given}).",
+                f"--split={request.split} would be ignored: the input has splits ({given}).",
                 Reading("To keep them", split=None),
                 Reading("To pool them, and split at random", resplit=True),
                 code="input_has_splits",
@@ -122,12 +141,20 @@ def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -
     if not request.split:
         if earlier and keeps_splits:
             return earlier.shares
-        _log.info("Drawing train/validation as %s within each class; `convert --split` sets that.", split.DEFAULT)
+        _log.info(
+            "Drawing train/validation as %s within each class; `convert --split` sets that.",
+            split.DEFAULT,
+        )
     shares = split.parse(request.split or split.DEFAULT)
-    if earlier and keeps_splits and not request.extend and shares != (earlier.settings.shares or shares):
+    if (
+        earlier
+        and keeps_splits
+        and not request.extend
+        and shares != (earlier.settings.shares or shares)
+    ):
         raise AmbiguousInput(
-            f"--split={request.split} would hardly count: the images that {earlier.folder.path} has "
-            "keep their splits, unless you add --resplit.",
+            f"--split={request.split} would hardly count: the images that {earlier.folder.path} "
+            "has keep their splits, unless you add --resplit.",
             Reading("To split them anew", resplit=True),
             code="input_has_splits",
         )
@@ -158,7 +185,9 @@ def _examined(
 
     found = labelled.listing.table
     # A decision may give a label to an image that has none, and may know it only by its pixels.
-    has_decisions = labelled.decisions or (earlier and table.is_set(earlier.table["decision"]).any())
+    has_decisions = labelled.decisions or (
+        earlier and table.is_set(earlier.table["decision"]).any()
+    )
     wanted = table.is_kept(found) | (~table.is_set(found["labels"]) & bool(has_decisions))
     found, levels = examine.examine(found, wanted, stores, options, makes_thumbnails, run)
 
@@ -192,12 +221,29 @@ def _as_before(options: images.Options, earlier: Earlier) -> images.Options:
     return options._replace(max_side=options.max_side or earlier.settings.max_side, bands=bands)
 
 
-def _check_filled(found: pa.Table, shares: Shares | None, request: Convert, earlier: Earlier | None) -> None:
+def _check_new_groups(found: pa.Table, earlier: Earlier) -> None:
+    is_new = table.is_kept(found) & ~table.is_set(found["last_split"])
+    is_grouped = 2 * group.is_stated(earlier.table["group"]).sum() > len(earlier.table)
+    if is_grouped and is_new.any() and not (is_new & table.is_set(found["group"])).any():
+        raise AmbiguousInput(
+            f"The images in {earlier.folder.path} have groups, and the new ones have none, so a "
+            "group could cross the splits. If they have groups, give --group_column or "
+            "--group_from.",
+            Reading("If they have none", group_column="none"),
+            code="missing_groups",
+        )
+
+
+def _check_filled(
+    found: pa.Table, shares: Shares | None, request: Convert, earlier: Earlier | None
+) -> None:
     empty = [name for name in shares or () if name not in table.distinct(found["split"])]
     if not empty:
         return
     sizes = list(table.counts(table.kept(found, "labels")).values())
-    all_for_training = Reading("To train on all the images", split="100", resplit=bool(earlier) or request.resplit)
+    all_for_training = Reading(
+        "To train on all the images", split="100", resplit=bool(earlier) or request.resplit
+    )
     if 2 * sizes.count(1) > len(sizes):
         raise AmbiguousInput(
             f"Most classes have one image, so the {empty[0]} split would be empty. The labels may "

@@ -30,7 +30,9 @@ class Scaling(NamedTuple):
     is_inherited: bool = False  # Whether runs take the range, and apply it to the files they serve.
 
 
-def of_folder(written: Manifest, kept: Settings, stated: PixelRange | None, stores: list[Store]) -> PixelRange | None:
+def of_folder(
+    written: Manifest, kept: Settings, stated: PixelRange | None, stores: list[Store]
+) -> PixelRange | None:
     """Returns the range with which a converted folder is extended, if it has one."""
     types = _array_types(stores)
     ends = kept.scale if types else written.pixel_range
@@ -60,7 +62,9 @@ def settle(
     overall = pixel_range.overall(deep.values())
     if are_uint8 and not (stated or of_earlier):
         if overall.least < overall.most <= _MAX_DARK_UINT8:
-            raise _blank(f"The images have {overall}, so they are all nearly black.", overall, (0, 255))
+            raise _blank(
+                f"The images have {overall}, so they are all nearly black.", overall, (0, 255)
+            )
         return Scaling()
 
     scale = stated or of_earlier or pixel_range.standard_range(overall)
@@ -141,10 +145,14 @@ def _check_blank(deep: Mapping[str, Levels], scale: PixelRange, is_stated: bool)
 
 def _blank(cause: str, levels: Levels, scale: PixelRange | None) -> AmbiguousInput:
     """`levels` are those of the blank images."""
-    ends = (levels.dark, levels.bright) if levels.dark < levels.bright else (levels.least, levels.most)
+    ends = (
+        (levels.dark, levels.bright) if levels.dark < levels.bright else (levels.least, levels.most)
+    )
     if levels.is_integer and levels.dark >= 0 and scale and levels.bright < scale[1] / 2:
         ends = (0, 2 ** int(max(ends[1], 1)).bit_length() - 1)  # A few hot pixels raised the range.
     readings = [Reading("To make them visible", pixel_range=f"{ends[0]:.10g},{ends[1]:.10g}")]
     if scale:
-        readings.append(Reading("If they are meant to be so", pixel_range=f"{scale[0]:.10g},{scale[1]:.10g}"))
+        readings.append(
+            Reading("If they are meant to be so", pixel_range=f"{scale[0]:.10g},{scale[1]:.10g}")
+        )
     return AmbiguousInput(cause, *readings, code="blank_images")

@@ -68,14 +68,17 @@ def shuffled(found: pa.Table, rows: np.ndarray, seed: int) -> np.ndarray:
 def counts(
     found: pa.Table, members: Mapping[str, np.ndarray], num_shards: int | None, encoding: Encoding
 ) -> dict[str, int]:
-    """Returns how many shards each split gets. A power of two divides evenly among a pod's hosts."""
+    """Returns how many shards each split gets. A power of two divides evenly among hosts."""
     result = {}
     for name, rows in members.items():
         if num_shards:
             wanted = math.ceil(num_shards * len(rows) / len(members.get("train", rows)))
             result[name] = min(wanted, len(rows))
             if name == "train" and wanted > len(rows):
-                warn(f"Writing {len(rows)} shards: there are no more training images.", code="fewer_shards")
+                warn(
+                    f"Writing {len(rows)} shards: there are no more training images.",
+                    code="fewer_shards",
+                )
         else:
             wanted = math.ceil(_stored_bytes(found, rows, encoding) / SHARD_BYTES)
             wanted = max(wanted, _MIN_TRAINING_SHARDS if name == "train" else 1)
@@ -145,7 +148,9 @@ def _stored_image(row: Row, encoding: Encoding) -> images.StoredImage:
         if store.dtype == np.uint8 and not encoding.scales_uint8:
             options = options._replace(scale=None)
         stored = array_images.prepare_array(store.array(content), options)
-    elif encoding.raw_shape and row["keeps_size"]:  # Encoding a turned JPEG again would lose a little.
+    elif (
+        encoding.raw_shape and row["keeps_size"]
+    ):  # Encoding a turned JPEG again would lose a little.
         return _raw(images.upright(content))
     elif row["is_plain"]:
         file_format = "PNG" if content.startswith(b"\x89PNG") else "JPEG"
@@ -156,7 +161,9 @@ def _stored_image(row: Row, encoding: Encoding) -> images.StoredImage:
 
 
 def _raw(picture: Image.Image) -> images.StoredImage:
-    return images.StoredImage(picture.convert("RGB").tobytes(), picture.height, picture.width, "RAW")
+    return images.StoredImage(
+        picture.convert("RGB").tobytes(), picture.height, picture.width, "RAW"
+    )
 
 
 def _record(row: Row, image: images.StoredImage, class_names: list[str]) -> bytes:
@@ -179,15 +186,19 @@ def _record(row: Row, image: images.StoredImage, class_names: list[str]) -> byte
 
 
 def _stored_bytes(found: pa.Table, rows: np.ndarray, encoding: Encoding) -> float:
-    """Goes by their own sizes for files that are kept or only turned, and by a sample for the rest."""
+    """Goes by the sizes of files that are kept or only turned, and by a sample for the rest."""
     if encoding.raw_shape:
         return len(rows) * math.prod(encoding.raw_shape)
     keeps_size = table.equals(found["keeps_size"], True)[rows]
     total = float(table.to_numpy(found["size"].take(rows[keeps_size])).sum())
     others = rows[~keeps_size]
     if len(others):
-        sample = [_stored_image(row, encoding) for row in table.rows(found.take(others[:_SAMPLE_IMAGES]))]
-        bytes_per_pixel = sum(len(x.content) for x in sample) / sum(x.height * x.width for x in sample)
+        sample = [
+            _stored_image(row, encoding) for row in table.rows(found.take(others[:_SAMPLE_IMAGES]))
+        ]
+        bytes_per_pixel = sum(len(x.content) for x in sample) / sum(
+            x.height * x.width for x in sample
+        )
         heights = table.to_numpy(found["height"].take(others)).astype(np.int64)
         total += bytes_per_pixel * (heights * table.to_numpy(found["width"].take(others))).sum()
     return total

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from hparams.errors import UserError, warn
 from input_pipeline.split_names import SPLITS
-from tputrain.data.convert import group, table
+from tputrain.data.convert import group, identity, table
 
 DEFAULT = "80/20"
 
@@ -64,12 +64,14 @@ def as_given(found: pa.Table) -> pa.Table:
         )
 
     splits = _with_known_units(found, known)
-    is_moved = table.is_kept(found) & table.is_set(found["split"]) & (splits != _NONE) & (splits != given)
+    is_moved = (
+        table.is_kept(found) & table.is_set(found["split"]) & (splits != _NONE) & (splits != given)
+    )
     if is_moved.any():
         warn(
-            f"{is_moved.sum():,} image(s) are not put in the split that the input gives them, such as "
-            f"{table.first_name(found, is_moved)}, since the folder has had them or their groups in "
-            "another. To take the input's splits, convert into a new folder.",
+            f"{is_moved.sum():,} image(s) are not put in the split that the input gives them, "
+            f"such as {table.first_name(found, is_moved)}, since the folder has had them or their "
+            "groups in another. To take the input's splits, convert into a new folder.",
             code="splits_kept",
         )
     return _with_splits(found, np.where(splits == _NONE, given, splits))
@@ -121,7 +123,9 @@ class _Draw:
         # Unit `i` has `counts` images of `classes`, from `starts[i]` up to `starts[i + 1]`.
         self._classes = (pairs % num_classes).astype(np.int32)
         self._counts = counts.astype(np.int32)
-        self._starts = np.append(np.flatnonzero(np.diff(pairs // num_classes, prepend=-1)), len(pairs))
+        self._starts = np.append(
+            np.flatnonzero(np.diff(pairs // num_classes, prepend=-1)), len(pairs)
+        )
         self._largest = largest
         self._split_of = np.full(len(self._starts) - 1, largest, np.int8)
 
@@ -134,7 +138,12 @@ class _Draw:
         for number, (split, need) in enumerate(needs.items()):
             for units in strata:
                 # Two splits start from opposite ends, so that neither shifts the other's cut.
-                self._fill(split, need, units[::-1] if number else units, may_overshoot=not filled and not number)
+                self._fill(
+                    split,
+                    need,
+                    units[::-1] if number else units,
+                    may_overshoot=not filled and not number,
+                )
             if not filled and not (self._split_of == split).any():
                 self._fill_somehow(split, need, strata)
         return self._split_of[self._unit_of]
@@ -157,7 +166,7 @@ class _Draw:
             self._give(units[sizes.argmin()], split, need)
 
     def _fill_somehow(self, split: int, need: np.ndarray, strata: Iterable[np.ndarray]) -> None:
-        """For a split whose share of each class is less than a unit: the smallest of some classes."""
+        """Where a split's share of each class is less than a unit, gives it a few small ones."""
         target = need.sum()
         candidates = []
         for units in strata:
@@ -199,7 +208,7 @@ def _with_same_names(found: pa.Table, known: np.ndarray, splits: np.ndarray) -> 
     """A new image under an earlier one's name may be an edit of it, so its unit goes there too."""
     same_name = group.firsts_of(found["file"])
     by_name = _one_split(_splits_by_unit(same_name, known))[same_name]
-    is_file = ~table.to_numpy(pc.ends_with(found["file"], "]"))  # An array's name is its position.
+    is_file = ~identity.is_array(found)
     units = np.unique(table.to_numpy(found["unit"]), return_inverse=True)[1]
     by_unit = _one_split(_splits_by_unit(units, np.where(is_file, by_name, _NONE)))[units]
     return np.where(splits == _NONE, by_unit, splits)

@@ -36,7 +36,9 @@ def of_plan(plan: Plan, data_dir: str, shards: dict[str, int]) -> Conversion:
     )
 
 
-def with_changes(result: Conversion, plan: Plan, changes: write.Changes, old_classes: int) -> Conversion:
+def with_changes(
+    result: Conversion, plan: Plan, changes: write.Changes, old_classes: int
+) -> Conversion:
     """Adds what an extension changes."""
     added = table.counts(plan.table["split"].filter(changes.is_added))
     return dataclasses.replace(
@@ -105,7 +107,7 @@ def _skipped(found: pa.Table, labelled: Labelled) -> list[dict[str, str]]:
 
 
 def _duplicates(found: pa.Table, by_split: bool) -> list[dict[str, list[str]]]:
-    """Returns the sets of identical images that are all kept, though their classes or splits differ."""
+    """Returns the sets of identical images that are kept, and whose classes or splits differ."""
     firsts = group.firsts(table.to_numpy(found["pixel_digest"]) * table.is_kept(found))
     rows = np.flatnonzero(np.bincount(firsts)[firsts] > 1)
     sets: dict[int, list[dict]] = {}

@@ -187,7 +187,9 @@ class ShardFolder:
             for name in self._present.keys() - {*extended.checksums(), table_backup}:
                 if manifest.part_of(name) > earlier.parts:
                     self._folder.delete(name)
-            self._folder.write(manifest.name_before(extended.parts), self.read(manifest.FILE_NAME) or b"")
+            self._folder.write(
+                manifest.name_before(extended.parts), self.read(manifest.FILE_NAME) or b""
+            )
             self.write_json(manifest.FILE_NAME, extended.to_json())
 
         table_backup = manifest.table_name_before(earlier.parts + 1)
@@ -246,7 +248,9 @@ class ShardFolder:
         except BaseException:
             # A full disk needs the room back. A bucket keeps them, so that an upload can go on.
             if not self.is_remote and self.read(manifest.FILE_NAME) == before:
-                for name in filter(_STAGED.fullmatch, set(os.listdir(self.path)) - set(self._present)):
+                for name in filter(
+                    _STAGED.fullmatch, set(os.listdir(self.path)) - set(self._present)
+                ):
                     self._folder.delete(name)
             raise
         finally:

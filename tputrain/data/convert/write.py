@@ -15,7 +15,14 @@ import pyarrow.parquet as pq
 
 from hparams.errors import UserError, abbreviate, warn
 from input_pipeline import image_table, manifest
-from input_pipeline.manifest import DigestsEntry, Manifest, Outgrown, Settings, ShardEntry, SplitEntry
+from input_pipeline.manifest import (
+    DigestsEntry,
+    Manifest,
+    Outgrown,
+    Settings,
+    ShardEntry,
+    SplitEntry,
+)
 from input_pipeline.split_names import SPLITS
 from tpu_utils import progress
 from tputrain.api.requests import Convert
@@ -60,7 +67,9 @@ def changes(plan: Plan, earlier: Earlier) -> Changes:
     found = plan.table
 
     def differs(name: str) -> np.ndarray:
-        return table.to_numpy(pc.not_equal(found[name], earlier.column(name, found)).fill_null(False))
+        return table.to_numpy(
+            pc.not_equal(found[name], earlier.column(name, found)).fill_null(False)
+        )
 
     is_kept = table.is_kept(found)
     has_record = table.is_set(earlier.column("shard", found))
@@ -76,11 +85,15 @@ def changes(plan: Plan, earlier: Earlier) -> Changes:
     )
 
 
-def encoding_of(plan: Plan, rows: np.ndarray, is_raw: bool, raw_shape: list[int] | None = None) -> shards.Encoding:
+def encoding_of(
+    plan: Plan, rows: np.ndarray, is_raw: bool, raw_shape: list[int] | None = None
+) -> shards.Encoding:
     if is_raw and len(rows):
         raw_shape = shards.raw_shape(plan.table, rows, raw_shape)
     stores = plan.labelled.stores.all
-    return shards.Encoding(stores, plan.options, plan.scaling.scales_uint8, raw_shape, plan.classes.names)
+    return shards.Encoding(
+        stores, plan.options, plan.scaling.scales_uint8, raw_shape, plan.classes.names
+    )
 
 
 def members(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.ndarray]:
@@ -88,7 +101,9 @@ def members(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.n
     names = table.distinct(found["split"].filter(is_chosen))
     names.sort(key=lambda name: SPLITS.index(name) if name in SPLITS else len(SPLITS))
     return {
-        name: shards.shuffled(found, np.flatnonzero(is_chosen & table.equals(found["split"], name)), seed)
+        name: shards.shuffled(
+            found, np.flatnonzero(is_chosen & table.equals(found["split"], name)), seed
+        )
         for name in names
     }
 
@@ -143,7 +158,9 @@ def extension(plan: Plan, earlier: Earlier, request: Convert, run: tasks.Runner)
             f"{folder.path} holds encoded images. Leave out --record_format=raw.",
             code="record_format_mismatch",
         )
-    encoding = encoding_of(plan, np.flatnonzero(changed.is_added), bool(before.raw_shape), before.raw_shape)
+    encoding = encoding_of(
+        plan, np.flatnonzero(changed.is_added), bool(before.raw_shape), before.raw_shape
+    )
     added = members(plan.table, changed.is_added, request.seed)
     counts = shards.counts(plan.table, added, request.num_shards, encoding)
     found = _as_stored(plan.table, earlier, changed)
@@ -188,7 +205,10 @@ def warn_of_missing_classes(written: Manifest) -> None:
         pairs = zip(written.class_names, entry.class_counts, strict=True)
         missing = [name for name, count in pairs if not count]
         if missing:
-            warn(f"The {split} split has no image of: {abbreviate(missing)}.", code="split_lacks_classes")
+            warn(
+                f"The {split} split has no image of: {abbreviate(missing)}.",
+                code="split_lacks_classes",
+            )
 
 
 def _kind(plan: Plan) -> str:
@@ -272,7 +292,9 @@ def _write(
             labels = found["labels"].filter(table.equals(found["split"], shard.split))
             splits[shard.split] = SplitEntry([], _class_counts(labels, classes))
         splits[shard.split].shards.append(shard.entry or entries[shard.name])
-    sides = table.to_numpy(pc.min_element_wise(table.kept(found, "width"), table.kept(found, "height")))
+    sides = table.to_numpy(
+        pc.min_element_wise(table.kept(found, "width"), table.kept(found, "height"))
+    )
     lengths = {len(table.unpack(packed)) for packed in table.distinct(table.kept(found, "labels"))}
     return Manifest(
         class_names=classes.names,

@@ -55,7 +55,9 @@ class ClassFolders:
     def _refuse_too_few(self) -> None:
         readings = self._other_readings()
         folders = [place.folder.rpartition("/")[2] for place in self._places.all if place.split]
-        has_other_words = any(len(re.findall(r"[^\W\d_]+", x)) > len(splits_mentioned(x)) for x in folders)
+        has_other_words = any(
+            len(re.findall(r"[^\W\d_]+", x)) > len(splits_mentioned(x)) for x in folders
+        )
         if not self._names and len(folders) > 1 and has_other_words:
             readings.append(Reading(f"If {abbreviate(folders)} are classes", class_from="1"))
         if self._names and not readings:
@@ -85,7 +87,9 @@ class ClassFolders:
                 _AS_READ,
                 code="one_image_per_class",
             )
-        readings = self._other_readings() if len(labels) < (1 - _NEARLY_ALL) * len(self._images) else []
+        readings = (
+            self._other_readings() if len(labels) < (1 - _NEARLY_ALL) * len(self._images) else []
+        )
         if readings:
             raise AmbiguousInput(
                 f"Only {len(labels):,} of the images lie in the folders {self._shown}.",
@@ -108,7 +112,9 @@ class ClassFolders:
             group_from="1",
         )
         joined = Reading(f"If its class is '{top}/{name}'", class_from=f"1/{level}")
-        pairs = {(x.levels[0], x.levels[level - 1]) for x in self._places.all if x.levels[level - 1 :]}
+        pairs = {
+            (x.levels[0], x.levels[level - 1]) for x in self._places.all if x.levels[level - 1 :]
+        }
         if len(pairs) == len(names):  # No name recurs under another folder.
             readings = [alone]
         elif _are_subjects(self._names):
@@ -154,7 +160,7 @@ class ClassFolders:
 
     def _what_it_adds(self, path: str) -> str | None:
         request = self._request
-        is_drawn = set(table.distinct(self._images["split"])) <= {"train"}
+        is_drawn = set(table.distinct(table.kept(self._images, "split"))) <= {"train"}
         is_settled = request.split_list or request.group_from or request.groups or request.resplit
         more = "also gives the images groups or splits" if is_drawn and not is_settled else None
         trial = Convert(labels=path, encoding=request.encoding, weight_column="none")
@@ -208,9 +214,9 @@ def _names_at(places: Places, level: int) -> set[str]:
 
 def _deeper_level(places: Places) -> int | None:
     """Returns the first level below the top that sorts nearly all the images into folders."""
-    num_images = sum(place.count for place in places.all if place.levels)
+    num_images = sum(place.num_images for place in places.all if place.levels)
     for level in range(2, max((len(place.levels) for place in places.all), default=0) + 1):
-        num_sorted = sum(place.count for place in places.all if len(place.levels) >= level)
+        num_sorted = sum(place.num_images for place in places.all if len(place.levels) >= level)
         if num_sorted < _NEARLY_ALL * num_images:
             break
         if 2 <= len(_names_at(places, level)) <= num_sorted / 2:

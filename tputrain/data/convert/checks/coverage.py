@@ -168,7 +168,9 @@ def _check_unused_lists(images: pa.Table, hints: Hints) -> None:
 def _check_unlisted_classes(images: pa.Table) -> None:
     """Where each class has lists of its own, a forgotten list would drop a class."""
     unlisted = images["labels"].filter(table.equals(images["skipped"], split_lists.NOT_LISTED))
-    listed = {x for packed in table.distinct(table.kept(images, "labels")) for x in table.unpack(packed)}
+    listed = {
+        x for packed in table.distinct(table.kept(images, "labels")) for x in table.unpack(packed)
+    }
     lost = {x for packed in table.distinct(unlisted) for x in table.unpack(packed)} - listed
     if lost:
         raise AmbiguousInput(
@@ -193,6 +195,8 @@ def _check_groups_within_splits(images: pa.Table, request: Convert) -> None:
             f"{len(crossing):,} group(s) cross the input's own splits, which would flatter the "
             f"scores: {abbreviate(crossing)}.",
             Reading("To draw new splits that keep each together", resplit=True),
-            Reading("To keep the splits, and drop the groups", **without, group_from=None, groups=None),
+            Reading(
+                "To keep the splits, and drop the groups", **without, group_from=None, groups=None
+            ),
             code="groups_cross_splits",
         )

@@ -60,7 +60,8 @@ class Hints:
         used = {opened.file(path).name for path in paths}
         self._files = [
             file
-            for file in opened.others
+            for one in opened.all
+            for file in [*one.others, *one.excluded]
             if file.name.lower().endswith(formats.LABEL_SUFFIXES)
             and file.name not in used
             and not _UNHELPFUL.search(posixpath.basename(file.name))
@@ -124,11 +125,11 @@ class Hints:
         return {}
 
     def file_ids(self, names: table.Column, labels: File) -> str | None:
-        """Returns a table that gives other files to the ids with which the rows of `labels` start."""
+        """Returns a table that gives other files to the ids that start the rows of `labels`."""
         index = FileIndex(names)
         ids = {words[0] for words in map(_words, _head(labels).splitlines()) if words}
         for mention in self._mentions(self._files[:_MAX_FILES], index):
-            pairs = [x[:2] for x in mention.lines if len(x) > 1 and x[0] in ids]
+            pairs = [(x[0], x[1]) for x in mention.lines if len(x) > 1 and x[0] in ids]
             pairs = [(key, name) for key, name in pairs if not name.isdecimal() and index.has(name)]
             if len(pairs) > 1 and any(index.find(key) != index.find(name) for key, name in pairs):
                 return mention.path
@@ -169,7 +170,10 @@ class Hints:
             split = split_cells.split_of_file(file.name)
             mention = _Mention(self._inputs.path_of(file), file, lines, images, split)
             is_whole_list = split and len(images) == len(lines) == 1 == len(lines[0])
-            if len(images) >= max(2, 0 if mention.is_structured else len(lines) / 2) or is_whole_list:
+            if (
+                len(images) >= max(2, 0 if mention.is_structured else len(lines) / 2)
+                or is_whole_list
+            ):
                 found.append(mention)
         return sorted(found, key=lambda mention: -mention.file.size)
 
@@ -194,7 +198,9 @@ class Hints:
             return None
 
     def _source(self, mention: _Mention, index: FileIndex) -> LabelFile:
-        return LabelFile(mention.path, mention.file, Convert(encoding=self._request.encoding), index)
+        return LabelFile(
+            mention.path, mention.file, Convert(encoding=self._request.encoding), index
+        )
 
 
 def _one_fold(lists: list[_Mention]) -> list[_Mention]:

@@ -236,7 +236,7 @@ class _CellReader:
             )
 
     def _check_separators(self, divided: Mapping[str, Labels]) -> None:
-        """A few words in many combinations are tags. Names of several words seldom share so many."""
+        """A few words in many combinations are tags. Longer names seldom share so many."""
         classes = {x for parts in divided.values() for x in parts or ()} - self._whole_labels
         for name, separator in _SEPARATORS.items():
             parts = {label: _split(separator, label) for label in classes}

@@ -172,7 +172,9 @@ class Chooser:
     def check_unused(self, used: Columns) -> None:
         """For a split that is drawn at random: refuses a column that may decide it instead."""
         sheet = self._sheet
-        if "split" not in used.optional and not (self._request.split_column or self._request.resplit):
+        if "split" not in used.optional and not (
+            self._request.split_column or self._request.resplit
+        ):
             for column in used.unused:
                 values = self.values(column)
                 if len(values) > 1 and split_cells.seem_splits(sheet.headers[column], values):
@@ -213,7 +215,9 @@ class Chooser:
         readings = []
         for choice in choices[:_MAX_READINGS]:
             names = [sheet.name(column) for column in choice]
-            readings.append(Reading(f"If the labels are in {abbreviate(names)}", label_column=names))
+            readings.append(
+                Reading(f"If the labels are in {abbreviate(names)}", label_column=names)
+            )
         return readings
 
     def values(self, column: int) -> set[str]:
@@ -272,10 +276,11 @@ class Chooser:
                 is_candidate = has_labels or len(free) > 1
             else:
                 is_candidate = role(header) == "label"
-            if is_candidate and split_cells.are_splits(self.values(column)):
-                # `train` is a class too, and `test tube` names a split only by one of its words.
-                if not header or len(set(map(split_cells.split_in, self.values(column)))) > 1:
-                    return column
+            if not is_candidate or not split_cells.are_splits(self.values(column)):
+                continue
+            # Under a header for labels, `train` alone is a class.
+            if not header or len(set(map(split_cells.split_in, self.values(column)))) > 1:
+                return column
         return None
 
     def _find_labels(self, free: list[int]) -> tuple[list[int], list[str] | None]:
@@ -291,7 +296,12 @@ class Chooser:
         place = sheet.place(self._is_data.argmax())
         signs = set().union(*map(self._filled, plain))
         are_signs = len(signs) < 3 and all(len(sign) < 3 for sign in signs)
-        if len(plain) > 1 and any(sheet.headers) and are_signs and None in map(one_hot_value, signs):
+        if (
+            len(plain) > 1
+            and any(sheet.headers)
+            and are_signs
+            and None in map(one_hot_value, signs)
+        ):
             raise UserError(
                 f"{place}: {abbreviate([sheet.name(c) for c in plain])} seem to be classes, marked "
                 f"with {abbreviate(sorted(signs))}. Write 1 if the image shows the class, and else "
@@ -342,7 +352,7 @@ class Chooser:
         is_worded = not all(re.fullmatch(r"[-+\d.,eE]+", value) for value in values)
         is_discrete = is_worded or None not in map(as_number, values)
         is_nested = any(value.startswith(("{", "[{")) for value in values)
-        has_other_use = role(header) or is_subject(header) or _OTHER_ID.fullmatch(header)
+        has_other_use = bool(role(header) or is_subject(header) or _OTHER_ID.fullmatch(header))
         has_other_use = has_other_use or is_nested or split_cells.seem_splits(header, values)
         is_label = role(header.rpartition(".")[2]) == "label" and len(values) > 1
         return is_label, not has_other_use, is_discrete, self._repeats(column), is_worded, -column
@@ -354,7 +364,12 @@ class Chooser:
             values = self._filled(column)
             # `train` may be a class, but `is_valid` is none.
             is_split = letters(header).startswith("is") and split_cells.seem_splits(header, values)
-            if header and not role(header) and not is_split and None not in map(one_hot_value, values):
+            if (
+                header
+                and not role(header)
+                and not is_split
+                and None not in map(one_hot_value, values)
+            ):
                 found.append(column)
         return found
 

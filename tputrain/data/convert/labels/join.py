@@ -108,7 +108,9 @@ def _merged_labels(rows: _AllRows, first_row: np.ndarray, later_rows: np.ndarray
                 code="conflicting_rows",
             )
         cell, first_cell = rows.file_cell(position), rows.file_cell(first_position)
-        if spelling(cell) != spelling(first_cell) and rows.are_of_one_sheet(position, first_position):
+        if spelling(cell) != spelling(first_cell) and rows.are_of_one_sheet(
+            position, first_position
+        ):
             raise UserError(
                 f"{rows.place(position)}: {cell} and {first_cell} lead to the same image. Write "
                 "the paths as they are below --input.",

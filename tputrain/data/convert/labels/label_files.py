@@ -114,7 +114,9 @@ def with_folder_splits(listing: Listing, opened: Inputs) -> Listing:
         return listing
     # `train` and `test tube` are class folders if no label is in both.
     labels = table.kept(images, "labels")
-    by_split = [table.distinct(labels.filter(table.equals(splits, x))) for x in table.distinct(splits)]
+    by_split = [
+        table.distinct(labels.filter(table.equals(splits, x))) for x in table.distinct(splits)
+    ]
     is_named_so = all(len(each) == 1 and split_cells.split_in(each[0]) for each in by_split)
     if is_named_so:
         return listing

@@ -33,7 +33,7 @@ class Place(NamedTuple):
     """A folder that holds images."""
 
     folder: str
-    count: int
+    num_images: int
     split: str | None
     levels: tuple[str, ...]  # Its folders, less the split's and those that hold everything.
     is_astray: bool  # It lies beside split folders, and in none.
@@ -69,7 +69,9 @@ class Places:
         if _LEVELS.fullmatch(rule):
             levels = [int(level) - 1 for level in rule.split("/")]
             parts = [
-                "/".join(x.levels[level] for level in levels) if max(levels) < len(x.levels) else None
+                "/".join(x.levels[level] for level in levels)
+                if max(levels) < len(x.levels)
+                else None
                 for x in self.all
             ]
         elif rule == "parent":
@@ -96,11 +98,11 @@ def read(places: Places, rule: str | None, encoding: str | None) -> Listing:
     """`rule` is --class_from. By default the class is the first folder level."""
     parts = places.parts(rule or "1")
     splits = places.splits
-    if rule in ("1", "parent") and not any(x.levels for x in places.all if x.split):
+    are_only_splits = len(places.all) > 1 and all(x.split and not x.levels for x in places.all)
+    if rule in ("1", "parent") and are_only_splits:
         # Folders such as `train` and `test tube` hold images, and the user says they are classes.
-        if len(places.all) > 1:
-            parts = places.parts("parent")
-            splits = pa.nulls(len(parts), pa.string())
+        parts = places.parts("parent")
+        splits = pa.nulls(len(parts), pa.string())
     has_splits = splits.null_count < len(splits)
     is_astray = places.where([x for x in places.all if x.is_astray and has_splits])
 
@@ -156,7 +158,9 @@ def _decoded(name: str, encoding: str | None) -> str:
 def _places_in(
     one: Input, counts: dict[str, int], is_stated: bool, known: Collection[str]
 ) -> dict[str, Place]:
-    full_paths = {x: list(filter(None, f"{x}/".removeprefix(one.prefix).split("/"))) for x in counts}
+    full_paths = {
+        x: list(filter(None, f"{x}/".removeprefix(one.prefix).split("/"))) for x in counts
+    }
     paths = _unwrapped(full_paths, known)
     depth = _split_depth(paths, is_stated)
     found = {}

@@ -96,7 +96,9 @@ def read(sheet: Sheet, index: FileIndex, request: Convert, names: Collection[str
         groups = sheet.columns[used.optional["group"]]
         found = table.with_columns(found, group=pc.if_else(pc.equal(groups, ""), None, groups))
     if "weight" in used.optional:
-        found = table.with_columns(found, weight=_weights(sheet, used.optional["weight"], is_wanted))
+        found = table.with_columns(
+            found, weight=_weights(sheet, used.optional["weight"], is_wanted)
+        )
     rows = Rows(sheet, file, used, chooser, found)
     if not request.label_column and not sheet.label_headers:
         _check_one_image_per_class(rows)
@@ -183,17 +185,15 @@ def _without_labels(rows: Rows) -> list[Reading]:
 
 def _check_blank_cells(rows: Rows, is_blank: np.ndarray) -> None:
     """Where images may have several labels, a blank cell may mean none, or not yet labelled."""
+    if not rows.sheet.delimiter or not is_blank.any():  # Other formats tell [] from null.
+        return
     label_sets = table.distinct(rows.table["labels"])
     is_multi_label = any(len(table.unpack(packed)) != 1 for packed in label_sets)
-    # A class id of -1 is never an image of no class.
-    has_own_ids = cells.class_names(rows.sheet, rows.used)
-    if is_blank.any() and label_sets and not has_own_ids:
-        if is_multi_label or cells.is_plural(rows.sheet, rows.used):
-            if rows.sheet.delimiter:  # Other formats tell [] from null.
-                raise AmbiguousInput(
-                    f"{rows.sheet.place(is_blank.argmax())}: the labels of {is_blank.sum():,} "
-                    "image(s) are blank.",
-                    Reading("If they show none of the classes", unlabelled="keep"),
-                    Reading("If nobody has labelled them", unlabelled="skip"),
-                    code="unlabelled_images",
-                )
+    if label_sets and (is_multi_label or cells.is_plural(rows.sheet, rows.used)):
+        raise AmbiguousInput(
+            f"{rows.sheet.place(is_blank.argmax())}: the labels of {is_blank.sum():,} image(s) are "
+            "blank.",
+            Reading("If they show none of the classes", unlabelled="keep"),
+            Reading("If nobody has labelled them", unlabelled="skip"),
+            code="unlabelled_images",
+        )

@@ -52,7 +52,9 @@ def apply(listing: Listing, sheets: list[Sheet], index: FileIndex, request: Conv
             )
         for row in np.setdiff1d(np.arange(len(sheet)), found):
             if row > 0 or any(sheet.headers):  # The first line of a plain list may be a header.
-                missing.append(Skipped(sheet.cell(row, column), f"no such image ({sheet.place(row)})"))
+                missing.append(
+                    Skipped(sheet.cell(row, column), f"no such image ({sheet.place(row)})")
+                )
         listed = ", ".join(_CHOICES[choice] for choice in np.unique(choices))
         taken.append(f"Splits: {sheet.path} lists {listed}")
 

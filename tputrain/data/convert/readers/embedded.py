@@ -35,7 +35,9 @@ def split_of(shard: File) -> str | None:
 def check_shards(shards: list[File]) -> None:
     others = [shard.name for shard in shards if not split_of(shard)]
     if others and len(others) < len(shards):
-        series = {re.sub(r"\d+(-of-.*|\.[a-z.]+)$", "[0-9]*", inputs.exclude_pattern(x)) for x in others}
+        series = {
+            re.sub(r"\d+(-of-.*|\.[a-z.]+)$", "[0-9]*", inputs.exclude_pattern(x)) for x in others
+        }
         raise AmbiguousInput(
             f"{abbreviate(others)}: not of a train, validation or test split, as the other files "
             "are. If they belong to one, rename them.",

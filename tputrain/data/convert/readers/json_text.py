@@ -18,8 +18,8 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 def check_size(num_bytes: int, path: str) -> None:
     if num_bytes > MAX_BYTES:
         raise UserError(
-            f"{path} has {num_bytes:,} bytes, over the limit of {MAX_BYTES:,} for JSON and XML. Divide it "
-            "into several files, or write the labels as CSV.",
+            f"{path} has {num_bytes:,} bytes, over the limit of {MAX_BYTES:,} for JSON and XML. "
+            "Divide it into several files, or write the labels as CSV.",
             code="json_too_large",
         )
 

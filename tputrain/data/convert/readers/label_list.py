@@ -31,12 +31,13 @@ def read_lines(source: LabelFile) -> Sheet:
     if not lines:
         raise UserError(f"{path} is empty. {fix}", code="empty_label_file")
     below_first = {cells[0] for _, cells in lines[1:]}
-    if len(below_first) == len(lines) - 1 > 2 and all(map(images.has, below_first)):
-        if not all(map(str.isdecimal, below_first)):
-            raise UserError(
-                f"{path} lists images, but no labels. If it is a split's, give it as --split_list.",
-                code="no_labels",
-            )
+    are_different = len(below_first) == len(lines) - 1 > 2
+    are_numbers = all(map(str.isdecimal, below_first))
+    if are_different and not are_numbers and all(map(images.has, below_first)):
+        raise UserError(
+            f"{path} lists images, but no labels. If it is a split's, give it as --split_list.",
+            code="no_labels",
+        )
 
     words = {cells[0]: re.split(GAP, cells[0]) for _, cells in lines}
     is_delimited = all(re.search("[,;\t]", text) for text in words)

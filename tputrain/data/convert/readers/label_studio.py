@@ -48,7 +48,9 @@ def from_json(source: LabelFile, content: Any) -> Sheet | None:
         if any(map(is_task, content)):
             tasks = [_task(task) for task in content]
             controls = controls or [_only_control(tasks, source.path)]
-        elif any(isinstance(x, dict) and {"annotation_id", "annotator"} <= x.keys() for x in content):
+        elif any(
+            isinstance(x, dict) and {"annotation_id", "annotator"} <= x.keys() for x in content
+        ):
             tasks = _from_rows(content)
         else:
             return None
@@ -63,7 +65,9 @@ def from_json(source: LabelFile, content: Any) -> Sheet | None:
     records = []
     skipped = []
     for data, answers in tasks:
-        votes = [{k: x for k, x in each.items() if k in controls or not controls} for each in answers]
+        votes = [
+            {k: x for k, x in each.items() if k in controls or not controls} for each in answers
+        ]
         if votes and all(vote == votes[0] for vote in votes):
             # What was imported under a control's name is not the annotator's answer.
             records.append({k: x for k, x in data.items() if k not in every_control} | answers[0])

@@ -84,7 +84,7 @@ def _samples(shard: File, names: ClassNames, source: DataSet) -> Iterator[Sample
         column = _image_column(stored, shard, source.request.file_column)
         if _class_names(stored, shard) != names:
             raise UserError(
-                f"{shard.name} has other class names than the files before it. Give one set's files.",
+                f"{shard.name} has other class names than the first file. Give one set's files.",
                 code="mismatched_classes",
             )
         for number, record in enumerate(_records(stored, shard, column)):

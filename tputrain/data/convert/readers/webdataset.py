@@ -117,7 +117,9 @@ def _is_shard(members: Members, source: DataSet) -> bool:
 
 def _are_class_folders(members: Members, source: DataSet) -> bool:
     """In class folders, files beside the images are mere notes, unless a flag points at them."""
-    folders = {posixpath.dirname(key) for key, files in members.items() if any(map(_is_image, files))}
+    folders = {
+        posixpath.dirname(key) for key, files in members.items() if any(map(_is_image, files))
+    }
     if source.request.label_column or len(folders) == 1:
         return False
     labelled = {key: files[_CLASS] for key, files in members.items() if _CLASS in files}

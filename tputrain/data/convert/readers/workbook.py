@@ -23,7 +23,7 @@ def is_workbook(file: File) -> bool:
 def sheets_as_text(file: File, path: str) -> dict[str, str]:
     """Returns each visible sheet that is not empty as tab-separated text, a line to a row.
 
-    People lay sheets out as they do CSV files, with titles and blank rows, so one reader takes both.
+    People lay sheets out as they do CSV files, with titles and blank rows, so one reader will do.
     """
     import openpyxl
 
