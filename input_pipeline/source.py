@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import numpy as np
 
+    from input_pipeline.manifest import Manifest
+
 UNEVEN = 1.1  # Hosts are unbalanced if one has over this many times the records of another.
 
 
@@ -117,6 +119,8 @@ class Source:
     folder: str = ""  # Where the shards are, which need not be `data.data_dir`.
     pixel_range: tuple[float, ...] | None = None  # The values that `convert` made black and white.
     bands: tuple[int, ...] | None = None  # Those that `convert` took from each image.
+    # The manifest that lists these shards, if `convert` wrote them. It may be an earlier one.
+    manifest: Manifest | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @property
     def num_classes(self) -> int:

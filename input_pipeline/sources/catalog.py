@@ -15,6 +15,7 @@ from dataclasses import dataclass, fields
 
 from hparams.config import DataConfig, SplitConfig, Splits
 from hparams.errors import UserError
+from input_pipeline.manifest import Manifest
 from input_pipeline.source import RecordFormat, Shard, Split
 from input_pipeline.sources.messages import log_once
 
@@ -60,6 +61,7 @@ class Catalog(abc.ABC):
     class_name_key: str | None = None  # The feature in which each record names its class.
     pixel_range: tuple[float, ...] | None = None
     bands: tuple[int, ...] | None = None
+    manifest: Manifest | None = None  # Set if `convert` wrote the folder.
     # A sentence that says how the folder was extended, if the catalog leaves the new images out.
     extension_note: str | None = None
     needs_scan = False  # Whether the records must be read to complete `format`.

@@ -31,6 +31,8 @@ class _ExtendedSplit(Split):
 
 
 class ConvertedCatalog(FileCatalog):
+    manifest: Manifest
+
     def __init__(self, folder: str, manifest: Manifest, data: DataConfig) -> None:
         earlier = _earlier_state_for(data, manifest)
         if earlier:
@@ -43,7 +45,7 @@ class ConvertedCatalog(FileCatalog):
 
         self.folder = folder
         self.data = data
-        self._manifest = manifest
+        self.manifest = manifest
         self.format = manifest.record_format
         self.image_side = manifest.image_side
         self.class_names = tuple(manifest.class_names)
@@ -65,11 +67,11 @@ class ConvertedCatalog(FileCatalog):
         if selection is None or set(selection.files) != set(self.stored_files(selection.name)):
             return selection
         # It is exactly a stored split, so the manifest has its class counts.
-        counts = self._manifest.splits[selection.name].class_counts
+        counts = self.manifest.splits[selection.name].class_counts
         return dataclasses.replace(selection, class_counts=tuple(counts))
 
     def with_host_sharding(self, split: Split, selection: Selection) -> Split:
-        return _ExtendedSplit(**vars(split)) if self._manifest.parts > 1 else split
+        return _ExtendedSplit(**vars(split)) if self.manifest.parts > 1 else split
 
     def _warn_of_unused_keys(self) -> None:
         """Warns about the config keys that describe records, where the manifest disagrees."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from input_pipeline import manifest
+from input_pipeline.manifest import DigestsEntry, Manifest
 from input_pipeline.source import RecordFormat, Source, Split
 from input_pipeline.sources.messages import warn_once
 from input_pipeline.sources.scan import scan
@@ -19,8 +19,13 @@ _MOST_BYTES_TO_READ = 512 << 20
 
 
 class Digests(NamedTuple):
-    kind: str  # What was hashed: the original `file` or `array`, or the image in a `record`.
-    values: np.ndarray  # One per example, in the order of the split's shards.
+    """Each array has a digest for each example, in the order of the split's shards."""
+
+    kind: str  # What `values` are of: the original `file` or `array`, or the image in a `record`.
+    values: np.ndarray
+    # Of the original pixels, which survive new tags and lossless saving. They have no kinds.
+    # None for a folder without a table of images.
+    pixels: np.ndarray | None = None
 
 
 def of_split(source: Source, split: Split) -> Digests | None:
@@ -28,20 +33,21 @@ def of_split(source: Source, split: Split) -> Digests | None:
 
     Returns None if the split is too large to read, or has a damaged shard.
     """
-    stored = _read_stored_digests(source.folder)
+    stored = _stored_digests(source)
     if stored:
-        kind, by_path = stored
-    elif is_quick_to_read(split):
-        # Conversions with other options, such as --max_side, store an image as other bytes. So
-        # the kind includes the conversion's fingerprint, and only equal kinds are compared.
-        folder_manifest = manifest.read(source.folder)
-        kind = "record"
-        if folder_manifest and folder_manifest.fingerprint:
-            kind = f"record {folder_manifest.fingerprint}"
-        paths = dict.fromkeys(shard.path for shard in split.shards)
-        by_path = {path: _of_records(path, source.format) for path in paths}
-    else:
+        rows = _rows_in_manifest(source, split)
+        pixels = None if stored.pixels is None else stored.pixels[rows]
+        return Digests(stored.kind, stored.values[rows], pixels)
+    if not is_quick_to_read(split):
         return None
+
+    # Conversions with other options, such as --max_side, store an image as other bytes. So the
+    # kind includes the conversion's fingerprint, and only equal kinds are compared.
+    kind = "record"
+    if source.manifest and source.manifest.fingerprint:
+        kind = f"record {source.manifest.fingerprint}"
+    paths = dict.fromkeys(shard.path for shard in split.shards)
+    by_path = {path: _of_records(path, source.format) for path in paths}
     if any(len(by_path[shard.path]) < shard.records.stop for shard in split.shards):
         return None  # A shard is damaged. The pipeline reports that when it reads the shard.
     values = np.concatenate([by_path[shard.path][shard.records] for shard in split.shards])
@@ -54,27 +60,12 @@ def is_quick_to_read(split: Split) -> bool:
     return split.counted and sum(storage.size(path) for path in paths) <= _MOST_BYTES_TO_READ
 
 
-def checksums(folder: str) -> dict[str, str]:
+def checksums(source: Source) -> dict[str, str]:
     """Returns the shards' checksums by path. It is empty unless `convert` wrote the folder."""
-    folder_manifest = manifest.read(folder)
-    if folder_manifest is None:
+    if source.manifest is None:
         return {}
-    return {storage.join(folder, shard.name): shard.crc32c for shard in folder_manifest.shards}
-
-
-def splits_by_image(folder: str) -> dict[bytes, str]:
-    """Maps each original image's digest to its split. It is empty unless `convert` stored them."""
-    folder_manifest = manifest.read(folder)
-    stored = _read_stored_digests(folder)
-    if folder_manifest is None or stored is None:
-        return {}
-    _, by_path = stored
-    splits = {}
-    for name, split in folder_manifest.splits.items():
-        for shard in split.shards:
-            for digest in by_path[storage.join(folder, shard.name)]:
-                splits[int(digest).to_bytes(DTYPE.itemsize, "big")] = name
-    return splits
+    shards = source.manifest.shards
+    return {storage.join(source.folder, shard.name): shard.crc32c for shard in shards}
 
 
 def fingerprint(source: Source, split: Split) -> list[tuple]:
@@ -82,7 +73,7 @@ def fingerprint(source: Source, split: Split) -> list[tuple]:
 
     Converted data goes by checksums, so it may have moved. Other data goes by path, size and date.
     """
-    checksum_by_path = checksums(source.folder)
+    checksum_by_path = checksums(source)
     entries = []
     for shard in split.shards:
         version: object = checksum_by_path.get(shard.path)
@@ -92,29 +83,65 @@ def fingerprint(source: Source, split: Split) -> list[tuple]:
     return entries
 
 
-def _read_stored_digests(folder: str) -> tuple[str, dict[str, np.ndarray]] | None:
-    """Returns the kind of the digests that `convert` stored, and the digests by shard path."""
-    folder_manifest = manifest.read(folder)
-    if folder_manifest is None or folder_manifest.digests is None:
+def _stored_digests(source: Source) -> Digests | None:
+    """Returns the digests of all the folder's records, in the manifest's order."""
+    if source.manifest is None or source.manifest.digests is None:
         return None
-    entry = folder_manifest.digests
-    shards = folder_manifest.shards
+    entry = source.manifest.digests
+    # The first images of such a folder have no file digests. Their pixel digests are those of
+    # their records, which may have been shrunk, so a match with other data could be missed.
+    if entry.kind == "unknown":
+        return None
+    read = _read_table if entry.is_table else _read_bin_file
+    stored = read(source.folder, source.manifest, entry)
+    if stored is None:
+        warn_once(
+            f"{storage.join(source.folder, entry.name)} is missing or damaged, so it may not be "
+            "known which images a run was trained on. Restore it, or run the same `tputrain "
+            "convert` again.",
+            code="damaged_digests",
+        )
+    return stored
+
+
+def _read_table(folder: str, written: Manifest, entry: DigestsEntry) -> Digests | None:
+    from input_pipeline import image_table  # It imports pyarrow, which other data does not need.
+
+    table = image_table.read(folder, written, ["file_digest", "pixel_digest"])
+    if table is None:
+        return None
+    files = image_table.from_hex(table["file_digest"]).astype(DTYPE)
+    pixels = image_table.from_hex(table["pixel_digest"]).astype(DTYPE)
+    return Digests(entry.kind, files, pixels)
+
+
+def _read_bin_file(folder: str, written: Manifest, entry: DigestsEntry) -> Digests | None:
+    """Reads the file digests of a folder from before format version 4."""
     path = storage.join(folder, entry.name)
-    shard_ends = list(itertools.accumulate(shard.count for shard in shards))
+    num_records = sum(shard.count for shard in written.shards)
     is_intact = (
         storage.exists(path)
-        and storage.size(path) == shard_ends[-1] * DTYPE.itemsize
+        and storage.size(path) == num_records * DTYPE.itemsize
         and buckets.crc32c(path) == entry.crc32c
     )
     if not is_intact:
-        warn_once(
-            f"{path} is missing or damaged. Run the same `tputrain convert` again to restore it.",
-            code="damaged_digests",
-        )
         return None
-    values = np.frombuffer(storage.read_bytes(path), DTYPE)
-    shard_paths = [storage.join(folder, shard.name) for shard in shards]
-    return entry.kind, dict(zip(shard_paths, np.split(values, shard_ends[:-1]), strict=True))
+    return Digests(entry.kind, np.frombuffer(storage.read_bytes(path), DTYPE))
+
+
+def _rows_in_manifest(source: Source, split: Split) -> np.ndarray:
+    """Returns the position of each of the split's records among all those of the folder."""
+    assert source.manifest is not None
+    first_rows = {}
+    num_rows = 0
+    for entry in source.manifest.shards:
+        first_rows[storage.join(source.folder, entry.name)] = num_rows
+        num_rows += entry.count
+    rows = []
+    for shard in split.shards:
+        records = shard.records
+        rows.append(first_rows[shard.path] + np.arange(records.start, records.stop, records.step))
+    return np.concatenate(rows)
 
 
 def _of_records(path: str, format: RecordFormat) -> np.ndarray:

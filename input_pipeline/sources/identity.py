@@ -76,7 +76,7 @@ def _record_digests(shard: Shard, format: RecordFormat) -> Iterator[bytes]:
 
 def _shard_versions(source: Source, split: Split) -> Iterator[bytes]:
     """Yields, for each shard, bytes that change whenever its file or its range of records does."""
-    checksums = digests.checksums(source.folder)
+    checksums = digests.checksums(source)
     for shard in split.shards:
         version = checksums.get(shard.path)
         if version is None:

@@ -71,6 +71,7 @@ def open_source(
         folder=catalog.folder,
         pixel_range=catalog.pixel_range,
         bands=catalog.bands,
+        manifest=catalog.manifest,
     )
 
 

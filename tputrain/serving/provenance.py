@@ -114,4 +114,5 @@ def was_chosen_on(export: Runtime, source: Source) -> bool:
     if chosen_on is None:
         return False
     assert source.eval is not None
-    return leakage.images_id(source, digests.of_split(source, source.eval)) == chosen_on
+    images_id = leakage.images_id(source, digests.of_split(source, source.eval))
+    return leakage.are_same_images(chosen_on, images_id)

@@ -15,11 +15,23 @@ from training.run.folder import Run
 
 
 def images_id(source: Source, images: digests.Digests | None) -> str:
-    """Hashes the evaluation images. If their digests, `images`, are known, labels are ignored."""
+    """Hashes the evaluation images. If their digests, `images`, are known, labels are ignored.
+
+    The id is a hash of their files, and after a `+` one of their pixels, if those are known.
+    Compare two ids with `are_same_images`.
+    """
     assert source.eval is not None
     if images is None:
         return identity.data_set_id(source, source.eval)
-    return identity.short_hash([np.sort(images.values).tobytes()])
+    known = [images.values]
+    if images.pixels is not None:
+        known.append(images.pixels)
+    return "+".join(identity.short_hash([np.sort(values).tobytes()]) for values in known)
+
+
+def are_same_images(one_id: str, other_id: str) -> bool:
+    """Whether two results of `images_id` have the same files or the same pixels."""
+    return not set(one_id.split("+")).isdisjoint(other_id.split("+"))
 
 
 def best_if_selected(run: Run, step: int) -> dict | None:
@@ -66,7 +78,7 @@ class Leakage:
                 and best["num_examples"] == self._split.num_examples
             )
         else:
-            is_same_split = best["images_id"] == self.images_id
+            is_same_split = are_same_images(best["images_id"], self.images_id)
         return {"chose_model": True} if is_same_split else {}
 
     def marked_split(self, step: int) -> tuple[Split, bool]:

@@ -1,7 +1,8 @@
 """Records which images a run has trained on, so that evaluation can detect leakage.
 
 The record covers every resume, and the run that this one was fine-tuned from. An image is
-identified by a digest of 8 bytes.
+identified by two digests of 8 bytes: that of its pixels, and that of its file. Older runs and older
+data have only the second.
 """
 
 from __future__ import annotations
@@ -25,13 +26,29 @@ _EMPTY_DIGESTS = np.zeros(0, DTYPE)
 _BEFORE_THE_RUN = -1  # The step that is recorded for what the initial weights were trained on.
 
 
-class _Change(NamedTuple):
-    """A change of the training images. Only the difference is stored, to save space."""
+class _Difference(NamedTuple):
+    """How a set of digests has changed."""
 
-    step: int  # The checkpoints after this step have trained on the new images.
-    kind: str | None  # What the digests were computed from. None if the images are unknown.
     added: np.ndarray = _EMPTY_DIGESTS
     removed: np.ndarray = _EMPTY_DIGESTS
+
+    @property
+    def size(self) -> int:
+        return len(self.added) + len(self.removed)
+
+
+class _Change(NamedTuple):
+    """A change of the training images. Only the differences are stored, to save space."""
+
+    step: int  # The checkpoints after this step have trained on the new images.
+    kind: str | None  # As `Digests.kind`. None if the images are unknown.
+    values: _Difference = _Difference()
+    pixels: _Difference | None = None  # None if the data had no pixel digests.
+
+    def is_comparable_with(self, images: Digests) -> bool:
+        """Whether an image that is in both is sure to have a digest in common."""
+        both_have_pixels = self.pixels is not None and images.pixels is not None
+        return both_have_pixels or self.kind == images.kind
 
 
 @dataclass(frozen=True)
@@ -51,87 +68,133 @@ class History:
 
         Warns if a resumed run's images have changed.
         """
-        if images:
-            current = self._latest_training_digests()
-            added = np.setdiff1d(images.values, current)
-            removed = np.setdiff1d(current, images.values)
-            change = _Change(step, images.kind, added, removed)
-        else:
-            change = _Change(step, None)
-
-        is_comparable = bool(self.changes) and self.changes[-1].kind == change.kind
-        if is_comparable and len(change.added) == 0 and len(change.removed) == 0:
-            return self
-        if is_comparable and step > 0:
+        change = self._change_to(step, images)
+        difference = self._difference_in_images(change)
+        if difference is not None and difference.size and step > 0:
             errors.warn(
-                f"The training images have changed since step {step}: {len(change.added):,} are "
-                f"new, and {len(change.removed):,} are gone. Training continues on the "
+                f"The training images have changed since step {step}: {len(difference.added):,} "
+                f"are new, and {len(difference.removed):,} are gone. Training continues on the "
                 "current images.",
                 code="training_images_changed",
             )
+        if self._already_records(change):
+            return self
         return History((*self.changes, change))
 
     def differs_from(self, images: Digests | None) -> bool:
         """Whether `images` differ from the most recent training images. False if unknown."""
-        if not images or not self.changes or self.changes[-1].kind != images.kind:
-            return False
-        return not np.array_equal(np.unique(images.values), self._latest_training_digests())
+        difference = self._difference_in_images(self._change_to(0, images))
+        return difference is not None and difference.size > 0
 
     def matches(self, images: Digests) -> np.ndarray:
-        """Returns, for each image, whether its digest has ever been in the training data."""
-        additions = [change.added for change in self.changes]
-        return np.isin(images.values, np.concatenate([_EMPTY_DIGESTS, *additions]))
+        """Returns, for each image, whether one of its digests has been in the training data."""
+        is_match = np.isin(images.values, _ever_added(self._value_differences))
+        if images.pixels is not None:
+            is_match |= np.isin(images.pixels, _ever_added(self._pixel_differences))
+        return is_match
 
     def has_seen(self, images: Digests | None) -> np.ndarray | None:
         """Like `matches`, but returns None if that could miss some images.
 
         It could if digests are unknown, or of different kinds: one image then has two digests.
         """
-        if images is None or any(change.kind != images.kind for change in self.changes):
+        if images is None or not all(change.is_comparable_with(images) for change in self.changes):
             return None
         return self.matches(images)
 
-    def _latest_training_digests(self) -> np.ndarray:
-        """Replays the changes, to get the digests of the most recent training images."""
-        images = _EMPTY_DIGESTS
-        for change in self.changes:
-            images = np.union1d(np.setdiff1d(images, change.removed), change.added)
-        return images
+    @property
+    def _value_differences(self) -> list[_Difference]:
+        return [change.values for change in self.changes]
+
+    @property
+    def _pixel_differences(self) -> list[_Difference]:
+        return [change.pixels for change in self.changes if change.pixels is not None]
+
+    def _change_to(self, step: int, images: Digests | None) -> _Change:
+        """Returns the change from the most recent training images to `images`."""
+        if images is None:
+            return _Change(step, None)
+        values = _next_difference(self._value_differences, images.values)
+        pixels = None
+        if images.pixels is not None:
+            pixels = _next_difference(self._pixel_differences, images.pixels)
+        return _Change(step, images.kind, values, pixels)
+
+    def _difference_in_images(self, change: _Change) -> _Difference | None:
+        """Returns which images a next change adds and removes, or None if that is not known."""
+        if not self.changes:
+            return None
+        last = self.changes[-1]
+        differences = []
+        if last.kind == change.kind:
+            differences.append(change.values)
+        if last.pixels is not None and change.pixels is not None:
+            differences.append(change.pixels)
+        # One digest of an image can change while the other stays, as when its file is re-tagged.
+        return min(differences, key=lambda difference: difference.size, default=None)
+
+    def _already_records(self, change: _Change) -> bool:
+        if not self.changes:
+            return False
+        last = self.changes[-1]
+        if last.kind != change.kind or change.values.size:
+            return False
+        return change.pixels is None or (last.pixels is not None and change.pixels.size == 0)
+
+
+def _ever_added(differences: list[_Difference]) -> np.ndarray:
+    return np.concatenate([_EMPTY_DIGESTS, *(difference.added for difference in differences)])
+
+
+def _next_difference(differences: list[_Difference], digests: np.ndarray) -> _Difference:
+    """Replays `differences`, and returns the one that leads from their result to `digests`."""
+    current = _EMPTY_DIGESTS
+    for difference in differences:
+        current = np.union1d(np.setdiff1d(current, difference.removed), difference.added)
+    return _Difference(np.setdiff1d(digests, current), np.setdiff1d(current, digests))
 
 
 def read(folder: str) -> History:
     """Reads a run's history. If the file is missing or damaged, the images count as unknown."""
-    stored = _read_changes(storage.join(folder, FILE_NAME))
-    return History(tuple(_Change(**change) for change in upgrade.history(stored)))
-
-
-def _read_changes(path: str) -> list[dict[str, Any]] | None:
+    path = storage.join(folder, FILE_NAME)
     if not storage.exists(path):
-        return None
+        return _parse(upgrade.history(None))
     content = io.BytesIO(storage.read_bytes(path))
-    changes = []
     try:
         with np.load(content) as arrays:
-            for index, (step, kind) in enumerate(json.loads(arrays["changes"].item())):
-                added = arrays[f"added_{index}"]
-                removed = arrays[f"removed_{index}"]
-                changes.append({"step": step, "kind": kind, "added": added, "removed": removed})
+            return _parse(upgrade.history(dict(arrays)))
     except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
         errors.warn(
             f"{path} is damaged, so it is ignored. Evaluation cannot tell whether this run "
             "was trained on the images that it scores. The checkpoints are not affected.",
             code="damaged_run_file",
         )
-        return None
-    return changes
+        return _parse(upgrade.history(None))
+
+
+def _parse(arrays: dict[str, Any]) -> History:
+    changes = []
+    for index, (step, kind) in enumerate(json.loads(str(arrays["changes"]))):
+        values = _Difference(arrays[f"added_{index}"], arrays[f"removed_{index}"])
+        pixels = None
+        if arrays["has_pixels"][index]:
+            pixels = _Difference(arrays[f"added_pixels_{index}"], arrays[f"removed_pixels_{index}"])
+        changes.append(_Change(step, kind, values, pixels))
+    return History(tuple(changes))
 
 
 def write(folder: str, history: History) -> None:
     steps_and_kinds = [(change.step, change.kind) for change in history.changes]
-    arrays: dict[str, Any] = {"changes": json.dumps(steps_and_kinds)}
+    arrays: dict[str, Any] = {
+        "changes": json.dumps(steps_and_kinds),
+        "has_pixels": [change.pixels is not None for change in history.changes],
+    }
     for index, change in enumerate(history.changes):
-        arrays[f"added_{index}"] = change.added
-        arrays[f"removed_{index}"] = change.removed
+        arrays[f"added_{index}"] = change.values.added
+        arrays[f"removed_{index}"] = change.values.removed
+        if change.pixels is not None:
+            arrays[f"added_pixels_{index}"] = change.pixels.added
+            arrays[f"removed_pixels_{index}"] = change.pixels.removed
     content = io.BytesIO()
     np.savez(content, **arrays)
     storage.write_bytes(storage.join(folder, FILE_NAME), content.getvalue())

@@ -10,9 +10,12 @@ other new key needs one, and so does a later change of that default.
 from __future__ import annotations
 
 import copy
+import json
 import re
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from tpu_utils import storage
 
@@ -61,11 +64,14 @@ def metrics(stored: Content, read_best: Callable[[], Content | None]) -> Content
     return {"training": stored.get("training", []), "evaluations": evaluations}
 
 
-def history(stored_changes: list[Content] | None) -> list[Content]:
+def history(stored_arrays: Content | None) -> Content:
     """Upgrades trained_on.npz. Format 1 has no such file, so its training images are unknown."""
-    if stored_changes is None:
-        return [{"step": -1, "kind": None}]
-    return stored_changes
+    if stored_arrays is None:
+        no_digests = np.zeros(0, np.uint64)
+        stored_arrays = {"changes": "[[-1, null]]", "added_0": no_digests, "removed_0": no_digests}
+    # Format 6 added the digests of the pixels.
+    num_changes = len(json.loads(str(stored_arrays["changes"])))
+    return {"has_pixels": [False] * num_changes, **stored_arrays}
 
 
 def _to_format_2(content: Content) -> None:
