@@ -1,0 +1,159 @@
+format_version: 5
+recipe: auto
+last_step: 4
+run_id: 1da99e748bd849c8
+weights_id: null
+data_set_ids:
+  0: 99581de1c8df5d81
+model:
+  model_name: toy
+  num_classes: 4
+  normalization: torch
+  data_format: channels_last
+  bn_type: null
+  bn_group_size: 8
+  bn_momentum: 0.5
+  bn_epsilon: 1.0e-05
+  gn_groups: 8
+  act_fn: relu
+  dropout_rate: null
+  conv_dropout: null
+  survival_prob: 1.0
+  headbias: null
+  width_coefficient: null
+  depth_coefficient: null
+  blocks_args: null
+  feature_size: 1280
+  depth_divisor: 8
+  min_depth: 8
+  rounding_guard: false
+  growth_rate: 32
+  bottleneck: true
+  widths: null
+  depths: null
+  num_heads: 12
+  patch_size: null
+  position_grid: 14
+  position_antialias: true
+  num_registers: 0
+  pooling: token
+  layer_scale: null
+  ln_epsilon: 1.0e-06
+train:
+  epochs: 3.0
+  min_steps: 0
+  max_steps: 4
+  batch_size: 4
+  grad_accum_steps: 1
+  isize: null
+  split: null
+  seed: 0
+  optimizer: sgd
+  lr_base: 4.0
+  lr_min: 0.0
+  lr_head_scale: 1.0
+  layer_decay: 1.0
+  lr_sched: linear
+  lr_warmup_epoch: 0.6
+  lr_decay_after_warmup: true
+  lr_decay_epoch: 2.4
+  lr_decay_factor: 0.97
+  weight_decay: 0.0005
+  weight_decay_inc: 0.0
+  weight_decay_exclude: .*(bias|gamma|beta).*
+  label_smoothing: 0.1
+  loss_type: null
+  class_weights: null
+  gclip: 0.0
+  ema_decay: 0.0
+  ema_warmup: true
+  varsexp: null
+  stages: 0
+  sched: null
+  ft_init_ckpt: null
+  ft_init_ema: true
+  probe: null
+  probe_mb: 2048
+eval:
+  batch_size: 8
+  isize: 16
+  split: null
+  tta: false
+  every_steps: 0
+  cost_share: 0.1
+  best_metric: null
+data:
+  ds_name: auto
+  data_dir: ./shards/85540b50bce2
+  num_classes: 4
+  class_names:
+  - circle
+  - cross
+  - square
+  - triangle
+  multiclass: false
+  image_key: null
+  label_key: null
+  label_offset: null
+  guess_labels: false
+  image_shape: null
+  pixel_range: null
+  encoding: null
+  skip_damaged: false
+  tfds_name: null
+  try_gcs: false
+  augname: null
+  preprocessing: small
+  crop_pct: 0.875
+  crop_mode: center
+  interpolation: bicubic
+  antialias: true
+  min_crop_area: 0.35
+  whole_image: null
+  flip: true
+  flip_order: random
+  ra_num_layers: 2
+  ram: 5.0
+  erase_prob: 0.0
+  mixup_alpha: 0.0
+  cutmix_alpha: 0.0
+  ibase: null
+  even_shares: true
+  shuffle_mb: 512
+  cache: true
+  cache_images: true
+  cache_mb: 6144
+  cache_records_mb: 1024
+  splits:
+    train:
+      num_images: null
+      files: null
+      slice: null
+      tfds_split: null
+    eval:
+      num_images: null
+      files: null
+      slice: null
+      tfds_split: null
+    minival:
+      num_images: null
+      files: null
+      slice: null
+      tfds_split: null
+    trainval:
+      num_images: null
+      files: null
+      slice: null
+      tfds_split: null
+runtime:
+  iterations_per_loop: 5
+  save_checkpoints_steps: 100
+  keep_checkpoint_max: 1
+  keep_checkpoint_every_n_hours: 5.0
+  log_step_count_steps: 10
+  skip_host_call: true
+  transpose_input: true
+  mixed_precision: null
+  stall_minutes: 60.0
+  histogram_steps: 0
+  profile_steps: null
