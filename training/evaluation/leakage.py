@@ -26,7 +26,9 @@ def images_id(source: Source, images: digests.Digests | None) -> str:
     known = [images.values]
     if images.pixels is not None:
         known.append(images.pixels)
-    return "+".join(identity.short_hash([np.sort(values).tobytes()]) for values in known)
+    # Stored ids were computed from little-endian bytes.
+    contents = [np.sort(values).astype("<u8").tobytes() for values in known]
+    return "+".join(identity.short_hash([content]) for content in contents)
 
 
 def are_same_images(one_id: str, other_id: str) -> bool:

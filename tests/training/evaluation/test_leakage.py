@@ -9,12 +9,15 @@ import pytest
 from input_pipeline.sources import digests
 from input_pipeline.sources.digests import Digests
 from tests import shards
-from tests.conftest import tputrain
+from tests.conftest import ROOT, tputrain
 from tests.runs import quick_on_strategy, train
+from tests.tputrain.second_run import folders
+from training.evaluation import leakage
 from training.run import history
 from training.run.history import History
 
 STRATEGY = {"engine": "strategy"}
+RELEASED = ROOT / "tests/released"
 
 
 def convert(root, name, train, validation, **flags):
@@ -98,6 +101,106 @@ def test_records_of_two_conversions_give_null_but_their_matches_are_warned_of(ro
     flags = {"model_dir": tmp_path / "run", "data_dir": tmp_path / "second/data"}
     outcome = tputrain("eval", **flags, **STRATEGY)
     assert outcome.json["num_seen"] is None and "At least 7 of the 17" in outcome.err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("table", ["missing", "damaged"])
+def test_a_run_needs_no_table(root, tmp_path, table):
+    path = shutil.copytree(root / "third", tmp_path / "third") / "data/images.parquet"
+    path.write_bytes(path.read_bytes()[:-1])
+    if table == "missing":
+        path.unlink()
+    outcome = train(tmp_path / "third", tmp_path / "run", init_from=root / "run", **STRATEGY)
+    assert outcome.json["eval"]["num_seen"] is None
+
+
+def test_a_table_that_is_gone_is_warned_of(root, tmp_path, warned):
+    data = shutil.copytree(root / "third/data", tmp_path / "data")
+    (data / "images.parquet").unlink()
+    assert history.read(str(root / "run")).has_seen(digests_of(data, "eval")) is None
+    assert warned == ["damaged_digests"]
+
+
+def digests_of(data_dir, role):
+    source = shards.opened(data_dir)
+    return digests.of_split(source, getattr(source, role))
+
+
+def converted_copy(tmp_path, name, edit=None):
+    """Converts the images of the released folders, in which `edit` has changed every file."""
+    images = shutil.copytree(RELEASED / "a28edab/images", tmp_path / f"{name}-images")
+    for path in sorted(images.rglob("*.png")):
+        if edit:
+            edit(path)
+        path.rename(path.with_name(f"{name}-{path.name}"))
+    assert tputrain("convert", input=images, data_dir=tmp_path / name).json
+    return tmp_path / name
+
+
+@pytest.mark.parametrize("edit", [lambda path: folders.retag(path, "holiday"), folders.resave])
+def test_an_image_is_its_pixels(tmp_path, edit, warned):
+    first = converted_copy(tmp_path, "first")
+    second = converted_copy(tmp_path, "second", edit)
+    before, after = digests_of(first, "train"), digests_of(second, "train")
+    assert not np.isin(after.values, before.values).any()
+    history.write(str(tmp_path), History().with_training_on(0, before))
+    past = history.read(str(tmp_path))
+    assert past.inherited().has_seen(after).tolist() == [True] * 16
+    assert past.has_seen(digests_of(second, "eval")).tolist() == [False] * 8
+    assert not past.differs_from(after)
+    past.with_training_on(5, after)
+    assert "training_images_changed" not in warned
+    assert leakage.are_same_images(images_id(first), images_id(second))
+
+
+def images_id(data_dir, hparams=""):
+    source = shards.opened(data_dir, hparams)
+    return leakage.images_id(source, digests.of_split(source, source.eval))
+
+
+@pytest.mark.parametrize("release", ["format-2", "format-5"])
+def test_older_runs_and_folders_are_compared_with_new_ones_by_their_files(tmp_path, release):
+    new_data = converted_copy(tmp_path, "new")
+    old_data = RELEASED / release / "data"
+    old_run = history.read(str(RELEASED / release / "run"))
+    new_run = History().with_training_on(0, digests_of(new_data, "train"))
+    for run, data in [(old_run, new_data), (new_run, old_data)]:
+        assert run.has_seen(digests_of(data, "train")).tolist() == [True] * 16
+        assert run.has_seen(digests_of(data, "eval")).tolist() == [False] * 8
+
+
+def test_the_split_that_chose_an_older_runs_model_is_recognised(tmp_path):
+    best = json.loads((RELEASED / "format-5/run/archive/best.json").read_text())
+    data = converted_copy(tmp_path, "new")
+    assert leakage.are_same_images(best["images_id"], images_id(data))
+    assert not leakage.are_same_images(best["images_id"], images_id(data, "eval.split=train"))
+
+
+def extended_copy(tmp_path, release):
+    data = shutil.copytree(RELEASED / release / "data", tmp_path / "data")
+    path = tmp_path / "more/train/circle/new.jpg"
+    path.parent.mkdir(parents=True)
+    path.write_bytes(shards.picture(0))
+    assert tputrain("convert", "--extend", input=tmp_path / "more", data_dir=data).json
+    return data
+
+
+def test_an_older_run_on_an_extended_folder_is_told_only_of_the_new_images(tmp_path, logged):
+    images = digests_of(extended_copy(tmp_path, "format-5"), "train")
+    past = history.read(str(RELEASED / "format-5/run")).with_training_on(4, images)
+    assert "1 are new, and 0 are gone" in logged[-1]
+    assert past.before(4).has_seen(images).sum() == 16
+    retagged = converted_copy(tmp_path, "new", lambda path: folders.retag(path, "holiday"))
+    assert past.has_seen(digests_of(retagged, "train")).all()
+
+
+def test_a_folder_begun_without_digests_is_comparable_only_with_itself(tmp_path):
+    before = digests_of(RELEASED / "a28edab/data", "train")
+    after = digests_of(extended_copy(tmp_path, "a28edab"), "train")
+    assert History().with_training_on(0, before).has_seen(after).sum() == 16
+    other = digests_of(converted_copy(tmp_path, "new"), "train")
+    assert History().with_training_on(0, other).has_seen(after) is None
+    assert History().with_training_on(0, after).has_seen(other) is None
 
 
 def test_others_records_are_hashed_only_while_they_are_small(tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ def test_an_upgrade_keeps_every_stored_value_and_states_the_keys_of_later_format
     for key in DROPPED_KEYS:
         section, name = key.split(".")
         assert name not in upgraded[section]
-    newest = yaml.safe_load((RELEASED / "format-4/run/config.yaml").read_text())
+    newest = yaml.safe_load((RELEASED / "format-5/run/config.yaml").read_text())
     assert settings(upgraded).keys() == settings(upgrade.upgrade(newest)).keys()
     assert settings(upgraded).keys() <= overrides.KEYS.keys()
     assert upgrade.upgrade(upgraded) == upgraded
@@ -123,6 +123,13 @@ def test_what_an_older_run_did_not_record_is_read_as_unknown(tmp_path):
     assert run.archive.chosen() == scores | unknown
     assert run.read_metrics() == {"training": [], "evaluations": [scores | {"basis": None}]}
     assert history.read(run.folder).has_seen(Digests("file", np.ones(1, DTYPE))) is None
+
+
+def test_a_run_from_before_format_6_names_no_shards_and_no_pixels():
+    run = Run(RELEASED / "format-5/run")
+    assert run.read().shards_id is None and run.read().run_id
+    (change,) = history.read(run.folder).changes
+    assert (change.kind, len(change.values.added), change.pixels) == ("file", 16, None)
 
 
 def test_an_older_runs_evaluations_get_the_setup_that_its_archive_recorded():
