@@ -7,6 +7,7 @@ import json
 import re
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -15,6 +16,7 @@ from input_pipeline.sources import findings
 from tests import shards
 from tests.conftest import tputrain
 from tests.input_pipeline.test_decode import bmp
+from tests.tputrain.second_run import folders
 from tpu_utils.runtime import Device
 from tputrain import cli
 from tputrain.data import preview
@@ -105,6 +107,55 @@ def test_shards_are_compared_with_the_manifest(tmp_path, monkeypatch):
     unsampled.write_bytes(whole[first:second] + whole[:first] + whole[second:])
     assert problems(tmp_path, sample=True) == {}
     assert list(problems(tmp_path)) == ["checksum"]
+
+
+@pytest.fixture
+def with_table(tmp_path):
+    """A converted folder of 30 images, one unreadable file and one excluded image."""
+    photos = folders.draw_folder(tmp_path / "photos", per_class=10)
+    (photos / "red/broken.png").write_bytes(b"no image")
+    folders.draw(photos / "red/extra.png", "red", 999)
+    folders.write_corrections(photos, [{"file": "red/extra.png", "exclude": "true"}])
+    assert tputrain("convert", input=photos, data_dir=tmp_path / "data").json
+    return tmp_path / "data"
+
+
+def test_skipped_images_are_counted_while_the_table_is_intact(with_table):
+    report = tputrain("inspect", data_dir=with_table).json
+    assert (report["num_skipped"], report["problems"]) == (2, [])
+    path = with_table / "images.parquet"
+    path.write_bytes(path.read_bytes()[::-1])
+    assert problems(with_table)["table"].severity == "warning"
+    path.unlink()
+    report = tputrain("inspect", data_dir=with_table).json
+    assert report["num_skipped"] is None
+    assert [problem["kind"] for problem in report["problems"]] == ["table"]
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_the_table_shows_an_image_that_is_in_two_splits_as_other_bytes(tmp_path, sample):
+    # `convert` keeps copies in one split, so the config's own splits must separate them.
+    for name in ("train/red/0.png", "train/red/1.png"):
+        folders.draw(tmp_path / "photos" / name, "red", 0)
+    folders.resave(tmp_path / "photos/train/red/1.png")
+    for seed, name in enumerate(["train/blue/0.png", "validation/blue/0.png"], 1):
+        folders.draw(tmp_path / "photos" / name, "blue", seed)
+    data = tmp_path / "data"
+    assert tputrain("convert", input=tmp_path / "photos", data_dir=data, num_shards=3).json
+    rows = pq.read_table(data / "images.parquet").to_pylist()
+    one, other = [row["shard"] for row in rows if row["labels"] == ["red"]]
+    settings = f"data.splits.train.files={one},data.splits.eval.files={other}"
+    messages = [x.message for x in inspect(shards.config(data, settings), sample=sample).problems]
+    assert any(f"record 0 of {data / one} and record 0 of {data / other}" in x for x in messages)
+    (data / "images.parquet").unlink()
+    assert "duplicate" not in problems(data, settings, sample=True)
+
+
+def test_a_full_stop_in_a_path_does_not_end_the_message(tmp_path):
+    folder = tmp_path / "St. Ives"
+    shards.converted(folder, train=[[0, 1, 2]])
+    assert str(folder) in problems(folder)["split"].message
+    assert str(folder / "gone") in problems(folder / "gone")["unusable"].message
 
 
 @pytest.fixture
