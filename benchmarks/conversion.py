@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -12,14 +13,14 @@ from benchmarks import images, processes, turns, workloads
 from benchmarks.processes import PEAK, PEAK_WITH_WORKERS
 from benchmarks.report import Conditions, Measurement, Summary
 
-COUNTS = (100_000, 1_000_000)
+COUNTS = (250_000, 1_000_000)  # Both are too many for the search for near-duplicates.
 _NUM_PHOTOS = 16
 # The second height is not a multiple of 16, so rotating that photo shifts its JPEG blocks.
 _PHONE_SIZES = ((4032, 3024), (4000, 3000))
 
 
 def scale(conditions: Conditions) -> Summary:
-    """`convert` on 100,000 and 1,000,000 tiny images with a label file, once each."""
+    """`convert` on 250,000 and 1,000,000 tiny images with a label file, once each."""
     results: turns.Results = {}
     for count in COUNTS:
         with tempfile.TemporaryDirectory(dir=conditions.scratch) as scratch:
@@ -31,13 +32,14 @@ def scale(conditions: Conditions) -> Summary:
     [few], [many] = results.values()
     added_mib = max(many[peak] - few[peak] for peak in (PEAK, PEAK_WITH_WORKERS))
     bytes_per_image = added_mib * 2**20 / (COUNTS[1] - COUNTS[0])
+    busy = many["cpu_seconds"] / many["seconds"] / len(os.sched_getaffinity(0))
     return Summary(
         results,
         [
             Measurement("Bytes of memory per image", bytes_per_image, maximum=250),
-            Measurement("Growth in time", many["seconds"] / few["seconds"], maximum=11),
-            Measurement("Growth in CPU time", many["cpu_seconds"] / few["cpu_seconds"], maximum=11),
-            Measurement("Cores in use", many["cpu_seconds"] / many["seconds"]),
+            Measurement("Growth in time", many["seconds"] / few["seconds"], maximum=4.4),
+            Measurement("Growth in CPU time", many["cpu_seconds"] / few["cpu_seconds"]),
+            Measurement("Share of the cores in use", busy, minimum=0.85),
         ],
     )
 

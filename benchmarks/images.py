@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import tempfile
 from pathlib import Path
 
@@ -34,8 +33,7 @@ def with_label_file(root: Path, count: int) -> tuple[Path, Path]:
     Returns the folder and the CSV file.
     """
     folder = root / "images"
-    jpeg = io.BytesIO()
-    Image.new("RGB", (8, 8)).save(jpeg, "JPEG")
+    rng = np.random.default_rng(0)
     per_class = count // _TABLE_CLASSES
 
     def class_name(number: int) -> str:
@@ -47,13 +45,14 @@ def with_label_file(root: Path, count: int) -> tuple[Path, Path]:
     for label in range(_TABLE_CLASSES):
         (folder / f"n{label:08}").mkdir(parents=True)
     for number in range(count):
-        with open(f"{folder}/{file_name(number)}", "wb", buffering=0) as image:
-            image.write(_unique(jpeg.getvalue(), number))
+        # Noise, since images with the same pixels would count as one.
+        image = Image.frombytes("RGB", (8, 8), rng.bytes(8 * 8 * 3))
+        image.save(f"{folder}/{file_name(number)}", "JPEG")
 
     labels = root / "labels.csv"
     with labels.open("w") as table:
         table.write("file,label\n")
-        for number in np.random.default_rng(0).permutation(count):
+        for number in rng.permutation(count):
             table.write(f"{file_name(number)},{class_name(number)}\n")
     return folder, labels
 
