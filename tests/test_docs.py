@@ -50,6 +50,7 @@ def test_commands_use_flags_that_exist(page):
         if name in COMMANDS:
             flags = {"json", "help", *COMMANDS[name].fields()}
             negated = {f"no{flag}" for flag in flags}
+            rest = re.sub(r"'[^']*'", "", rest)  # A quoted value may hold Beam's flags.
             assert set(re.findall(r" --(\w+)", rest)) <= flags | negated, rest
 
 
