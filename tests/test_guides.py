@@ -14,6 +14,7 @@ import signal
 import socket
 import subprocess
 
+import pyarrow.parquet as pq
 import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
@@ -102,6 +103,12 @@ def draw_more(folder, seed):
         path.rename(path.with_stem(f"{seed}-{path.stem}"))
 
 
+def stored_images():
+    """The split and labels of each image in `data`, by its name."""
+    rows = pq.read_table("data/images.parquet").to_pylist()
+    return {row["file"]: (row["split"], row["labels"]) for row in rows if row["split"]}
+
+
 def test_every_guide_has_a_test():
     tested = re.findall(r'follow\("(\S+\.md)"', (ROOT / "tests/test_guides.py").read_text())
     assert set(tested) == {guide.name for guide in GUIDES.iterdir()}
@@ -135,11 +142,10 @@ def test_a_probe_and_a_fine_tuned_run_are_compared(reader):
 @pytest.mark.slow
 def test_training_again(reader, tmp_path):
     draw_more(tmp_path / "new-photos", seed=12)
-    draw_more(tmp_path / "more-photos", seed=13)
     draw_more(tmp_path / "unused", seed=14)
     shutil.copytree("unused/cross", "new-class/plus")
 
-    results = reader.follow("training-again.md")
+    results = reader.follow("training-again.md", slice(2))
 
     first, refitted, tuned, continued = results["train"]
     assert not refitted["already_done"]
@@ -149,7 +155,26 @@ def test_training_again(reader, tmp_path):
     assert [row["class_name"] for row in continued["eval"]["per_class"]] == [*old_classes, "plus"]
     assert continued["eval"]["num_seen"] == 0
     assert [run["scores"]["num_examples"] for run in results["report"][0]["runs"]] == [20, 20]
-    assert sum(results["convert"][1]["added"].values()) == 20
+
+
+@pytest.mark.slow
+def test_converted_data_is_extended_and_corrected(reader, tmp_path):
+    draw_more(tmp_path / "more-photos", seed=13)
+    _, extended = reader.follow("training-again.md", slice(2, 3))["convert"]
+    assert sum(extended["added"].values()) == 20
+    before = stored_images()
+
+    guide = (GUIDES / "training-again.md").read_text(encoding="utf-8")
+    rows = re.search(r"```csv\n(.*?)```", guide, re.DOTALL)[1]
+    rows = rows.replace("cat", "cross").replace("dog", "circle").replace(".jpg", ".png")
+    (tmp_path / "photos/tputrain-corrections.csv").write_text(rows, encoding="utf-8")
+    results = reader.follow("training-again.md", slice(3, None))["convert"]
+
+    assert [(result["relabelled"], result["removed"]) for result in results] == [(1, 1), (1, 1)]
+    split, _ = before["cross/0001.png"]
+    expected = before | {"cross/0001.png": (split, ["circle"])}
+    del expected["cross/0002.png"]
+    assert stored_images() == expected
 
 
 @pytest.mark.slow
