@@ -49,7 +49,7 @@ def prepare_array(values: np.ndarray, options: Options) -> StoredImage:
     if image.is_deep and not scale:
         scale = lone_range(values, levels)
         if not scale:
-            raise images.unknown_range(levels)
+            raise images.UnknownRange(levels)
     height, width, file_format = images.stored_shape(image.values.shape[:2], options.max_side)
     content = images.encode(image.picture(options.bands, scale), height, width, file_format)
     return StoredImage(content, height, width, file_format, levels)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from input_pipeline.pixel_range import Levels
+
 
 class Unreadable(Exception):
     """A file that cannot be used. The message is the reason."""
@@ -23,6 +25,17 @@ class NeedsBands(Unreadable):
 
     def __str__(self) -> str:
         return f"{self.contents}; {self.advice}"
+
+
+class UnknownRange(Unreadable):
+    """A sound image whose values do not say what is black and white, as negative ones do not."""
+
+    def __init__(self, levels: Levels) -> None:
+        super().__init__(levels)
+        self.levels = levels
+
+    def __str__(self) -> str:
+        return f"it has {self.levels}; state black and white with convert's --pixel_range"
 
 
 class BlankedByAlpha(Unreadable):

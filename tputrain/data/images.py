@@ -26,6 +26,7 @@ from tputrain.data import decoders, deep_images, files, raster, tiff, turning
 from tputrain.data.image_errors import NeedsBands as NeedsBands
 from tputrain.data.image_errors import NeedsCodec as NeedsCodec
 from tputrain.data.image_errors import TooLarge as TooLarge
+from tputrain.data.image_errors import UnknownRange as UnknownRange
 from tputrain.data.image_errors import Unreadable as Unreadable
 from tputrain.data.raster import Bands, Raster
 
@@ -175,10 +176,6 @@ def encode(picture: Image.Image, height: int, width: int, file_format: str) -> b
     stream = io.BytesIO()
     resized.save(stream, file_format, quality=_SHRUNK_QUALITY, compress_level=3)
     return stream.getvalue()
-
-
-def unknown_range(levels: Levels) -> Unreadable:
-    return Unreadable(f"it has {levels}; state black and white with convert's --pixel_range")
 
 
 def lone_range(levels: Levels) -> PixelRange:
@@ -354,7 +351,7 @@ def _describe(image: Raster, shape: tuple[int, ...], options: Options) -> Checke
     image.check_bands(options.bands)
     levels = image.levels(options.bands) if image.is_deep else None
     if levels and not options.scale and not pixel_range.standard_range(levels):
-        raise unknown_range(levels)
+        raise UnknownRange(levels)
     height, width, file_format = stored_shape(shape, options.max_side)
     return Checked(height, width, file_format, False, levels, num_bands=image.num_bands)
 

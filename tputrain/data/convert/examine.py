@@ -75,14 +75,14 @@ def examine(
     images.check_decoders(map(stores.file, table.rows(found.filter(has_fault))))
     found = table.skip(found, has_fault, findings["fault"])
     found = _without_band_problems(found, findings, options)
-    if not table.to_numpy(findings["pixel_digest"]).any():
+    deep = np.flatnonzero(table.is_set(findings["levels"]))
+    if not table.to_numpy(findings["pixel_digest"]).any() and not len(deep):
         name = table.first_name(found, has_fault)
         raise UserError(
             f"No image can be read. {name}: {findings['fault'].drop_null()[0]}.",
             code="no_readable_image",
         )
 
-    deep = np.flatnonzero(table.is_set(findings["levels"]))
     levels = {
         row: Levels(least, dark, bright, most, bool(is_integer))
         for row, (least, dark, bright, most, is_integer) in zip(
@@ -132,6 +132,8 @@ def _findings(row: dict[str, Any], task: Task) -> dict[str, Any]:
     except images.NeedsBands as error:
         problem = {"band_problem": _NEEDS_BANDS, "num_bands": min(error.num_bands, 2**15 - 1)}
         return _NOTHING_FOUND | problem | {"fault": str(error)}
+    except images.UnknownRange as error:  # Its levels let `scaling` offer a range.
+        return _NOTHING_FOUND | {"fault": str(error), "levels": list(map(float, error.levels))}
     except images.NeedsCodec as error:  # Skipping it would lose a sound image.
         raise UserError(f"{row['file']}: {error}", code="missing_decoder") from None
     except images.Unreadable as error:

@@ -116,6 +116,7 @@ def open_all(request: Convert) -> Inputs:
         one = _open(local, prefix, request.encoding, exclusions, stores)
         found.append(dataclasses.replace(one, path=urls.redact(path), split=split))
     exclusions.report()
+    table.release_memory()
     return Inputs(found, stores)
 
 

@@ -70,6 +70,7 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = _DEFAULTS) -
         opened = inputs.open_all(request)
         run = _runner(request, opened)
         labelled = _labelled(opened, request, earlier)
+        table.release_memory()
         if folder is None:
             return _dry_run(labelled, request, path)
         for line in labelled.listing.taken:
@@ -90,7 +91,8 @@ def stamp(labelled: Labelled, request: Convert) -> str:
     decisions = [decision._replace(path="") for decision in labelled.decisions]
     flags = [getattr(request, name) for name in _LATE_FLAGS]
     settings = (labelled.classes, decisions, flags, decoders.MISSING)
-    return write.fingerprint(labelled.listing.table, columns, settings)
+    listed = labelled.listing.table
+    return write.fingerprint(listed, np.ones(len(listed), bool), columns, settings)
 
 
 def write_whole(
@@ -109,15 +111,17 @@ def write_whole(
         request.num_shards,
     )
     columns = ("file", "pixel_digest", "labels", "split", "group", "weight", "decision")
-    fingerprint = write.fingerprint(found.select(columns).filter(is_kept), columns, settings)
+    fingerprint = write.fingerprint(found, is_kept, columns, settings)
 
     is_whole = folder.is_whole()
     is_same = folder.fingerprints() <= {fingerprint} and not folder.is_extended()
     is_same_as_older = not request.overwrite and _is_older_form_of(planned, request, encoding)
     if not (is_same or is_same_as_older or request.overwrite):
         state = "a conversion" if is_whole else "an unfinished conversion"
-        raise _taken(folder, f"{state} of other images, or with other options", is_whole)
+        content = f"{state} of other images, or with other options"
+        raise _taken(folder, content, can_extend=is_whole and _may_be_extension(planned, request))
 
+    table.release_memory()
     by_split = write.members(found, is_kept, request.seed)
     # Sizes are partly estimated, so a conversion that goes on keeps the counts that it began with.
     counts = folder.claim.get("summary", {}).get("shards") if is_same or is_same_as_older else None
@@ -244,7 +248,7 @@ def _convert(
     labelled: Labelled, request: Convert, folder: ShardFolder, run: tasks.Runner
 ) -> Conversion:
     if folder.is_extended() and not request.overwrite:
-        raise _taken(folder, "a conversion that has been extended", is_whole=True)
+        raise _taken(folder, "a conversion that has been extended", can_extend=True)
     # The stamp spares a repeated command from reading the images. The fingerprint, which goes by
     # their pixels, recognises a copy of the input too.
     is_repeat = "stamp" in folder.claim and folder.claim["stamp"] == stamp(labelled, request)
@@ -277,9 +281,17 @@ def _is_older_form_of(planned: Plan, request: Convert, encoding: shards.Encoding
     )
 
 
-def _taken(folder: ShardFolder, content: str, is_whole: bool) -> UserError:
-    readings = (
-        [Reading("To add the new images and corrections to it", extend=True)] if is_whole else []
-    )
+def _may_be_extension(planned: Plan, request: Convert) -> bool:
+    """False if --extend would do nothing, or would ignore a --resplit that moves images."""
+    if planned.earlier is None:
+        return True
+    changes = write.changes(planned, planned.earlier)
+    return not changes.is_empty and not (request.resplit and changes.is_removed.any())
+
+
+def _taken(folder: ShardFolder, content: str, can_extend: bool) -> UserError:
+    readings = []
+    if can_extend:
+        readings.append(Reading("To add the new images and corrections to it", extend=True))
     cause = f"{folder.taken(content)} --overwrite replaces it."
     return AmbiguousInput(cause, *readings, code="data_dir_not_empty")

@@ -83,6 +83,7 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
         _check_new_groups(found, plan.earlier)
     keeps_groups = request.extend or request.group_column != "none"
     found, num_near_duplicates = group.group(found, plan.earlier, eval_share, keeps_groups)
+    table.release_memory()
     if shares:
         counts_known = plan.earlier is None or not request.extend or shares == plan.earlier.shares
         found = split.at_random(found, shares, request.seed, counts_known)
@@ -191,6 +192,7 @@ def _examined(
     wanted = table.is_kept(found) | (~table.is_set(found["labels"]) & bool(has_decisions))
     found, levels = examine.examine(found, wanted, stores, options, makes_thumbnails, run)
 
+    table.release_memory()
     joined = identity.join(found, earlier, labelled.classes, request.extend) if earlier else None
     if joined is None:
         earlier = None
@@ -198,15 +200,15 @@ def _examined(
     found, taken = corrections.apply(joined, labelled.decisions, labelled.classes)
     for line in taken:
         _log.info("%s", line)
-    if not table.is_kept(found).any():
-        name, reason = table.name_at(found, 0), found["skipped"][0]
-        raise UserError(f"Every image is left out. {name}: {reason}.", code="all_excluded")
 
     settled = Scaling()
     if stated or infers_range:
         settled = scaling.settle(found, levels, stores.all, stated, of_earlier)
     else:
         scaling.warn_of_lone_ranges(found, levels)
+    if not table.is_kept(found).any():
+        name, reason = table.name_at(found, 0), found["skipped"][0]
+        raise UserError(f"Every image is left out. {name}: {reason}.", code="all_excluded")
     return Plan(labelled, found, options._replace(scale=settled.scale), settled, earlier)
 
 

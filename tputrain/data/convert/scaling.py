@@ -94,7 +94,8 @@ def warn_of_lone_ranges(found: pa.Table, levels: Mapping[int, Levels]) -> None:
     """For files that are scaled one by one, since the model that scores them has no range."""
     by_range: dict[PixelRange, dict[str, Levels]] = {}
     for row, each in levels.items():
-        by_range.setdefault(images.lone_range(each), {})[table.name_at(found, row)] = each
+        if not found["skipped"][row].is_valid:
+            by_range.setdefault(images.lone_range(each), {})[table.name_at(found, row)] = each
     fix = "give both `eval` and `export` --hparam_str='data.pixel_range={:.8g}|{:.8g}'"
     for scale, scaled in by_range.items():
         pixel_range.warn_of_blank(scaled, scale, fix)
@@ -108,11 +109,14 @@ def _by_name(
     found: pa.Table, levels: Mapping[int, Levels], stores: list[Store], with_uint8: bool
 ) -> dict[str, Levels]:
     deep = {}
-    rows = found.select(["file", "store", "skipped"]).take(np.fromiter(levels, np.int64))
+    rows = found.select(["file", "store", "skipped", "pixel_digest"]).take(
+        np.fromiter(levels, np.int64)
+    )
     for row, each in zip(table.rows(rows), levels.values(), strict=True):
         store = stores[row["store"]]
         is_uint8 = isinstance(store, Arrays) and store.dtype == np.uint8
-        if not row["skipped"] and (with_uint8 or not is_uint8):
+        awaits_range = not row["pixel_digest"]  # It could not be read without one.
+        if (awaits_range or not row["skipped"]) and (with_uint8 or not is_uint8):
             deep[row["file"]] = each
     return deep
 

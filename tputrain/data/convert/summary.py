@@ -55,16 +55,17 @@ def of_dry_run(
     labelled: Labelled, found: pa.Table, shares: Shares | None, taken: list[str], data_dir: str
 ) -> Conversion:
     """With `shares`, the splits are yet to be drawn, and their sizes are estimates."""
-    kept = found.filter(table.is_kept(found))
+    is_kept = table.is_kept(found)
     if shares:
-        sizes = {name: round(share * len(kept)) for name, share in shares.items()}
-        sizes[next(iter(sizes))] += len(kept) - sum(sizes.values())
-        kept = table.with_columns(kept, split=None)
+        count = int(is_kept.sum())
+        sizes = {name: round(share * count) for name, share in shares.items()}
+        sizes[next(iter(sizes))] += count - sum(sizes.values())
+        found = table.with_columns(found, split=None)
     else:
-        sizes = table.counts(kept["split"])
-    samples = _samples(kept.filter(~table.is_set(kept["split"])), labelled.classes)
+        sizes = table.counts(table.kept(found, "split"))
+    samples = _samples(found, is_kept & ~table.is_set(found["split"]), labelled.classes)
     for name in SPLITS:
-        samples += _samples(kept.filter(table.equals(kept["split"], name)), labelled.classes)
+        samples += _samples(found, is_kept & table.equals(found["split"], name), labelled.classes)
     return Conversion(
         data_dir=data_dir,
         classes=labelled.classes.names,
@@ -81,10 +82,11 @@ def of_dry_run(
     )
 
 
-def _samples(found: pa.Table, classes: Classes) -> list[dict[str, Any]]:
-    if not len(found):
+def _samples(found: pa.Table, is_chosen: np.ndarray, classes: Classes) -> list[dict[str, Any]]:
+    rows = np.flatnonzero(is_chosen)
+    if not len(rows):
         return []
-    rows = np.unique(np.linspace(0, len(found) - 1, _SAMPLES_PER_SPLIT).astype(int))
+    rows = rows[np.unique(np.linspace(0, len(rows) - 1, _SAMPLES_PER_SPLIT).astype(int))]
     return [
         {
             "file": row["file"],

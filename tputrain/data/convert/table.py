@@ -64,7 +64,8 @@ class Listing:
 
 def of_files(files: Iterable[File], store: int) -> pa.Table:
     rows = ((printable(x.name), store, x.offset, x.size, x.modified) for x in files)
-    return from_rows(rows, ADDRESS)
+    # Taking rows from a column of strings is quick only if it is in one piece.
+    return from_rows(rows, ADDRESS).combine_chunks()
 
 
 def from_rows(rows: Iterable[Sequence[Any]], schema: pa.Schema) -> pa.Table:
@@ -72,15 +73,22 @@ def from_rows(rows: Iterable[Sequence[Any]], schema: pa.Schema) -> pa.Table:
     batches = []
     while batch := list(itertools.islice(remaining, _BATCH_ROWS)):
         batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
-    return pa.Table.from_batches(batches, schema).combine_chunks()
+    return pa.Table.from_batches(batches, schema)
 
 
 def strings(texts: Iterable[str | None]) -> pa.ChunkedArray:
     return from_rows(((text,) for text in texts), pa.schema({"text": pa.string()}))["text"]
 
 
+def release_memory() -> None:
+    """Arrow keeps freed memory for itself, where NumPy and Python cannot use it."""
+    pa.default_memory_pool().release_unused()
+
+
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
     """Joins tables end to end. A column that one of them lacks is null there."""
+    if len(tables) == 1:
+        return tables[0]
     return pa.concat_tables(tables, promote_options="default").combine_chunks()
 
 

@@ -55,7 +55,7 @@ def run_here(
     pool = _forked_pool(workers) if workers > 1 and num_images >= _MIN_IMAGES_TO_FORK else None
     pool = pool or futures.ThreadPoolExecutor(workers)
     try:
-        yield _in_order((pool.submit(function, task) for task in tasks), 2 * workers)
+        yield _in_order((pool.submit(function, task) for task in tasks), workers + 1)
     except BrokenProcessPool:
         raise Failure(
             "A process that reads the images was killed, most likely for lack of memory. Free "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -108,11 +109,13 @@ def members(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.n
     }
 
 
-def fingerprint(found: pa.Table, columns: Iterable[str], settings: object) -> str:
+def fingerprint(
+    found: pa.Table, is_chosen: np.ndarray, columns: Iterable[str], settings: object
+) -> str:
     digest = hashlib.sha256(ascii(settings).encode())
     for name in columns:
-        for start in range(0, len(found), _ROW_GROUP_ROWS):
-            digest.update(ascii(found[name].slice(start, _ROW_GROUP_ROWS).to_pylist()).encode())
+        for value in itertools.compress(table.values(found[name]), is_chosen.data):
+            digest.update(b"%a," % value)
     return digest.hexdigest()
 
 

@@ -87,15 +87,17 @@ def _check_unmentioned(
 
 def check_unsorted_splits(listing: Listing, opened: Inputs, request: Convert) -> None:
     """A split whose one class is none of the training classes is a folder of unsorted images."""
-    images = listing.table.filter(table.is_kept(listing.table))
-    trained = set(table.distinct(images["labels"].filter(table.equals(images["split"], "train"))))
+    images = listing.table
+    is_kept = table.is_kept(images)
+    is_train = is_kept & table.equals(images["split"], "train")
+    trained = set(table.distinct(images["labels"].filter(is_train)))
     if len(trained) < 2:
         return
     causes = []
     label_files: list[str] = []
     excluded = []
     for split in ("validation", "test"):
-        members = images.filter(table.equals(images["split"], split))
+        members = images.filter(is_kept & table.equals(images["split"], split))
         [name, *others] = table.distinct(members["labels"]) or [None]
         if name is None or others or name in trained:
             continue

@@ -60,6 +60,7 @@ def of_sheets(
             part = dataclasses.replace(part, table=table.with_columns(part.table, image=images))
             held_images.append(sheet.images.select(table.ADDRESS.names))
         parts.append(part)
+    table.release_memory()
     listing = join.join(table.concat(held_images) if held_images else opened.images, parts, request)
     listing = _with_reasons(listing, sheets, index)
 
