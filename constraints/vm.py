@@ -8,7 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tputrain.jobs import payload, pins
+from tpu_utils import wheels
+from tputrain.jobs import pins
 
 
 def resolve(name: str, output: Path, *uv_options: str) -> None:
@@ -17,7 +18,7 @@ def resolve(name: str, output: Path, *uv_options: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         requirements = Path(scratch, "wanted.in")
         requirements.write_text(
-            "\n".join([stack.tensorflow, *stack.others, *payload.requirements()])
+            "\n".join([stack.tensorflow, *stack.others, *wheels.requirements()])
         )
         excluded = Path(scratch, "excluded.in")
         excluded.write_text("libtpu")  # `pins.STACKS` gives its version.

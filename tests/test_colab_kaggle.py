@@ -14,7 +14,8 @@ from tests.conftest import ROOT, tputrain
 from tests.test_install import OFFLINE, SANDBOX, call, python_on_path, source  # noqa: F401
 from tests.tputrain.jobs.test_job_install import index  # noqa: F401
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
-from tputrain.jobs import payload, pins
+from tpu_utils import wheels
+from tputrain.jobs import pins
 
 ON_COLAB = """
 import sys, types
@@ -69,15 +70,15 @@ def printed(outputs):
 
 def test_it_installs_a_tpu_vms_pins_and_nothing_else(cells, cloud, tmp_path):  # noqa: F811
     parameters, helpers, install = cells[:3]
-    (tmp_path / payload.WHEEL).write_bytes(payload.wheel())
-    stand_ins = f"os.environ.update({cloud.vm_env!r}); WHEEL = {payload.WHEEL!r}"
+    (tmp_path / wheels.WHEEL).write_bytes(wheels.wheel())
+    stand_ins = f"os.environ.update({cloud.vm_env!r}); WHEEL = {wheels.WHEEL!r}"
     execute([parameters, helpers, stand_ins, install], tmp_path)
 
     (venv,), (pip,) = cloud.calls("venv"), cloud.calls("pip")
     folder = tmp_path / "tputrain-notebook/venv"
     assert venv == ["--clear", "--python", pins.STACKS["jax"].python, str(folder)]
     assert pip[:3] == ["install", "--python", str(folder / "bin/python")]
-    assert pip[3:] == ["--no-deps", payload.WHEEL, *pins.read("jax")]
+    assert pip[3:] == ["--no-deps", wheels.WHEEL, *pins.read("jax")]
     names = {package.split("==")[0] for package in pip}
     assert "tensorflow-cpu" in names and "tensorflow" not in names
 

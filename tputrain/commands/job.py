@@ -4,7 +4,7 @@ import logging
 import shlex
 
 from hparams.errors import Interrupted, UserError, unknown
-from tpu_utils import buckets, devices, storage
+from tpu_utils import buckets, devices, storage, wheels
 from tputrain.api.requests import Job, Preflight
 from tputrain.api.results import Checks, JobLog, JobPlan, JobStatus, Scores
 from tputrain.checks.table import format_table
@@ -143,7 +143,7 @@ def _stage(job: JobSpec, uploads: list[staging.Upload]) -> None:
     for upload in uploads:
         _log.info("Staging %s as %s.", upload.source, upload.url)
         staging.send(upload)
-    buckets.open_folder(job.folder).write(payload.WHEEL, payload.wheel())
+    buckets.open_folder(job.folder).write(wheels.WHEEL, wheels.wheel())
     ledger.save_job(job)
 
 

@@ -16,6 +16,7 @@ from constraints import vm
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
+from tpu_utils import wheels
 from tputrain.jobs import payload, pins
 
 every_stack = pytest.mark.parametrize("name", pins.STACKS)
@@ -38,7 +39,7 @@ def versions(packages):
 def test_the_pins_meet_tputrains_requirements(name):
     stack, pinned = pins.STACKS[name], versions(pins.read(name))
     on_vm = {"python_version": stack.python, "python_full_version": f"{stack.python}.0"}
-    wanted = [*payload.requirements(), *stack.others]
+    wanted = [*wheels.requirements(), *stack.others]
     if not stack.is_on_image:
         wanted.append(stack.tensorflow)
     for need in map(Requirement, wanted):
@@ -61,7 +62,7 @@ def test_the_install_resolves_nothing_and_keeps_an_images_tensorflow(cloud, tmp_
     subprocess.run([*INSTALL, *arguments], env=env, cwd=tmp_path, check=True)
     (venv,), (pip,) = cloud.calls("venv"), cloud.calls("pip")
     assert venv[2].endswith(python) and ("--system-site-packages" in venv) == (name != "jax")
-    assert pip[3:] == ["--no-deps", payload.WHEEL, *pins.read(name)]
+    assert pip[3:] == ["--no-deps", wheels.WHEEL, *pins.read(name)]
     assert any("python3-pip" in call for call in cloud.calls("apt-get")) == (name == "jax")
 
 
@@ -112,11 +113,11 @@ def test_the_install_imports_and_trains(index, tmp_path, name):
     python = shutil.which(f"python{stack.python}")
     if not python or subprocess.run([python, "-V"], capture_output=True).returncode:
         pytest.skip(f"needs python{stack.python} on the PATH")
-    (tmp_path / payload.WHEEL).write_bytes(payload.wheel())
+    (tmp_path / wheels.WHEEL).write_bytes(wheels.wheel())
     packages = [package for package in pins.read(name) if package != stack.libtpu]
     if stack.is_on_image:
         packages.append(stack.tensorflow)
-    subprocess.run([*INSTALL, stack.python, payload.WHEEL, *packages], cwd=tmp_path, check=True)
+    subprocess.run([*INSTALL, stack.python, wheels.WHEEL, *packages], cwd=tmp_path, check=True)
 
     options = {"cwd": tmp_path, "env": os.environ | {"TPU_SKIP_MDS_QUERY": "1"}}
     script = "import tensorflow, tensorflow_datasets as tfds; tfds.builder_from_directory"

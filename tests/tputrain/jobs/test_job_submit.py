@@ -18,11 +18,11 @@ from tests.tputrain.jobs.jobs import (
     wait_for_run,  # noqa: F401
 )
 from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
-from tpu_utils import hub
+from tpu_utils import hub, wheels
 from tpu_utils.installation import PACKAGES
 from tputrain import cli
 from tputrain.data.shapes import draw_folder
-from tputrain.jobs import payload, staging
+from tputrain.jobs import staging
 from training.run import history
 
 ESTIMATOR_IMAGE = "tpu-vm-tf-2.15.1-se"
@@ -256,7 +256,7 @@ def test_a_model_file_may_mention_a_module_that_it_does_not_need(tmp_path, sourc
 
 
 def test_the_wheel_has_the_code_and_no_stock_tensorflow():
-    with zipfile.ZipFile(io.BytesIO(payload.wheel())) as wheel:
+    with zipfile.ZipFile(io.BytesIO(wheels.wheel())) as wheel:
         names, metadata = wheel.namelist(), wheel.read("tputrain-0.dist-info/METADATA").decode()
     assert {name.split("/")[0] for name in names} == {*PACKAGES, "main.py", "tputrain-0.dist-info"}
     needs = [line.split(": ")[1] for line in metadata.splitlines() if line.startswith("Requires")]
@@ -267,9 +267,9 @@ def test_the_wheel_has_the_code_and_no_stock_tensorflow():
 
 
 def test_an_install_without_a_checkout_can_ship_itself(tmp_path):
-    wheel = zipfile.ZipFile(io.BytesIO(payload.wheel()))
+    wheel = zipfile.ZipFile(io.BytesIO(wheels.wheel()))
     wheel.extractall(tmp_path)
-    code = "import sys; from tputrain.jobs import payload; sys.stdout.buffer.write(payload.wheel())"
+    code = "import sys; from tpu_utils import wheels; sys.stdout.buffer.write(wheels.wheel())"
     again = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
     record = "tputrain-0.dist-info/RECORD"  # Every file's hash.
     assert zipfile.ZipFile(io.BytesIO(again)).read(record) == wheel.read(record)

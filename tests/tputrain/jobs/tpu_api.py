@@ -26,6 +26,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 
+from tpu_utils import wheels
 from tputrain.jobs import payload
 
 PROJECT, ZONE = "example-project", "us-central2-b"
@@ -33,7 +34,7 @@ ACCOUNT = f"vm@{PROJECT}.iam.gserviceaccount.com"
 REAL_GCLOUD = "real-gcloud"
 _PLACE = f"projects/{PROJECT}/locations/{ZONE}"
 _COMPUTE = f"/compute/v1/projects/{PROJECT}"
-_wheel_once = functools.cache(payload.wheel)  # Every submission would pack the same files.
+_wheel_once = functools.cache(wheels.wheel)  # Every submission would pack the same files.
 _VM_TOKEN = "token-of-the-vm"
 _VM_PROGRAMS = ("python3", "apt-get", "uv", "sudo", "tputrain")
 # Only `ssh` looks at the response, after it has added its key to the user's own TPU.
@@ -322,7 +323,7 @@ def cloud(request, gcs, tmp_path_factory, monkeypatch):
         address = f"127.0.0.1:{server.server_port}"
         api = server.api = TpuApi(folder, f"http://{address}")
         monkeypatch.setattr(payload, "SERVER_PORT", tensorflow.getsockname()[1])
-        monkeypatch.setattr(payload, "wheel", _wheel_once)
+        monkeypatch.setattr(wheels, "wheel", _wheel_once)
         shared = {
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_TPU": f"http://{address}/",
             "CLOUDSDK_API_ENDPOINT_OVERRIDES_COMPUTE": f"http://{address}/compute/v1/",
