@@ -15,9 +15,10 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 FILES = (CONFIG, WEIGHTS)  # Every model needs these.
 PROCESSOR = "preprocessor_config.json"  # A transformers model may have one.
+REPO_PATTERN = r"\w[\w.-]*/\w[\w.-]*"  # OWNER/NAME
 
 _log = logging.getLogger(__name__)
-_LOCATION = re.compile(r"hf://(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?/?")
+_LOCATION = re.compile(rf"hf://({REPO_PATTERN})(?:@([^/]+))?/?")
 
 
 def is_hub(location: str) -> bool:
@@ -38,6 +39,12 @@ def no_weights(location: str) -> UserError:
         "or hf://OWNER/MODEL. `tputrain models` lists some.",
         code="no_weights",
     )
+
+
+def download_failed(what: str, error: Exception, advice: str) -> UserError:
+    """Returns the error for one that the Hub's client raised."""
+    reason = " ".join(str(error).split())[:300]
+    return UserError(f"Could not download {what}: {reason}\n{advice}", code="download_failed")
 
 
 def fetch(location: str, check: Callable[[str], None] = lambda folder: None) -> str:
@@ -106,9 +113,7 @@ def _download_file(repo: str, name: str, revision: str | None) -> str:
     try:
         return os.path.dirname(huggingface_hub.hf_hub_download(repo, name, revision=revision))
     except Exception as error:  # The client and its HTTP library have no common exception class.
-        reason = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"Could not download {name} of {PREFIX}{repo}: {reason}\nCheck the name and the "
-            f"connection, or give a folder that holds {' and '.join(FILES)}.",
-            code="download_failed",
-        ) from error
+        advice = (
+            f"Check the name and the connection, or give a folder that holds {' and '.join(FILES)}."
+        )
+        raise download_failed(f"{name} of {PREFIX}{repo}", error, advice) from error

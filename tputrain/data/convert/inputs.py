@@ -18,10 +18,11 @@ from hparams import urls
 from hparams.errors import UserError, abbreviate, printable, warn
 from input_pipeline.split_names import split_named
 from tpu_utils import storage
+from tpu_utils.hub import is_hub
 from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data import files, images
-from tputrain.data.convert import archives, downloads, table
+from tputrain.data.convert import archives, downloads, hub, table
 from tputrain.data.convert.labels.split_cells import split_in
 from tputrain.data.convert.stores import Folder, Stores
 from tputrain.data.convert.table import Skipped
@@ -58,7 +59,9 @@ class Inputs:
         return table.concat([one.images for one in self.all])
 
     def file(self, path: str) -> File:
-        """Returns the file that a flag names: one on disk, or else one inside an archive."""
+        """Returns the file that a flag names: one on disk or on the Hub, or in an archive."""
+        if is_hub(path):
+            return self._hub_file(path)
         full_path = storage.absolute(path)
         if storage.exists(full_path) and not storage.is_folder(full_path):
             for one in self.all:
@@ -70,7 +73,17 @@ class Inputs:
             for file in [*one.others, *one.excluded]:
                 if file.name == posixpath.normpath(path):
                     return file
-        raise UserError(f"There is no file {path}. Check the path.", code="no_such_file")
+        raise _no_such_file(path)
+
+    def _hub_file(self, path: str) -> File:
+        for one in self.all:
+            for file in [*one.others, *one.excluded]:
+                if self.path_of(file) == path:
+                    return file
+        snapshot = hub.snapshot(path)
+        if not snapshot.is_file:
+            raise _no_such_file(path)
+        return files.at(snapshot.download_file())
 
     def path_of(self, file: File) -> str:
         """The inverse of `file`."""
@@ -87,6 +100,9 @@ class Inputs:
             counted = collections.Counter(x or "without extension" for x in extensions)
             kinds = printable(abbreviate([f"{n:,} {kind}" for kind, n in counted.most_common()]))
             if not len(one.images) and not (may_hold_labels and len(self.images)):
+                if kinds and one.folder and is_hub(one.path):
+                    names = [file.name.removeprefix(one.prefix) for file in one.others]
+                    raise hub.no_images(one.path, names)
                 only = f", only other files ({kinds})" if kinds else ""
                 raise UserError(
                     f"{one.path} holds no images{only}. --input takes a folder or an archive with "
@@ -146,6 +162,10 @@ def escaped(name: str) -> str:
     return GitIgnoreSpecPattern.escape(name)
 
 
+def _no_such_file(path: str) -> UserError:
+    return UserError(f"There is no file {path}. Check the path.", code="no_such_file")
+
+
 class _Exclusions:
     """The patterns of --exclude, which are read as the lines of a .gitignore file."""
 
@@ -158,6 +178,10 @@ class _Exclusions:
             self._spec = pathspec.GitIgnoreSpec.from_lines(lines)
         except ValueError as error:
             raise UserError(f"--exclude: {error}", code="bad_flag_value") from None
+
+    def fits(self, name: str) -> bool:
+        """Like `excludes`, but the file is not counted."""
+        return self._spec.match_file(printable(name))
 
     def excludes(self, name: str) -> bool:
         if not self._patterns:
@@ -197,7 +221,10 @@ def _prefixes(paths: list[str], local_paths: list[str]) -> list[str]:
     for number, (path, local) in enumerate(zip(paths, local_paths, strict=True), 1):
         if urls.has_secret(path):  # The cache's folder may change with an address's signature.
             local = f"input{number}/{posixpath.basename(local)}"
-        parts.append(storage.absolute(local).strip("/").split("/"))
+        if is_hub(path):
+            parts.append(hub.parse(path).parts)
+        else:
+            parts.append(storage.absolute(local).strip("/").split("/"))
     for count in range(1, max(map(len, parts)) + 1):
         prefixes = ["/".join(each_path[-count:]) + "/" for each_path in parts]
         if len(set(prefixes)) == len(prefixes):
@@ -208,6 +235,8 @@ def _prefixes(paths: list[str], local_paths: list[str]) -> list[str]:
 def _open(
     given: str, prefix: str, encoding: str | None, exclusions: _Exclusions, stores: Stores
 ) -> Input:
+    if is_hub(given):
+        return _open_on_hub(given, prefix, encoding, exclusions, stores)
     path = storage.absolute(given)
     if path.startswith("s3://"):
         raise UserError(
@@ -242,6 +271,20 @@ def _open(
         missing = [Skipped(prefix + name, reason) for name, reason in missing]
     images_found, others, excluded = _sorted_out(found, store, exclusions)
     return Input(given, images_found, others, excluded, missing, folder, prefix, None)
+
+
+def _open_on_hub(
+    given: str, prefix: str, encoding: str | None, exclusions: _Exclusions, stores: Stores
+) -> Input:
+    snapshot = hub.snapshot(given)
+    if snapshot.is_file:
+        return _open(snapshot.download_file(), prefix, encoding, exclusions, stores)
+    folder = snapshot.download_folder(lambda name: exclusions.fits(prefix + name))
+    # The Hub's list counts, and not the cache's folder, which lacks what is excluded.
+    found = (file._replace(name=prefix + file.name) for file in snapshot.files())
+    store = stores.add(Folder(folder, prefix))
+    images_found, others, excluded = _sorted_out(found, store, exclusions)
+    return Input(given, images_found, others, excluded, [], folder, prefix, None)
 
 
 def _sorted_out(
