@@ -118,7 +118,7 @@ def test_the_list_of_packages_agrees_with_setup_and_the_tree():
 
 def test_every_import_is_declared():
     provided = {"main", "__future__", *PACKAGES, *sys.stdlib_module_names}
-    for requirement in requirements("s3", "heic", "jax", "serve", "onnx"):
+    for requirement in requirements("s3", "heic", "jax", "serve", "onnx", "beam"):
         provided |= modules_of(requirement.name)
 
     imported = set()

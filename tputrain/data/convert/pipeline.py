@@ -22,6 +22,7 @@ from tputrain.api.requests import Convert
 from tputrain.api.results import Conversion
 from tputrain.data import class_names, decoders, images
 from tputrain.data.convert import (
+    beam,
     classes,
     corrections,
     doubts,
@@ -67,9 +68,13 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = _DEFAULTS) -
     folder = ShardFolder(path) if request.extend or not request.dry_run else None
     earlier = Earlier.to_extend(folder) if folder and request.extend else None
     with doubts.offering_commands(request):
+        run = _runner(request)
         opened = inputs.open_all(request)
-        run = _runner(request, opened)
+        if isinstance(run, beam.Runner):
+            beam.check_opened(opened)
         labelled = _labelled(opened, request, earlier)
+        if isinstance(run, beam.Runner):
+            beam.check_listed(labelled.listing, opened)
         if folder is None:
             return _dry_run(labelled, request, path)
         for line in labelled.listing.taken:
@@ -201,8 +206,8 @@ def _check_flags(request: Convert) -> None:
         )
 
 
-def _runner(request: Convert, opened: Inputs) -> tasks.Runner:
-    return tasks.run_here
+def _runner(request: Convert) -> tasks.Runner:
+    return tasks.run_here if request.beam_options is None else beam.runner(request)
 
 
 def _labelled(opened: Inputs, request: Convert, earlier: Earlier | None) -> Labelled:
