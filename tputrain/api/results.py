@@ -262,9 +262,14 @@ class SuspectLabel(_Labelled):
     believed_wrong: bool
 
 
-class Twins(Result):
+class NearDuplicates(Result):
     images: list[AuditedImage]
     num_leaked: int | None
+
+
+class NextStep(Result):
+    description: str
+    command: str
 
 
 class Audited(Result):
@@ -272,7 +277,9 @@ class Audited(Result):
     init_from: str | None  # Without it, there are no suspect labels and no outliers.
     num_eval_images: int  # The number of images outside the training split.
     num_leaked: int | None  # Those with a near-duplicate in training; None without that split.
-    near_duplicates: list[Twins]
+    num_decided: int  # Labels that a person decided or confirmed. They are never suspects.
+    num_to_exclude: int  # Images that corrections.csv excludes, and that the data still has.
+    near_duplicates: list[NearDuplicates]
     # Cross-validated. None if no label was checked, or the backbone may have seen these images.
     probe_accuracy: float | None
     suspect_labels: list[SuspectLabel] | None  # This and the next are None if not checked.
@@ -283,17 +290,25 @@ class Audited(Result):
     path: str  # The path of the HTML page. The next two fields are paths of CSV files.
     corrections: str
     groups: str
+    next_steps: list[NextStep]  # Ways to apply corrections.csv. One is enough.
     html: str = dataclasses.field(repr=False)  # Not in the JSON.
 
     @property
     def convert_flags(self) -> str:
-        """The flags that give these files to `convert`, quoted for a shell."""
-        flags = [f"--corrections={shlex.quote(self.corrections)}"]
-        if self.near_duplicates:
-            flags.append(f"--groups={shlex.quote(self.groups)}")
-        if self.num_leaked:
-            flags.append("--resplit")
-        return " ".join(flags)
+        """The flag that gives the review to `convert`, quoted for a shell."""
+        return f"--corrections={shlex.quote(self.corrections)}"
+
+    @property
+    def leak_advice(self) -> str | None:
+        """How to end the leaks, if any set of near-duplicates has one."""
+        if not any(duplicates.num_leaked for duplicates in self.near_duplicates):
+            return None
+        return (
+            "To end a leak and keep the splits, exclude that set's evaluation images. Or convert "
+            f"with --groups={shlex.quote(self.groups)} --resplit --overwrite, and no --extend. "
+            "That draws every split again, with each set on one side. Scores then do not compare "
+            "with earlier ones, and earlier runs will have trained on new evaluation images."
+        )
 
     def _repr_html_(self) -> str:
         return tables.wrap_in_iframe(self.html)

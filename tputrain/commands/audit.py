@@ -37,17 +37,35 @@ def run(request: Audit) -> Audited:
 
     # These load TensorFlow, which must wait until the device is chosen.
     from tputrain.commands.common import image_folders
-    from tputrain.data.audit import embeddings, findings, summary, tables
+    from tputrain.data.audit import (
+        embeddings,
+        findings,
+        images,
+        next_steps,
+        review,
+        summary,
+        tables,
+    )
     from tputrain.data.audit.records import Records
     from tputrain.reports.audit import with_page
 
-    with image_folders.for_inspection(choices) as choices:
-        records = Records.open(resolve.data_config(choices))
-        embed = embeddings.embedder(records, choices, device) if device else None
-        audit_findings = findings.find(records, embed)
-        result = summary.summarise(records, audit_findings, init_from, output_dir)
-        result = with_page(result, records, audit_findings, data_dir)
-    tables.write(result)
+    review_path = storage.join(output_dir, outputs.CORRECTIONS_NAME)
+    earlier_review = review.read(review_path, resolve.data_config(choices).data.encoding)
+    with image_folders.for_inspection(choices) as of_records:
+        records = Records.open(resolve.data_config(of_records))
+        embed = embeddings.embedder(records, of_records, device) if device else None
+        reviewed = review.apply(earlier_review, images.read(records), records.source.class_names)
+        found = findings.find(records, reviewed, embed() if embed else None)
+
+        if of_records == choices:
+            steps = next_steps.for_records(records.source.folder, review_path)
+        else:
+            class_names = storage.absolute(request.class_names) if request.class_names else None
+            steps = next_steps.for_image_folder(data_dir, review_path, class_names)
+        result = summary.summarise(records, reviewed, found, init_from, output_dir, steps)
+        result = with_page(result, records, found, data_dir)
+    tables.write_corrections(review_path, records, reviewed, found)
+    tables.write_groups(result)
     storage.write_bytes(result.path, result.html.encode())
     return result
 
@@ -67,11 +85,20 @@ def describe(result: Audited) -> str:
         *_leakage_lines(result),
         image_counts,
         *_label_lines(result),
-        "",
-        f"Review {result.path}, and edit corrections.csv beside it.",
-        "Then run `tputrain convert` on the images as before, into a new --data_dir, and add:",
-        f"  {result.convert_flags}",
     ]
+    if result.num_decided:
+        lines.append(f"Labels already decided: {result.num_decided:,}")
+    if result.num_to_exclude:
+        lines.append(
+            f"Excluded in corrections.csv, but still in the data: {result.num_to_exclude:,}"
+        )
+    lines.append("")
+    lines.append(f"Review {result.path}, and fill in `label` or `exclude` in corrections.csv.")
+    for step in result.next_steps:
+        lines.append(f"{step.description}:")
+        lines.append(f"  {step.command}")
+    if result.leak_advice:
+        lines += ["", result.leak_advice]
     return "\n".join(lines)
 
 
@@ -106,9 +133,8 @@ def _label_lines(result: Audited) -> list[str]:
         )
     else:
         note = f"a linear probe agrees with {result.probe_accuracy:.1%} of all labels"
-    wrong = [suspect for suspect in result.suspect_labels if suspect.believed_wrong]
-    lines = [f"Labels believed wrong: {len(wrong):,} ({note})"]
-    for suspect in wrong[:_MAX_SUSPECTS_SHOWN]:
+    lines = [f"Suspect labels: {len(result.suspect_labels):,} ({note})"]
+    for suspect in result.suspect_labels[:_MAX_SUSPECTS_SHOWN]:
         label = suspect.label or "(none)"
         suggested = suspect.suggested or "(none)"
         lines.append(printable(f"  {suspect.file}: {label} -> {suggested}"))

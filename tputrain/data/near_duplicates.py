@@ -18,7 +18,7 @@ THUMBNAIL_BYTES = _SIDE * _SIDE
 _MARGIN = 0.1  # Cut from each edge, where two crops of one scene differ most.
 _BLUR_SIGMA = 2  # In the thumbnail's pixels.
 _REDUCED_SIDE = 64
-_BLANK_CONTRAST = 8  # In levels of an 8-bit image.
+BLANK_CONTRAST = 8  # In levels of an 8-bit image.
 _BLANK_THUMBNAIL = bytes(THUMBNAIL_BYTES)
 
 _MAX_BURST = 8  # Up to this many near-duplicates are taken for shots of one scene, not for a chain.
@@ -71,7 +71,7 @@ def thumbnail(image: Image.Image) -> bytes:
     if not np.isfinite(grey).all():
         return _BLANK_THUMBNAIL
     # The first test is the cheap one, and few images pass it.
-    if np.ptp(grey) < _BLANK_CONTRAST and _is_blank(image):
+    if np.ptp(grey) < BLANK_CONTRAST and _is_blank(image):
         return _BLANK_THUMBNAIL
     detail = grey - _BLUR @ grey @ _BLUR.T
     detail -= detail.mean()
@@ -94,7 +94,7 @@ def _shrunk_centre(image: Image.Image) -> np.ndarray:
 def _is_blank(image: Image.Image) -> bool:
     if image.mode == "F":  # Its scale is unknown: the whole picture may lie between 0 and 1.
         return False
-    return bool(np.ptp(image.getextrema(), axis=-1).max() < _BLANK_CONTRAST)
+    return bool(np.ptp(image.getextrema(), axis=-1).max() < BLANK_CONTRAST)
 
 
 def thumbnail_links(thumbnails: np.ndarray) -> Links:

@@ -70,8 +70,10 @@ CORRECTION_COLUMNS = (
     "was",
     "suggested",
     "confidence",
-    "split",
     "reason",
+    "duplicate_set",
+    "found_in",
+    "pixel_digest",
 )
 GROUP_COLUMNS = ("file", "group", "split", "label")
 GRID_SOFTWARE = "tputrain preview grid"

@@ -20,11 +20,12 @@ _MAX_IMAGES_PER_FLAW = 48
 def with_page(result: Audited, records: Records, findings: Findings, data_dir: str) -> Audited:
     """Returns the result with its `html` filled in."""
     # Images are identified by their index in the records.
-    groups = [_images_to_show(group) for group in findings.twins[:_MAX_DUPLICATE_GROUPS]]
+    duplicate_sets = findings.duplicate_sets[:_MAX_DUPLICATE_GROUPS]
+    groups = [_images_to_show(members) for members in duplicate_sets]
     sections = {}
     for flaw, images in findings.flawed.items():
         sections[flaw] = list(images)[:_MAX_IMAGES_PER_FLAW]
-    suspects = findings.verdict.suspects[:_MAX_SUSPECT_LABELS]
+    suspects = findings.label_check.suspects[:_MAX_SUSPECT_LABELS]
     sections["suspects"] = [suspect.image for suspect in suspects]
 
     shown: set[int] = set()

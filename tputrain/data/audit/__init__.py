@@ -1,1 +1,1 @@
-"""Finds near-duplicates, wrong labels, outliers and spoilt images in a data set."""
+"""Finds near-duplicates, wrong labels, outliers and poor images in a data set."""

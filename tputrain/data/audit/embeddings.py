@@ -1,4 +1,4 @@
-"""Every image's pooled features, from one pass of a backbone."""
+"""Computes every image's embedding, in one pass of a backbone."""
 
 from __future__ import annotations
 
@@ -22,19 +22,21 @@ _log = logging.getLogger(__name__)
 
 
 def embedder(records: Records, choices: Choices, device: Device) -> Callable[[], np.ndarray]:
-    """Checks the weights and the memory now. The function does what the recipe `probe` does."""
+    """Checks the weights and the memory, and returns a function that embeds every image."""
     if device.hosts > 1:
         raise UserError(
             f"An audit runs on one machine, and {device.description} has {device.hosts}. Add "
             "--nouse_tpu, or unset TF_CONFIG.",
             code="needs_one_host",
         )
-    of_data = {
+    data_overrides = {
         "train.split": records.splits[0].name,
         "data.num_classes": records.source.num_classes,
     }
-    plan = planning.make(Choices("probe", {**choices.user, **of_data}), device, download=False)
-    config, pooled = device_settings.on_device(plan.config, device), records.pooled
+    probe_choices = Choices("probe", {**choices.user, **data_overrides})
+    plan = planning.make(probe_choices, device, download=False)
+    config = device_settings.on_device(plan.config, device)
+    pooled = records.pooled
     state = initial.state(config, plan.weights)
     width, classes = state.saved[CLASSIFIER_KERNEL].shape
     needed = math.ceil(linear.memory(pooled.num_examples, width, classes) / 2**20)
@@ -49,11 +51,14 @@ def embedder(records: Records, choices: Choices, device: Device) -> Callable[[],
     def embed() -> np.ndarray:
         _log.info(
             "Passing %s images through %s at %d px, on %s.",
-            *(f"{pooled.num_examples:,}", config.model.model_name, config.eval.isize),
+            f"{pooled.num_examples:,}",
+            config.model.model_name,
+            config.eval.isize,
             device.description,
         )
         with tempfile.TemporaryDirectory(prefix="tputrain-audit-") as folder:
-            checkpoints.save(prefix := checkpoints.prefix(folder, 0), state.saved)
+            prefix = checkpoints.prefix(folder, 0)
+            checkpoints.save(prefix, state.saved)
             engine = engines.for_device(device, records.source)
             return features.extract(engine, device, config, pooled, prefix).values
 

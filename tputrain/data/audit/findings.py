@@ -1,71 +1,92 @@
-"""One pass over the images, and all the checks on what it keeps of them."""
+"""Runs every check on the images."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import PIL.Image
 
-from tpu_utils import progress
 from tputrain.data import near_duplicates, neighbours
-from tputrain.data.audit import flaws
-from tputrain.data.audit.labels import Verdict, judge
-from tputrain.data.audit.records import Image, Records
+from tputrain.data.audit import flaws, labels
+from tputrain.data.audit.images import Images
+from tputrain.data.audit.labels import LabelCheck
+from tputrain.data.audit.records import Records
 
 
 @dataclass(frozen=True)
 class Findings:
-    """An image is its place in the records."""
+    """An image is its index in the records. The lists leave out the excluded ones."""
 
-    files: list[str]
-    labels: list[list[int]]
-    twins: list[list[int]]  # Sets of near-duplicates. Those that leak come first.
-    is_leaked: np.ndarray  # Whether an image is outside training, and has a near-duplicate inside.
-    flawed: dict[str, dict[int, float]]  # By kind that was checked: image to measure, worst first.
-    verdict: Verdict
+    duplicate_sets: list[list[int]]  # Those that leak come first.
+    leaks_by_set: list[int]  # Each set's evaluation images, if it has a training image too.
+    num_leaked: int  # Excluded images count here, since they leak until they are removed.
+    flawed: dict[str, dict[int, float]]  # For each flaw that was checked: measures, worst first.
+    label_check: LabelCheck
 
 
-def find(records: Records, embed: Callable[[], np.ndarray] | None) -> Findings:
-    count = records.pooled.num_examples
-    images = progress.bar("Looking", count, "image", iterable=records.images(), delay=2)
-    kept = zip(*map(_kept, images, range(count)), strict=True)
-    files, classes, stated_groups, digests, thumbnails, qualities = kept
-    embeddings = embed() if embed else None
-    flawed = flaws.spoilt(np.array(qualities))
-    alike = [near_duplicates.thumbnail_links(np.array(thumbnails)).pairs]
+def find(records: Records, images: Images, embeddings: np.ndarray | None) -> Findings:
+    flawed = flaws.low_quality(images.qualities)
+    nearest = None if embeddings is None else neighbours.nearest(embeddings)
+    pairs = _duplicate_pairs(images, nearest, blank=list(flawed["blank"]))
+    set_of = near_duplicates.groups(len(images), pairs)
+
+    if nearest is not None and len(images) >= flaws.MIN_IMAGES_FOR_OUTLIERS:
+        low_quality = set().union(*flawed.values())
+        flawed["outliers"] = _without(flaws.outliers(nearest, set_of), low_quality)
+    excluded = set(np.flatnonzero(images.is_excluded).tolist())
+    flawed = {flaw: _without(measures, excluded) for flaw, measures in flawed.items()}
+
+    label_check = LabelCheck([], None)
     if embeddings is not None:
-        near = neighbours.nearest(embeddings)
-        alike.append(near_duplicates.links(near, near_duplicates.BY_EMBEDDING).pairs)
+        label_check = _check_labels(records, images, embeddings, pairs)
+
+    is_train = (records.split_of == 0) & records.has_train
+
+    def count_leaks(members: list[int]) -> int:
+        return int((~is_train[members]).sum()) if is_train[members].any() else 0
+
+    all_sets = near_duplicates.members(set_of)
+    remaining = [[image for image in members if image not in excluded] for members in all_sets]
+    sets = [members for members in remaining if len(members) > 1]
+    sets.sort(key=lambda members: (-count_leaks(members), -len(members)))
+    return Findings(
+        duplicate_sets=sets,
+        leaks_by_set=[count_leaks(members) for members in sets],
+        num_leaked=sum(count_leaks(members) for members in all_sets),
+        flawed=flawed,
+        label_check=label_check,
+    )
+
+
+def _duplicate_pairs(
+    images: Images, nearest: neighbours.Neighbours | None, blank: list[int]
+) -> list[np.ndarray]:
+    similar = [near_duplicates.thumbnail_links(images.thumbnails).pairs]
+    if nearest is not None:
+        similar.append(near_duplicates.links(nearest, near_duplicates.BY_EMBEDDING).pairs)
     # Blank images have no pattern to compare, so only equal ones are near-duplicates.
-    linked = [pairs[~np.isin(pairs, list(flawed["blank"])).any(1)] for pairs in alike]
-    linked.append(near_duplicates.equal_pairs(np.array(digests)))
-    group_of = near_duplicates.groups(count, linked)
-
-    if embeddings is not None and count >= flaws.FEWEST_FOR_OUTLIERS:
-        spoilt = set().union(*flawed.values())
-        flawed["outliers"] = {
-            i: x for i, x in flaws.outliers(near, group_of).items() if i not in spoilt
-        }
-    verdict = Verdict([], None)
-    if embeddings is not None:
-        hot = np.zeros((count, records.source.num_classes), bool)
-        for row, ids in zip(hot, classes, strict=True):
-            row[ids] = True
-        stated = near_duplicates.equal_pairs(np.array(stated_groups))
-        together = near_duplicates.groups(count, [*linked, stated])
-        verdict = judge(embeddings, hot, together, records.is_multi_label)
-
-    in_train = (records.split_of == 0) & records.has_train
-    is_leaked = ~in_train & np.isin(group_of, group_of[in_train])
-    sets = near_duplicates.members(group_of)
-    sets.sort(key=lambda each: (-is_leaked[each].sum(), -len(each)))
-    return Findings(list(files), list(classes), sets, is_leaked, flawed, verdict)
+    similar = [pairs[~np.isin(pairs, blank).any(axis=1)] for pairs in similar]
+    return [*similar, near_duplicates.equal_pairs(images.pixel_keys)]
 
 
-def _kept(image: Image, place: int) -> tuple:
-    pixels, group = image.pixels, hash(image.group or place)
-    digest = hash((pixels.shape, pixels.tobytes()))
-    thumbnail = np.frombuffer(near_duplicates.thumbnail(PIL.Image.fromarray(pixels)), np.uint8)
-    return image.file, image.labels, group, digest, thumbnail, flaws.quality(pixels)
+def _check_labels(
+    records: Records, images: Images, embeddings: np.ndarray, duplicate_pairs: list[np.ndarray]
+) -> LabelCheck:
+    group_pairs = near_duplicates.equal_pairs(images.group_keys)
+    groups = near_duplicates.groups(len(images), [*duplicate_pairs, group_pairs])
+    targets = np.zeros((len(images), records.source.num_classes), bool)
+    for image, class_ids in enumerate(images.labels):
+        targets[image, class_ids] = True
+
+    kept = np.flatnonzero(~images.is_excluded)
+    # A review may give an image several labels, or none, in data that had one to each.
+    multi_label = records.is_multi_label or bool((targets[kept].sum(axis=1) != 1).any())
+    suspects, accuracy = labels.check(
+        embeddings[kept], targets[kept], groups[kept], images.is_decided[kept], multi_label
+    )
+    suspects = [suspect._replace(image=int(kept[suspect.image])) for suspect in suspects]
+    return LabelCheck(suspects, accuracy)
+
+
+def _without(measures: dict[int, float], unwanted: set[int]) -> dict[int, float]:
+    return {image: measure for image, measure in measures.items() if image not in unwanted}

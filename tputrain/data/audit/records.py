@@ -1,4 +1,4 @@
-"""Every split of a data set as one run of records, whose places number the images."""
+"""Reads all the splits of a data set as one sequence of records."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from input_pipeline.sources.locate import find_catalog
 from input_pipeline.sources.opening import overlap
 from tputrain.data import inspection
 
-SIDE = 256  # The longest side at which an image is looked at.
+_SIDE = 256  # Larger images are shrunk to this longer side.
 
 
 class Image(NamedTuple):
@@ -31,6 +31,8 @@ class Image(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Records:
+    """An image is identified by its index in this sequence."""
+
     config: Config
     source: Source
     splits: tuple[Split, ...]  # No record is in two. That of training is first, if there is one.
@@ -40,28 +42,27 @@ class Records:
     def open(cls, config: Config) -> Records:
         config = overrides.apply(config, {"data.splits.train.num_images": None})
         catalog = find_catalog(config.data, download=False)
-        (first, *others), problems = inspection.choose_splits(catalog, config, sample=False)
+        names, problems = inspection.choose_splits(catalog, config, sample=False)
         for problem in problems:
             if problem.severity == "error":
                 raise UserError(f"{problem.message} {problem.fix}", code="no_such_split")
         # Each is opened beside the first, since others' records tell their classes only together.
-        sources = [
-            open_source(
-                overrides.apply(config, {"train.split": first, "eval.split": name}),
-                eval=bool(name),
-                download=False,
-            )
-            for name in [*others] or (None,)
-        ]
+        sources = []
+        for name in list(names[1:]) or [None]:
+            of_pair = overrides.apply(config, {"train.split": names[0], "eval.split": name})
+            sources.append(open_source(of_pair, eval=bool(name), download=False))
         splits: list[Split] = []
-        for split in filter(None, [sources[0].train, *(source.eval for source in sources)]):
-            if not any(overlap(split, earlier) for earlier in splits):
+        for split in [sources[0].train] + [source.eval for source in sources]:
+            if split and not any(overlap(split, earlier) for earlier in splits):
                 splits.append(split)
-        widest = max((source.format for source in sources), key=lambda each: each.max_labels)
-        source = dataclasses.replace(max(sources, key=lambda x: x.num_classes), format=widest)
-        scale = {"data.pixel_range": config.data.pixel_range or source.pixel_range}
+
+        source = max(sources, key=lambda each: each.num_classes)
+        with_most_labels = max(sources, key=lambda each: each.format.max_labels)
+        source = dataclasses.replace(source, format=with_most_labels.format)
+        pixel_range = config.data.pixel_range or source.pixel_range
+        config = overrides.apply(config, {"data.pixel_range": pixel_range})
         has_train = bool(catalog.select(config.train.split or "train"))
-        return cls(overrides.apply(config, scale), source, tuple(splits), has_train)
+        return cls(config, source, tuple(splits), has_train)
 
     @property
     def pooled(self) -> Split:
@@ -69,25 +70,32 @@ class Records:
 
     @functools.cached_property
     def split_of(self) -> np.ndarray:
-        """Each image's place in `splits`."""
+        """Each image's index in `splits`."""
         return np.repeat(range(len(self.splits)), [split.num_examples for split in self.splits])
 
     @property
     def is_multi_label(self) -> bool:
         return self.source.format.max_labels > 1 or bool(self.config.data.multiclass)
 
+    def split_name(self, image: int) -> str:
+        return self.splits[self.split_of[image]].name
+
+    def label_text(self, class_ids: list[int]) -> str:
+        return "|".join(self.source.class_names[class_id] for class_id in class_ids)
+
     def images(self, chosen: Sequence[int] | None = None) -> Iterator[Image]:
-        """In their order. Those that are not `chosen` are not decoded."""
-        places = ((shard.path, at) for shard in self.pooled.shards for at in shard.records)
-        rows, wanted = self._dataset(chosen).as_numpy_iterator(), set(chosen or ())
-        for number, (path, at) in enumerate(places):
-            if chosen is not None and number not in wanted:
+        """Yields all the images in order, or decodes only the `chosen` ones."""
+        addresses = ((shard.path, index) for shard in self.pooled.shards for index in shard.records)
+        rows = self._dataset(chosen).as_numpy_iterator()
+        wanted = set(chosen or ())
+        for image, (path, index) in enumerate(addresses):
+            if chosen is not None and image not in wanted:
                 continue
             try:
                 file, group, labels, pixels = next(rows)
             except tf.errors.InvalidArgumentError as error:
                 raise UserError(
-                    f"Record {at} of {path} is not a labelled image that can be decoded. Run "
+                    f"Record {index} of {path} is not a labelled image that can be decoded. Run "
                     "`tputrain inspect` on the data, which gives the cause and finds all such.",
                     code="undecodable_record",
                 ) from error
@@ -96,14 +104,16 @@ class Records:
 
     @tf.autograph.experimental.do_not_convert
     def _dataset(self, chosen: Sequence[int] | None) -> tf.data.Dataset:
-        pooled, format = self.pooled, self.source.format
-        view = overrides.apply(self.config, {"data.whole_image": True, "train.isize": SIDE})
+        pooled = self.pooled
+        format = self.source.format
+        config = overrides.apply(self.config, {"data.whole_image": True, "train.isize": _SIDE})
 
-        def image(_: tf.Tensor, raw: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
-            path, place, serialized = raw
-            record = records.parse(path, place, serialized, self.source)
-            pixels = preprocessing.random_crop(record.image, view, tf.zeros([2], tf.int64))
-            name = records.file_name(path, place, serialized, format, pooled)
+        def decode(_: tf.Tensor, raw: tuple[tf.Tensor, ...]) -> tuple[tf.Tensor, ...]:
+            path, index, serialized = raw
+            record = records.parse(path, index, serialized, self.source)
+            # With `whole_image`, this crops nothing.
+            pixels = preprocessing.random_crop(record.image, config, tf.zeros([2], tf.int64))
+            name = records.file_name(path, index, serialized, format, pooled)
             return name, records.group(serialized), record.labels, _shrunk(pixels)
 
         shards = tf.data.Dataset.from_tensor_slices(records.shard_table(pooled.shards))
@@ -111,14 +121,14 @@ class Records:
         if chosen is not None:
             is_chosen = tf.constant(np.isin(np.arange(pooled.num_examples), chosen))
             dataset = dataset.filter(lambda index, _: tf.gather(is_chosen, index))
-        return dataset.map(image, num_parallel_calls=tf.data.AUTOTUNE).prefetch(16)
+        return dataset.map(decode, num_parallel_calls=tf.data.AUTOTUNE).prefetch(16)
 
 
 def _shrunk(pixels: tf.Tensor) -> tf.Tensor:
     shape = tf.shape(pixels)[:2]
     longer = tf.reduce_max(shape)
     return tf.cond(
-        longer > SIDE,
-        lambda: resizing.antialiased(pixels, tf.maximum(shape * SIDE // longer, 1), "bicubic"),
+        longer > _SIDE,
+        lambda: resizing.antialiased(pixels, tf.maximum(shape * _SIDE // longer, 1), "bicubic"),
         lambda: pixels,
     )

@@ -1,56 +1,114 @@
-"""An audit as the CSV files that `convert` takes back, as --corrections and --groups."""
+"""Writes an audit as the CSV files that `convert` takes back, as --corrections and --groups."""
 
 from __future__ import annotations
 
+import collections
 import itertools
 import logging
-from collections.abc import Iterator
-from typing import Any
 
+from hparams.errors import warn
 from tpu_utils import storage
 from tputrain.api.results import Audited
 from tputrain.data import outputs, spreadsheet
+from tputrain.data.audit import review
+from tputrain.data.audit.findings import Findings
+from tputrain.data.audit.images import Images
+from tputrain.data.audit.records import Records
+from tputrain.data.audit.review import Row
+from tputrain.data.convert.corrections import NO_CLASS
 
 _log = logging.getLogger(__name__)
+# These describe the latest audit, even in a filled row. Each audit numbers its sets anew.
+_REFRESHED_COLUMNS = ("found_in", "duplicate_set")
+_SUGGESTION_COLUMNS = ("suggested", "confidence", "reason")
 
 
-def write(found: Audited) -> None:
-    groups = (
-        {"file": image.file, "group": number, "split": image.split, "label": image.label}
-        for number, twins in enumerate(found.near_duplicates, 1)
-        for image in twins.images
-    )
-    _replace(found.groups, spreadsheet.content(outputs.GROUP_COLUMNS, groups))
-    _replace(
-        found.corrections, spreadsheet.content(outputs.CORRECTION_COLUMNS, _corrections(found))
-    )
+def write_corrections(path: str, records: Records, images: Images, findings: Findings) -> None:
+    """Writes the undecided rows, and after them all that a person has filled in at `path`."""
+    # The file is read again, since it may have been saved while the audit ran.
+    earlier = review.read(path, records.config.data.encoding)
+    new_rows = _suggestions(records, images, findings)
+    located = review.locate(earlier.rows, images)
+    kept_rows = []
+    for row, image in zip(earlier.rows, located, strict=True):
+        if image is not None:
+            row = _updated(row, new_rows.get(image) or _blank_row(records, images, image))
+        else:
+            row = row | dict.fromkeys(_REFRESHED_COLUMNS, "")
+        kept_rows.append(row)
+    has_row = set(located)
+    rows = [row for image, row in new_rows.items() if image not in has_row] + kept_rows
+
+    if earlier.is_prefilled:
+        warn(
+            f"An earlier tputrain wrote {path} with its own suggestions as the labels. It is kept "
+            f"as {_back_up(path)}. Only the cells that a person changed in it are carried over, so "
+            "fill in again any suggestion that you had accepted.",
+            code="prefilled_corrections",
+        )
+    spreadsheet.write(path, review.all_columns(earlier.user_columns), rows)
 
 
-def _corrections(found: Audited) -> Iterator[dict[str, Any]]:
-    """A row to an image. As written, it changes only the labels that are believed wrong."""
-    rows: dict[str, dict[str, Any]] = {}
-
-    def row(image: Any, reason: str) -> dict[str, Any]:
-        unchanged = {"label": image.label, "exclude": "false", "was": image.label, "reason": ""}
-        cells = rows.setdefault(image.file, {"file": image.file, "split": image.split} | unchanged)
-        cells["reason"] += f", {reason}" if cells["reason"] else reason
-        return cells
-
-    for suspect in found.suspect_labels or []:
-        cells = row(suspect, "believed wrong" if suspect.believed_wrong else "doubtful")
-        cells |= {"suggested": suspect.suggested, "confidence": suspect.confidence}
-        if suspect.believed_wrong:
-            cells["label"] = suspect.suggested
-    for kind in ("blank", "dark", "blurred", "outliers"):
-        for image in getattr(found, kind) or []:
-            row(image, kind.removesuffix("s"))
-    return iter(rows.values())
+def write_groups(result: Audited) -> None:
+    rows = []
+    for number, duplicates in enumerate(result.near_duplicates, 1):
+        for image in duplicates.images:
+            rows.append(
+                {"file": image.file, "group": number, "split": image.split, "label": image.label}
+            )
+    content = spreadsheet.content(outputs.GROUP_COLUMNS, rows)
+    # The user may have added groups to the earlier file.
+    if storage.exists(result.groups) and storage.read_bytes(result.groups) != content:
+        _log.info("The earlier %s is kept as %s.", result.groups, _back_up(result.groups))
+    storage.write_bytes(result.groups, content)
 
 
-def _replace(path: str, content: bytes) -> None:
-    """What is there may hold someone's review, so it is kept under another name."""
-    if storage.exists(path) and storage.read_bytes(path) != content:
-        names = (f"{path.removesuffix('.csv')}.{n}.csv" for n in itertools.count(1))
-        storage.copy(path, kept := next(itertools.filterfalse(storage.exists, names)))
-        _log.info("The earlier %s is kept as %s.", path, kept)
-    storage.write_bytes(path, content)
+def _suggestions(records: Records, images: Images, findings: Findings) -> dict[int, Row]:
+    """Returns a row for each image that a check found. No row holds a decision."""
+    reasons = collections.defaultdict(list)
+    for suspect in findings.label_check.suspects:
+        reasons[suspect.image].append("believed wrong" if suspect.believed_wrong else "doubtful")
+    for flaw, measures in findings.flawed.items():
+        for image in measures:
+            reasons[image].append(flaw.removesuffix("s"))
+    for members in findings.duplicate_sets:
+        for image in members:
+            reasons[image].append("near-duplicate")
+
+    rows = {}
+    for image, image_reasons in reasons.items():
+        rows[image] = _blank_row(records, images, image) | {"reason": ", ".join(image_reasons)}
+    for suspect in findings.label_check.suspects:
+        rows[suspect.image]["suggested"] = records.label_text(suspect.suggested) or NO_CLASS
+        rows[suspect.image]["confidence"] = f"{suspect.confidence:.4f}"
+    for number, members in enumerate(findings.duplicate_sets, 1):
+        for image in members:
+            rows[image]["duplicate_set"] = str(number)
+    return rows
+
+
+def _blank_row(records: Records, images: Images, image: int) -> Row:
+    return dict.fromkeys(outputs.CORRECTION_COLUMNS, "") | {
+        "file": images.files[image],
+        "was": records.label_text(images.labels[image]) or NO_CLASS,
+        "found_in": records.split_name(image),
+        "pixel_digest": images.pixel_digests[image],
+    }
+
+
+def _updated(row: Row, new_row: Row) -> Row:
+    """Returns a person's row with this audit's findings. Their own cells stay."""
+    if not row["label"] and not row["exclude"]:  # It has only a note.
+        return row | new_row
+    row = row | {column: new_row[column] for column in _REFRESHED_COLUMNS}
+    if new_row["suggested"]:
+        row |= {column: new_row[column] for column in _SUGGESTION_COLUMNS}
+    return row
+
+
+def _back_up(path: str) -> str:
+    """Copies NAME.csv to the first free NAME.N.csv, and returns that path."""
+    candidates = (f"{path.removesuffix('.csv')}.{number}.csv" for number in itertools.count(1))
+    backup = next(itertools.filterfalse(storage.exists, candidates))
+    storage.copy(path, backup)
+    return backup
