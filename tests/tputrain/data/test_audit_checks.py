@@ -71,7 +71,7 @@ def test_only_changed_labels_are_listed_with_their_true_class():
 def test_a_poor_probe_accuses_few_right_labels():
     vectors, true = clusters(400, spread=3)
     suspects, accuracy = check(vectors, np.eye(4, dtype=bool)[true])
-    assert 0.5 < accuracy < 0.75 and len(suspects) <= 8
+    assert 0.5 < accuracy < 0.75 and len(suspects) <= 4
 
 
 def test_many_wrong_labels_are_not_taken_for_a_poor_probe():
@@ -81,7 +81,7 @@ def test_many_wrong_labels_are_not_taken_for_a_poor_probe():
     given = true.copy()
     given[changed] = (true[changed] + random.integers(1, 4, 120)) % 4
     listed = {suspect.image for suspect in check(vectors, np.eye(4, dtype=bool)[given]).suspects}
-    assert listed <= set(changed) and len(listed) >= 96
+    assert listed <= set(changed) and len(listed) > len(changed) / 2
 
 
 def test_near_duplicates_do_not_confirm_the_wrong_label_that_they_share():

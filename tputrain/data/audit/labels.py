@@ -12,10 +12,10 @@ from training.probe import linear
 # The probe is decisive if the label is this many times as likely as the suggestion, or the reverse.
 _DECISIVE_ODDS = 3
 # A poor probe is often sure and wrong. So a suspect's label must be less likely than this, times a
-# power of the share of decisive predictions: 0.13 if 90% are decisive, and 0.013 if half are.
+# power of the share of decisive predictions: 0.1 if 90% are decisive, and 0.016 if 70% are.
 # The accuracy would not do for that share, since wrong labels lower it too.
 _MAX_LABEL_PROBABILITY = 0.2
-_DECISIVE_SHARE_EXPONENT = 4
+_DECISIVE_SHARE_EXPONENT = 7
 
 
 class Suspect(NamedTuple):

@@ -42,14 +42,15 @@ class Records:
     def open(cls, config: Config) -> Records:
         config = overrides.apply(config, {"data.splits.train.num_images": None})
         catalog = find_catalog(config.data, download=False)
-        names, problems = inspection.choose_splits(catalog, config, sample=False)
+        chosen, problems = inspection.choose_splits(catalog, config, sample=False)
         for problem in problems:
             if problem.severity == "error":
                 raise UserError(f"{problem.message} {problem.fix}", code="no_such_split")
         # Each is opened beside the first, since others' records tell their classes only together.
+        first, *others = chosen
         sources = []
-        for name in list(names[1:]) or [None]:
-            of_pair = overrides.apply(config, {"train.split": names[0], "eval.split": name})
+        for name in others or (None,):
+            of_pair = overrides.apply(config, {"train.split": first, "eval.split": name})
             sources.append(open_source(of_pair, eval=bool(name), download=False))
         splits: list[Split] = []
         for split in [sources[0].train] + [source.eval for source in sources]:
