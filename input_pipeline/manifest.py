@@ -8,6 +8,7 @@ ones. Their files stay, and so does the manifest from before each part.
 from __future__ import annotations
 
 import dataclasses
+import hashlib
 import json
 import re
 from collections.abc import Mapping
@@ -133,20 +134,17 @@ class Manifest:
         """The shards of all splits, in order."""
         return [shard for split in self.splits.values() for shard in split.shards]
 
-    def rolled_back_to(self, earlier: Outgrown) -> Manifest:
-        """Returns the manifest without the shards and classes that were added after `earlier`."""
-        splits = {}
-        for name, class_counts in earlier.class_counts.items():
-            shards = self.splits[name].shards
-            old_shards = [shard for shard in shards if part_of(shard.name) <= earlier.parts]
-            splits[name] = SplitEntry(old_shards, class_counts)
-        return dataclasses.replace(
-            self,
-            class_names=self.class_names[: earlier.num_classes],
-            splits=splits,
-            max_labels=earlier.max_labels,
-            parts=earlier.parts,
-        )
+    @property
+    def shards_id(self) -> str:
+        """A hash of the shards' contents, splits and order. It stays if the folder is moved."""
+        contents = {
+            name: [shard.crc32c for shard in split.shards] for name, split in self.splits.items()
+        }
+        return hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:16]
+
+    def has_shards_of(self, earlier: Manifest) -> bool:
+        """Whether the extensions since `earlier` have only added shards, and replaced none."""
+        return set(earlier.shards) <= set(self.shards)
 
     def checksums(self) -> dict[str, str]:
         """Returns the CRC32C of each file that the manifest lists, by file name."""
@@ -199,6 +197,18 @@ def read(data_dir: str) -> Manifest | None:
     if not storage.exists(path):
         return None
     return parse(storage.read_bytes(path), path)
+
+
+def read_earlier(data_dir: str, current: Manifest, parts: int) -> Manifest | None:
+    """Reads the manifest that a folder had when it consisted of `parts` parts, from its backup.
+
+    Returns None if that is missing. A class that has been renamed since has its current name.
+    """
+    path = storage.join(data_dir, name_before(parts + 1))
+    if not storage.exists(path):
+        return None
+    earlier = parse(storage.read_bytes(path), path)
+    return dataclasses.replace(earlier, class_names=current.class_names[: len(earlier.class_names)])
 
 
 def parse(content: bytes, path: str) -> Manifest:

@@ -35,6 +35,10 @@ class Plan:
         assert self.source.train is not None
         return identity.data_set_id(self.source, self.source.train)
 
+    @property
+    def shards_id(self) -> str | None:
+        return self.source.manifest.shards_id if self.source.manifest else None
+
     @functools.cached_property
     def weights_id(self) -> str | None:
         return hash_weights(self.weights) if self.weights else None

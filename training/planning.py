@@ -25,7 +25,7 @@ from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
 from training import config_checks, data_checks, device_settings, initial
 from training.plan import Plan, Work, hash_weights
-from training.run import finished, resuming
+from training.run import earlier_shards, finished, resuming
 from training.run.folder import Run, RunRecord
 
 _log = logging.getLogger(__name__)
@@ -156,11 +156,13 @@ def _plan_resume(choices: Choices, device: Device, run: Run, download: bool) -> 
     """Plans to train `run` further, or to do nothing if it is finished and up to date."""
     saved = run.read()
     config = resuming.resumed(run, choices).config
-    source = sources.open_source(config, download=download)
-    config = validate.checked(config, _collect_facts(source, device), choices.user)
-    plan = Plan(config, source, saved.recipe)
     with config_checks.without_warnings():  # The trainer will warn of damaged checkpoints.
         step = checkpoints.step_of(run.checkpoint("last"))
+    source = earlier_shards.source_to_finish_on(run, saved, config, step)
+    if source is None:
+        source = sources.open_source(config, download=download)
+    config = validate.checked(config, _collect_facts(source, device), choices.user)
+    plan = Plan(config, source, saved.recipe)
     if step < plan.last_step and finished.may_train_further(saved, config, step):
         _check_same_initial_weights(run, saved, choices)
         _log_changed_settings(saved.config, config, choices)

@@ -50,6 +50,16 @@ class Selection:
     tfds_split: str | None = None
 
 
+@dataclass(frozen=True)
+class MissingSplit:
+    cause: str
+    fix: str
+
+    @property
+    def message(self) -> str:
+        return f"{self.cause} {self.fix}"
+
+
 class Catalog(abc.ABC):
     """The base class for each kind of data folder."""
 
@@ -110,12 +120,13 @@ class Catalog(abc.ABC):
         defined = [name for name in CONFIGURABLE if self.defines_split(self.split_config(name))]
         return list(dict.fromkeys(self.stored_splits() + defined))
 
-    def no_such_split(self, name: str) -> str:
-        """Returns the message for a split that `select` did not find."""
+    def no_such_split(self, name: str) -> MissingSplit:
+        """Explains why `select` did not find a split."""
         wanted = "validation or test" if name == "eval" else name
-        return (
-            f"{self.folder} has no {wanted} split. Its splits: {', '.join(self.split_names())}. "
-            "Set train.split or eval.split to one of those in --hparam_str."
+        return MissingSplit(
+            cause=f"{self.folder} has no {wanted} split.",
+            fix=f"Its splits: {', '.join(self.split_names())}. Set train.split or eval.split to "
+            "one of those in --hparam_str.",
         )
 
 
@@ -159,15 +170,15 @@ class FileCatalog(Catalog):
                 return split
         return "eval"
 
-    def no_such_split(self, name: str) -> str:
+    def no_such_split(self, name: str) -> MissingSplit:
         pattern = self.split_config(name).files
         if not pattern:
             return super().no_such_split(name)
-        return (
-            f"No file in {self.folder} matches {pattern}. In --hparam_str, set "
-            f"data.splits.{name}.files to a "
-            f"pattern that fits names such as {next(iter(self.files))}, or to None. "
-            f"The folder's splits: {', '.join(self.split_names())}."
+        return MissingSplit(
+            cause=f"No file in {self.folder} matches {pattern}.",
+            fix=f"In --hparam_str, set data.splits.{name}.files to a pattern that fits names such "
+            f"as {next(iter(self.files))}, or to None. The folder's splits: "
+            f"{', '.join(self.split_names())}.",
         )
 
 

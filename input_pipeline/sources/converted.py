@@ -7,7 +7,14 @@ import itertools
 
 from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate
-from input_pipeline.manifest import FILE_NAME, Manifest, Outgrown, part_of
+from input_pipeline.manifest import (
+    FILE_NAME,
+    Manifest,
+    Outgrown,
+    name_before,
+    part_of,
+    read_earlier,
+)
 from input_pipeline.source import Shard, Split
 from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection
 from input_pipeline.sources.messages import warn_once
@@ -37,7 +44,7 @@ class ConvertedCatalog(FileCatalog):
         earlier = _earlier_state_for(data, manifest)
         if earlier:
             self.extension_note = _describe_extension(folder, manifest, earlier)
-            manifest = manifest.rolled_back_to(earlier)
+            manifest = _require_backup(folder, manifest, earlier)
         if not manifest.shards:
             raise UserError(
                 f"{FILE_NAME} in {folder} lists no shards. Run `tputrain convert`.", code="no_data"
@@ -88,24 +95,36 @@ class ConvertedCatalog(FileCatalog):
                 )
 
 
+def fits_run(data: DataConfig, num_classes: int, max_labels: int) -> bool:
+    """Whether the classifier of the run that `data` belongs to can take such labels."""
+    if data.class_names and len(data.class_names) != num_classes:
+        return False
+    is_single_label_run = data.multiclass is False  # None leaves it to the data.
+    return not (is_single_label_run and max_labels > 1)
+
+
 def _earlier_state_for(data: DataConfig, manifest: Manifest) -> Outgrown | None:
     """Returns the latest earlier state of the folder that fits the run's classes.
 
     Returns None if the current state fits, or if no earlier one does.
     """
-
-    def fits(num_classes: int, max_labels: int) -> bool:
-        if data.class_names and len(data.class_names) != num_classes:
-            return False
-        is_single_label_run = data.multiclass is False  # None leaves it to the data.
-        return not (is_single_label_run and max_labels > 1)
-
-    if fits(len(manifest.class_names), manifest.max_labels):
+    if fits_run(data, len(manifest.class_names), manifest.max_labels):
         return None
     for earlier in reversed(manifest.outgrown):
-        if fits(earlier.num_classes, earlier.max_labels):
+        if fits_run(data, earlier.num_classes, earlier.max_labels):
             return earlier
     return None
+
+
+def _require_backup(folder: str, manifest: Manifest, earlier: Outgrown) -> Manifest:
+    backup = read_earlier(folder, manifest, earlier.parts)
+    if backup is None:
+        raise UserError(
+            f"{_describe_extension(folder, manifest, earlier)} {name_before(earlier.parts + 1)}, "
+            "which lists the earlier images, is missing. Restore it, or give another --data_dir.",
+            code="data_extended",
+        )
+    return backup
 
 
 def _describe_extension(folder: str, manifest: Manifest, earlier: Outgrown) -> str:

@@ -13,8 +13,13 @@ from input_pipeline.sources.converted import ConvertedCatalog
 from tpu_utils import access, storage
 
 
-def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
-    """Returns the catalog of the config's data. With `download`, TFDS may prepare a missing set."""
+def find_catalog(
+    data: DataConfig, *, download: bool, earlier_manifest: manifest.Manifest | None = None
+) -> Catalog:
+    """Returns the catalog of the config's data. With `download`, TFDS may prepare a missing set.
+
+    With `earlier_manifest`, a converted folder is read as it was before later extensions.
+    """
     folder = data.data_dir
     if folder:
         access.check(folder, write=False)
@@ -23,7 +28,7 @@ def find_catalog(data: DataConfig, *, download: bool) -> Catalog:
 
     record_names = []
     if folder:
-        folder_manifest = manifest.read(folder)
+        folder_manifest = earlier_manifest or manifest.read(folder)
         if folder_manifest:
             return ConvertedCatalog(folder, folder_manifest, data)
         if _belongs_to_convert(folder):

@@ -10,6 +10,7 @@ import numpy as np
 
 from hparams.config import Config
 from hparams.errors import UserError
+from input_pipeline.manifest import Manifest
 from input_pipeline.source import RecordFormat, Shard, Source, Split, count
 from input_pipeline.sources import findings as reading
 from input_pipeline.sources import labels
@@ -22,13 +23,19 @@ from tpu_utils import progress, storage
 
 
 def open_source(
-    config: Config, *, train: bool = True, eval: bool = True, download: bool = True
+    config: Config,
+    *,
+    train: bool = True,
+    eval: bool = True,
+    download: bool = True,
+    earlier_manifest: Manifest | None = None,
 ) -> Source:
     """Opens the training split, the evaluation split, or both, and checks them.
 
-    Reads only `config.data`, `config.train.split` and `config.eval.split`.
+    Reads only `config.data`, `config.train.split` and `config.eval.split`. With
+    `earlier_manifest`, a converted folder is read as it was before later extensions.
     """
-    catalog = find_catalog(config.data, download=download)
+    catalog = find_catalog(config.data, download=download, earlier_manifest=earlier_manifest)
     # The dictionaries here are keyed by role: "train" or "eval".
     names = {"train": config.train.split or "train", "eval": config.eval.split or "eval"}
     _check_extension(catalog, train_split=names["train"] if train else None)
@@ -138,13 +145,17 @@ def _check_extension(catalog: Catalog, train_split: str | None) -> None:
             "--hparam_str='data.splits.train.files=train*'.",
             code="data_extended",
         )
-    warn_once(f"{catalog.extension_note} Only the earlier images are used.", code="data_extended")
+    warn_once(
+        f"{catalog.extension_note} Only the earlier images are used, with the labels that they had "
+        "then.",
+        code="data_extended",
+    )
 
 
 def _require_split(catalog: Catalog, name: str) -> Selection:
     selection = catalog.select(name)
     if selection is None:
-        raise UserError(catalog.no_such_split(name), code="no_such_split")
+        raise UserError(catalog.no_such_split(name).message, code="no_such_split")
     return selection
 
 
@@ -153,7 +164,7 @@ def _select_eval_split(catalog: Catalog, name: str, is_required: bool) -> Select
         return _require_split(catalog, name)
     selection = catalog.select(name)
     if selection is None and catalog.split_config(name).files:
-        warn_once(catalog.no_such_split(name), code="no_eval_split")
+        warn_once(catalog.no_such_split(name).message, code="no_eval_split")
     return selection
 
 

@@ -242,6 +242,7 @@ class Inspection(Result):
     splits: dict[str, int | None]
     details: dict[str, SplitDetails]
     problems: list[Problem]
+    num_skipped: int | None  # Images that `convert` left out. None without images.parquet.
     preview: str | None = None
     preview_dir: str | None = None
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import posixpath
-from collections.abc import Sequence
 
 from hparams import resolve
 from hparams.errors import UserError, warn
@@ -11,6 +10,7 @@ from tputrain.api.requests import Inspect
 from tputrain.api.results import Inspection
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, warn_unused
+from tputrain.commands.common.text_tables import format_table
 from tputrain.data import outputs
 
 _MAX_CLASS_ROWS = 40  # --json has all the classes.
@@ -106,7 +106,10 @@ def _split_table(report: Inspection) -> str:
         widths = _format_size_range(split.widths)
         heights = _format_size_range(split.heights)
         rows.append([name, count, str(split.shards), widths, heights])
-    return _format_table(rows)
+    table = format_table(rows, align_right=True)
+    if report.num_skipped:
+        table += f"\n{report.num_skipped:,} more image(s) were left out of the shards."
+    return table
 
 
 def _class_table(report: Inspection) -> str:
@@ -117,7 +120,7 @@ def _class_table(report: Inspection) -> str:
         for split in report.details.values():
             row.append(f"{split.class_counts[class_id]:,}" if split.class_counts else "?")
         rows.append(row)
-    table = _format_table(rows)
+    table = format_table(rows, align_right=True)
     num_hidden = len(report.classes) - _MAX_CLASS_ROWS
     if num_hidden > 0:
         table += f"\nand {num_hidden:,} more classes, which --json lists"
@@ -143,15 +146,3 @@ def _format_size_range(sizes: list[int] | None) -> str:
     if minimum == maximum:
         return str(minimum)
     return f"{minimum} to {maximum} ({median})"
-
-
-def _format_table(rows: Sequence[Sequence[str]]) -> str:
-    """Aligns the first column to the left, and the others to the right."""
-    columns = zip(*rows, strict=True)
-    widths = [max(map(len, column)) for column in columns]
-    lines = []
-    for row in rows:
-        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
-        cells[0] = row[0].ljust(widths[0])
-        lines.append("  ".join(cells))
-    return "\n".join(lines)

@@ -3,6 +3,7 @@
 from hparams import architectures, catalog
 from tputrain.api.requests import Models
 from tputrain.api.results import Architecture, Catalog, KnownWeights
+from tputrain.commands.common.text_tables import format_table
 
 _FOOTNOTES = """\
 Parameters are counted with 1,000 classes. Each takes 4 bytes to download.
@@ -52,20 +53,9 @@ def describe(result: Catalog) -> str:
     for weights in result.weights:
         name = f"{weights.init_from}*" if weights.verified else weights.init_from
         weight_rows.append([name, *_cost_cells(weights), weights.licence, weights.trained_on])
-    return "\n\n".join([_format_table(model_rows), _format_table(weight_rows), _FOOTNOTES])
+    return "\n\n".join([format_table(model_rows), format_table(weight_rows), _FOOTNOTES])
 
 
 def _cost_cells(model: Architecture | KnownWeights) -> list[str]:
     """Returns the cells of the columns Parameters, Image and GMACs."""
     return [f"{model.million_parameters:g} M", f"{model.image_size} px", f"{model.gmacs:g}"]
-
-
-def _format_table(rows: list[list[str]]) -> str:
-    """Returns the rows as text, in left-aligned columns."""
-    columns = zip(*rows, strict=True)
-    widths = [max(map(len, column)) for column in columns]
-    lines = []
-    for row in rows:
-        cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
-        lines.append("  ".join(cells).rstrip())
-    return "\n".join(lines)

@@ -6,7 +6,9 @@ import collections
 import hashlib
 import itertools
 import statistics
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,11 +24,36 @@ from input_pipeline.sources.catalog import Catalog, RecordFile, Selection
 from input_pipeline.sources.findings import Finding
 from input_pipeline.sources.locate import find_catalog
 from input_pipeline.sources.scan import Visitor
-from tpu_utils import buckets
+from tpu_utils import buckets, storage
 from tputrain.api.results import Inspection, Problem, SplitDetails
 
-_SAMPLED_IMAGES = 64  # To a file.
+_SAMPLED_IMAGES_PER_FILE = 64
+_MIN_EXPECTED_LABEL_CHANGES = 20  # With fewer, a shuffled split could look sorted by chance.
 _decode_in_graph = tf.function(decode, [tf.TensorSpec([], tf.string)], autograph=False)
+
+
+class _Size(NamedTuple):
+    width: int
+    height: int
+
+
+class _FileDigests(NamedTuple):
+    """Identifies the images in some of a file's records."""
+
+    path: str
+    indexes: Sequence[int]
+    digests: np.ndarray  # uint64
+
+
+class _Table(NamedTuple):
+    """What is needed here of a converted folder's images.parquet."""
+
+    pixel_digests: dict[str, np.ndarray]  # By the path of the shard.
+    num_skipped: int
+
+    def digests_of(self, file: RecordFile) -> _FileDigests:
+        digests = self.pixel_digests[file.path]
+        return _FileDigests(file.path, range(len(digests)), digests)
 
 
 def inspect(config: Config, *, sample: bool = False) -> Inspection:
@@ -39,9 +66,8 @@ def inspect(config: Config, *, sample: bool = False) -> Inspection:
     """
     try:
         return inspect_or_raise(config, sample=sample)
-    except UserError as error:
-        cause, _, fix = str(error).partition(". ")
-        return _inspection((), {}, [_problem("error", "unusable", cause + "." * bool(fix), fix)])
+    except UserError as error:  # Its message includes the fix.
+        return _inspection((), {}, [_problem("error", "unusable", str(error), fix="")])
 
 
 def inspect_or_raise(config: Config, *, sample: bool = False) -> Inspection:
@@ -49,35 +75,50 @@ def inspect_or_raise(config: Config, *, sample: bool = False) -> Inspection:
     catalog = find_catalog(config.data, download=False)
     selections, problems = choose_splits(catalog, config, sample)
     images = {name: _Images(catalog.format, sample) for name in selections}
-    found = {name: _read(catalog, selections[name], images[name]) for name in selections}
-    format, names = labels.resolve_format_and_classes(
-        catalog, [f for findings in found.values() for f in findings]
-    )
-    catalog.announce(format, names)
-    reports = {}
-    for name, findings in found.items():
+    findings_by_split = {
+        name: _read(catalog, selection, images[name]) for name, selection in selections.items()
+    }
+    all_findings = list(itertools.chain.from_iterable(findings_by_split.values()))
+    format, class_names = labels.resolve_format_and_classes(catalog, all_findings)
+    catalog.announce(format, class_names)
+
+    details = {}
+    for name, findings in findings_by_split.items():
         counts = selections[name].class_counts
         if all(finding.is_read for finding in findings):
-            counts = labels.count_classes(findings, format.label_offset, len(names))
-        reports[name] = _split_report(findings, counts, images[name])
-        problems += _file_problems(catalog, findings, format, len(names), sample)
+            counts = labels.count_classes(findings, format.label_offset, len(class_names))
+        details[name] = _split_details(findings, counts, images[name])
+        problems += _file_problems(catalog, findings, format, len(class_names), sample)
         problems += images[name].undecodable_problems()
-        problems += _empty_classes(name, counts, names)
+        problems += _empty_classes(name, counts, class_names)
         if name == (config.train.split or "train"):
             problems += _sorted_by_class(name, findings, counts)
-    problems += _identical_images(images)
-    return _inspection(names, reports, problems)
+
+    table, table_problems = _read_table(catalog)
+    problems += table_problems
+    digests_by_split = {}
+    for name, selection in selections.items():
+        if table:
+            digests_by_split[name] = [table.digests_of(file) for file in selection.files]
+        else:
+            digests_by_split[name] = images[name].record_digests()
+    problems += _identical_images(digests_by_split)
+    return _inspection(class_names, details, problems, table.num_skipped if table else None)
 
 
 def _inspection(
-    names: Sequence[str], details: dict[str, SplitDetails], problems: list[Problem]
+    class_names: Sequence[str],
+    details: dict[str, SplitDetails],
+    problems: list[Problem],
+    num_skipped: int | None = None,
 ) -> Inspection:
     return Inspection(
         ok=all(problem.severity != "error" for problem in problems),
-        classes=list(names),
+        classes=list(class_names),
         splits={name: split.count for name, split in details.items()},
         details=details,
         problems=sorted(problems, key=lambda problem: problem.severity),
+        num_skipped=num_skipped,
     )
 
 
@@ -94,16 +135,49 @@ def choose_splits(
     selections: dict[str, Selection] = {}
     problems = []
     for name in dict.fromkeys(asked + others):
-        if selection := catalog.select(name):
-            if all(selection.files != known.files for known in selections.values()):
-                selections[selection.name if selection.name not in selections else name] = selection
-        else:
-            cause, _, fix = catalog.no_such_split(name).partition(". ")
+        selection = catalog.select(name)
+        if selection is None:
             is_named = name in (config.train.split, config.eval.split)
-            problems.append(_problem("error" if is_named else "warning", "split", f"{cause}.", fix))
+            severity = "error" if is_named else "warning"
+            missing = catalog.no_such_split(name)
+            problems.append(_problem(severity, "split", missing.cause, missing.fix))
+        elif all(selection.files != known.files for known in selections.values()):
+            unique_name = name if selection.name in selections else selection.name
+            selections[unique_name] = selection
     if not selections:
-        raise UserError(catalog.no_such_split(asked[0]), code="no_such_split")
+        raise UserError(catalog.no_such_split(asked[0]).message, code="no_such_split")
     return selections, problems
+
+
+def _read_table(catalog: Catalog) -> tuple[_Table | None, list[Problem]]:
+    """Returns the folder's table of images, if it should have one, or the problem with it."""
+    written = catalog.manifest
+    if written is None or written.digests is None or not written.digests.is_table:
+        return None, []
+    from input_pipeline import image_table  # It imports pyarrow, which other data does not need.
+
+    stored = image_table.read(catalog.folder, written, ["pixel_digest"])
+    if stored is None:
+        path = storage.join(catalog.folder, written.digests.name)
+        fault = "does not have the checksum that the manifest records"
+        if not storage.exists(path):
+            fault = "is missing"
+        problem = _problem(
+            "warning",
+            "table",
+            f"{path} {fault}. Training does not need it, but `num_seen` and `convert --extend` do.",
+            "Restore the file, or repeat the commands that made the folder.",
+        )
+        return None, [problem]
+
+    digests = image_table.from_hex(stored["pixel_digest"])
+    by_path = {}
+    num_records = 0
+    for shard in written.shards:
+        path = storage.join(catalog.folder, shard.name)
+        by_path[path] = digests[num_records : num_records + shard.count]
+        num_records += shard.count
+    return _Table(by_path, num_skipped=len(stored) - num_records), []
 
 
 def _read(catalog: Catalog, selection: Selection, images: _Images) -> list[Finding]:
@@ -118,34 +192,46 @@ class _Images:
     """Decodes one split's images as a scan passes them."""
 
     def __init__(self, format: RecordFormat, sample: bool) -> None:
-        self.format, self.sample = format, sample
-        self.sizes: list[tuple[int, ...]] = []
-        self.undecodable: dict[str, list[int]] = collections.defaultdict(list)
-        self.places: dict[bytes, tuple[str, int]] = {}  # By digest.
+        self.format = format
+        self.sample = sample
+        self.sizes: list[_Size] = []
+        # Both are keyed by the file's path, and hold the indexes of records.
+        self._undecodable: dict[str, list[int]] = collections.defaultdict(list)
+        self._digests: dict[str, dict[int, bytes]] = collections.defaultdict(dict)
 
     def visitor(self, file: RecordFile) -> Visitor:
-        part = range(2**62) if file.part is None else file.part
-        part = part[:_SAMPLED_IMAGES] if self.sample else part
+        wanted = range(sys.maxsize) if file.part is None else file.part
+        if self.sample:
+            wanted = wanted[:_SAMPLED_IMAGES_PER_FILE]
 
-        def visit(first: int, contents: list[bytes]) -> None:
-            for index, content in enumerate(contents, first):
-                if index not in part:
+        def visit(first_index: int, contents: list[bytes]) -> None:
+            for index, content in enumerate(contents, first_index):
+                if index not in wanted:
                     continue
-                self.places.setdefault(hashlib.sha256(content).digest()[:16], (file.path, index))
-                if size := self._decoded_size(content):
+                self._digests[file.path][index] = hashlib.sha256(content).digest()[:8]
+                size = self._decoded_size(content)
+                if size:
                     self.sizes.append(size)
                 else:
-                    self.undecodable[file.path].append(index)
+                    self._undecodable[file.path].append(index)
 
         return visit
 
-    def _decoded_size(self, content: bytes) -> tuple[int, ...] | None:
+    def record_digests(self) -> list[_FileDigests]:
+        """Returns the digests of the visited images' bytes."""
+        return [
+            _FileDigests(path, list(by_index), np.frombuffer(b"".join(by_index.values()), "u8"))
+            for path, by_index in sorted(self._digests.items())
+        ]
+
+    def _decoded_size(self, content: bytes) -> _Size | None:
         if self.format.raw_shape:
-            return self.format.raw_shape[1::-1]
+            height, width, _ = self.format.raw_shape
+            return _Size(width, height)
         image = layout.open_image(content)
         if image is None or image.width * image.height > limits.MAX_PIXELS:
             return None
-        size = image.size
+        size = _Size(image.width, image.height)
         try:
             image.draft(None, (1, 1))  # Reads all of a JPEG, with an eighth of the arithmetic.
             image.load()
@@ -156,36 +242,45 @@ class _Images:
         return size
 
     def undecodable_problems(self) -> Iterator[Problem]:
-        for path, indexes in sorted(self.undecodable.items()):
+        for path, indexes in sorted(self._undecodable.items()):
             yield _problem(
                 "error",
                 "undecodable",
                 f"{path} has images that do not decode as JPEG, PNG, GIF or BMP of at most "
                 f"{limits.MAX_PIXELS:,} pixels, in these records: "
-                f"{abbreviate([*map(str, indexes)])}.",
+                f"{abbreviate([str(index) for index in indexes])}.",
                 "Write the records again; `tputrain convert` mends or skips such images.",
             )
 
 
-def _split_report(
+def _split_details(
     findings: Sequence[Finding], counts: tuple[int, ...] | None, images: _Images
 ) -> SplitDetails:
-    is_known = all(finding.is_read or finding.file.count is not None for finding in findings)
-    count = sum(len(finding.shard.records) for finding in findings) if is_known else None
-    spans = [[min(s), statistics.median_low(s), max(s)] for s in zip(*images.sizes, strict=True)]
-    widths, heights = spans or (None, None)
+    count = None
+    if all(finding.is_read or finding.file.count is not None for finding in findings):
+        count = sum(len(finding.shard.records) for finding in findings)
     return SplitDetails(
         count=count,
         shards=len(findings),
         class_counts=list(counts) if counts else None,
         images_decoded=len(images.sizes),
-        widths=widths,
-        heights=heights,
+        widths=_min_median_max([size.width for size in images.sizes]),
+        heights=_min_median_max([size.height for size in images.sizes]),
     )
 
 
+def _min_median_max(values: Sequence[int]) -> list[int] | None:
+    if not values:
+        return None
+    return [min(values), statistics.median_low(values), max(values)]
+
+
 def _file_problems(
-    catalog: Catalog, findings: Sequence[Finding], format: RecordFormat, classes: int, sample: bool
+    catalog: Catalog,
+    findings: Sequence[Finding],
+    format: RecordFormat,
+    num_classes: int,
+    sample: bool,
 ) -> Iterator[Problem]:
     for finding in findings:
         file = finding.file
@@ -196,14 +291,18 @@ def _file_problems(
         elif file.crc32c and not sample and buckets.crc32c(file.path) != file.crc32c:
             message = f"{file.path} does not have the checksum that the manifest records."
             yield _problem("error", "checksum", message, "Restore the file, or make it again.")
-        if fault := labels.first_bad_label(finding, format, classes):
-            yield _problem("error", "label", fault, labels.bad_label_advice(catalog))
+        bad_label = labels.first_bad_label(finding, format, num_classes)
+        if bad_label:
+            yield _problem("error", "label", bad_label, labels.bad_label_advice(catalog))
 
 
 def _empty_classes(
-    split: str, counts: tuple[int, ...] | None, names: Sequence[str]
+    split: str, counts: tuple[int, ...] | None, class_names: Sequence[str]
 ) -> Iterator[Problem]:
-    if counts and any(counts) and (empty := [names[i] for i, n in enumerate(counts) if not n]):
+    if not counts or not any(counts):
+        return
+    empty = [class_names[class_id] for class_id, count in enumerate(counts) if count == 0]
+    if empty:
         yield _problem(
             "warning",
             "empty_class",
@@ -215,30 +314,55 @@ def _empty_classes(
 def _sorted_by_class(
     split: str, findings: Sequence[Finding], counts: tuple[int, ...] | None
 ) -> Iterator[Problem]:
-    """Compares how often neighbours differ with how often they would after a shuffle."""
-    runs = [f.labels()[0][np.unique(f.labels()[1], return_index=True)[1]] for f in findings]
-    pairs = sum(max(len(run) - 1, 0) for run in runs)
-    changes = sum(np.count_nonzero(np.diff(run)) for run in runs)
-    sizes = np.array(counts or np.unique(np.concatenate(runs), return_counts=True)[1])
-    expected = pairs * (1 - np.sum((sizes / max(sizes.sum(), 1)) ** 2))
-    if expected >= 20 and changes < expected / 4:
+    """Compares how often neighbours' labels differ with how often they would after a shuffle."""
+    labels_by_file = [_first_labels(finding) for finding in findings]
+    num_pairs = sum(max(len(file_labels) - 1, 0) for file_labels in labels_by_file)
+    num_changes = sum(np.count_nonzero(np.diff(file_labels)) for file_labels in labels_by_file)
+    if counts:
+        class_sizes = np.array(counts)
+    else:
+        _, class_sizes = np.unique(np.concatenate(labels_by_file), return_counts=True)
+    class_shares = class_sizes / max(class_sizes.sum(), 1)
+    expected = num_pairs * (1 - np.sum(class_shares**2))
+    if expected >= _MIN_EXPECTED_LABEL_CHANGES and num_changes < expected / 4:
         yield _problem(
             "warning",
             "sorted",
-            f"The {split} split is sorted by class: the label changes {changes} times in "
-            f"{pairs + 1} records, and would about {expected:.0f} times if they were shuffled.",
+            f"The {split} split is sorted by class: the label changes {num_changes} times in "
+            f"{num_pairs + 1} records, and would about {expected:.0f} times if they were shuffled.",
             "Write the records in random order, or raise data.shuffle_mb to hold the whole split.",
         )
 
 
-def _identical_images(images: dict[str, _Images]) -> Iterator[Problem]:
-    for (one, ours), (other, theirs) in itertools.combinations(images.items(), 2):
-        if shared := [digest for digest in ours.places if digest in theirs.places]:
-            (path, index), (other_path, other_index) = (x.places[shared[0]] for x in (ours, theirs))
+def _first_labels(finding: Finding) -> np.ndarray:
+    """Returns the first label of each record that has one."""
+    stored_labels, record_indexes = finding.labels()
+    _, first_positions = np.unique(record_indexes, return_index=True)
+    return stored_labels[first_positions]
+
+
+def _identical_images(digests_by_split: Mapping[str, list[_FileDigests]]) -> Iterator[Problem]:
+    for one, other in itertools.combinations(digests_by_split, 2):
+        one_files = digests_by_split[one]
+        other_files = digests_by_split[other]
+        shared = np.intersect1d(_all_digests(one_files), _all_digests(other_files))
+        if len(shared):
             yield _problem(
                 "warning",
                 "duplicate",
                 f"The {one} and {other} splits have {len(shared)} of their images in common, such "
-                f"as record {index} of {path} and record {other_index} of {other_path}.",
+                f"as {_describe_record(one_files, shared[0])} and "
+                f"{_describe_record(other_files, shared[0])}.",
                 "Keep each image in one split, or the scores will flatter the model.",
             )
+
+
+def _all_digests(files: Sequence[_FileDigests]) -> np.ndarray:
+    return np.concatenate([np.zeros(0, np.uint64), *(file.digests for file in files)])
+
+
+def _describe_record(files: Sequence[_FileDigests], digest: np.uint64) -> str:
+    """Names the first record whose image has this digest."""
+    file = next(file for file in files if digest in file.digests)
+    position = int(np.argmax(file.digests == digest))
+    return f"record {file.indexes[position]} of {file.path}"

@@ -21,15 +21,19 @@ class FinishedRun(UserError):
     """The command differs from the one that trained the run, but has no steps left to train."""
 
 
+def has_stopped_early(saved: RunRecord, step: int) -> bool:
+    """Whether the run was interrupted at `step`, or ended by `train.max_steps`."""
+    return step < saved.last_step or saved.config.train.max_steps == saved.last_step
+
+
 def may_train_further(saved: RunRecord, config: Config, step: int) -> bool:
     """Whether the run's schedule is unfinished at `step`, or `config` makes it longer.
 
     Added images are ignored: they add steps only at the end, where the learning rate is near 0.
     """
     stored = saved.config.train
-    ended_at_max_steps = stored.max_steps == saved.last_step
     is_longer = config.train.epochs > stored.epochs or config.train.min_steps > stored.min_steps
-    return step < saved.last_step or ended_at_max_steps or is_longer
+    return has_stopped_early(saved, step) or is_longer
 
 
 def check_up_to_date(run: Run, saved: RunRecord, plan: Plan, step: int) -> None:

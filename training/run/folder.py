@@ -35,6 +35,8 @@ class RunRecord:
     weights_id: str | None = None  # A hash of the pretrained weights that the run started from.
     # Maps each step at which the run started on other training data to the id of that data.
     data_set_ids: dict[int, str] = dataclasses.field(default_factory=dict)
+    # `Manifest.shards_id` of the converted folder that it last trained on. None before format 6.
+    shards_id: str | None = None
 
     def data_set_id_at(self, step: int) -> str | None:
         """Returns the id of the data that the checkpoint of `step` was last trained on."""

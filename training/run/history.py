@@ -81,6 +81,12 @@ class History:
             return self
         return History((*self.changes, change))
 
+    def can_compare_latest_with(self, images: Digests | None) -> bool:
+        """Whether it is known if `images` differ from the most recent training images."""
+        if images is None or not self.changes:
+            return False
+        return self.changes[-1].is_comparable_with(images)
+
     def differs_from(self, images: Digests | None) -> bool:
         """Whether `images` differ from the most recent training images. False if unknown."""
         difference = self._difference_in_images(self._change_to(0, images))

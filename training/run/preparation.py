@@ -60,7 +60,14 @@ def _prepare_start(plan: Plan, run: Run, state: TrainState) -> str:
     inherited = initial.inherited_history(plan.config.train.ft_init_ckpt)
     history.write(run.folder, inherited.with_training_on(0, _training_digests(plan)))
     config = run.keep_model_code(plan.config)
-    saved = RunRecord(config, plan.recipe, plan.last_step, _new_run_id(), plan.weights_id)
+    saved = RunRecord(
+        config,
+        plan.recipe,
+        plan.last_step,
+        _new_run_id(),
+        plan.weights_id,
+        shards_id=plan.shards_id,
+    )
     run.write(saved.with_data_set(0, plan.data_set_id))
     prefix = checkpoints.prefix(run.folder, 0)
     checkpoints.save(prefix, state.saved)
@@ -100,6 +107,7 @@ def _record_resume(plan: Plan, run: Run, step: int) -> None:
         config=run.keep_model_code(plan.config),
         last_step=plan.last_step,
         run_id=saved.run_id or _new_run_id(),
+        shards_id=plan.shards_id,
     )
     run.write(saved.with_data_set(step, plan.data_set_id))
 

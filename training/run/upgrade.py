@@ -19,7 +19,7 @@ import numpy as np
 
 from tpu_utils import storage
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 Content = dict[str, Any]
 
@@ -120,6 +120,10 @@ def _to_format_5(content: Content) -> None:
     _add_keys(content, "data", even_shares=False, guess_labels=True)
 
 
+def _to_format_6(content: Content) -> None:
+    content["shards_id"] = None
+
+
 def _make_shards_path_relative(content: Content, run_folder: str) -> None:
     """Before format 5, a run stored the absolute path of its own shards. It may have moved."""
     match = re.search(r"/(shards/[0-9a-f]{12})$", content["data"]["data_dir"] or "")
@@ -132,4 +136,10 @@ def _add_keys(content: Content, section: str, **values: Any) -> None:
     content[section] = values | content[section]
 
 
-_CONFIG_UPGRADES = {2: _to_format_2, 3: _to_format_3, 4: _to_format_4, 5: _to_format_5}
+_CONFIG_UPGRADES = {
+    2: _to_format_2,
+    3: _to_format_3,
+    4: _to_format_4,
+    5: _to_format_5,
+    6: _to_format_6,
+}

@@ -1,5 +1,5 @@
 """Whatever a user does, in whatever order, every score and export is that of the run's model, and
-no command claims work that it did not do."""
+no command claims work that it did not do. No image changes its split, and no decision is lost."""
 
 import itertools
 import shutil
@@ -36,17 +36,33 @@ class User(RuleBasedStateMachine):
         self.photos, self.run = folders.draw_folder(self.root / "photos"), self.root / "run"
         self.numbers = itertools.count(1000)
         self.epochs = 2
-        self.trained_on, self.ever_trained_on = {}, set()
+        self.trained_on = {}
+        self.training_sets = []  # The step at which each began, and its images.
+        self.last_step = 0
         self.is_edited = False  # Since the run last took the folder.
         self.exported = None  # The newest export's folder, and whether its run is still there.
         self.checked = None
+        self.is_renamed = False  # Since the run last took the folder.
+        self.splits = {}  # Images are keyed by their pixels, here and below.
+        self.rows = {}  # Those of tputrain-corrections.csv.
+        self.decided = {}  # The class, or None for an excluded image.
 
     def files(self, indexes):
         paths = sorted(self.photos.glob("*/*.png"))
         return sorted({paths[index % len(paths)] for index in indexes})
 
     def is_spare(self, path):
-        return len(list(path.parent.iterdir())) > 7
+        undecided = [other for other in path.parent.iterdir() if not self.is_decided(other)]
+        return len(undecided) > 7 and path in undecided
+
+    def is_decided(self, path):
+        return folders.pixels_of(path.read_bytes()) in self.decided
+
+    def labels(self):
+        """The class of each image in the folder that has not been excluded."""
+        paths = self.photos.glob("*/*.png")
+        labels = {folders.pixels_of(path.read_bytes()): path.parent.name for path in paths}
+        return {image: label for image, label in (labels | self.decided).items() if label}
 
     @initialize()
     def first_run(self):
@@ -75,6 +91,61 @@ class User(RuleBasedStateMachine):
     def rename(self, indexes):
         for path in self.files(indexes):
             path.rename(path.with_name(f"{next(self.numbers)}.png"))
+        self.is_renamed = True
+
+    @rule(indexes=INDEXES)
+    def retag(self, indexes):
+        for path in self.files(indexes):
+            folders.retag(path, next(self.numbers))
+
+    @rule(indexes=INDEXES)
+    def resave(self, indexes):
+        for path in self.files(indexes):
+            folders.resave(path)
+
+    @rule(indexes=INDEXES)
+    def exclude(self, indexes):
+        for path in filter(self.is_spare, self.files(indexes)):
+            self.decide(path, None, exclude="true")
+
+    @rule(indexes=INDEXES, colour=st.sampled_from(COLOURS))
+    def correct(self, indexes, colour):
+        for path in filter(self.is_spare, self.files(indexes)):
+            self.decide(path, colour, label=colour)
+
+    def decide(self, path, outcome, **cells):
+        image = folders.pixels_of(path.read_bytes())
+        self.decided[image] = outcome
+        self.rows[image] = folders.decision(path, **cells)
+        folders.write_corrections(self.photos, self.rows.values())
+        self.is_edited = True
+
+    @precondition(lambda self: self.rows and not self.is_edited)
+    @rule()
+    def delete_the_corrections(self):
+        """The run has taken them, so it must remember them."""
+        self.convert_or_extend()
+        (self.photos / "tputrain-corrections.csv").unlink()
+        self.rows = {}
+
+    @rule()
+    def extend_another_folder_and_evaluate_on_it(self):
+        data = self.convert_or_extend()
+        records = [(split, folders.pixels_of(x), label) for split, x, label in folders.records(data)]
+        labels = {image: label for _, image, label in records}
+        assert labels.items() >= self.labels().items()
+        assert all(self.decided.get(image, label) == label for image, label in labels.items())
+        training = {image for split, image, _ in records if split == "train"}
+        scores = tputrain("eval", model_dir=self.run, data_dir=data, split="train", **ENGINE).json
+        assert scores["num_seen"] == len(training & self.trained_on_before(scores["step"]))
+
+    def convert_or_extend(self):
+        data = self.root / "data"
+        assert tputrain("convert", input=self.photos, data_dir=data, extend=data.exists()).json
+        return data
+
+    def trained_on_before(self, step):
+        return set().union(*(images for start, images in self.training_sets if start < step))
 
     @rule()
     def move_the_run(self):
@@ -97,27 +168,40 @@ class User(RuleBasedStateMachine):
         else:
             outcome = folders.train(self.photos, self.run, "eval.every_steps=3", epochs=self.epochs)
         if outcome.code == 2:
-            assert self.is_edited and not self.backbone and not must_train, outcome.err
+            assert outcome.refusal == "finished_run" and not self.backbone and not must_train
+            # Renaming converts the folder again, and the run's id of its data goes by bytes.
+            on_disk = {path.read_bytes() for path in self.photos.glob("*/*.png")}
+            has_other_bytes = self.is_renamed and not on_disk >= set(self.trained_on)
+            assert self.is_edited or has_other_bytes
             assert folders.contents(self.run) == before
             return
         result, after = outcome.json, folders.contents(self.run)
         training = folders.examples(self.run, "train")
-        on_disk = {path.read_bytes(): path.parent.name for path in self.photos.glob("*/*.png")}
-        assert training | folders.examples(self.run, "validation") == on_disk
+        self.assert_has_the_folder_and_keeps_its_splits()
         last = Path(f"model.ckpt-{result['step']}.data-00000-of-00001")
         if result["already_done"]:
             assert not must_train and training == self.trained_on and after[last] == before[last]
         elif self.backbone:
             assert training != self.trained_on
             self.assert_is_a_new_probe()
-            self.ever_trained_on = set()
+            self.training_sets, self.last_step = [], 0
             self.exported = self.exported and (self.exported[0], False)
         else:
             assert last not in before
-        self.trained_on, self.is_edited = training, False
-        self.ever_trained_on |= set(training)
+        self.trained_on, self.is_edited, self.is_renamed = training, False, False
+        self.training_sets.append((self.last_step, set(map(folders.pixels_of, training))))
+        self.last_step = result["step"]
         assert result["model_step"] == folders.named_step(self.run)
         self.assert_scores_of_the_model(result["eval"])
+
+    def assert_has_the_folder_and_keeps_its_splits(self):
+        labels = {}
+        for split in ("train", "validation"):
+            for content, label in folders.examples(self.run, split).items():
+                image = folders.pixels_of(content)
+                labels[image] = label
+                assert self.splits.setdefault(image, split) == split
+        assert labels == self.labels()
 
     def assert_is_a_new_probe(self):
         (shards,) = self.run.glob("shards/*/")
@@ -129,7 +213,7 @@ class User(RuleBasedStateMachine):
     def assert_scores_of_the_model(self, scores):
         step, validation = folders.named_step(self.run), folders.examples(self.run, "validation")
         self.assert_scores(scores, step, folders.probabilities(self.run, step, validation))
-        assert scores["num_seen"] == len(self.ever_trained_on & set(validation))
+        assert scores["num_seen"] == 0
 
     def assert_scores(self, scores, step, probabilities):
         names = [row["class_name"] for row in scores["per_class"]]

@@ -15,13 +15,12 @@ from hparams import Config, overrides, resolve
 from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
-from input_pipeline import manifest
 from input_pipeline.sources.catalog import CONFIGURABLE, EVAL_SPLITS
 from input_pipeline.split_names import split_named
 from tpu_utils import access, checkpoints, storage
 from tpu_utils.claim import claimed
 from tpu_utils.runtime import Device
-from tputrain.commands.common.run_shards import RunShards
+from tputrain.commands.common.run_shards import RunShards, ShardsState
 from tputrain.data.convert import photo_folder
 from tputrain.data.convert.photo_folder import PhotoFolder
 from training import config_checks, engines, planning
@@ -48,7 +47,7 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
         return
 
     shards = RunShards(run)
-    if photos.path == run.folder or f"{photos.path}/".startswith(f"{shards.folder}/"):
+    if photos.path == run.folder or shards.holds(f"{photos.path}/"):
         raise UserError(
             f"The run would write among the images in {photos.path}. Choose another --model_dir.",
             code="output_inside_input",
@@ -61,25 +60,22 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
     if earlier_classes and not config.data.class_names:
         photos = photos.numbered_after(earlier_classes)
 
-    previous = None
+    before = None
     if device.is_chief:
         access.check(run.folder, write=True)
         with claimed(run.folder):
-            previous = shards.read_latest()
-            earlier = run.read().config if run.exists() else parent
+            before = shards.state() if resumes else None
             may_extend = not resumes or _will_train(choices, run)
-            shards.update(photos, earlier, may_extend)
+            shards.update(photos, _earlier_data_dir(run, parent), may_extend)
+    state_to_restore = None
     try:
         yield _with_data_dir(choices, _wait_for_chief(shards, device))
-    except finished.FinishedRun:
-        if previous:  # A refusal leaves the run as it was, so the new conversion goes.
-            shards.write_latest(previous)
+    except UserError:
+        state_to_restore = before  # A refusal leaves the run as it was.
         raise
     finally:
-        with contextlib.suppress(UserError):  # If this fails, the next conversion cleans up.
-            if device.is_chief and shards.unused():
-                with claimed(run.folder):
-                    shards.remove_unused()
+        if device.is_chief:
+            _clean_up(run, shards, state_to_restore)
 
 
 @contextlib.contextmanager
@@ -205,19 +201,36 @@ def _wait_for_chief(shards: RunShards, device: Device) -> str:
     return storage.join(shards.folder, latest["shards"])
 
 
+def _clean_up(run: Run, shards: RunShards, state_to_restore: ShardsState | None) -> None:
+    """Removes the conversions that the run does not need."""
+    if state_to_restore is None and not shards.unused():
+        return
+    try:
+        with claimed(run.folder):
+            if state_to_restore:
+                shards.restore(state_to_restore)
+            shards.remove_unused()
+    except UserError as error:
+        # Another command has the run by now. It may need these shards, and cleans up in its turn.
+        if error.code != "folder_in_use":
+            raise
+
+
 def _parent_config(config: Config) -> Config | None:
-    """The config of the run that --init_from names, if that run split a folder of images at
-    random. The new run takes over its splits, so that it is not scored on that run's images."""
-    with contextlib.suppress(UserError):  # Loading the weights reports any fault in that run.
-        location = run_at(config.train.ft_init_ckpt) if config.train.ft_init_ckpt else None
-        if location is None:
-            return None
-        parent, _ = location
-        parent_config = parent.read().config
-        data_dir = parent_config.data.data_dir or ""
-        if not data_dir.startswith(f"{RunShards(parent).folder}/"):
-            return None
-        written = manifest.read(data_dir)
-        if written and (not written.settings or written.settings.shares):
-            return parent_config
-    return None
+    """Returns the config of the run that --init_from names, if that trained on an image folder."""
+    location = run_at(config.train.ft_init_ckpt) if config.train.ft_init_ckpt else None
+    if location is None:
+        return None
+    parent, _ = location
+    parent_config = parent.read().config
+    return parent_config if RunShards(parent).holds(parent_config.data.data_dir) else None
+
+
+def _earlier_data_dir(run: Run, parent: Config | None) -> str | None:
+    """Returns the data whose splits and decisions the run keeps.
+
+    A new run takes over its parent's, so that it is not scored on the parent's training images.
+    """
+    if parent:
+        return parent.data.data_dir
+    return run.read().config.data.data_dir if run.exists() else None

@@ -6,20 +6,28 @@ an older one, which stays until the run has taken the new one.
 """
 
 import logging
+import posixpath
 import re
 import textwrap
-from typing import Any
+from typing import Any, NamedTuple
 
-from hparams import Config
 from input_pipeline import manifest
 from tpu_utils import storage
 from tputrain.data.convert.photo_folder import PhotoFolder
 from tputrain.data.convert.plan import Plan
-from training.run.folder import SHARDS, Run
+from training.run.folder import SHARDS, Run, RunRecord
 
 _log = logging.getLogger(__name__)
 _NAME_LENGTH = 12
 _CONVERSION_NAME = re.compile(rf"[0-9a-f]{{{_NAME_LENGTH}}}")
+
+
+class ShardsState(NamedTuple):
+    """What a run had before an update."""
+
+    record: RunRecord
+    latest: dict[str, Any] | None
+    file_names: list[str]  # Those of the latest conversion.
 
 
 class RunShards:
@@ -30,45 +38,66 @@ class RunShards:
         self.folder = storage.join(run.folder, SHARDS)
         self._latest_path = storage.join(self.folder, "latest.json")
 
+    def holds(self, path: str | None) -> bool:
+        return path is not None and path.startswith(f"{self.folder}/")
+
     def read_latest(self) -> dict[str, Any] | None:
         return storage.read_json(self._latest_path) if storage.exists(self._latest_path) else None
 
-    def write_latest(self, latest: dict[str, Any]) -> None:
-        storage.write_json(self._latest_path, latest)
-
-    def update(self, photos: PhotoFolder, earlier: Config | None, may_extend: bool) -> None:
+    def update(self, photos: PhotoFolder, earlier: str | None, may_extend: bool) -> None:
         """Makes the latest conversion one of these images.
 
-        Images keep the splits that they have had in this run, or else in the data of `earlier`.
-        With `may_extend`, new images are added to the latest conversion in place, if nothing else
-        has changed.
+        Images keep the splits and decisions that they have in the data folder `earlier`, or without
+        one in the latest conversion. With `may_extend`, new images are added to that in place, if
+        nothing else has changed.
         """
         stamp = photos.stamp[:_NAME_LENGTH]
         latest = self.read_latest() or {"shards": stamp}
         name = latest["shards"]
         shards = storage.join(self.folder, name)
         self.remove_unused()
-        if latest.get("stamp", name) == stamp and photos.is_in(shards):
+        has_manifest = storage.exists(storage.join(shards, manifest.FILE_NAME))
+        if earlier is None and has_manifest:
+            earlier = shards
+
+        # A conversion that a failed command has left may not have the splits of other data.
+        has_own_splits = self.holds(earlier)
+        if has_own_splits and latest.get("stamp", name) == stamp and photos.is_in(shards):
             _log.info("The images in %s are unchanged. Using their shards.", photos.path)
         else:
-            of_earlier = earlier.data.data_dir if earlier else None
-            is_own = earlier is None or _conversion_name(earlier) == name
-            has_manifest = storage.exists(storage.join(shards, manifest.FILE_NAME))
-            plan = photos.plan(shards if is_own and has_manifest else of_earlier)
+            plan = photos.plan(earlier)
             # If we are killed from here on, the shards may no longer match any stamp.
-            self.write_latest({"shards": name, "stamp": None})
-            is_latest = plan.earlier is not None and plan.earlier.folder.path == shards
-            if not (is_latest and photos.extend(plan, may_extend)):
-                name = self._unused_name(photos, earlier, name if has_manifest else None)
+            self._write_latest({"shards": name, "stamp": None})
+            if earlier == shards and photos.can_extend(plan, may_extend):
+                photos.extend(plan)
+            else:
+                name = self._unused_name(photos, name if has_manifest else None)
                 self._convert(photos, plan, storage.join(self.folder, name))
-        self.write_latest({"shards": name, "stamp": stamp})
+        self._write_latest({"shards": name, "stamp": stamp})
+
+    def state(self) -> ShardsState:
+        latest = self.read_latest()
+        file_names = []
+        if latest:
+            file_names = storage.names_in(storage.join(self.folder, latest["shards"]))
+        return ShardsState(self._run.read(), latest, file_names)
+
+    def restore(self, before: ShardsState) -> None:
+        """Undoes the update since `before`, unless the run has begun to train on its result."""
+        if self._run.read() != before.record or self.read_latest() == before.latest:
+            return
+        if before.latest is None:
+            storage.remove(self.folder)
+            return
+        name = before.latest["shards"]
+        self._write_latest({"shards": name, "stamp": None})
+        _undo_extension(storage.join(self.folder, name), before.file_names)
+        self._write_latest(before.latest)
 
     def unused(self) -> list[str]:
         """Returns the conversions that neither latest.json nor the run's config names."""
         latest = self.read_latest()
-        used = [latest["shards"]] if latest else []
-        if self._run.exists():
-            used.append(_conversion_name(self._run.read().config))
+        used = [self._name_in_config(), latest["shards"] if latest else None]
         names = filter(_CONVERSION_NAME.fullmatch, storage.names_in(self.folder))
         return [storage.join(self.folder, name) for name in names if name not in used]
 
@@ -77,9 +106,16 @@ class RunShards:
             _log.info("Removing %s, the shards of an earlier state of the images.", folder)
             storage.remove(folder)
 
-    def _unused_name(self, photos: PhotoFolder, earlier: Config | None, latest: str | None) -> str:
+    def _write_latest(self, latest: dict[str, Any]) -> None:
+        storage.write_json(self._latest_path, latest)
+
+    def _name_in_config(self) -> str | None:
+        data_dir = self._run.read().config.data.data_dir if self._run.exists() else None
+        return posixpath.basename(data_dir) if data_dir else None
+
+    def _unused_name(self, photos: PhotoFolder, latest: str | None) -> str:
         """The images may be back in an earlier state, whose subfolder is still being read."""
-        taken = (latest, _conversion_name(earlier) if earlier else None)
+        taken = (latest, self._name_in_config())
         names = textwrap.wrap(photos.stamp, _NAME_LENGTH)
         return next(name for name in names if name not in taken)
 
@@ -89,5 +125,18 @@ class RunShards:
         photos.write(plan, shards)
 
 
-def _conversion_name(config: Config) -> str:
-    return (config.data.data_dir or "").rpartition("/")[2]
+def _undo_extension(folder: str, earlier_names: list[str]) -> None:
+    """Takes back the extension that has added files to a conversion, if there was one."""
+    new_names = set(storage.names_in(folder)) - set(earlier_names)
+    part = max(map(manifest.part_of, new_names), default=1)
+    if manifest.name_before(part) not in new_names:
+        return
+    backups = {
+        manifest.name_before(part): manifest.FILE_NAME,
+        manifest.table_name_before(part): manifest.TABLE_NAME,
+    }
+    for backup, name in backups.items():
+        if backup in new_names:  # An earlier release's conversion has no table to back up.
+            storage.copy(storage.join(folder, backup), storage.join(folder, name))
+    for name in new_names:
+        storage.remove(storage.join(folder, name))

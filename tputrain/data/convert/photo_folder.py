@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 
 from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate, printable, warn
+from input_pipeline import manifest
 from input_pipeline.sources import locate
 from tpu_utils import storage
 from tputrain.api.requests import Convert
@@ -80,12 +81,13 @@ class PhotoFolder:
         cls, data: DataConfig, given: Sequence[str], model_dir: str, is_scored: bool
     ) -> PhotoFolder:
         """Numbers the classes as `convert` does with the `given` names, or else as a run does."""
-        path, of_run = str(data.data_dir), data.class_names or ()
+        path = str(data.data_dir)
+        of_run = data.class_names or ()
         request = Convert(
             input=path,
             encoding=data.encoding,
-            pixel_range=",".join(map(repr, data.pixel_range or ())) or None,
-            bands=",".join(map(str, data.bands or ())) or None,
+            pixel_range=_as_flag(data.pixel_range),
+            bands=_as_flag(data.bands),
         )
         # The folders' names are the classes. Scoring takes every image, whatever split lists say.
         reading = dataclasses.replace(
@@ -126,13 +128,13 @@ class PhotoFolder:
         labelled = dataclasses.replace(self.labelled, listing=listed, classes=renumbered)
         return dataclasses.replace(self, labelled=labelled)
 
-    def plan(self, earlier_shards: str | None = None) -> Plan:
-        """Splits the images as `convert` does by default. Those in `earlier_shards` keep their
-        splits and decisions, or a run would be evaluated on images that it has trained on."""
-        earlier = None
-        if earlier_shards:
-            with contextlib.suppress(UserError):  # Other programs' records have nothing to keep.
-                earlier = Earlier.if_any(ShardFolder(earlier_shards, is_written=False))
+    def plan(self, earlier_data_dir: str | None = None) -> Plan:
+        """Splits the images as `convert` does by default.
+
+        Those in `earlier_data_dir` keep their splits and decisions, or a run would be evaluated on
+        images that it has trained on.
+        """
+        earlier = _earlier(earlier_data_dir) if earlier_data_dir else None
         with _offering_convert(self.request):
             return plan.make(self.labelled, self.request, earlier, tasks.run_here)
 
@@ -144,24 +146,28 @@ class PhotoFolder:
             planned = plan.for_scoring(self.labelled, self.request, split, only_its_folder)
         self.write(planned, folder)
 
-    def extend(self, planned: Plan, may_add: bool) -> bool:
-        """Brings the plan's earlier shards up to date, if that changes none of their records."""
+    def can_extend(self, planned: Plan, may_add: bool) -> bool:
+        """Whether the plan's earlier shards can be brought up to date with no record changed."""
         earlier = planned.earlier
         if earlier is None or not earlier.folder.is_whole():
             return False
         changes = write.changes(planned, earlier)
-        is_alike = (
-            earlier.manifest.class_names == planned.classes.names
-            and earlier.settings.scale == (planned.scaling.scale and list(planned.scaling.scale))
-            and not (changes.touches_records or changes.has_other_names)
-        )
-        if not is_alike or (changes.is_added.any() and not may_add):
+        if changes.touches_records or changes.has_other_names:
             return False
-        done = pipeline.extend(planned, earlier, self.request)
+        if changes.is_added.any() and not may_add:
+            return False
+        return (
+            earlier.manifest.class_names == planned.classes.names
+            and _as_flag(earlier.settings.scale) == _as_flag(planned.scaling.scale)
+            and _as_flag(earlier.manifest.bands) == self.request.bands
+        )
+
+    def extend(self, planned: Plan) -> None:
+        assert planned.earlier is not None
+        done = pipeline.extend(planned, planned.earlier, self.request)
         if done.added:
             _log.info("Added %s image(s) to %s.", f"{sum(done.added.values()):,}", done.data_dir)
         self._warn(done)
-        return True
 
     def is_in(self, folder: str) -> bool:
         """Whether a folder that was last brought up to `stamp` holds the whole conversion."""
@@ -170,9 +176,9 @@ class PhotoFolder:
         if written is None:
             return False
         scale = written.settings.scale if written.settings else written.pixel_range
-        if scale and self.request.pixel_range not in (None, ",".join(map(repr, scale))):
+        if scale and self.request.pixel_range not in (None, _as_flag(scale)):
             return False
-        if self.request.bands != (",".join(map(str, written.bands or ())) or None):
+        if self.request.bands != _as_flag(written.bands):
             return False
         self._warn(Conversion.from_json(shards.claim["summary"]))
         return True
@@ -195,6 +201,18 @@ class PhotoFolder:
         if len(rows) > _MAX_LINES:
             lines.append(f"... {command(self.path)} lists them all with --json.")
         return "\n  ".join(lines)
+
+
+def _earlier(data_dir: str) -> Earlier | None:
+    """Returns what a data folder knows of its images. Other programs' records know nothing."""
+    if not storage.exists(storage.join(data_dir, manifest.CLAIM_NAME)):
+        return None
+    return Earlier.if_any(ShardFolder(data_dir, is_written=False))
+
+
+def _as_flag(values: Sequence[float] | None) -> str | None:
+    """Formats a pixel range or bands as the flag of `convert` takes them."""
+    return ",".join(map(str, values)) if values else None
 
 
 def _files(folder: str, model_dir: str) -> Iterator[files.File]:
