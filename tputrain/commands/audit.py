@@ -58,7 +58,7 @@ def run(request: Audit) -> Audited:
         found = findings.find(records, reviewed, embed() if embed else None)
 
         if of_records == choices:
-            steps = next_steps.for_records(records.source.folder, review_path)
+            steps = next_steps.for_records(records.source, review_path)
         else:
             class_names = storage.absolute(request.class_names) if request.class_names else None
             steps = next_steps.for_image_folder(data_dir, review_path, class_names)

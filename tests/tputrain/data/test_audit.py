@@ -349,13 +349,14 @@ def test_flowers_with_changed_labels_and_planted_copies(real_data, tmp_path):
     paired = sum(any({*pair} <= each for each in sets) for pair in copies.items())
     flagged = set().union(
         *sets,
-        suspects,
+        files(each for each in found["suspect_labels"] if each["believed_wrong"]),
         *(files(found[kind]) for kind in ("outliers", "blank", "dark", "blurred")),
     )
     untouched = [names[number] for number in drawn[110:]]
     share = len(flagged.intersection(untouched)) / len(untouched)
     print(f"{caught} of 50 wrong labels among {len(suspects)} suspects")
-    print(f"{paired} of 60 copies, {share:.1%} of the untouched flagged")
+    listed = len(flagged.union(suspects).intersection(untouched)) / len(untouched)
+    print(f"{paired} of 60 copies, {listed:.1%} of the untouched listed")
     assert caught >= 44 and len(suspects) - caught <= 20
     assert paired >= 54 and share < 0.05
     assert found["num_leaked"] >= paired

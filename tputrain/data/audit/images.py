@@ -9,7 +9,7 @@ import PIL.Image
 import pyarrow as pa
 
 from hparams.errors import warn
-from input_pipeline import image_table, manifest
+from input_pipeline import image_table
 from tpu_utils import progress, storage
 from tputrain.data import near_duplicates
 from tputrain.data.audit import flaws
@@ -75,7 +75,7 @@ def read(records: Records) -> Images:
 def _table_rows(records: Records) -> pa.Table | None:
     """Returns each record's row of images.parquet. Older folders and others' records have none."""
     folder = records.source.folder
-    written = manifest.read(folder)
+    written = records.source.manifest
     if written is None or written.digests is None or not written.digests.is_table:
         return None
     table = image_table.read(folder, written, ["file", "pixel_digest", "decision"])
@@ -83,7 +83,7 @@ def _table_rows(records: Records) -> pa.Table | None:
         warn(
             f"{storage.join(folder, written.digests.name)} is missing or damaged, so labels that "
             "were decided may be listed again. Run the same `tputrain convert` to restore it.",
-            code="damaged_table",
+            code="damaged_digests",
         )
         return None
 

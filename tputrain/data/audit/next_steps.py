@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from input_pipeline import manifest
+from input_pipeline.source import Source
 from tpu_utils import storage
 from tputrain.api.results import NextStep
 from tputrain.data.convert import corrections
@@ -35,8 +35,9 @@ def for_image_folder(folder: str, review_path: str, class_names: str | None) -> 
     ]
 
 
-def for_records(folder: str, review_path: str) -> list[NextStep]:
-    if manifest.read(folder) is None:
+def for_records(source: Source, review_path: str) -> list[NextStep]:
+    folder = source.folder
+    if source.manifest is None:
         description = (
             f"Another program wrote these records, so convert the original {_IMAGES} with it. Its "
             "`file` column must name them"
