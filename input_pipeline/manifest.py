@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 
 from hparams.errors import UserError
 from input_pipeline import pixel_range
-from input_pipeline.source import RecordFormat
 from tpu_utils import storage
 
 FILE_NAME = "manifest.json"
@@ -116,18 +115,6 @@ class Manifest:
     settings: Settings | None = None  # None if they were not recorded.
     parts: int = 1
     outgrown: list[Outgrown] = dataclasses.field(default_factory=list)  # Oldest first.
-
-    @property
-    def record_format(self) -> RecordFormat:
-        return RecordFormat(
-            image_key=IMAGE_KEY,
-            label_key=LABEL_KEY,
-            label_offset=self.label_offset,
-            max_labels=self.max_labels,
-            weight_key=WEIGHT_KEY,
-            name_key=NAME_KEY,
-            raw_shape=tuple(self.raw_shape) if self.raw_shape else None,
-        )
 
     @property
     def shards(self) -> list[ShardEntry]:

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from input_pipeline.manifest import Manifest
+
 if TYPE_CHECKING:
     import numpy as np
-
-    from input_pipeline.manifest import Manifest
 
 UNEVEN = 1.1  # Hosts are unbalanced if one has over this many times the records of another.
 

@@ -9,13 +9,17 @@ from hparams.config import DataConfig
 from hparams.errors import UserError, abbreviate
 from input_pipeline.manifest import (
     FILE_NAME,
+    IMAGE_KEY,
+    LABEL_KEY,
+    NAME_KEY,
+    WEIGHT_KEY,
     Manifest,
     Outgrown,
     name_before,
     part_of,
     read_earlier,
 )
-from input_pipeline.source import Shard, Split
+from input_pipeline.source import RecordFormat, Shard, Split
 from input_pipeline.sources.catalog import FileCatalog, RecordFile, Selection
 from input_pipeline.sources.messages import warn_once
 from tpu_utils import storage
@@ -53,7 +57,7 @@ class ConvertedCatalog(FileCatalog):
         self.folder = folder
         self.data = data
         self.manifest = manifest
-        self.format = manifest.record_format
+        self.format = _record_format(manifest)
         self.image_side = manifest.image_side
         self.class_names = tuple(manifest.class_names)
         self.pixel_range = tuple(manifest.pixel_range) if manifest.pixel_range else None
@@ -93,6 +97,18 @@ class ConvertedCatalog(FileCatalog):
                 warn_once(
                     f"data.{key} has no effect: {self.folder} has a manifest.", code="unused_key"
                 )
+
+
+def _record_format(manifest: Manifest) -> RecordFormat:
+    return RecordFormat(
+        image_key=IMAGE_KEY,
+        label_key=LABEL_KEY,
+        label_offset=manifest.label_offset,
+        max_labels=manifest.max_labels,
+        weight_key=WEIGHT_KEY,
+        name_key=NAME_KEY,
+        raw_shape=tuple(manifest.raw_shape) if manifest.raw_shape else None,
+    )
 
 
 def fits_run(data: DataConfig, num_classes: int, max_labels: int) -> bool:

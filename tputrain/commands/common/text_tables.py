@@ -1,4 +1,4 @@
-"""Lays out the tables that commands print."""
+"""Lays out the tables in commands' descriptions of their results."""
 
 from collections.abc import Sequence
 
