@@ -13,7 +13,8 @@ _MAX_CLASS_NAMES = 20
 
 
 def run(request: Convert) -> Conversion:
-    input_path = required(request, "input")
+    only_corrects = request.extend and request.corrections
+    input_path = request.input if only_corrects else required(request, "input")
     if request.dry_run and not request.extend:
         data_dir = str(request.data_dir)  # Such a dry run neither reads nor writes this folder.
     else:

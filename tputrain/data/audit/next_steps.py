@@ -9,7 +9,7 @@ from tpu_utils import storage
 from tputrain.api.results import NextStep
 from tputrain.data.convert import corrections
 
-_IMAGES = "IMAGES"  # A converted folder does not record where its input was.
+_IMAGES = "IMAGES"  # Records do not say where their images came from.
 
 
 def for_image_folder(folder: str, review_path: str, class_names: str | None) -> list[NextStep]:
@@ -44,11 +44,9 @@ def for_records(source: Source, review_path: str) -> list[NextStep]:
         )
         command = _convert(_IMAGES, f"{folder}-data", review_path)
     else:
-        description = (
-            f"Apply it, giving {_IMAGES} and any flags for labels as when you converted. Every "
-            "image keeps its split"
-        )
-        command = f"{_convert(_IMAGES, folder, review_path)} --extend"
+        description = "Apply it. Every image keeps its split"
+        flags = f"--data_dir={shlex.quote(folder)} --corrections={shlex.quote(review_path)}"
+        command = f"tputrain convert {flags} --extend"
     return [NextStep(description=description, command=command)]
 
 

@@ -66,6 +66,7 @@ class _State:
     was: list[str] | None = None  # The names of the input's, when those were decided.
     excluded: str | None = None  # The reason.
     conflict: UserError | None = None  # A later row may still settle it.
+    own_row: Decision | None = None  # That of the input's own file, if it gave the labels.
 
 
 def read(opened: Inputs, request: Convert) -> list[Decision]:
@@ -166,6 +167,12 @@ def _decide(
         )
 
     stated_was = [decision.was] if decision.was in ids else _names(decision.was)
+    if state.own_row and state.labels not in (labels, _class_ids(stated_was, ids)):
+        raise UserError(
+            f"{decision.place}: {state.own_row.place} gives this image another label. Keep one.",
+            code="conflicting_rows",
+        )
+    state.own_row = decision if decision.path.endswith(FILE_NAME) else None
     if not decision.was and labels == state.labels:
         return  # The table has this decision already, with the label that it replaced.
     # A row may have been written after an earlier decision had changed the label.

@@ -76,7 +76,7 @@ def examine(
     found = table.skip(found, has_fault, findings["fault"])
     found = _without_band_problems(found, findings, options)
     deep = np.flatnonzero(table.is_set(findings["levels"]))
-    if not table.to_numpy(findings["pixel_digest"]).any() and not len(deep):
+    if has_fault.any() and not table.to_numpy(findings["pixel_digest"]).any() and not len(deep):
         name = table.first_name(found, has_fault)
         raise UserError(
             f"No image can be read. {name}: {findings['fault'].drop_null()[0]}.",
@@ -108,7 +108,7 @@ def file_digest(content: bytes) -> int:
 
 def _slices(addresses: pa.Table) -> Iterator[pa.Table]:
     """Small enough for every core to get several."""
-    mean_bytes = pc.mean(addresses["size"]).as_py()
+    mean_bytes = pc.mean(addresses["size"]).as_py() or 0
     size = min(
         _MAX_TASK_IMAGES, _MAX_TASK_BYTES / (mean_bytes + 1), len(addresses) / tasks.cores() / 4
     )

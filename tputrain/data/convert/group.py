@@ -26,7 +26,7 @@ def group(
     # An image that is left out still ties new images to the split that it was in.
     takes_part = table.is_kept(found) | table.is_set(found["last_split"])
     digests = table.to_numpy(found["pixel_digest"]) * takes_part
-    groups = pc.if_else(takes_part, found["group"], None)
+    groups = found["group"] if takes_part.all() else pc.if_else(takes_part, found["group"], None)
     links = [firsts(digests)]
     if earlier and keeps_groups:
         links.append(firsts_of(earlier.column("group", found)))

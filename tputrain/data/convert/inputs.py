@@ -56,7 +56,7 @@ class Inputs:
 
     @functools.cached_property
     def images(self) -> pa.Table:
-        return table.concat([one.images for one in self.all])
+        return table.concat([one.images for one in self.all] or [table.ADDRESS.empty_table()])
 
     def file(self, path: str) -> File:
         """Returns the file that a flag names: one on disk or on the Hub, or in an archive."""
@@ -216,8 +216,8 @@ def _downloaded(paths: list[str], checksums: list[str]) -> list[str]:
 
 def _prefixes(paths: list[str], local_paths: list[str]) -> list[str]:
     """Returns the shortest endings that tell the inputs apart. Records are named after them."""
-    if len(paths) == 1:
-        return [""]
+    if len(paths) < 2:
+        return [""] * len(paths)
     parts = []
     for number, (path, local) in enumerate(zip(paths, local_paths, strict=True), 1):
         if urls.has_secret(path):  # The cache's folder may change with an address's signature.

@@ -37,11 +37,13 @@ from tputrain.data.convert import (
     tasks,
     write,
 )
+from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.earlier import Earlier
 from tputrain.data.convert.inputs import Inputs
 from tputrain.data.convert.plan import Labelled, Plan
 from tputrain.data.convert.readers.sources import text_of
+from tputrain.data.convert.table import Listing
 from tputrain.data.convert.target import ShardFolder
 
 _log = logging.getLogger(__name__)
@@ -225,6 +227,11 @@ def _labelled(opened: Inputs, request: Convert, earlier: Earlier | None) -> Labe
     known: Sequence[str] = earlier.manifest.class_names if earlier else ()
 
     decisions = corrections.read(opened, request)
+    if earlier and not opened.all:  # There are only corrections.
+        nothing = Listing(table.labelled(opened.images, None), {}, [])
+        return Labelled(
+            nothing, Classes(list(known), earlier.settings.labels), decisions, opened.stores
+        )
     listed = listing.read(opened, request, decisions, names, known)
     numbered = classes.number(listed, given, request, known)
     if earlier:

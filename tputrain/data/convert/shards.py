@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -57,10 +58,11 @@ class Task(NamedTuple):
     replaces: str | None = None  # A shard that has the images. The rows then have their `record`.
 
 
-def shuffled(found: pa.Table, rows: np.ndarray, seed: int) -> np.ndarray:
-    """Orders rows by a hash of their names, which unlike `random` is the same on every Python."""
+def shuffled(found: pa.Table, is_chosen: np.ndarray, seed: int) -> np.ndarray:
+    """Returns rows in the order of their names' hashes, which is the same on every Python."""
+    rows = np.flatnonzero(is_chosen).astype(np.int32)
     start = b"order %d " % seed
-    names = table.values(found["file"].take(rows))
+    names = itertools.compress(table.values(found["file"]), is_chosen.data)
     hashes = (hashlib.sha256(start + stores.unescaped(name)).digest()[:8] for name in names)
     return rows[np.argsort(np.fromiter(hashes, "S8", len(rows)), kind="stable")]
 

@@ -236,4 +236,5 @@ def _codes(names: table.Column) -> np.ndarray:
 
 def _with_splits(found: pa.Table, splits: np.ndarray) -> pa.Table:
     splits = np.where(table.is_kept(found), splits, _NONE)
-    return table.with_columns(found, split=table.take(pa.array(SPLITS), splits))
+    found = table.with_columns(found, split=table.take(pa.array(SPLITS), splits))
+    return found.drop_columns("unit")

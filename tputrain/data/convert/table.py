@@ -44,6 +44,9 @@ ADDRESS = pa.schema(
 _SEPARATOR = "\x1f"
 _BATCH_ROWS = 4096  # Only so many rows are Python objects at a time.
 
+# Arrow's own allocator keeps freed memory where NumPy and Python cannot use it again.
+pa.set_memory_pool(pa.system_memory_pool())
+
 
 class Skipped(NamedTuple):
     path: str
@@ -81,7 +84,7 @@ def strings(texts: Iterable[str | None]) -> pa.ChunkedArray:
 
 
 def release_memory() -> None:
-    """Arrow keeps freed memory for itself, where NumPy and Python cannot use it."""
+    """Gives back what a stage has freed. The next one needs pieces of other sizes."""
     pa.default_memory_pool().release_unused()
 
 
@@ -110,6 +113,8 @@ def labelled(images: pa.Table, labels: Column | None, **columns: Any) -> pa.Tabl
 
 def skip(table: pa.Table, where: np.ndarray, reason: str | Column) -> pa.Table:
     """Leaves images out. One that is skipped already keeps its first reason."""
+    if not where.any():
+        return table
     return with_columns(table, skipped=pc.if_else(where & is_kept(table), reason, table["skipped"]))
 
 

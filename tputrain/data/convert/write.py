@@ -33,7 +33,7 @@ from tputrain.data.convert.earlier import Earlier
 from tputrain.data.convert.plan import Plan
 from tputrain.data.convert.target import ShardFolder
 
-_ROW_GROUP_ROWS = 32768
+_ROW_GROUP_ROWS = 16384
 
 
 class Shard(NamedTuple):
@@ -102,9 +102,7 @@ def members(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.n
     names = table.distinct(found["split"].filter(is_chosen))
     names.sort(key=lambda name: SPLITS.index(name) if name in SPLITS else len(SPLITS))
     return {
-        name: shards.shuffled(
-            found, np.flatnonzero(is_chosen & table.equals(found["split"], name)), seed
-        )
+        name: shards.shuffled(found, is_chosen & table.equals(found["split"], name), seed)
         for name in names
     }
 
@@ -277,6 +275,7 @@ def _write(
         rows = found.select(columns).take(shard.rows)
         return shards.Task(folder.destination(shard.name), rows, encoding, shard.replaces)
 
+    table.release_memory()
     # Largest first, so that no core is left with a long one at the end.
     wanted = sorted((x for x in every_shard if x.entry is None), key=lambda x: -len(x.rows))
     total = sum(len(shard.rows) for shard in wanted)
@@ -320,7 +319,8 @@ def _with_table(
     written: Manifest, found: pa.Table, every_shard: list[Shard], kind: str, folder: ShardFolder
 ) -> Manifest:
     """Writes images.parquet, and returns the manifest that names it."""
-    skipped = np.flatnonzero(~table.is_kept(found))
+    table.release_memory()
+    skipped = np.flatnonzero(~table.is_kept(found)).astype(np.int32)
     rows = np.concatenate([*(shard.rows for shard in every_shard), skipped])
     sizes = [*(len(shard.rows) for shard in every_shard), len(skipped)]
     shard_numbers = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
