@@ -54,6 +54,7 @@ def read(
             listing = _of_label_files(opened, request, names)
         else:
             listing = _of_paths(opened, request, decisions, {*names, *known})
+        table.release_memory()
         coverage.check_unsorted_splits(listing, opened, request)
         coverage.check_unlabelled(listing, opened, request)
     if not (request.class_names or listing.class_names or known):

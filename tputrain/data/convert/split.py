@@ -102,7 +102,7 @@ def at_random(found: pa.Table, shares: Shares, seed: int, counts_known: bool) ->
     largest = SPLITS.index(max(shares, key=shares.__getitem__))
     del needs[largest]
 
-    free = np.flatnonzero(is_kept & (splits == _NONE))
+    free = np.flatnonzero(is_kept & (splits == _NONE)).astype(np.int32)
     if len(free):
         draw = _Draw(table.to_numpy(found["unit"])[free], classes[free], seed, largest)
         filled = set(np.unique(splits[is_kept]).tolist())

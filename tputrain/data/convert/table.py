@@ -172,6 +172,18 @@ def encode(column: Column) -> tuple[list[Any], np.ndarray]:
     return different.to_pylist(), to_numpy(pc.index_in(column, different))
 
 
+def origins(labels: Column, place_of: Callable[[int], str]) -> dict[str, str]:
+    """Returns the place of each label's first row, given a column of packed labels."""
+    found: dict[str, str] = {}
+    different = pc.unique(labels).drop_null()
+    first_rows = pc.index_in(different, labels)
+    for packed, row in zip(different.to_pylist(), first_rows.to_pylist(), strict=True):
+        for label in unpack(packed):
+            if label not in found:
+                found[label] = place_of(row)
+    return found
+
+
 def map_distinct(column: Column, function: Callable[[Any], Any], kind: Any = "string") -> pa.Array:
     """Applies a function to a column, with one call for each different value. Nulls stay null."""
     different, positions = encode(column)

@@ -54,11 +54,17 @@ class _AllRows:
 
 
 def join(images: pa.Table, parts: Sequence[Rows], request: Convert) -> Listing:
+    origins: dict[str, str] = {}
+    for part in parts:
+        origins = part.origins | origins
+    table.release_memory()
+
     rows = _AllRows(parts)
     wanted = np.flatnonzero(rows.table["is_wanted"]).astype(np.int32)
     first_row = np.full(len(images), -1, np.int32)
     first_row[rows.images[wanted[::-1]]] = wanted[::-1]
-    found = {name: table.take(rows.table[name], first_row) for name in _VALUES}
+    given = [name for name in _VALUES if rows.table[name].null_count < len(rows.table)]
+    found = {name: table.take(rows.table[name], first_row) for name in given}
     found["weight"] = found["weight"].fill_null(1)
 
     later_rows = wanted[first_row[rows.images[wanted]] != wanted]
@@ -72,9 +78,6 @@ def join(images: pa.Table, parts: Sequence[Rows], request: Convert) -> Listing:
     joined = table.skip(joined, first_row < 0, NO_ROW)
     joined = _without_unwanted(joined, parts[0].sheet.path, request)
 
-    origins: dict[str, str] = {}
-    for part in parts:
-        origins = part.origins | origins
     taken = [line for part in parts for line in part.taken]
     num_classless = int(table.equals(table.kept(joined, "labels"), "").sum())
     if num_classless:
@@ -167,6 +170,8 @@ def _left_out(rows: _AllRows, first_row: np.ndarray) -> tuple[dict[int, str], li
 
 def _without_unwanted(images: pa.Table, path: str, request: Convert) -> pa.Table:
     """Applies --nomulti_label and --unlabelled=skip."""
+    if all(len(table.unpack(packed)) == 1 for packed in table.distinct(images["labels"])):
+        return images
     sizes = table.map_distinct(images["labels"], lambda packed: len(table.unpack(packed)), "int32")
     sizes = table.to_numpy(sizes.fill_null(1))
     if request.multi_label is False:

@@ -50,6 +50,7 @@ def of_sheets(
     parts = []
     held_images: list[pa.Table] = []
     for sheet in sheets:
+        table.release_memory()
         part = rows.read(sheet, index, request, names)
         if not any(table.distinct(part.table["labels"].filter(part.table["is_wanted"]))):
             raise UserError(
@@ -60,8 +61,8 @@ def of_sheets(
             part = dataclasses.replace(part, table=table.with_columns(part.table, image=images))
             held_images.append(sheet.images.select(table.ADDRESS.names))
         parts.append(part)
-    table.release_memory()
     listing = join.join(table.concat(held_images) if held_images else opened.images, parts, request)
+    table.release_memory()
     listing = _with_reasons(listing, sheets, index)
 
     notes = [f"Splits: {sheet.path} is {sheet.split}" for sheet in sheets if sheet.split]

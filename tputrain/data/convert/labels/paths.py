@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import posixpath
 import re
 from collections.abc import Collection
@@ -115,9 +116,7 @@ def read(places: Places, rule: str | None, encoding: str | None) -> Listing:
         images = table.skip(images, is_astray & table.is_set(parts), "in no split")
     images = table.skip(images, ~table.is_set(images["labels"]), reason)
 
-    names, positions = table.encode(images["labels"])
-    first_rows = np.unique(positions, return_index=True)[1]
-    origins = {x: table.name_at(images, row) for x, row in zip(names, first_rows, strict=True) if x}
+    origins = table.origins(images["labels"], functools.partial(table.name_at, images))
     taken = [f"Labels: {described(rule or '1', path, x)}" for x, path in list(origins.items())[:1]]
     if has_splits:
         taken.append(SPLITS_TAKEN)

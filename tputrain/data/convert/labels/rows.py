@@ -52,14 +52,8 @@ class Rows:
     @property
     def origins(self) -> dict[str, str]:
         """For each label, where it is first written."""
-        packed, positions = table.encode(self.table["labels"])
-        wanted = np.flatnonzero(self.table["is_wanted"])
-        codes, firsts = np.unique(positions[wanted], return_index=True)
-        origins: dict[str, str] = {}
-        for first, code in sorted(zip(firsts.tolist(), codes.tolist(), strict=True)):
-            for label in table.unpack(packed[code] or ""):
-                origins.setdefault(label, self.sheet.place(wanted[first]))
-        return origins
+        wanted_labels = pc.if_else(self.table["is_wanted"], self.table["labels"], None)
+        return table.origins(wanted_labels, self.sheet.place)
 
 
 def read(sheet: Sheet, index: FileIndex, request: Convert, names: Collection[str]) -> Rows:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 
 import numpy as np
@@ -61,11 +62,7 @@ def rows(
 
 def listing(parts: list[pa.Table], taken: list[str], class_names: list[str] | None) -> Listing:
     found = table.concat(parts)
-    packed, positions = table.encode(found["labels"])
-    origins: dict[str, str] = {}
-    for each, first in zip(packed, np.unique(positions, return_index=True)[1], strict=True):
-        for label in table.unpack(each):
-            origins.setdefault(label, table.name_at(found, first))
+    origins = table.origins(found["labels"], functools.partial(table.name_at, found))
     return Listing(found, origins, taken, class_names=class_names)
 
 
