@@ -22,19 +22,16 @@ def test_unicode_is_read_without_a_warning(tmp_path, warned, encoding, stated):
     assert not warned
 
 
-@pytest.mark.parametrize(
-    "content, encoding, code",
-    [
-        ("ネコ、イヌ".encode("shift_jis"), None, "wrong_encoding"),
-        ("café".encode("cp1252"), "shift_jis", "wrong_encoding"),
-        ("cat".encode("utf-16-le"), None, "not_plain_text"),
-        (b"cat", "klingon", "unknown_encoding"),
-        (b"cat", "base64", "unknown_encoding"),
-    ],
-)
-def test_what_cannot_be_decoded_is_refused(tmp_path, content, encoding, code):
-    (tmp_path / "a").write_bytes(content)
-    with raises(code):
+@pytest.mark.parametrize("text", ["café", "5 €", "“Zoë”\nÅs"])
+def test_other_bytes_are_read_as_windows_1252(tmp_path, text):
+    (tmp_path / "a").write_bytes(text.replace("\n", "\r\n").encode("cp1252"))
+    assert read_text(str(tmp_path / "a")) == text
+
+
+@pytest.mark.parametrize("encoding", ["klingon", "base64"])
+def test_an_unknown_encoding_is_refused(tmp_path, encoding):
+    (tmp_path / "a").write_bytes(b"cat")
+    with raises("unknown_encoding"):
         read_text(str(tmp_path / "a"), encoding)
 
 
@@ -72,15 +69,13 @@ def in_folders(folder, names):
 
 @pytest.mark.parametrize("encoding", NAMES)
 @pytest.mark.parametrize("place", [in_names, in_labels, in_array, in_zip, in_folders])
-def test_convert_shows_a_guess_and_takes_an_encoding(tmp_path, encoding, place):
+def test_convert_takes_an_encoding(tmp_path, encoding, place):
     names = [name.encode(encoding) for name in NAMES[encoding]]
     flags = place(tmp_path, names) | {"split": 100}
     guessed = tputrain("convert", data_dir=tmp_path / "guessed", **flags)
-    assert "assumed_encoding" in guessed.warnings
-    assert f"'{guessed.json['classes'][0]}" in guessed.err
+    assert len(guessed.json["classes"]) == 2  # Though their names may be garbled.
     stated = tputrain("convert", data_dir=tmp_path / "stated", encoding=encoding, **flags)
     assert stated.json["classes"] == NAMES[encoding]
-    assert "assumed_encoding" not in stated.warnings
 
 
 @pytest.mark.parametrize(

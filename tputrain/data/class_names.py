@@ -55,7 +55,10 @@ class NameFile(NamedTuple):
 
 
 def read(path: str, encoding: str | None = None) -> NameFile:
-    return parse(read_text(path, encoding), path)
+    text = read_text(path, encoding)
+    if "\0" in text:
+        raise UserError(f"{path} is not text. Write one name a line.", code="not_plain_text")
+    return parse(text, path)
 
 
 def parse(text: str, path: str, column: str | None = None) -> NameFile:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.parquet as pq
 from PIL import Image
 
 
@@ -33,6 +34,27 @@ def class_folders(folder, size=(12, 10), **counts):
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def image_table(data_dir):
+    """Each row of images.parquet by its file's name."""
+    return {row["file"]: row for row in pq.read_table(f"{data_dir}/images.parquet").to_pylist()}
+
+
+def labels_of(stored):
+    """Takes what `records` returns. Several classes are joined by bars."""
+    return {name: "|".join(sorted(record.classes)) for name, record in stored.items()}
+
+
+def splits_of(stored):
+    return {name: record.split for name, record in stored.items()}
+
+
+def crossing(stored, group_of):
+    """The groups that have images in several splits. `group_of` takes a file's name."""
+    pairs = {(group_of(name), record.split) for name, record in stored.items()}
+    groups = [group for group, _ in pairs]
+    return {group for group in groups if groups.count(group) > 1}
 
 
 class Record(NamedTuple):

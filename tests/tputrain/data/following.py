@@ -2,9 +2,11 @@
 
 import shlex
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.conftest import tputrain
+from tests.tputrain.data.converting import contents, records
 
 MAX_REFUSALS = 5
 
@@ -42,6 +44,30 @@ def follow(*arguments, choices=()):
         shutil.rmtree(first, ignore_errors=True)
         shutil.move(last, first)
     return Followed(outcomes, offers)
+
+
+def each_reading(code, *arguments):
+    """Expects a refusal that writes nothing. Returns the records of each command that it offers."""
+    folder = _data_dir(arguments)
+    before = _files(folder)
+    outcome = tputrain("convert", *arguments)
+    assert outcome.refusal == code, outcome.err
+    assert _files(folder) == before
+    found = []
+    for command in offered(outcome):
+        words = shlex.split(command)[2:]
+        written = follow(*words).outcomes[-1].json["data_dir"]
+        found.append(records(written))
+        shutil.rmtree(written)
+        if before is not None and _data_dir(words) == folder:
+            Path(folder).mkdir()
+            for name, content in before.items():
+                Path(folder, name).write_bytes(content)
+    return found
+
+
+def _files(folder):
+    return contents(folder) if Path(folder).exists() else None
 
 
 def _data_dir(words):

@@ -39,7 +39,6 @@ def test_corrections_relabel_and_exclude_and_keep_the_ids():
     "text, code, detail",
     [
         ("file,label\na/0.jpg,bee", "unknown_class", "line 2: .*bee"),
-        ("file,label\na/0.jpg,", "blank_label", "line 2"),
         ("file,label\na/0.jpg,b\na/0.jpg,a", "conflicting_rows", "line 3"),
         ("file,exclude\na/0.jpg,perhaps", "bad_cell", "line 2: .*perhaps"),
         ("file,label\nz/0.jpg,a", "no_matching_images", "z/0.jpg"),

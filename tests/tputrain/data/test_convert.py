@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from input_pipeline import manifest
 from tests.conftest import raises, tputrain
 from tests.tputrain.data.converting import class_folders, contents, make, picture, records
+from tests.tputrain.data.following import each_reading
 from tputrain.api.requests import Convert
 from tputrain.data.convert import classes, examine, shards, tfrecord
 from tputrain.data.convert.pipeline import convert
@@ -62,7 +63,9 @@ def test_the_seed_alone_decides_the_result(source, tmp_path):
 def test_split_folders_share_one_class_map(source, data):
     names = ["Train/b/1.jpg", "Train/c/deep/er/1.jpg", "valid/a/1.jpg", "seg_test/seg_test/c/1.jpg"]
     make(source / "wrapper", *names, "extra/a/1.jpg", "Train/loose.jpg")
-    summary = convert(str(source), data)
+    without, _ = each_reading("unsorted_folder", f"--input={source}", f"--data_dir={data}")
+    assert set(without) == {f"wrapper/{name}" for name in names if "valid" not in name}
+    summary = convert(str(source), data, Convert(class_from="1"))
     assert summary.classes == ["a", "b", "c"]
     expected = [("train", "b"), ("train", "c"), ("validation", "a"), ("test", "c")]
     assert placed(data) == {f"wrapper/{n}": e for n, e in zip(names, expected, strict=True)}
@@ -143,11 +146,11 @@ def test_identical_files_stay_together_and_are_reported_across_classes(source, d
     assert [len(side) for side in sides.values()] == [1] * 20
 
 
-def test_identical_files_are_reported_across_given_splits(source, data):
-    make(source, "train/a/1.jpg", "train/b/1.jpg", "val/a/1.jpg")
-    shutil.copy(source / "train/a/1.jpg", source / "val/a/1.jpg")
+def test_identical_files_are_reported_across_the_evaluation_splits(source, data):
+    make(source, "train/a/1.jpg", "train/b/1.jpg", "val/a/1.jpg", "test/a/1.jpg")
+    shutil.copy(source / "test/a/1.jpg", source / "val/a/1.jpg")
     assert convert(str(source), data).duplicates == [
-        {"paths": ["train/a/1.jpg", "val/a/1.jpg"], "across": ["splits"]}
+        {"paths": ["test/a/1.jpg", "val/a/1.jpg"], "across": ["splits"]}
     ]
 
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from input_pipeline import manifest
-from tests.tputrain.data.converting import class_folders, contents, records
+from tests.tputrain.data.converting import class_folders, contents, image_table, records
 from tputrain.api.requests import Convert
 from tputrain.data import turning
 from tputrain.data.convert.pipeline import convert
@@ -17,9 +17,8 @@ from tputrain.data.convert.pipeline import convert
 
 def digests(data):
     """Each record's, by its name."""
-    content = (data / manifest.read(str(data)).digests.name).read_bytes()
-    stored = [content[at : at + 8] for at in range(0, len(content), 8)]
-    return dict(zip(records(data), stored, strict=True))
+    rows = image_table(data)
+    return {name: bytes.fromhex(rows[name]["file_digest"]) for name in records(data)}
 
 
 @pytest.mark.parametrize("max_side", [None, 6])
@@ -43,11 +42,11 @@ def test_an_array_s_digest_is_of_its_values_as_they_came(tmp_path):
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_bytes(bytes(80))])
-def test_repeating_convert_mends_the_digests(tmp_path, damage):
+def test_repeating_convert_mends_the_table(tmp_path, damage):
     source, data = class_folders(tmp_path / "photos", a=5, b=5), tmp_path / "data"
     convert(source, str(data))
     whole = contents(data)
-    damage(data / "digests.bin")
+    damage(data / "images.parquet")
     assert not convert(source, str(data)).already_done
     assert contents(data) == whole
 
@@ -58,7 +57,7 @@ def test_a_folder_of_version_1_opens_and_is_whole(tmp_path):
     written = json.loads((data / "manifest.json").read_text())
     del written["digests"], written["pixel_range"]
     (data / "manifest.json").write_text(json.dumps(written | {"format_version": 1}))
-    (data / "digests.bin").unlink()
+    (data / "images.parquet").unlink()
     assert convert(source, str(data)).already_done
     assert manifest.read(str(data)).digests is None
 
@@ -91,7 +90,7 @@ def test_an_unfinished_folder_of_turned_pngs_is_finished_as_a_new_one(tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(turning, "has_tables", lambda _: False)
         convert(str(source), str(old))
-    for name in ("manifest.json", "digests.bin", "train-00003-of-00008"):
+    for name in ("manifest.json", "images.parquet", "train-00003-of-00008"):
         (old / name).unlink()
     for folder in (old, new):
         convert(str(source), str(folder))

@@ -93,11 +93,11 @@ def test_a_second_writer_is_refused(source, tmp_path):
 
 
 def test_an_image_that_changes_midway_stops_the_run(source, tmp_path, monkeypatch):
-    def edit_then_deal(*arguments, deal=shards.deal):
+    def edit_then_count(*arguments, counts=shards.counts):
         (tmp_path / "photos/a/0.jpg").write_bytes(picture("edited"))
-        return deal(*arguments)
+        return counts(*arguments)
 
-    monkeypatch.setattr(shards, "deal", edit_then_deal)
+    monkeypatch.setattr(shards, "counts", edit_then_count)
     with raises("input_changed") as raised:
         convert(source, str(tmp_path / "data"))
     assert "a/0.jpg" in str(raised.value)
@@ -144,6 +144,7 @@ def test_input_and_labels_may_be_in_a_bucket(tmp_path, gcs):  # noqa: F811
     }
 
 
+@pytest.mark.slow
 def test_upload_to_s3(source, clean, s3):  # noqa: F811
     convert(source, s3.url("data"))
     assert s3.objects == {f"data/{name}": content for name, content in clean.items()}

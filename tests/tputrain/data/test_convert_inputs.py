@@ -156,7 +156,7 @@ def test_npz_mistakes(tmp_path, run, arrays, code):
 def test_only_training_weights_count_and_a_class_without_any_is_named(
     tmp_path, run, warned, logged
 ):
-    arrays = {"x": PIXELS, "y": LABELS, "x_test": PIXELS, "y_test": LABELS, "w_test": np.ones(4)}
+    arrays = {"x": PIXELS, "y": LABELS, "x_test": ~PIXELS, "y_test": LABELS, "w_test": np.ones(4)}
     np.savez(tmp_path / "a.npz", **arrays, w=np.zeros(4))
     with raises("zero_weights"):
         run(tmp_path / "a.npz")
@@ -182,7 +182,7 @@ def python2_batch():
 
 
 def cifar10(tmp_path, **changed):
-    batch = {b"data": ROWS, b"labels": LABELS}
+    batch = {b"data": ~ROWS, b"labels": LABELS}
     members = {f"data_batch_{n}": pickle.dumps(batch, protocol=n) for n in range(1, 6)}
     members["test_batch"] = python2_batch()
     members["batches.meta"] = pickle.dumps({b"label_names": [b"ship", b"frog"]})
@@ -196,7 +196,8 @@ def test_cifar10(tmp_path, run):
     assert (summary.classes, summary.splits) == (["ship", "frog"], {"train": 20, "test": 4})
     for name, record in stored.items():
         assert record.classes == [summary.classes[LABELS[int(name[-2])]]]
-        np.testing.assert_array_equal(record.pixels, PIXELS[int(name[-2])])
+        expected = PIXELS if record.split == "test" else ~PIXELS
+        np.testing.assert_array_equal(record.pixels, expected[int(name[-2])])
 
 
 def test_cifar_with_code_or_a_missing_batch_is_refused(tmp_path, run):
@@ -212,9 +213,10 @@ def test_cifar_with_code_or_a_missing_batch_is_refused(tmp_path, run):
 @pytest.mark.parametrize("coarse, expected", [(False, "oak"), (True, "trees")])
 @pytest.mark.both_stacks
 def test_cifar100(tmp_path, run, coarse, expected):
-    batch = pickle.dumps({"data": ROWS, "fine_labels": [2, 1, 0, 0], "coarse_labels": [1, 0, 0, 0]})
+    labels = {"fine_labels": [2, 1, 0, 0], "coarse_labels": [1, 0, 0, 0]}
     names = {"fine_label_names": ["bee", "fly", "oak"], "coarse_label_names": ["insects", "trees"]}
-    members = {"train": batch, "test": batch, "meta": pickle.dumps(names)}
+    files = {"train": {"data": ~ROWS, **labels}, "test": {"data": ROWS, **labels}, "meta": names}
+    members = {name: pickle.dumps(content) for name, content in files.items()}
     _, stored = run(pack(tmp_path / "a.tar", members), Convert(coarse_labels=coarse))
     assert stored["test[0]"].classes == [expected]
 
@@ -231,7 +233,7 @@ def test_idx_files_plain_or_gzipped(tmp_path, run):
     grey = PIXELS[:, :, :20, 0]
     (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx(grey)))
     (tmp_path / "train-labels-idx1-ubyte.gz").write_bytes(gzip.compress(idx(LABELS)))
-    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx(grey[2:]))
+    (tmp_path / "t10k-images.idx3-ubyte").write_bytes(idx(~grey[2:]))
     with raises("incomplete_input") as raised:
         run(tmp_path)
     assert "t10k-labels" in str(raised.value)
@@ -242,4 +244,4 @@ def test_idx_files_plain_or_gzipped(tmp_path, run):
     summary, stored = run(tmp_path)
     assert summary.splits == {"train": 4, "test": 2}
     assert stored["t10k-images[0]"].classes == ["1"]
-    np.testing.assert_array_equal(stored["t10k-images[0]"].pixels, grey[2])
+    np.testing.assert_array_equal(stored["t10k-images[0]"].pixels, ~grey[2])

@@ -59,8 +59,7 @@ def site(tmp_path, monkeypatch):
 
 
 def fetch(site, checksum=None):
-    with downloads.fetched(site.url, checksum) as path:
-        return Path(path).read_bytes()
+    return Path(downloads.fetch(site.url, checksum)).read_bytes()
 
 
 def interrupt(site, checksum=None):

@@ -16,7 +16,7 @@ from input_pipeline import manifest, sources
 from input_pipeline.sources import digests
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, raises, start, tputrain
-from tests.tputrain.data.converting import class_folders, contents, make, picture, records
+from tests.tputrain.data.converting import class_folders, contents, image_table, make, picture, records
 from tputrain.api.requests import Convert
 from tputrain.data.convert import write
 from tputrain.data.convert.pipeline import convert
@@ -63,7 +63,8 @@ def test_splits_ids_and_shards_stay(data, tmp_path):
     assert done["splits"] == {"train": 24, "validation": 6}
     after = records(data)
     assert after.items() > before.items() and after["ant/3.jpg"].classes == ["ant"]
-    assert {n for n, content in files.items() if contents(data)[n] != content} == {"manifest.json"}
+    changed = {name for name, content in files.items() if contents(data)[name] != content}
+    assert changed == {"manifest.json", "images.parquet"}
     source = opened(data)
     for split in (source.train, source.eval):
         stored = digests.of_split(source, split).values.tolist()
@@ -116,7 +117,7 @@ def test_groups_stay_together(tmp_path):
     ]
 
 
-def test_own_splits_are_kept_and_a_crossing_group_is_named(tmp_path, warned, logged):
+def test_own_splits_are_kept_unless_a_group_would_cross_them(tmp_path, warned, logged):
     data, old, new, header = (
         tmp_path / "data",
         tmp_path / "a",
@@ -126,9 +127,11 @@ def test_own_splits_are_kept_and_a_crossing_group_is_named(tmp_path, warned, log
     convert(
         str(old), str(data), Convert(**table(old, ["1.jpg,a,train,p", "2.jpg,b,val,q"], header))
     )
-    done = extend(new, data, **table(new, ["3.jpg,a,test,p", "4.jpg,b,val,q"], header))
-    assert done.added == {"validation": 1, "test": 1}
-    assert "groups_cross_splits" in warned and any(x.endswith(": p.") for x in logged)
+    rows = ["3.jpg,a,test,p", "4.jpg,b,val,q", "5.jpg,b,test,r"]
+    done = extend(new, data, **table(new, rows, header))
+    assert done.added == {"train": 1, "validation": 1, "test": 1}
+    assert records(data)["3.jpg"].split == "train"
+    assert "splits_kept" in warned and any("such as 3.jpg" in x for x in logged)
 
 
 def test_edited_and_relabelled_images(data, tmp_path, warned, logged):
@@ -137,9 +140,11 @@ def test_edited_and_relabelled_images(data, tmp_path, warned, logged):
         (tmp_path / "photos" / name).write_bytes(picture(f"edited {name}"))
     moved = next(f"cat/{n}.jpg" for n in range(10) if f"cat/{n}.jpg" not in held_out)
     (tmp_path / "photos" / moved).rename(tmp_path / "photos/dog/was-cat.jpg")
-    assert extend(tmp_path / "photos", data).added == {"validation": 4}
-    assert warned == ["labels_changed", "images_changed"]
-    assert any("dog/was-cat.jpg" in x for x in logged) and any("4 image(s)" in x for x in logged)
+    done = extend(tmp_path / "photos", data)
+    assert (done.added, done.relabelled) == ({"validation": 4}, 1)
+    row = image_table(data)[moved]
+    assert (row["split"], row["labels"]) == ("train", ["dog"])
+    assert warned == ["images_changed"] and any("4 image(s)" in x for x in logged)
 
 
 def test_a_renamed_class_keeps_its_id_and_a_misspelt_one_is_refused(data, tmp_path):
@@ -241,7 +246,7 @@ def test_an_older_folder_is_extended_with_a_warning(release, tmp_path, warned, l
     done = extend(tmp_path / "images", tmp_path / "data")
     assert done.added == {"train": 1, "validation": 1} and done.classes[4:] == ["blob"]
     assert records(tmp_path / "data").items() > before.items()
-    assert json.loads((tmp_path / "data/manifest.json").read_text())["format_version"] == 3
+    assert json.loads((tmp_path / "data/manifest.json").read_text())["format_version"] == 4
     scores = tputrain("eval", data_dir=tmp_path / "data", model_dir=tmp_path / "run").json
     then = json.loads((tmp_path / "answers.json").read_text())["eval"]["json"]
     assert scores["loss"] == pytest.approx(then["loss"], abs=1e-4)
@@ -318,10 +323,12 @@ def test_only_a_whole_conversion_is_extended(data, tmp_path):
 def test_overwrite_leaves_only_the_new_conversion_and_others_files(data, tmp_path):
     new = class_folders(tmp_path / "new", ant=5, bee=5)
     extend(new, data)
+    added = {name: record for name, record in records(data).items() if name[:3] in ("ant", "bee")}
     (data / "notes.txt").write_text("mine")
     convert(new, str(data), Convert(overwrite=True))
     convert(new, str(tmp_path / "clean"))
-    assert contents(data) == contents(tmp_path / "clean") | {"notes.txt": b"mine"}
+    assert records(data) == added and (data / "notes.txt").read_text() == "mine"
+    assert contents(data).keys() == {*contents(tmp_path / "clean"), "notes.txt"}
 
 
 def test_every_host_gets_its_share_of_each_part(tmp_path):

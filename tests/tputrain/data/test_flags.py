@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import tputrain
-from tests.tputrain.data.converting import class_folders, make, records
-from tests.tputrain.data.following import follow, offered
+from tests.tputrain.data.converting import class_folders, crossing, labels_of, make, records
+from tests.tputrain.data.following import each_reading, follow, offered
 from tputrain import cli
 
 
@@ -108,11 +108,12 @@ def test_class_names_are_matched_by_their_keys(text):
         assert found == {"1/a.jpg": ["red deer"], "2/b.jpg": ["elk"]}
 
 
-def test_a_table_of_names_that_is_read_as_lines_is_warned_of():
+def test_a_table_of_names_that_would_be_read_as_lines_is_refused():
     make("in", "1/a.jpg", "2/b.jpg")
     Path("names").write_text("1 deer\n2 elk\nEnd\n")
-    outcome = tputrain("convert", "--dry_run", input="in", class_names="names")
-    assert "ambiguous_class_names" in outcome.warnings and "'2 elk'" in outcome.err
+    flags = ["--input=in", "--class_names=names", "--data_dir=d", "--split=100"]
+    [as_lines] = each_reading("ambiguous_class_names", *flags)
+    assert labels_of(as_lines) == {"1/a.jpg": "2 elk", "2/b.jpg": "End"}
 
 
 def test_a_dry_run_shows_what_is_taken_and_writes_nothing(capsys):
@@ -181,11 +182,11 @@ def test_a_doubt_that_an_earlier_correction_settles_adds_no_flag():
     assert "--first_id" not in command and records("d")["0.jpg"].classes == ["y"]
 
 
-def test_each_doubt_has_its_own_code_and_one_command_settles_them_all():
-    make("in", *(f"{i}.jpg" for i in range(12)))
-    rows = [f"{i}.jpg,{1 + i % 2},p{i // 2}" for i in range(12)]
-    Path("t.csv").write_text("\n".join(["file,label,patient_id", *rows]))
-    (first, second), _ = follow("--input=in", "--labels=t.csv", "--data_dir=d")
-    assert {"unused_groups", "ambiguous_first_id"} <= set(first.warnings)
-    assert len(offered(first)) == 1
-    assert second.warnings == []
+def test_doubts_come_one_at_a_time_and_the_last_command_settles_them_all():
+    make("in", *(f"{i}.jpg" for i in range(20)))
+    rows = [f"{i}.jpg,{1 + i % 2},s{i // 2}" for i in range(20)]
+    Path("t.csv").write_text("\n".join(["file,label,site_id", *rows]))
+    (*refused, done), _ = follow("--input=in", "--labels=t.csv", "--data_dir=d")
+    assert [outcome.refusal for outcome in refused] == ["unused_groups", "ambiguous_first_id"]
+    assert done.json["classes"] == ["1", "2"] and done.warnings == []
+    assert not crossing(records("d"), lambda name: int(name[:-4]) // 2)

@@ -95,7 +95,7 @@ def test_json_with_splits_lists_and_nulls():
         ({"train": ["a.jpg", "b.jpg"], "test": ["c.jpg"]}, "no_labels", "--split_list"),
         ({"info": 1, "more": 2}, "unknown_label_format", "info, more"),
         ("", "empty_label_file", "labels.json"),
-        ([entry | {"weight": float("inf")} for entry in ENTRIES], "bad_weight", "'inf'"),
+        ([entry | {"sample_weight": float("inf")} for entry in ENTRIES], "bad_weight", "'inf'"),
         ([{"file": "a.jpg", f"key{n}": 1} for n in range(400)], "too_many_columns", "401"),
     ],
     ids=range(11),
@@ -122,7 +122,7 @@ def test_the_limits_of_json(monkeypatch):
 @pytest.mark.parametrize("form", ["lines", "list", "parquet"])
 def test_metadata_beside_the_images(tmp_path, form):
     for split, entries in (("train", ENTRIES), ("test", [{"file_name": "a.jpg", "label": "dog"}])):
-        make(f"in/{split}", *(entry["file_name"] for entry in entries))
+        make("in", *(f"{split}/{entry['file_name']}" for entry in entries))
         if form == "parquet":
             pq.write_table(pa.Table.from_pylist(entries), f"in/{split}/metadata.parquet")
         else:
@@ -315,10 +315,17 @@ def test_parquet_as_labels():
     assert convert(input="labels.parquet", data_dir="other").refusal == "no_images"
 
 
+def test_a_partial_hub_set_is_said_to_be_one(tmp_path):
+    parquet(tmp_path / "in/default/partial-train/0000.parquet", [0, 2, 0, 2])
+    parquet(tmp_path / "in/default/partial-test/0001.parquet", [0, 2])
+    done = convert()
+    assert done.json["splits"] == {"train": 4, "test": 2} and "incomplete_input" in done.warnings
+
+
 def test_parquet_of_several_sets_and_further_splits(tmp_path):
     for name in ("cropped/train-0-of-1", "full/train-0-of-1", "full/extra-0-of-1"):
         parquet(tmp_path / f"in/{name}.parquet", [0, 2])
-    assert set(classes(offered(convert(split=100)))) == {
+    assert set(classes(offered(offered(convert(split=100))))) == {
         f"full/train-0-of-1.parquet[{n}]" for n in (0, 1)
     }
 

@@ -1,21 +1,22 @@
-import collections
 import csv
 import io
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tputrain.data.convert.contents import Contents, Input
 
 from hparams.errors import UserError
 from input_pipeline import manifest
 from tests.conftest import raises
-from tests.tputrain.data.converting import make, records
+from tests.tputrain.data.converting import crossing, labels_of, make, records, splits_of
+from tests.tputrain.data.following import each_reading
 from tputrain.api.requests import Convert
 from tputrain.data import class_names
-from tputrain.data.convert import by_labels
+from tputrain.data.convert import inputs, table
 from tputrain.data.convert.classes import as_number, number
+from tputrain.data.convert.listing import read as read_listing
 from tputrain.data.convert.pipeline import convert
 from tputrain.data.files import File
 
@@ -28,16 +29,36 @@ def listing(tmp_path_factory):
 
     def read(content, names=NAMES, class_names=(), **flags):
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        images = [File(name, 0, 0, io.BytesIO) for name in names]
-        contents = Contents([Input(str(path.parent), images)])
-        request = Convert(labels=str(path), **flags)
-        return by_labels.read(contents, contents.sources(request), class_names)
+        opened = inputs.of_folder(str(path.parent), [File(x, 0, 0, io.BytesIO) for x in names])
+        return read_listing(opened, Convert(labels=str(path), **flags), [], class_names, ())
 
     return read
 
 
+@pytest.fixture
+def readings(tmp_path, monkeypatch):
+    """Gives the records of each command that the refusal of a label file offers."""
+    monkeypatch.chdir(tmp_path)
+
+    def read(code, text, *flags, names=NAMES):
+        make("in", *names)
+        Path("labels.csv").write_text(text)
+        return each_reading(code, "--input=in", "--labels=labels.csv", "--data_dir=d", *flags)
+
+    return read
+
+
+def kept(listing):
+    return [row for row in listing.table.to_pylist() if not row["skipped"]]
+
+
 def labels(listing):
-    return {example.file.name: list(example.labels) for example in listing.examples}
+    return {row["file"]: table.unpack(row["labels"]) for row in kept(listing)}
+
+
+def skipped(listing):
+    rows = listing.table.to_pylist()
+    return [*listing.missing, *((row["file"], row["skipped"]) for row in rows if row["skipped"])]
 
 
 @given(
@@ -72,7 +93,7 @@ def test_every_spelling_of_a_table_means_the_same(
     classes,
 ):
     paths = [prefix + (name.replace("/", "\\") if "\\" in prefix else name) for name in NAMES]
-    rows = [[case(header) for header in ("file name", "label", "weight")]]
+    rows = [[case(header) for header in ("file name", "label", "sample weight")]]
     rows += [[path, name, f"0{decimal}5"] for path, name in zip(paths, classes, strict=True)]
     rows = [[padding + row[column] + padding for column in columns] for row in rows]
     rows.insert(blank, ["", "", ""])
@@ -82,7 +103,7 @@ def test_every_spelling_of_a_table_means_the_same(
     )
     found = listing(text.getvalue().encode(encoding))
     assert labels(found) == {name: [label] for name, label in zip(NAMES, classes, strict=True)}
-    assert [example.weight for example in found.examples] == [0.5] * 3 and not found.skipped
+    assert [row["weight"] for row in kept(found)] == [0.5] * 3 and not skipped(found)
 
 
 @given(st.lists(st.sampled_from([*NAMES, *',;\t"\n |[]', "label", "weight", "split", "x", "1"])))
@@ -92,7 +113,7 @@ def test_any_text_gives_labels_or_a_message(listing, pieces):
     except UserError as error:
         assert "labels.csv" in str(error)
     else:
-        assert set(labels(found)) | {entry.path for entry in found.skipped} >= set(NAMES)
+        assert set(labels(found)) | {path for path, _ in skipped(found)} >= set(NAMES)
 
 
 @pytest.mark.parametrize(
@@ -119,7 +140,7 @@ def test_other_shapes(listing, text):
 
 @pytest.mark.parametrize("cell", ["1500.5", "1,500.5", "1.500,5", "1\xa0500,5", "1.5005E+03"])
 def test_spellings_of_a_weight(listing, cell):
-    assert listing(f"file;label;weight\na.jpg;x;{cell}").examples[0].weight == 1500.5
+    assert kept(listing(f"file;label;sample_weight\na.jpg;x;{cell}"))[0]["weight"] == 1500.5
 
 
 def test_spellings_of_an_id():
@@ -148,18 +169,27 @@ def test_one_hot_rows_and_decimal_commas_give_ids(listing, text):
 
 
 @pytest.mark.parametrize(
-    "text, code, detail",
+    "text, code, expected",
     [
-        ("file,tags\na.jpg,clear primary\nb.jpg,clear", "ambiguous_separator", "'clear primary'"),
-        ("file,found\n" + 'a.jpg,"[4, 2, 30, 9]"\n' * 4, "boxes_as_labels", "column found"),
-        ("file,label,dataset\na.jpg,x,train\nb.jpg,y,test", "unused_splits", "dataset"),
-        ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "ambiguous_separator", "line 2: the label 0,5"),
+        (
+            "file,tags\na.jpg,clear primary\nb.jpg,clear",
+            "ambiguous_separator",
+            ["clear|primary", "clear primary"],
+        ),
+        ("file,found\n" + 'a.jpg,"[4, 2, 0, 3]"\n' * 4, "boxes_as_labels", ["0|2|3|4"]),
+        ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "ambiguous_separator", ["0|5", "0,5"]),
+        ("file;label\na.jpg;0,5\nb.jpg;1", "ambiguous_separator", ["0|5", "0,5"]),
     ],
 )
-def test_what_may_be_meant_otherwise_is_warned_of(listing, warned, logged, text, code, detail):
-    listing(text)
-    assert code in warned
-    assert any(detail in message for message in logged)
+def test_a_cell_that_may_be_meant_otherwise_is_refused(readings, text, code, expected):
+    assert [labels_of(found)["a.jpg"] for found in readings(code, text, "--split=100")] == expected
+
+
+def test_a_column_that_may_give_the_splits_is_refused(readings):
+    text = "file,label,dataset\na.jpg,x,train\nb.jpg,y,test\nc é.png,y,train"
+    own, drawn = map(splits_of, readings("unused_splits", text, "--split=100"))
+    assert own == dict(zip(NAMES, ["train", "test", "train"], strict=True))
+    assert drawn == dict.fromkeys(NAMES, "train")
 
 
 @pytest.mark.parametrize(
@@ -188,21 +218,30 @@ def test_several_labels(listing, text, class_names, expected):
     assert labels(listing(text, class_names=class_names))["a.jpg"] == expected
 
 
-@pytest.mark.parametrize("repeated, is_doubted", [(0, False), (2, True), (12, False)])
-def test_a_stray_few_repeated_rows_are_warned_of(listing, warned, logged, repeated, is_doubted):
+@pytest.mark.parametrize("repeated", [0, 12])
+def test_many_repeated_rows_give_several_labels(listing, warned, repeated):
     names = [f"{i}.jpg" for i in range(20)]
     rows = [f"{name},x" for name in names] + [f"{name},y" for name in names[:repeated]]
     found = listing("\n".join([*rows, "19.jpg,x"]), names)
-    assert sum(len(example.labels) == 2 for example in found.examples) == repeated
-    assert warned == (["ambiguous_multi_label"] if is_doubted else [])
-    assert all("0.jpg (lines 1 and 21), 1.jpg (lines 2 and 22)." in line for line in logged)
+    assert list(labels(found).values()).count(["x", "y"]) == repeated and not warned
+
+
+def test_a_stray_repeated_row_is_refused(listing, readings):
+    expected = {f"{i}.jpg": "xy"[i % 2] for i in range(10)}
+    text = "\n".join([*map(",".join, expected.items()), "0.jpg,y"])
+    with raises("ambiguous_multi_label") as raised:
+        listing(text, expected)
+    assert "0.jpg (line 1 and line 11)" in str(raised.value)
+    without, both = map(labels_of, readings("ambiguous_multi_label", text, names=expected))
+    assert both == expected | {"0.jpg": "x|y"}
+    assert without == {name: label for name, label in expected.items() if name != "0.jpg"}
 
 
 def test_a_decimal_comma_does_not_make_two_classes(listing):
     text = "file;label\na.jpg;1\nb.jpg;0,5"
     with raises("ambiguous_separator") as raised:
         listing(text)
-    assert re.search(r"line 3: .*0,5 .* 0\.5 .* 0\|5", str(raised.value))
+    assert re.search(r"line 3: .*0,5 ", str(raised.value))
     assert labels(listing(text, class_names=["0,5", "1"]))["b.jpg"] == ["0,5"]
     for meant in (text.replace("label", "labels"), text.replace(";1", ";1,2,3")):
         assert labels(listing(meant))["b.jpg"] == ["0", "5"]
@@ -213,7 +252,6 @@ def test_a_decimal_comma_does_not_make_two_classes(listing):
     [
         ("name\ncat\ndog", ["0", "1"], "refused"),
         ("Class Name\ncat\ndog", ["cat", "dog"], "refused"),
-        ("Tier\nKatze\nHund", ["0", "1"], "warned"),
         ("name\naddress\ndate", ["0", "1", "2"], "taken"),
         ("name\naddress\ndate", ["name", "address"], "taken"),
         ('["name", "cat", "dog"]', ["0", "1"], "taken"),
@@ -225,14 +263,23 @@ def test_a_title_does_not_become_class_0(listing, tmp_path, warned, text, cells,
     found = listing("\n".join(map(",".join, zip(NAMES, cells, strict=False))))
     if outcome == "refused":
         with raises("ambiguous_header"):
-            number(found, given)
+            number(found, given, Convert())
     else:
-        assert number(found, given).of(cells) == list(range(len(cells)))
-        assert warned == (["ambiguous_header"] if outcome == "warned" else [])
+        assert number(found, given, Convert()).ids == {x: at for at, x in enumerate(cells)}
+        assert not warned
+
+
+def test_a_first_name_that_may_be_a_title_in_another_language(readings):
+    Path("names").write_text("Tier\nKatze\nHund")
+    found = readings("ambiguous_header", "a.jpg,0\nb.jpg,1", "--class_names=names", "--split=100")
+    assert [labels_of(each) for each in found] == [
+        {"a.jpg": "Tier", "b.jpg": "Katze"},
+        {"a.jpg": "Katze", "b.jpg": "Hund"},
+    ]
 
 
 def test_rows_and_images_without_a_partner_are_listed(listing):
-    assert listing("file,label\nother/c é.png,x\na.jpg,x\nb.jpg,").skipped == [
+    assert skipped(listing("file,label\nother/c é.png,x\na.jpg,x\nb.jpg,")) == [
         ("other/c é.png", "no such image (line 2)"),
         ("b.jpg", "line 4 gives it no label"),
         ("sub/c é.png", "not in the label file"),
@@ -242,10 +289,10 @@ def test_rows_and_images_without_a_partner_are_listed(listing):
 @pytest.mark.parametrize(
     "text, code, detail",
     [
-        ("file,label,weight\n\na.jpg,x,heavy", "bad_weight", "line 3: .*'heavy'"),
-        ("file,label,weight\na.jpg,x,-1", "bad_weight", "line 2"),
-        ("file;label;weight\na.jpg;x;1,234", "bad_weight", "line 2: .*1,234"),
-        ("file,label,weight\na.jpg,x,1\na.jpg,y,2", "conflicting_rows", "line 3: .* line 2"),
+        ("file,label,sample_weight\n\na.jpg,x,heavy", "bad_weight", "line 3: .*'heavy'"),
+        ("file,label,sample_weight\na.jpg,x,-1", "bad_weight", "line 2"),
+        ("file;label;sample_weight\na.jpg;x;1,234", "bad_weight", "line 2: .*1,234"),
+        ("file,label,sample_weight\na.jpg,x,1\na.jpg,y,2", "conflicting_rows", "line 3: .* line 2"),
         ("file,label,split\na.jpg,x,later", "unknown_split", "line 2"),
         ("file,label\na.jpg,x\nb.jpg,x,y", "malformed_row", "line 3"),
         ('file,label\na.jpg,"x\nb.jpg,y', "unclosed_quote", "line 2"),
@@ -263,8 +310,8 @@ def test_rows_and_images_without_a_partner_are_listed(listing):
             r"line 3: '\?'",
         ),
         ("x\ny", "no_matching_images", "2 lines .* 3 images"),
-        ("file,label,weight\na.jpg,,1\nb.jpg,#REF!,2", "no_labels", "labels.csv"),
-        ("file,label,weight\na.jpg,,1\nb.jpg,,2", "no_labels", "labels.csv"),
+        ("file,label,sample_weight\na.jpg,,1\nb.jpg,#REF!,2", "no_labels", "labels.csv"),
+        ("file,label,sample_weight\na.jpg,,1\nb.jpg,,2", "no_labels", "labels.csv"),
     ],
 )
 def test_mistakes_name_the_line(listing, text, code, detail):
@@ -289,10 +336,10 @@ def test_a_slip_does_not_become_a_class(listing, cells, expected):
     if isinstance(expected, tuple):
         code, detail = expected
         with raises(code) as raised:
-            number(found, None)
+            number(found, None, Convert())
         assert re.search(detail, str(raised.value))
     else:
-        assert number(found, None).names == expected
+        assert number(found, None, Convert(drop_empty_classes=False, first_id=0)).names == expected
 
 
 def test_ambiguous_names_and_orders_are_refused(listing):
@@ -313,20 +360,19 @@ def test_splits_come_from_a_column_or_from_folders(listing):
     by_column = listing("file,label,split\na.jpg,x,Valid\nb.jpg,y,train")
     by_folder = listing("a.jpg,x\nb.jpg,y", names=["val/a.jpg", "train/b.jpg"])
     for found in (by_column, by_folder):
-        assert {e.labels[0]: e.split for e in found.examples} == {"x": "validation", "y": "train"}
+        assert {row["labels"]: row["split"] for row in kept(found)} == {"x": "validation", "y": "train"}
 
 
 def test_ids_weights_and_groups_reach_the_records(tmp_path):
     source = make(tmp_path / "photos", *(f"p{i}.jpg" for i in range(40)))
     rows = [f"p{i}.jpg,{'0|3' if i % 2 else '1.0'},{i / 4},patient{i // 4}" for i in range(40)]
-    (tmp_path / "labels.csv").write_text("\n".join(["file,label,weight,group", *rows]))
+    (tmp_path / "labels.csv").write_text("\n".join(["file,label,sample_weight,group", *rows]))
     summary = convert(source, str(tmp_path / "data"), Convert(labels=str(tmp_path / "labels.csv")))
     assert summary.classes == ["0", "1", "2", "3"]
     assert summary.splits == {"train": 32, "validation": 8}
     assert manifest.read(str(tmp_path / "data")).max_labels == 2
-    stored, sides = records(tmp_path / "data"), collections.defaultdict(set)
+    stored = records(tmp_path / "data")
     for i in range(40):
         record = stored[f"p{i}.jpg"]
         assert (record.classes, record.weight) == (["0", "3"] if i % 2 else ["1"], i / 4)
-        sides[i // 4].add(record.split)
-    assert all(len(side) == 1 for side in sides.values())
+    assert not crossing(stored, lambda name: int(name[1:-4]) // 4)

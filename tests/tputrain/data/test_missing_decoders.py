@@ -12,7 +12,6 @@ from tests.conftest import ROOT, finish, start, tputrain
 from tests.tputrain.data.converting import class_folders, picture, records
 from tests.tputrain.data.predicting import shared_export  # noqa: F401
 from tputrain.data import decoders, images
-from tputrain.data.convert import conversion
 
 RELEASED = ROOT / "tests/released/format-4"
 INSTALL = "\npip install pillow-heif"
@@ -106,14 +105,9 @@ def test_an_image_in_memory_gets_the_advice_as_its_error():
 
 @pytest.mark.parametrize("name", ["IMG_1.HEIC", "exported.jpg"])
 def test_a_folder_that_skipped_them_is_not_called_done(name, monkeypatch):
-    def earlier_stamp(listing, settings):
-        rows = ((conversion._facts(x), x.file.size, x.file.modified) for x in listing.examples)
-        return conversion._hash((settings, listing.skipped), rows)
-
     add(name)
     with without("HEIC", "HEIF"), monkeypatch.context() as patch:
         patch.setattr(images, "check_decoders", lambda _: None)
-        patch.setattr(conversion, "stamp_of", earlier_stamp)
         assert tputrain("convert", input="photos", data_dir="d").json["skipped"]
     outcome = tputrain("convert", input="photos", data_dir="d")
     assert outcome.refusal == "data_dir_not_empty" and "--extend" in outcome.error

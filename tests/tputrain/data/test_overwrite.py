@@ -51,7 +51,7 @@ def states_of_a_replacement(monkeypatch, new="new", options=OPTIONS):
         return recorded
 
     with monkeypatch.context() as patch:
-        patch.setattr("tputrain.data.convert.shards._DELIVERIES_AT_ONCE", 1)
+        patch.setattr("tputrain.data.convert.tasks.cores", lambda: 1)
         for name in ("upload", "write", "copy", "delete"):
             if change := getattr(target._LocalFolder, name, None):
                 patch.setattr(target._LocalFolder, name, recording(change))
@@ -112,7 +112,7 @@ def in_bucket(bucket):
     return {name.removeprefix("data/"): content for name, content in bucket.objects.items()}
 
 
-@pytest.mark.parametrize("request_that_fails, left", [("digests.bin", "ab"), ("rewriteTo", "cd")])
+@pytest.mark.parametrize("request_that_fails, left", [("images.parquet", "ab"), ("rewriteTo", "cd")])
 def test_in_cloud_storage(gcs, request_that_fails, left):  # noqa: F811
     convert("old", gcs.url("data"), OPTIONS)
     gcs.fail(f"POST.*{request_that_fails}", status=400)
@@ -136,7 +136,7 @@ def test_in_s3(s3):  # noqa: F811
 def doubtful():
     make("scans", *(f"{i}.jpg" for i in range(12)))
     rows = (f"{i}.jpg,{'xy'[i % 2]},p{i % 6}" for i in range(12))
-    Path("scans.csv").write_text("\n".join(["file,label,patient_id", *rows]))
+    Path("scans.csv").write_text("\n".join(["file,label,site_id", *rows]))
     return ["--input=scans", "--labels=scans.csv"]
 
 
@@ -144,11 +144,11 @@ def refused():
     return [f"--input={make('flat', *(f'{x}_{i}.jpg' for x in ('cat', 'dog') for i in range(5)))}"]
 
 
-@pytest.mark.parametrize("flags, more", [(doubtful, []), (refused, ["--overwrite"])])
-def test_no_offered_command_loses_what_the_folder_holds(flags, more):
+@pytest.mark.parametrize("flags", [doubtful, refused])
+def test_no_offered_command_loses_what_the_folder_holds(flags):
     Path("old-data-2").mkdir()
     before = records("old-data")
-    outcome = tputrain("convert", *flags(), *more, data_dir="old-data/")
+    outcome = tputrain("convert", *flags(), "--overwrite", data_dir="old-data/")
     assert outcome.code == 2
     for line in offered(outcome):
         assert "--overwrite" not in line
@@ -157,5 +157,5 @@ def test_no_offered_command_loses_what_the_folder_holds(flags, more):
 
 
 def test_the_folder_offered_for_a_buckets_top_is_in_that_bucket(gcs):  # noqa: F811
-    [line] = offered(tputrain("convert", *doubtful(), data_dir=gcs.url()))
+    [line] = offered(tputrain("convert", *refused(), "--overwrite", data_dir=gcs.url()))
     assert f"--data_dir={gcs.url('data-2')} " in line

@@ -12,16 +12,15 @@ from PIL import Image
 from hparams import Config, overrides
 from hparams.resolve import Choices
 from input_pipeline import manifest
-from input_pipeline.sources import digests
 from tests import shards
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import finish, raises, start, tputrain
 from tests.runs import snapshot
-from tests.tputrain.data.converting import make
+from tests.tputrain.data.converting import image_table, make
 from tpu_utils.runtime import Device
 from tputrain.commands.common import image_folders
 from tputrain.data import shapes as drawing
-from tputrain.data.convert import photo_folder, survey
+from tputrain.data.convert import examine, photo_folder
 from tputrain.data.convert import shards as writing
 from training.run.folder import Run, RunRecord
 
@@ -44,8 +43,12 @@ def converted(folder, run, **user):
         return choices.user["data.data_dir"]
 
 
+def splits_by_image(data_dir):
+    return {x["pixel_digest"]: x["split"] for x in image_table(data_dir).values() if x["split"]}
+
+
 def forbid_reading(monkeypatch):
-    monkeypatch.setattr(survey, "survey", lambda *_: pytest.fail("The images were read."))
+    monkeypatch.setattr(examine, "examine", lambda *_: pytest.fail("The images were read."))
 
 
 def run_with(tmp_path, **data):
@@ -92,11 +95,11 @@ def test_images_keep_their_split_when_others_are_added(folder, tmp_path):
     run = tmp_path / "run"
     assert tputrain("train", data_dir=folder, model_dir=run, epochs=1, **TOY).json
     longer = {"train.epochs": 2}
-    before = digests.splits_by_image(kept := converted(folder, run))
-    written = {path: x for path, x in contents(Path(kept)).items() if "manifest" not in path.name}
+    before = splits_by_image(kept := converted(folder, run))
+    written = {path: x for path, x in contents(Path(kept)).items() if "-of-" in path.name}
     for seed in range(15):
         (folder / f"cross/more-{seed}.jpg").write_bytes(shards.picture(seed))
-    after = digests.splits_by_image(converted(folder, run, **longer))
+    after = splits_by_image(converted(folder, run, **longer))
     assert len(before) == 20 and after.items() >= before.items()
     assert sorted(after[key] for key in after.keys() - before.keys()).count("validation") == 3
     assert contents(Path(kept)).items() > written.items()
@@ -106,12 +109,12 @@ def test_images_keep_their_split_when_others_are_added(folder, tmp_path):
     (folder / "cross/more-0.jpg").unlink()
     fresh = converted(folder, tmp_path / "next", **{"train.ft_init_ckpt": str(run)})
     assert manifest.read(fresh).class_names == [*manifest.read(kept).class_names, "ant"]
-    assert len(digests.splits_by_image(fresh).items() & after.items()) == 34
+    assert len(splits_by_image(fresh).items() & after.items()) == 34
 
     shutil.rmtree(folder / "ant")
     for path in folder.glob("cross/more-*"):
         path.unlink()
-    assert digests.splits_by_image(converted(folder, run)) == before
+    assert splits_by_image(converted(folder, run)) == before
 
 
 def test_an_interrupted_conversion_is_repeated(folder, tmp_path, monkeypatch):
@@ -148,7 +151,7 @@ def test_a_mistake_is_found_before_the_conversion(folder, tmp_path, monkeypatch,
 def test_records_come_before_images_beside_them(folder):
     def is_photos(**data):
         data = {f"data.{key}": x for key, x in {"data_dir": str(folder), **data}.items()}
-        return bool(photo_folder.find(overrides.apply(Config(), data).data))
+        return photo_folder.is_one(overrides.apply(Config(), data).data)
 
     (folder / "cross/scan_001").write_bytes(shards.picture(0))  # Named like a shard.
     shards.write(folder / "monday.bin", shards.rows([0, 1]))

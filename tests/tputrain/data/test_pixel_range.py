@@ -15,6 +15,7 @@ from PIL import Image
 from input_pipeline import manifest
 from input_pipeline.decode import decode
 from tests.conftest import tputrain
+from tests.tputrain.data import following
 from tests.tputrain.data.converting import records
 from tests.tputrain.data.test_images import png, saved
 from tputrain.data import images
@@ -71,6 +72,17 @@ def stored(tmp_path):
     return [found[name].pixels for name in sorted(found, key=lambda name: Path(name).name)]
 
 
+def readings(outcome, tmp_path):
+    """The pixels that each command gives, of those that a refusal of blank images offers."""
+    assert outcome.refusal == "blank_images" and not (tmp_path / "data").exists()
+    found = []
+    for command in following.offered(outcome):
+        assert following.run(command).code == 0
+        found.append(stored(tmp_path))
+        shutil.rmtree(tmp_path / "data")
+    return found
+
+
 @pytest.mark.parametrize("white", [1, 255])
 @pytest.mark.both_stacks
 def test_floats_may_overshoot(run, tmp_path, white):
@@ -87,10 +99,10 @@ def test_floats_may_overshoot(run, tmp_path, white):
 def test_splits_share_one_scale(run, tmp_path):
     train, test = deepened(GREY, 65535, np.uint16), GREY.astype(np.uint16)
     outcome = run({"x_train": train, "y_train": LABELS, "x_val": test, "y_val": LABELS})
-    np.testing.assert_array_equal(stored(tmp_path), [*GREY, *np.rint(GREY / 257)])
-    assert outcome.warnings == ["blank_images"]
-    assert "4 of 8 images, such as a.npz/x_val[0]" in outcome.err and "black" in outcome.err
-    assert "--pixel_range=" in outcome.err
+    assert "4 of 8 images, such as a.npz/x_val[0]" in outcome.error and "black" in outcome.error
+    visible, dark = readings(outcome, tmp_path)
+    np.testing.assert_array_equal(visible, [*np.minimum(train, 255), *GREY])
+    np.testing.assert_array_equal(dark, [*GREY, *np.rint(GREY / 257)])
 
 
 @pytest.mark.parametrize(
@@ -139,23 +151,24 @@ def test_files_with_negative_values_need_a_range(run, tmp_path):
     np.testing.assert_array_equal(stored(tmp_path), GREY)
 
 
-def test_a_hot_pixel_or_a_wrong_range_draws_a_warning(run, tmp_path):
+def test_a_hot_pixel_or_a_wrong_range_is_refused(run, tmp_path):
     values = deepened(GREY, 4095, np.uint16)
     values[:, 0, 0] = 65535
     files = [saved(image, "PNG") for image in values]
     outcome = run(files)
-    assert outcome.warnings == ["ambiguous_bit_depth"]
-    assert "4 of 4 images, such as 0/0" in outcome.err
-    shutil.rmtree(tmp_path / "data")
+    assert "4 of 4 images, such as 0/0" in outcome.error
+    visible, dark = readings(outcome, tmp_path)
+    np.testing.assert_array_equal(visible, np.rint(np.minimum(values, 4095) / 4095 * 255))
+    np.testing.assert_array_equal(dark, np.rint(values / 257))
     outcome = run(files, pixel_range="-100,0")
-    assert outcome.warnings == ["blank_images"] and "all white" in outcome.err
+    assert "all white" in outcome.error
+    [visible] = readings(outcome, tmp_path)
+    assert np.median(visible) == pytest.approx(np.median(GREY), abs=8)
 
 
 def test_8_bit_arrays_are_scaled_only_on_request_and_8_bit_files_never(run, tmp_path):
     source = {"x": GREY // 16, "y": LABELS}
-    outcome = run(source)
-    assert outcome.json["pixel_range"] is None and "--pixel_range=0,15" in outcome.err
-    shutil.rmtree(tmp_path / "data")
+    np.testing.assert_array_equal(readings(run(source), tmp_path), [GREY // 16 * 17, GREY // 16])
     assert run(source, pixel_range="0,15").json["pixel_range"] == [0, 15]
     np.testing.assert_array_equal(stored(tmp_path), GREY // 16 * 17)
     shutil.rmtree(tmp_path / "data")

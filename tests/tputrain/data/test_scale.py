@@ -1,7 +1,9 @@
 """What keeps a large listing out of memory and on every core, against plain lists and one core."""
 
 import contextlib
+import gc
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,8 +20,7 @@ from hypothesis import strategies as st
 from tests.conftest import ROOT, finish
 from tests.tputrain.data.converting import class_folders, contents
 from tputrain.api.requests import Convert
-from tputrain.data import spool
-from tputrain.data.convert import drawing, inputs, lookup, parallel
+from tputrain.data.convert import group, inputs, listing, tasks
 from tputrain.data.convert.pipeline import convert
 
 forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks workers")
@@ -27,16 +28,16 @@ forks = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks wor
 # `convert` with three workers, however few the images and cores. They do ACTION at each record,
 # and the command does FIRST before it begins.
 FORKING = """
-import os, sys, time
+import glob, os, sys, time
 import main
-from tputrain.data.convert import parallel, shards
+from tputrain.data.convert import shards, tasks
 
 def record(*arguments, record=shards._record):
     open(f"workers/{os.getpid()}", "w").close()
     ACTION
     return record(*arguments)
 
-parallel._LEAST_TO_FORK, parallel.cores, shards._record = 1, lambda: 3, record
+tasks._MIN_IMAGES_TO_FORK, tasks.cores, shards._record = 1, lambda: 3, record
 FIRST
 main.run()
 """
@@ -56,54 +57,37 @@ def forking(folder, action="pass", first="pass"):
     )
 
 
-@pytest.mark.parametrize("length", [0, 3, 4, 50])
-def test_a_spool_is_the_list_that_it_was_given(length, monkeypatch):
-    monkeypatch.setattr(spool, "_BUFFER_BYTES", 100)
-    values = [(at, f"caf\udce9 {at}") for at in range(length)]
-    stored = spool.Spool(values, chunk=4)
-    assert list(stored) == values == [stored[at] for at in range(-len(stored), 0)]
-    assert list(stored[1::3][::-1]) == values[1::3][::-1]
-    for at in (length, -length - 1, length + 40):
-        with pytest.raises(IndexError):
-            stored[at]
-
-
-def test_a_lookup_tells_apart_keys_with_one_hash():
-    values = [(1, 1), (1 + 2**32, 5), (5, 1)]
-    found = lookup.Lookup(values, lambda keys: keys)
-    assert list(found.entries(1)) == [(0, (1, 1)), (2, (5, 1))]
-    assert found.values(1 + 2**32) == [values[1]] and 1 + 2**33 not in found
-
-
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), min_size=1))
 def test_units_are_the_chains_of_shared_keys(keys):
     expected = []
     for at, (copy, group) in enumerate(keys):
         joined = [x for x in expected if any(keys[i][0] == copy or keys[i][1] == group for i in x)]
         expected = [x for x in expected if x not in joined] + [sorted(sum(joined, [at]))]
-    units = drawing.Units.joining(np.arange(len(keys)), map(lookup.firsts, np.transpose(keys)))
-    assert list(map(units.members, range(len(units.sizes)))) == sorted(expected)
+    firsts = group.connected([group.firsts(column + 1) for column in np.transpose(keys)])
+    assert [np.flatnonzero(firsts == x).tolist() for x in np.unique(firsts)] == sorted(expected)
 
 
 @pytest.mark.parametrize("labels", [None, pytest.param("labels.csv", marks=pytest.mark.slow)])
-def test_a_listing_takes_little_memory(tmp_path, monkeypatch, labels):
-    monkeypatch.setattr(spool, "_BUFFER_BYTES", 1000)
+def test_a_listing_holds_no_python_object_for_each_image(tmp_path, monkeypatch, labels):
     held = []
     for count in (10, 600, 1400):  # The first fills Python's own caches.
-        (folder := tmp_path / str(count)).mkdir()
+        folder = tmp_path / str(count)
+        folder.mkdir()
         monkeypatch.chdir(folder)
         names = [f"images/{'ab'[number % 2]}/{number}.jpg" for number in range(count)]
         for name in map(Path, names):
             name.parent.mkdir(parents=True, exist_ok=True)
             name.touch()
         Path("labels.csv").write_text("".join(f"{name[7:]},{name[7]}\n" for name in names))
+        request = Convert(input="images", labels=labels)
         with contextlib.ExitStack() as stack:
             stack.callback(tracemalloc.stop)
             tracemalloc.start()
-            listing, _ = stack.enter_context(inputs.opened(Convert(input="images", labels=labels)))
-            assert len(listing.examples) == count
+            listed = listing.read(inputs.open_all(request), request, [], (), ())
+            gc.collect()
             held.append(tracemalloc.get_traced_memory()[0])
-    assert (held[2] - held[1]) / 800 < 100
+        assert len(listed.table) == count
+    assert (held[2] - held[1]) / 800 < 100 and listed.table.nbytes / count < 100
 
 
 @forks
@@ -124,7 +108,7 @@ def test_workers_write_what_threads_do(tmp_path):
     [
         ("os.kill(os.getpid(), 9)", 1, "worker_killed"),
         pytest.param(
-            "open(arguments[0].example.file.address[0], 'w').close()",
+            "[open(path, 'w').close() for path in glob.glob('photos/*/*')]",
             2,
             "input_changed",
             marks=pytest.mark.slow,
@@ -159,7 +143,7 @@ def test_workers_end_with_the_command(tmp_path, stop):
 @forks
 def test_threads_stand_in_where_processes_have_no_locks(tmp_path):
     class_folders(tmp_path / "photos", a=10, b=10)
-    first = "parallel.multiprocessing.get_context('fork').Lock = lambda: open('no/dev/shm')"
+    first = "tasks.multiprocessing.get_context('fork').Lock = lambda: open('no/dev/shm')"
     process = forking(tmp_path, first=first)
     _, errors = process.communicate()
     assert (process.returncode, os.listdir(tmp_path / "workers")) == (0, [str(process.pid)]), errors
@@ -167,28 +151,31 @@ def test_threads_stand_in_where_processes_have_no_locks(tmp_path):
 
 @pytest.mark.slow
 @forks
-def test_a_full_disk_under_the_listing_is_named(tmp_path):
-    class_folders(tmp_path / "photos", a=30, b=30)
+def test_a_full_disk_under_an_archive_is_named(tmp_path):
+    shutil.make_archive(tmp_path / "set", "gztar", class_folders(tmp_path / "images", a=30, b=30))
+    (tmp_path / "set.tar.gz").rename(tmp_path / "photos")
     first = (
-        "import resource, tputrain.data.spool as spool; spool._BUFFER_BYTES = 100; "
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); sys.dont_write_bytecode = True"
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); "
+        "sys.dont_write_bytecode = True"
     )
     outcome = finish(forking(tmp_path, first=first))
     assert outcome.error_code == "disk_full" and "$TMPDIR" in outcome.err
 
 
-def test_an_error_does_not_wait_for_the_rest_of_a_batch(monkeypatch):
-    monkeypatch.setattr(parallel, "cores", lambda: 2)
+def test_an_error_does_not_wait_for_the_end_of_another_task(monkeypatch):
+    monkeypatch.setattr(tasks, "cores", lambda: 2)
     begun, finished = threading.Event(), []
 
-    def work(job):
-        if job == "bad":
+    def work(task):
+        if task == "bad":
             begun.wait()
             raise ValueError
         begun.set()
-        yield from map(time.sleep, [0.01] * 1000)
-        finished.append(job)
+        for _ in range(1000):
+            tasks.raise_if_stopped()
+            time.sleep(0.01)
+        finished.append(task)
 
-    with pytest.raises(ValueError), parallel.mapped(work, ["bad", "long"], 2) as batches:
-        next(batches)
+    with pytest.raises(ValueError), tasks.run_here(work, ["bad", "long"], 2) as results:
+        next(results)
     assert not finished

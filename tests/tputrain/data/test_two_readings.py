@@ -1,4 +1,4 @@
-"""Input that can be read in two ways keeps the plainer reading, and the other is offered."""
+"""Input that can be read in two ways is refused, and each offered command gives its reading."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.conftest import raises, tputrain
-from tests.tputrain.data.converting import make, records
-from tests.tputrain.data.following import follow, offered
+from tests.tputrain.data.converting import labels_of, make, records
+from tests.tputrain.data.following import each_reading, follow, offered
 from tputrain.data.class_names import read_class_names
 
 
@@ -28,15 +28,22 @@ def table(cells, header="file,label", names=None, folder="in"):
     return flags
 
 
+def in_order(found):
+    return [label for _, label in sorted(labels_of(found).items())]
+
+
 def stored():
-    return ["|".join(record.classes) for _, record in sorted(records("d").items())]
+    return in_order(records("d"))
+
+
+def readings(code, flags):
+    return [in_order(found) for found in each_reading(code, *flags)]
 
 
 @pytest.mark.parametrize(
     "text",
     [
         "0 days,1 day,2 days",
-        "0 days,1 week,2 months",
         "1 person,2 people,3 or more",
         "no damage,level 1,level 2",
         "other cars,Audi 100,BMW 320",
@@ -57,8 +64,17 @@ def test_names_that_hold_numbers_stay_whole(text):
 
 @pytest.mark.parametrize("text", ["0 cat\n1 elk", "cat 0\nelk 1", "0 - cat\n1 - elk"])
 def test_the_table_is_offered_where_the_lines_may_be_names(text):
-    _, offers = follow(*table([1, 0], names=text))
-    assert len(offers) == 1 and stored() == ["elk", "cat"]
+    as_table, as_lines = readings("ambiguous_class_names", table([1, 0], names=text))
+    assert as_table == ["elk", "cat"] and as_lines == text.split("\n")[::-1]
+
+
+def test_names_that_start_with_their_ids():
+    names = ["0 days", "1 week", "2 months"]
+    text = "\n".join(names)
+    found = readings("ambiguous_class_names", table([0, 1, 2], names=text))
+    assert found == [["days", "week", "months"], names]
+    tputrain("convert", *table(names, names=text))
+    assert stored() == names == read_class_names("names")
 
 
 @pytest.mark.parametrize(
@@ -91,25 +107,20 @@ def test_an_extension_does_not_shift_the_ids():
     assert stored() == ["cat", "dog", "elk", "cat", "dog"]
 
 
-def test_an_extension_without_the_groups_is_warned_of():
+def test_an_extension_without_the_groups_is_refused():
     tputrain("convert", *table(["a,p", "b,q"], "file,label,group"))
-    assert "missing_groups" in tputrain("convert", *table("ab", folder="x"), "--extend").warnings
+    assert readings("missing_groups", [*table("ab", folder="x"), "--extend"]) == [list("abab")]
 
 
 def test_a_few_rows_of_no_class_do_not_make_a_set_multi_label():
     flags = table(["1,0", "0,1"] * 2 + ["0,0"], "file,cat,dog")
-    tputrain("convert", *flags)
-    assert stored() == ["cat", "dog"] * 2
-    follow(*flags)
-    assert stored() == ["cat", "dog"] * 2 + [""]
+    assert readings("unlabelled_images", flags) == [["cat", "dog"] * 2, ["cat", "dog"] * 2 + [""]]
 
 
-def test_a_lone_column_holds_classes_if_its_values_recur():
-    assert (
-        tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "ambiguous_label_column"
-    )
-    outcome = tputrain("convert", *table(["slim", "wide", "slim"], "file,width"))
-    assert "ambiguous_label_column" in outcome.warnings and stored() == ["slim", "wide", "slim"]
+def test_a_lone_column_that_seldom_holds_classes():
+    assert tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "ambiguous_label_column"
+    cells = ["slim", "wide", "slim"]
+    assert readings("ambiguous_label_column", table(cells, "file,width")) == [cells]
 
 
 @pytest.mark.parametrize("no", ["(1)", "1-", "\N{EN DASH}1"])
@@ -124,9 +135,9 @@ def test_unknown_marks_are_not_offered_as_labels():
     assert "N, Y" in outcome.error and not offered(outcome)
 
 
-def test_rows_that_may_deny_a_label_are_warned_of():
-    flags = table(["cat,1", "dog,0"], "ImageID,LabelName,Confidence")
-    assert "unused_presence_column" in tputrain("convert", *flags).warnings
+def test_rows_that_may_deny_a_label():
+    flags = table(["cat,1", "dog,1", "dog,0"], "ImageID,LabelName,Confidence")
+    assert readings("unused_presence_column", flags) == [["cat", "dog", ""], ["cat", "dog", "dog"]]
 
 
 def test_vertex_ai_makes_no_labels_of_splits_or_remarks():
@@ -135,10 +146,7 @@ def test_vertex_ai_makes_no_labels_of_splits_or_remarks():
     Path("in.csv").write_text(rows.format("a", "TRIAN"))
     assert tputrain("convert", *flags).refusal == "unknown_split"
     Path("in.csv").write_text(rows.format("blurred", "TRAIN"))
-    follow(*flags)
-    assert stored() == ["a", "b", "b"]
-    tputrain("convert", *flags, "--overwrite", split_column="none", split=100)
-    assert stored() == ["a", "b|blurred", "b"]
+    assert readings("ambiguous_label_column", flags) == [["a", "b|blurred", "b"], ["a", "b", "b"]]
 
 
 @pytest.mark.parametrize("form", ["{}_photos", "{}/images"])

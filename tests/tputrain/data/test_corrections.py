@@ -1,0 +1,206 @@
+"""tputrain-corrections.csv: what a person decided is applied unasked, and is never forgotten."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.conftest import tputrain
+from tests.tputrain.data.converting import (
+    class_folders,
+    contents,
+    image_table,
+    labels_of,
+    make,
+    records,
+    splits_of,
+)
+from tests.tputrain.data.following import each_reading
+from tputrain.data.convert import target, write
+
+pytestmark = pytest.mark.usefixtures("here")
+FILE = Path("in/tputrain-corrections.csv")
+AGAIN = pytest.mark.parametrize("again", ["--extend", "--overwrite"])
+
+
+def convert(*words, **flags):
+    return tputrain("convert", *words, **{"input": "in", "data_dir": "d", **flags})
+
+
+def decide(*rows, header="file,label,exclude,was,pixel_digest"):
+    FILE.write_text("\n".join([header, *rows]))
+
+
+@pytest.fixture
+def before(here):
+    """The records of three converted classes."""
+    class_folders("in", a=5, b=5, c=5)
+    convert(num_shards=4)
+    return records("d")
+
+
+def corrected(before):
+    """The labels once a/0.jpg is a `b`, and a/1.jpg is left out."""
+    return {k: x for k, x in labels_of(before).items() if k != "a/1.jpg"} | {"a/0.jpg": "b"}
+
+
+def test_only_a_filled_label_or_exclude_is_a_decision(before):
+    rows = ["a/0.jpg,a,c,b,", "a/1.jpg,a,c,,TRUE", "a/2.jpg,a,c,,", "a/3.jpg,a,c,,false"]
+    decide(*rows, header="file,was,suggested,label,exclude")
+    outcome = convert(data_dir="new")
+    assert labels_of(records("new")) == corrected(before) and FILE.name in outcome.err
+    table = image_table("new")
+    assert [table[f"a/{i}.jpg"]["decision"] for i in range(4)] == ["label", "exclude", None, None]
+    assert table["a/0.jpg"]["was"] == ["a"]
+
+
+def test_an_extension_corrects_and_leaves_the_old_shards_as_they_were(before):
+    files = contents("d")
+    shards = {name: row["shard"] for name, row in image_table("d").items()}
+    decide("a/0.jpg,b", "a/1.jpg,,true")
+    assert convert("--extend", "--dry_run").json["relabelled"] == 1 and contents("d") == files
+    done = convert("--extend").json
+    assert (done["added"], done["relabelled"], done["removed"]) == ({}, 1, 1)
+    after = records("d")
+    assert labels_of(after) == corrected(before)
+    assert all((x.split, x.image) == (before[k].split, before[k].image) for k, x in after.items())
+    assert all(Path("d", name).read_bytes() == files[name] for name in shards.values())
+    touched = {shards["a/0.jpg"], shards["a/1.jpg"]}
+    in_use = {row["shard"] for row in image_table("d").values()}
+    assert in_use & files.keys() == set(shards.values()) - touched
+    assert convert("--extend").json["already_done"]
+
+
+@AGAIN
+def test_decisions_outlast_their_rows(before, again):
+    decide("a/0.jpg,b", "a/1.jpg,,true")
+    assert convert(again).json
+    FILE.unlink()
+    Path("in/a/1.jpg").rename("in/a/renamed.jpg")
+    for number, flag in enumerate(["--extend", "--overwrite", "--extend"]):
+        make("in", f"c/new{number}.jpg")
+        assert convert(flag).json
+        assert {k: x for k, x in labels_of(records("d")).items() if "new" not in k} == corrected(before)
+    assert convert("--overwrite", "--resplit").json
+    assert {k: x for k, x in labels_of(records("d")).items() if "new" not in k} == corrected(before)
+
+
+@AGAIN
+def test_an_image_that_is_brought_back_returns_to_its_split(before, again):
+    held_out = [name for name, record in before.items() if record.split == "validation"]
+    names = [held_out[0], *[name for name in before if name not in held_out][:3]]
+    decide(*(f"{name},,true" for name in names))
+    convert(again)
+    assert records("d").keys() == before.keys() - names
+    decide(*(f"{name},,false" for name in names))
+    convert(again, seed=7)
+    assert records("d") == before
+
+
+def test_an_extension_corrects_images_that_its_input_lacks(before):
+    Path("c.csv").write_text("file,label,exclude\na/0.jpg,b,\na/1.jpg,,yes")
+    assert convert("--extend", input=make("more", "c/new.jpg"), corrections="c.csv").json
+    assert labels_of(records("d")) == corrected(before) | {"c/new.jpg": "c"}
+
+
+def test_a_correction_is_taken_back_with_the_manifest(before):
+    decide("a/0.jpg,b", "a/1.jpg,,true")
+    convert("--extend")
+    shutil.copy("d/manifest-before-part2.json", "d/manifest.json")
+    assert records("d") == before
+    decide("b/0.jpg,c")
+    convert("--extend")
+    assert labels_of(records("d")) == labels_of(before) | {"b/0.jpg": "c"}
+
+
+@pytest.mark.parametrize(
+    "owner, step", [(write, "_with_table"), (target.ShardFolder, "write_json")], ids=[0, 1]
+)
+def test_an_interrupted_correction_changes_nothing(before, monkeypatch, owner, step):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    shutil.copytree("d", "clean")
+    decide("a/0.jpg,b", "a/1.jpg,,true")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, step, interrupt)
+        assert convert("--extend").code == 75
+    assert records("d") == before
+    assert convert("--extend").json and convert("--extend", data_dir="clean").json
+    assert contents("d") == contents("clean")
+
+
+@pytest.mark.parametrize("folder, words", [("new", []), ("d", ["--extend"]), ("d", ["--overwrite"])])
+def test_a_moved_file_is_found_by_its_pixels(before, folder, words):
+    digests = {name: row["pixel_digest"] for name, row in image_table("d").items()}
+    decide(f"a/0.jpg,b,,a,{digests['a/0.jpg']}", f"a/1.jpg,,true,a,{digests['a/1.jpg']}")
+    Path("in/a/0.jpg").rename("in/a/first.jpg")
+    Path("in/a/1.jpg").rename("in/c/second.jpg")
+    assert convert(*words, data_dir=folder).json
+    expected = {before[name].image: [label] for name, label in corrected(before).items()}
+    assert {record.image: record.classes for record in records(folder).values()} == expected
+
+
+def test_a_row_is_not_applied_to_another_image_of_that_name(before):
+    decide(f"a/0.jpg,b,,a,{image_table('d')['a/0.jpg']['pixel_digest']}")
+    Path("in/a/4.jpg").replace("in/a/0.jpg")
+    assert convert(data_dir="new").refusal == "conflicting_decision"
+
+
+@AGAIN
+@pytest.mark.parametrize("keeps_row", [False, True])
+def test_an_image_in_a_third_class_s_folder_is_refused(before, again, keeps_row):
+    decide(f"a/0.jpg,b,,a,{image_table('d')['a/0.jpg']['pixel_digest']}")
+    convert(again)
+    files = contents("d")
+    if not keeps_row:
+        FILE.unlink()
+    Path("in/a/0.jpg").rename("in/c/moved.jpg")
+    outcome = convert(again)
+    assert outcome.refusal == "conflicting_decision" and contents("d") == files
+    assert "'b'" in outcome.error and "'c'" in outcome.error
+
+    Path("in/c/moved.jpg").rename("in/b/moved.jpg")  # Where the decision puts it, all is well.
+    assert convert(again).json
+    Path("in/b/moved.jpg").rename("in/c/moved.jpg")
+    decide("c/moved.jpg,a,,c")  # As the refusal advises.
+    assert convert(again).json
+    [record] = [x for x in records("d").values() if x.image == before["a/0.jpg"].image]
+    assert record == before["a/0.jpg"]
+
+
+@AGAIN
+def test_in_a_flat_folder_it_is_the_label_file(again):
+    make("in", *(f"{i}.jpg" for i in range(16)))
+    expected = {f"{i}.jpg": ["cat", "dog"][i % 2] for i in range(10)}
+    decide(*map(",".join, expected.items()), "10.jpg,,true", "11.jpg,,")
+    skipped = {entry["path"] for entry in convert().json["skipped"]}
+    assert labels_of(records("d")) == expected and skipped == {f"{i}.jpg" for i in range(10, 16)}
+
+    splits = splits_of(records("d"))
+    expected |= {"0.jpg": "dog", "12.jpg": "ant", "13.jpg": "cat"}
+    decide(*map(",".join, expected.items()))
+    assert convert(again).json
+    assert labels_of(records("d")) == expected and splits_of(records("d")).items() > splits.items()
+
+
+def test_a_flat_folder_with_several_labels_or_none():
+    make("in", "1.jpg", "2.jpg", "3.jpg")
+    decide("1.jpg,cat|dog", "2.jpg,[]", "3.jpg,dog")
+    convert(split=100)
+    assert labels_of(records("d")) == {"1.jpg": "cat|dog", "2.jpg": "", "3.jpg": "dog"}
+
+
+def test_a_flat_folder_that_has_a_label_file_too():
+    make("in", "1.jpg", "2.jpg", "3.jpg")
+    Path("in/labels.csv").write_text("file,label\n1.jpg,cat\n2.jpg,cat\n3.jpg,dog")
+    decide("1.jpg,dog", "2.jpg,cat")
+    both, alone = each_reading("unused_label_file", "--input=in", "--data_dir=d", "--split=100")
+    assert labels_of(both) == {"1.jpg": "dog", "2.jpg": "cat", "3.jpg": "dog"}
+    assert labels_of(alone) == {"1.jpg": "dog", "2.jpg": "cat"}
+
+
+def test_it_is_found_inside_an_archive(before):
+    decide("a/0.jpg,b", "a/1.jpg,,true")
+    convert(input=shutil.make_archive("set", "zip", ".", "in"), data_dir="new")
+    assert labels_of(records("new")) == {f"in/{k}": x for k, x in corrected(before).items()}
