@@ -38,7 +38,10 @@ def assert_read(expected, *flags):
 PLANES = BANDS.transpose(0, 3, 1, 2)
 MANY_BANDS = {
     "interleaved": (BANDS, {"photometric": "minisblack", "planarconfig": "contig"}),
-    "planes": (PLANES, {"photometric": "minisblack", "planarconfig": "separate", "compression": "zlib"}),
+    "planes": (
+        PLANES,
+        {"photometric": "minisblack", "planarconfig": "separate", "compression": "zlib"},
+    ),
     "imagej": (PLANES, {"imagej": True, "metadata": {"axes": "CYX"}}),
     "ome": (PLANES.astype(np.uint16) * 257, {"ome": True, "metadata": {"axes": "CYX"}}),
 }

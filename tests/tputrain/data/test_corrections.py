@@ -80,7 +80,9 @@ def test_decisions_outlast_their_rows(before, again):
     for number, flag in enumerate(["--extend", "--overwrite", "--extend"]):
         make("in", f"c/new{number}.jpg")
         assert convert(flag).json
-        assert {k: x for k, x in labels_of(records("d")).items() if "new" not in k} == corrected(before)
+        assert {k: x for k, x in labels_of(records("d")).items() if "new" not in k} == corrected(
+            before
+        )
     assert convert("--overwrite", "--resplit").json
     assert {k: x for k, x in labels_of(records("d")).items() if "new" not in k} == corrected(before)
 
@@ -130,7 +132,9 @@ def test_an_interrupted_correction_changes_nothing(before, monkeypatch, owner, s
     assert contents("d") == contents("clean")
 
 
-@pytest.mark.parametrize("folder, words", [("new", []), ("d", ["--extend"]), ("d", ["--overwrite"])])
+@pytest.mark.parametrize(
+    "folder, words", [("new", []), ("d", ["--extend"]), ("d", ["--overwrite"])]
+)
 def test_a_moved_file_is_found_by_its_pixels(before, folder, words):
     digests = {name: row["pixel_digest"] for name, row in image_table("d").items()}
     decide(f"a/0.jpg,b,,a,{digests['a/0.jpg']}", f"a/1.jpg,,true,a,{digests['a/1.jpg']}")

@@ -16,7 +16,14 @@ from input_pipeline import manifest, sources
 from input_pipeline.sources import digests
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, raises, start, tputrain
-from tests.tputrain.data.converting import class_folders, contents, image_table, make, picture, records
+from tests.tputrain.data.converting import (
+    class_folders,
+    contents,
+    image_table,
+    make,
+    picture,
+    records,
+)
 from tputrain.api.requests import Convert
 from tputrain.data.convert import write
 from tputrain.data.convert.pipeline import convert
@@ -144,7 +151,7 @@ def test_edited_and_relabelled_images(data, tmp_path, warned, logged):
     assert (done.added, done.relabelled) == ({"validation": 4}, 1)
     row = image_table(data)[moved]
     assert (row["split"], row["labels"]) == ("train", ["dog"])
-    assert warned == ["images_changed"] and any("4 image(s)" in x for x in logged)
+    assert warned == ["images_changed"] and any("4 new image(s)" in x for x in logged)
 
 
 def test_a_renamed_class_keeps_its_id_and_a_misspelt_one_is_refused(data, tmp_path):

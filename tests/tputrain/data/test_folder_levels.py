@@ -12,7 +12,9 @@ pytestmark = pytest.mark.usefixtures("here")
 
 
 def tree(*levels, count=3):
-    names = [f"{'/'.join(path)}/{i}.jpg" for path in itertools.product(*levels) for i in range(count)]
+    names = [
+        f"{'/'.join(path)}/{i}.jpg" for path in itertools.product(*levels) for i in range(count)
+    ]
     make("in", *names)
     return names
 
@@ -46,8 +48,18 @@ def test_levels_that_may_be_anything_offer_every_reading():
     assert labels_of(joined) == by_levels(names, 0, 1) and labels_of(top) == by_levels(names, 0)
 
 
-@pytest.mark.parametrize("subject", ["Subject {}", "patient_{:03}", "S{}", "{}"])
-@pytest.mark.parametrize("classes", [["awake", "drowsy"], ["0", "1"], ["c0", "c1"]])
+@pytest.mark.parametrize(
+    "subject",
+    [
+        "Subject {}",
+        "S{}",
+        pytest.param("patient_{:03}", marks=pytest.mark.slow),
+        pytest.param("{}", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.parametrize(
+    "classes", [["awake", "drowsy"], pytest.param(["0", "1"], marks=pytest.mark.slow), ["c0", "c1"]]
+)
 def test_a_subject_above_the_class(subject, classes):
     names = tree(["study"], [subject.format(number) for number in range(1, 6)], classes)
     likeliest = readings()[0]
@@ -57,7 +69,9 @@ def test_a_subject_above_the_class(subject, classes):
 
 
 def test_a_subject_and_a_session_above_the_class():
-    names = tree([f"subject{x}" for x in range(5)], ["session1", "session2"], ["sit", "walk"], count=2)
+    names = tree(
+        [f"subject{x}" for x in range(5)], ["session1", "session2"], ["sit", "walk"], count=2
+    )
     likeliest = readings()[0]
     assert labels_of(likeliest) == by_levels(names, 2)
     assert not crossing(likeliest, lambda name: name.split("/")[0])

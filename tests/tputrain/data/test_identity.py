@@ -52,7 +52,9 @@ def save_sideways(path):
 
 
 @pytest.mark.parametrize("change", [retag, save_as_png, save_sideways])
-@pytest.mark.parametrize("flags", [{}, {"max_side": 6}], ids=["whole", "shrunk"])
+@pytest.mark.parametrize(
+    "flags", [pytest.param({}, marks=pytest.mark.slow), {"max_side": 6}], ids=["whole", "shrunk"]
+)
 def test_the_same_pixels_keep_their_split(change, flags):
     class_folders("in", a=10, b=10)
     convert(**flags)

@@ -176,7 +176,12 @@ def test_one_hot_rows_and_decimal_commas_give_ids(listing, text):
             "ambiguous_separator",
             ["clear|primary", "clear primary"],
         ),
-        ("file,found\n" + 'a.jpg,"[4, 2, 0, 3]"\n' * 4, "boxes_as_labels", ["0|2|3|4"]),
+        (
+            "file,found" + "".join(f'\na.jpg,"[4, 2, {n}, 3]"' for n in range(4)),
+            "boxes_as_labels",
+            ["0|1|2|3|4"],
+        ),
+        ("a.jpg,hot dog\nb.jpg,hot\nc é.png,dog", "ambiguous_separator", ["dog|hot", "hot dog"]),
         ("file\tlabel\na.jpg\t0,5\nb.jpg\t1", "ambiguous_separator", ["0|5", "0,5"]),
         ("file;label\na.jpg;0,5\nb.jpg;1", "ambiguous_separator", ["0|5", "0,5"]),
     ],
@@ -210,7 +215,7 @@ def test_a_column_that_may_give_the_splits_is_refused(readings):
         ('file,label\na.jpg,"x, y"\nb.jpg,x\nc é.png,y', (), ["x", "y"]),
         ("file,label\na.jpg,x y", ("x", "y"), ["x", "y"]),
         ('file,label\na.jpg,"tench, Tinca tinca"', (), ["tench, Tinca tinca"]),
-        ("file,label\na.jpg,hot dog\nb.jpg,hot\nc é.png,dog", (), ["hot dog"]),
+        ("file,label\na.jpg,hot dog\nb.jpg,dog", ("hot dog", "hot", "dog"), ["hot dog"]),
         ("file,label\na.jpg,x|y", ("x|y",), ["x|y"]),
     ],
 )
@@ -309,7 +314,7 @@ def test_rows_and_images_without_a_partner_are_listed(listing):
             "bad_one_hot_value",
             r"line 3: '\?'",
         ),
-        ("x\ny", "no_matching_images", "2 lines .* 3 images"),
+        ("x\ny", "no_matching_images", "2 labels .* 3 images"),
         ("file,label,sample_weight\na.jpg,,1\nb.jpg,#REF!,2", "no_labels", "labels.csv"),
         ("file,label,sample_weight\na.jpg,,1\nb.jpg,,2", "no_labels", "labels.csv"),
     ],
@@ -332,7 +337,9 @@ def test_mistakes_name_the_line(listing, text, code, detail):
 )
 def test_a_slip_does_not_become_a_class(listing, cells, expected):
     names = [f"{i}.jpg" for i in range(len(cells))]
-    found = listing("\n".join(map(",".join, zip(names, cells, strict=True))), names)
+    found = listing(
+        "\n".join(map(",".join, zip(names, cells, strict=True))), names, label_separator="none"
+    )
     if isinstance(expected, tuple):
         code, detail = expected
         with raises(code) as raised:
@@ -360,7 +367,10 @@ def test_splits_come_from_a_column_or_from_folders(listing):
     by_column = listing("file,label,split\na.jpg,x,Valid\nb.jpg,y,train")
     by_folder = listing("a.jpg,x\nb.jpg,y", names=["val/a.jpg", "train/b.jpg"])
     for found in (by_column, by_folder):
-        assert {row["labels"]: row["split"] for row in kept(found)} == {"x": "validation", "y": "train"}
+        assert {row["labels"]: row["split"] for row in kept(found)} == {
+            "x": "validation",
+            "y": "train",
+        }
 
 
 def test_ids_weights_and_groups_reach_the_records(tmp_path):

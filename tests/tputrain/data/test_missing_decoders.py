@@ -47,7 +47,9 @@ def test_an_installation_without_the_extra():
     assert not os.path.exists("new")
 
 
-@pytest.mark.parametrize("name", ["IMG_1.HEIC", "exported.jpg", "bare"])
+@pytest.mark.parametrize(
+    "name", ["IMG_1.HEIC", "exported.jpg", pytest.param("bare", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "command, flags",
     [

@@ -3,11 +3,12 @@
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 from tests.conftest import ROOT, tputrain
-from tests.tputrain.data.converting import contents, labels_of, make, records, splits_of
+from tests.tputrain.data.converting import contents, make, records
 
 RELEASED = ROOT / "tests/released"
 OWN_SPLITS = ["--input=images", "--data_dir=data"]
@@ -64,10 +65,13 @@ def test_the_same_command_finds_it_done(flags, data):
     assert contents(data) == before
 
 
-@pytest.mark.parametrize("split", ["train", "validation"])
-def test_the_same_command_mends_it(flags, data, split):
+@pytest.mark.parametrize(
+    "splits", [["train"], ["validation"], ["train", "validation"]], ids="+".join
+)
+def test_the_same_command_mends_it(flags, data, splits):
     before = list(records(data).items())
-    min(data.glob(f"{split}-*")).write_bytes(b"damaged")
+    for split in splits:
+        min(data.glob(f"{split}-*")).write_bytes(b"damaged")
     assert not tputrain("convert", *flags).json["already_done"]
     assert list(records(data).items()) == before
     assert tputrain("convert", *flags).json["already_done"]
@@ -89,10 +93,22 @@ def test_images_that_were_saved_again_keep_their_split(flags, data, again):
     for path in Path("images").rglob("*.*"):
         Image.open(path).save(path, "PNG", compress_level=0)
     assert tputrain("convert", *flags, again).json
-    assert splits_of(records(data)) == splits_of(before)
-    assert labels_of(records(data)) == labels_of(before)
+    if again == "--overwrite" or flags != SHRUNK:
+        after = {(name, record.split, *record.classes) for name, record in records(data).items()}
+    else:  # Of a shrunk image only the file's digest is known, so it is added beside itself.
+        rows = pq.read_table(data / "images.parquet").to_pylist()
+        after = {(row["file"], row["split"], *row["labels"]) for row in rows}
+    assert after == {(name, record.split, *record.classes) for name, record in before.items()}
 
 
-@pytest.mark.parametrize("other", ["--seed=1", "--max_side=5", "--num_shards=3", "--resplit"])
+@pytest.mark.parametrize(
+    "other",
+    [
+        "--seed=1",
+        "--max_side=5",
+        pytest.param("--num_shards=3", marks=pytest.mark.slow),
+        pytest.param("--resplit", marks=pytest.mark.slow),
+    ],
+)
 def test_another_command_is_not_called_done(flags, other):
     assert tputrain("convert", *flags, other).refusal == "data_dir_not_empty"

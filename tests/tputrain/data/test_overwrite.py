@@ -59,6 +59,15 @@ def states_of_a_replacement(monkeypatch, new="new", options=OPTIONS):
     return states
 
 
+def assert_holds(other):
+    """Only the table and the summary may differ, since they tell of what the folder has had."""
+    found, expected = contents("data"), contents(other)
+    assert found.keys() == expected.keys() and whole_classes(found) == whole_classes(expected)
+    assert all(found[name] == expected[name] for name in found if "-of-" in name)
+    for name in ("manifest.json", "convert.json"):
+        assert json.loads(found[name])["fingerprint"] == json.loads(expected[name])["fingerprint"]
+
+
 def restore(state):
     shutil.rmtree("data")
     os.mkdir("data")
@@ -75,7 +84,7 @@ def test_a_kill_at_any_moment_leaves_the_old_data_or_the_new(monkeypatch):
         restore(state)
         assert len(records("data")) == 5 * len(whole_classes(state))
         convert(source, "data", OPTIONS)
-        assert contents("data") == contents(f"{source}-data")
+        assert_holds(f"{source}-data")
 
 
 def test_the_old_command_is_not_called_done_once_the_manifest_is_new(monkeypatch):
@@ -85,7 +94,7 @@ def test_the_old_command_is_not_called_done_once_the_manifest_is_new(monkeypatch
     restore(states_of_a_replacement(monkeypatch, "old", options)[0])
     assert whole_classes(contents("data")) == "abunused"
     assert not convert("old", "data", OPTIONS).already_done
-    assert contents("data") == contents("old-data")
+    assert_holds("old-data")
 
 
 def test_a_failure_leaves_the_folder_as_it_was(monkeypatch):
@@ -112,7 +121,9 @@ def in_bucket(bucket):
     return {name.removeprefix("data/"): content for name, content in bucket.objects.items()}
 
 
-@pytest.mark.parametrize("request_that_fails, left", [("images.parquet", "ab"), ("rewriteTo", "cd")])
+@pytest.mark.parametrize(
+    "request_that_fails, left", [("images.parquet", "ab"), ("rewriteTo", "cd")]
+)
 def test_in_cloud_storage(gcs, request_that_fails, left):  # noqa: F811
     convert("old", gcs.url("data"), OPTIONS)
     gcs.fail(f"POST.*{request_that_fails}", status=400)

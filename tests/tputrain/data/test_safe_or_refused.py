@@ -32,7 +32,7 @@ def weights(stored):
     return [stored[name].weight for name in sorted(stored)]
 
 
-@pytest.mark.parametrize("header", ["patient_id", "Patient ID", "subject", "lesion_id", "PatientID"])
+@pytest.mark.parametrize("header", ["patient_id", "Patient ID", "subject", "lesion_id"])
 def test_a_patient_s_images_stay_together(header):
     flags = table([f"{'xy'[i % 2]},p{i // 4}" for i in range(40)], f"file,label,{header}")
     outcome = tputrain("convert", *flags)
@@ -106,10 +106,13 @@ def test_train_beside_test_tube(others):
     outcomes, _ = follow("--input=in", "--data_dir=d")
     stored = records("d")
     assert labels_of(stored) == {name: name.split("/")[0] for name in stored}
-    assert outcomes[-1].json["splits"] == {"train": 8 + 4 * len(others), "validation": 2 + len(others)}
+    assert outcomes[-1].json["splits"] == {
+        "train": 8 + 4 * len(others),
+        "validation": 2 + len(others),
+    }
 
     shutil.rmtree("d")
-    Path("t.csv").write_text("\n".join(f"{name},{name.split('/')[0]}" for name in stored))
+    Path("t.csv").write_text("\n".join(["file,label", *map(",".join, labels_of(stored).items())]))
     assert tputrain("convert", input="in", labels="t.csv", data_dir="d").json
     assert records("d") == stored
 

@@ -60,8 +60,8 @@ def forking(folder, action="pass", first="pass"):
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 20)), min_size=1))
 def test_units_are_the_chains_of_shared_keys(keys):
     expected = []
-    for at, (copy, group) in enumerate(keys):
-        joined = [x for x in expected if any(keys[i][0] == copy or keys[i][1] == group for i in x)]
+    for at, (copy, name) in enumerate(keys):
+        joined = [x for x in expected if any(keys[i][0] == copy or keys[i][1] == name for i in x)]
         expected = [x for x in expected if x not in joined] + [sorted(sum(joined, [at]))]
     firsts = group.connected([group.firsts(column + 1) for column in np.transpose(keys)])
     assert [np.flatnonzero(firsts == x).tolist() for x in np.unique(firsts)] == sorted(expected)

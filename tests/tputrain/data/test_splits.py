@@ -47,7 +47,10 @@ def test_a_later_exposure_joins_its_scene_though_that_is_not_in_the_input():
     draw_scenes("in", [0])
     convert()
     draw_scenes("later", [2])
-    assert convert("--extend", input="later", seed=1).json["added"] == {"train": 16, "validation": 4}
+    assert convert("--extend", input="later", seed=1).json["added"] == {
+        "train": 16,
+        "validation": 4,
+    }
     assert not crossing(records("d"), scene_of)
 
 
@@ -82,7 +85,9 @@ def test_drawings_and_digits_split_at_the_asked_shares(draw, per_class):
     found = [(row["split"], *row["labels"]) for row in image_table("d").values()]
     for name in classes:
         for split in ("validation", "test"):
-            assert found.count((split, name)) / per_class == pytest.approx(0.2, abs=0.021)
+            assert (
+                abs(found.count((split, name)) - 0.2 * per_class) <= 4
+            )  # Half of the largest burst.
 
 
 def given_splits():
@@ -119,7 +124,13 @@ def test_a_new_image_that_links_two_splits_goes_to_train(again):
     trained = [name for name, split in before.items() if split == "train"]
     held_out = [name for name, split in before.items() if split == "validation"]
     make("in", "a/link.jpg", "a/beside.jpg")
-    rows = [f"{trained[0]},p", f"{held_out[0]},p", "a/link.jpg,p", f"{held_out[1]},q", "a/beside.jpg,q"]
+    rows = [
+        f"{trained[0]},p",
+        f"{held_out[0]},p",
+        "a/link.jpg,p",
+        f"{held_out[1]},q",
+        "a/beside.jpg,q",
+    ]
     Path("g.csv").write_text("\n".join(["file,group", *rows]))
     assert convert(again, groups="g.csv").json
     assert splits_of(records("d")) == before | {"a/link.jpg": "train", "a/beside.jpg": "validation"}

@@ -118,7 +118,9 @@ def test_a_few_rows_of_no_class_do_not_make_a_set_multi_label():
 
 
 def test_a_lone_column_that_seldom_holds_classes():
-    assert tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "ambiguous_label_column"
+    assert (
+        tputrain("convert", *table([64, 48, 32], "file,width")).refusal == "ambiguous_label_column"
+    )
     cells = ["slim", "wide", "slim"]
     assert readings("ambiguous_label_column", table(cells, "file,width")) == [cells]
 

@@ -133,7 +133,21 @@ def _earlier_rows(found: pa.Table, old: pa.Table) -> np.ndarray:
     is_encoded_again = was_read & ~table.equals(found["is_plain"], True)
     has_only_name = (old_files == 0) & table.is_set(old["shard"])
     _pair(rows, names * is_encoded_again, old_names * has_only_name)
+    _pair_lost(rows, found, old, has_only_name & (old_pixels == 0))
     return rows
+
+
+def _pair_lost(rows: np.ndarray, found: pa.Table, old: pa.Table, is_lost: np.ndarray) -> None:
+    """Of a damaged shard of format version 1, only its split and its length are known. If just
+    that many images are left over, they are its images."""
+    splits = table.distinct(old["last_split"].filter(is_lost))
+    for split in splits:
+        lost = np.flatnonzero(is_lost & table.equals(old["last_split"], split))
+        is_left = (rows < 0) & table.is_kept(found)
+        if len(splits) > 1:
+            is_left &= table.equals(found["split"], split)
+        if is_left.sum() == len(lost):
+            rows[is_left] = lost
 
 
 def _pair(rows: np.ndarray, keys: np.ndarray, old_keys: np.ndarray) -> None:

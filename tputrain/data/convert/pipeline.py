@@ -274,7 +274,20 @@ def _is_older_form_of(planned: Plan, request: Convert, encoding: shards.Encoding
         and encoding.raw_shape == earlier.manifest.raw_shape
         and bool((table.equals(widths, old_widths) | ~table.is_set(old_widths)).all())
         and not request.bands
+        and _has_order_of(planned, earlier, request.seed)
     )
+
+
+def _has_order_of(planned: Plan, earlier: Earlier, seed: int) -> bool:
+    """An older folder does not store its seed, but the order of its records follows from it."""
+    found = planned.table
+    records = table.to_numpy(earlier.column("record", found))
+    is_lost = table.equals(earlier.column("file", found), "")
+    for name, rows in write.members(found, table.is_kept(found), seed).items():
+        expected = np.arange(len(rows)) // len(earlier.manifest.splits[name].shards)
+        if not ((records[rows] == expected) | is_lost[rows]).all():
+            return False
+    return True
 
 
 def _taken(folder: ShardFolder, content: str, is_whole: bool) -> UserError:

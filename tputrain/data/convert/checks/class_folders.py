@@ -100,7 +100,10 @@ class ClassFolders:
 
     def _check_deeper_level(self) -> None:
         level = _deeper_level(self._places)
-        if not level or self._request.group_from or subject_level(self._places):
+        if level and subject_level(self._places):
+            # In `subject1/session1/walk`, neither of the first two is likely to be the class.
+            level = _deeper_level(self._places, level) if _are_subjects(self._names) else None
+        if not level or self._request.group_from:
             return
         names = _names_at(self._places, level)
         path, name = self._example(str(level), names)
@@ -119,8 +122,9 @@ class ClassFolders:
             readings = [alone]
         elif _are_subjects(self._names):
             readings = [grouped]
-        elif len({re.sub(r"\d", "", name) for name in names}) == 1 and not name.isdecimal():
-            readings = [joined]  # One folder's `character01` is not another's.
+        elif _are_numbered(names) and not name.isdecimal():
+            # One alphabet's `character01` is not another's, but the `c0` of `S1` is that of `S2`.
+            readings = [grouped, joined] if _are_numbered(self._names) else [joined]
         else:
             readings = [grouped, alone, joined]
         raise AmbiguousInput(
@@ -212,16 +216,20 @@ def _names_at(places: Places, level: int) -> set[str]:
     return {name for name in names if not folder_names.is_holder(name) and not split_named(name)}
 
 
-def _deeper_level(places: Places) -> int | None:
-    """Returns the first level below the top that sorts nearly all the images into folders."""
+def _deeper_level(places: Places, below: int = 1) -> int | None:
+    """Returns the first level after `below` that sorts nearly all the images into folders."""
     num_images = sum(place.num_images for place in places.all if place.levels)
-    for level in range(2, max((len(place.levels) for place in places.all), default=0) + 1):
+    for level in range(below + 1, max((len(place.levels) for place in places.all), default=0) + 1):
         num_sorted = sum(place.num_images for place in places.all if len(place.levels) >= level)
         if num_sorted < _NEARLY_ALL * num_images:
             break
         if 2 <= len(_names_at(places, level)) <= num_sorted / 2:
             return level
     return None
+
+
+def _are_numbered(names: list[str] | set[str]) -> bool:
+    return len({re.sub(r"\d", "", name) for name in names}) == 1
 
 
 def _are_subjects(names: list[str] | set[str]) -> bool:

@@ -18,7 +18,7 @@ from tputrain.data.convert import table
 from tputrain.data.convert.classes import as_number
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.labels.columns import Columns, one_hot_value
-from tputrain.data.convert.labels.sheet import Sheet
+from tputrain.data.convert.labels.sheet import Sheet, is_answer
 
 Labels = list[str] | None  # None if they are not known. An empty list is an image of no class.
 
@@ -154,6 +154,7 @@ class _CellReader:
                 return None
         prefix = f"{self._sheet.name(self._used.labels[0])}."
         keys = [header for header in self._sheet.headers if header.startswith(prefix)]
+        keys = list(filter(is_answer, keys)) or keys
         raise AmbiguousInput(
             f"{self._place(cell)}: {cell[:60]!r} is a nested value, and not a label. Name another "
             "column or a nested key with --label_column, or pick the labels out with "

@@ -20,7 +20,7 @@ from tputrain.data.convert.classes import as_number
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.labels import split_cells
 from tputrain.data.convert.labels.file_index import FileIndex
-from tputrain.data.convert.labels.sheet import Sheet, letters, role
+from tputrain.data.convert.labels.sheet import Sheet, is_answer, letters, role
 from tputrain.data.images import has_image_name
 
 _OPTIONAL_ROLES = ("split", "group", "weight", "presence")
@@ -130,9 +130,11 @@ class Chooser:
         self._is_data = is_data
         self._num_rows = int(is_data.sum())
         self._values: dict[int, set[str]] = {}
+        self._file: int | None = None
 
     def choose(self, file: int | None) -> Columns:
         sheet = self._sheet
+        self._file = file
         asked = {name: getattr(self._request, f"{name}_column") for name in _OPTIONAL_ROLES}
         optional = {
             name: named(sheet, f"--{name}_column", given)
@@ -145,6 +147,8 @@ class Chooser:
             for column in range(len(sheet.headers))
             if column not in (file, *labels, *optional.values()) and self._says_something(column)
         ]
+        if len(free) == 1 and not labels and role(sheet.headers[free[0]]) != "split":
+            self._check_only_splits(free[0])
         split = self._column_of_split_names(free, has_labels=bool(labels))
         if split is not None:
             free.remove(split)
@@ -161,7 +165,7 @@ class Chooser:
             self._check_weights(optional["weight"])
         unused = [column for column in free if column not in (*labels, *optional.values())]
         if not asked["presence"]:
-            self._check_presence(unused)
+            self._check_presence(unused, labels)
         if "group" not in optional and not asked["group"] and not self._request.group_from:
             subject = self._subject_column(unused)
             if subject is not None:  # Safe, even if it was not meant as a group.
@@ -188,7 +192,7 @@ class Chooser:
             return
         for column in used.unused:
             header = sheet.headers[column]
-            is_id = _OTHER_ID.fullmatch(header) and not role(header)
+            is_id = _OTHER_ID.fullmatch(header) and not role(header) and self._is_per_image(column)
             # `species_id` beside `species` is another name for the label.
             if is_id and self._repeats(column) and not self._agree([column, *used.labels]):
                 raise AmbiguousInput(
@@ -203,18 +207,30 @@ class Chooser:
         """Returns the likeliest choices of label columns."""
         sheet = self._sheet
         fit = [c for c in candidates if role(sheet.headers[c]) not in ("split", "weight")]
+        answers = [sheet.name(c) for c in fit if is_answer(sheet.headers[c])]
+        if answers:
+            return [Reading(f"If the labels are in {x}", label_column=x) for x in answers]
         ranked = sorted(fit, key=self._rank_as_labels, reverse=True)
         # Beyond the best, only a column whose values recur can be meant.
         choices = [[c] for c in ranked if c == ranked[0] or self._repeats(c)]
-        one_hot = [c for c in self._one_hot_columns(candidates) if not is_subject(sheet.headers[c])]
-        if len(one_hot) > 1:
+        one_hot = [
+            column
+            for column in self._one_hot_columns(candidates)
+            if not (is_subject(sheet.headers[column]) or _OTHER_ID.fullmatch(sheet.headers[column]))
+        ]
+        # The keys of one object are VIA's ticked boxes. Other columns are not among them.
+        parents = [sheet.headers[column].rpartition(".")[0] for column in one_hot]
+        parent = next((x for x in parents if x and self._ticked_boxes(x)), None)
+        if parent:
+            one_hot = self._ticked_boxes(parent)
+        if len(one_hot) > 1 and any(len(self.values(column)) > 1 for column in one_hot):
             choices = [choice for choice in choices if choice[0] not in one_hot]
             is_likeliest = len(one_hot) > 2 or ranked[0] in one_hot
             is_outranked = role(sheet.headers[ranked[0]]) == "label"
             choices.insert(0 if is_likeliest and not is_outranked else 1, one_hot)
         readings = []
         for choice in choices[:_MAX_READINGS]:
-            names = [sheet.name(column) for column in choice]
+            names = [parent] if parent and choice is one_hot else list(map(sheet.name, choice))
             readings.append(
                 Reading(f"If the labels are in {abbreviate(names)}", label_column=names)
             )
@@ -240,9 +256,21 @@ class Chooser:
 
     def _agree(self, columns: list[int]) -> bool:
         """Whether the columns sort the rows in the same way."""
-        codes = [table.encode(self._cells(column))[1] for column in columns]
-        num_combinations = np.unique(codes, axis=1).shape[1]
+        num_combinations = self._num_combinations(columns)
         return all(len(self.values(column)) == num_combinations for column in columns)
+
+    def _num_combinations(self, columns: list[int]) -> int:
+        codes = [table.encode(self._cells(column))[1] for column in columns]
+        return np.unique(codes, axis=1).shape[1]
+
+    def _is_per_image(self, column: int) -> bool:
+        """Whether all the rows of an image have the same cell, as a region's id does not."""
+        if self._file is None:
+            return True
+        num_images = pc.count_distinct(self._cells(self._file)).as_py()
+        if num_images == self._num_rows:
+            return True
+        return self._num_combinations([self._file, column]) == num_images
 
     def _says_something(self, column: int) -> bool:
         """False for an empty column, and for the index that pandas writes."""
@@ -256,11 +284,9 @@ class Chooser:
     def _stated_labels(self) -> tuple[list[int], list[str] | None]:
         sheet = self._sheet
         given = as_list(self._request.label_column) or list(sheet.label_headers)
-        if len(given) == 1:  # An object of true and false, as VIA writes ticked boxes.
-            prefix = f"{given[0]}."
-            below = [c for c, header in enumerate(sheet.headers) if header.startswith(prefix)]
-            if below and self._one_hot_columns(below) == below:
-                return below, [sheet.headers[column].removeprefix(prefix) for column in below]
+        below = self._ticked_boxes(given[0]) if len(given) == 1 else []
+        if below:
+            return below, [sheet.headers[column].removeprefix(f"{given[0]}.") for column in below]
         labels = [named(sheet, "--label_column", name) for name in given]
         self._check_one_hot(labels)
         cells = set().union(*map(self._filled, labels))
@@ -268,20 +294,38 @@ class Chooser:
             return labels, [sheet.headers[c] or str(number) for number, c in enumerate(labels)]
         return labels, None
 
+    def _ticked_boxes(self, parent: str) -> list[int]:
+        """Returns the columns of an object's keys, if all its values are true or false."""
+        headers = self._sheet.headers
+        below = [c for c, header in enumerate(headers) if header.startswith(f"{parent}.")]
+        return below if self._one_hot_columns(below) == below else []
+
     def _column_of_split_names(self, free: list[int], has_labels: bool) -> int | None:
         """Finds split names in a column whose header is missing, or is one for labels."""
+        if len(free) == 1 and not has_labels:
+            return None
         for column in free:
             header = self._sheet.headers[column]
-            if not any(self._sheet.headers):
-                is_candidate = has_labels or len(free) > 1
-            else:
-                is_candidate = role(header) == "label"
+            is_candidate = role(header) == "label" or not any(self._sheet.headers)
             if not is_candidate or not split_cells.are_splits(self.values(column)):
                 continue
             # Under a header for labels, `train` alone is a class.
             if not header or len(set(map(split_cells.split_in, self.values(column)))) > 1:
                 return column
         return None
+
+    def _check_only_splits(self, column: int) -> None:
+        """`train` and `test tube` are classes, but `train` and `test` seldom are."""
+        values = self._filled(column)
+        are_words = all(map(str.isalpha, values))
+        splits = set(map(split_cells.split_in, values)) if len(values) < 20 else set()
+        if are_words and len(splits) > 1 and None not in splits:
+            raise AmbiguousInput(
+                f"{self._sheet.path} gives the images only {abbreviate(sorted(values))}. If these "
+                "are their splits, pass it as --split_list.",
+                Reading("If they are classes", label_column=self._sheet.name(column)),
+                code="ambiguous_label_column",
+            )
 
     def _find_labels(self, free: list[int]) -> tuple[list[int], list[str] | None]:
         sheet = self._sheet
@@ -355,7 +399,8 @@ class Chooser:
         has_other_use = bool(role(header) or is_subject(header) or _OTHER_ID.fullmatch(header))
         has_other_use = has_other_use or is_nested or split_cells.seem_splits(header, values)
         is_label = role(header.rpartition(".")[2]) == "label" and len(values) > 1
-        return is_label, not has_other_use, is_discrete, self._repeats(column), is_worded, -column
+        is_free = not has_other_use and len(self.values(column)) > 1
+        return is_label, is_free, is_discrete, self._repeats(column), is_worded, -column
 
     def _one_hot_columns(self, candidates: list[int]) -> list[int]:
         found = []
@@ -404,18 +449,27 @@ class Chooser:
                 code="ambiguous_weights",
             )
 
-    def _check_presence(self, unused: list[int]) -> None:
+    def _check_presence(self, unused: list[int], labels: list[int]) -> None:
         for column in unused:
             name = self._sheet.name(column)
-            if _PRESENCE.fullmatch(letters(name)):
-                values = set(map(one_hot_value, self.values(column)))
-                if None not in values and 1 in values and len(values) > 1:
+            first_cell = self._sheet.cell(self._is_data.argmax(), column)
+            if one_hot_value(first_cell) is None:  # Spares a look at all of a column's cells.
+                continue
+            values = set(map(one_hot_value, self.values(column)))
+            if None not in values and 1 in values and len(values) > 1:
+                if _PRESENCE.fullmatch(letters(name)) or self._is_about_labels(column, labels):
                     raise AmbiguousInput(
                         f"Some rows of {self._sheet.path} say no in the column {name}.",
                         Reading("If their labels are absent from the image", presence_column=name),
                         Reading("If every row gives a label", presence_column="none"),
                         code="unused_presence_column",
                     )
+
+    def _is_about_labels(self, column: int, labels: list[int]) -> bool:
+        """Whether each row is one label of an image, and the column differs among an image's."""
+        if self._file is None or self._is_per_image(column):
+            return False
+        return self._num_combinations([self._file, *labels]) == self._num_rows
 
     def _subject_column(self, unused: list[int]) -> int | None:
         """Of a patient and a lesion, it takes the patient: the column with the fewest values."""

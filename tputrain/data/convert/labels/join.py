@@ -130,7 +130,8 @@ def _check_stray_repeats(
     """A few images that are listed again with another label would make the set multi-label."""
     repeated = sorted(image for image, packed in merged.items() if len(table.unpack(packed)) > 1)
     num_images = int((first_row >= 0).sum())
-    if request.multi_label is not None or not 0 < len(repeated) <= max(1, STRAY_SHARE * num_images):
+    are_few = 0 < len(repeated) <= max(1, STRAY_SHARE * num_images) and num_images > 1
+    if request.multi_label is not None or not are_few:
         return
     if any(len(table.unpack(packed)) > 1 for packed in table.distinct(rows.table["labels"])):
         return

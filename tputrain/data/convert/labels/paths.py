@@ -98,10 +98,10 @@ def read(places: Places, rule: str | None, encoding: str | None) -> Listing:
     """`rule` is --class_from. By default the class is the first folder level."""
     parts = places.parts(rule or "1")
     splits = places.splits
-    are_only_splits = len(places.all) > 1 and all(x.split and not x.levels for x in places.all)
-    if rule in ("1", "parent") and are_only_splits:
+    in_splits = [place for place in places.all if place.split]
+    if rule in ("1", "parent") and len(in_splits) > 1 and not any(x.levels for x in in_splits):
         # Folders such as `train` and `test tube` hold images, and the user says they are classes.
-        parts = places.parts("parent")
+        parts = pc.if_else(splits.is_valid(), places.parts("parent"), parts)
         splits = pa.nulls(len(parts), pa.string())
     has_splits = splits.null_count < len(splits)
     is_astray = places.where([x for x in places.all if x.is_astray and has_splits])

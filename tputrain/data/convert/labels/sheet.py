@@ -28,6 +28,7 @@ _ROLE_BY_HEADER = {  # Matched against a header's letters and digits, in lower c
     "split": r"split|subset|set",
 }
 _MAX_CELLS_PER_VALUE = 50  # Records with few keys in common would make a huge, empty sheet.
+_ONE_ANSWER = re.compile(r"annotations\.classifications\..+\.radio_answer\.\w+$")
 
 Record = Mapping[str, Any]
 
@@ -125,6 +126,11 @@ def role(header: str) -> str | None:
     return None
 
 
+def is_answer(header: str) -> bool:
+    """Whether it is the text of an answer to one of Labelbox's questions."""
+    return bool(re.search(r"[._]answers?\.(name|title)$", header))
+
+
 def letters(header: str) -> str:
     return re.sub(r"[\W_]", "", header.lower())
 
@@ -143,7 +149,12 @@ def _cells(record: Record) -> dict[str, str]:
     for key, value in record.items():
         for header, leaf in _leaves(str(key), value):
             found[header].append(leaf)
-    return {header: _cell(x[0] if len(x) == 1 else x) for header, x in found.items()}
+    cells = {header: _cell(x[0] if len(x) == 1 else x) for header, x in found.items()}
+    for header, leaves in found.items():
+        # Such a question takes one answer, so several come from annotators who disagree.
+        if len(leaves) > 1 and _ONE_ANSWER.search(header):
+            cells[header] = _cell(leaves[0]) if leaves.count(leaves[0]) == len(leaves) else ""
+    return cells
 
 
 def _leaves(header: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from hparams.errors import UserError
+from tputrain.data.convert import table
+from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.labels import sheet
 from tputrain.data.convert.labels.sheet import Sheet
 from tputrain.data.convert.readers import json_text
@@ -33,7 +35,29 @@ def read(source: LabelFile) -> Sheet | None:
             "For the kinds of object in each image, export the task as COCO.",
             code="no_image_level_labels",
         )
-    return sheet.of_records(source.path, map(_record, images), "image", label_headers=["label"])
+    found = sheet.of_records(source.path, map(_record, images), "image", label_headers=["label"])
+    tags = {tag.get("label") for tag in root.findall("image/tag")}
+    if len(tags) == 1 and not source.request.label_column:
+        _check_attributes(found, str(tags.pop()), source)
+    return found
+
+
+def _check_attributes(found: Sheet, tag: str, source: LabelFile) -> None:
+    """Where all images have the same tag, the classes are likely in one of its attributes."""
+    readings = [
+        Reading(f"If the labels are in {header}", label_column=header)
+        for header, column in zip(found.headers, found.columns, strict=True)
+        if header.startswith(f"{tag}.") and len(set(table.distinct(column)) - {""}) > 1
+    ]
+    if not readings:
+        return
+    if source.request.extend or source.request.class_names:
+        readings.append(Reading("If the tag is the class", label_column="label"))
+    raise AmbiguousInput(
+        f"Every tag in {source.path} is {tag!r}, and only their attributes differ.",
+        *readings,
+        code="ambiguous_label_column",
+    )
 
 
 def _record(image: ElementTree.Element) -> dict[str, Any]:

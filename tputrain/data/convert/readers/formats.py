@@ -14,6 +14,7 @@ from tputrain.data.convert.readers import (
     idx,
     json_labels,
     label_list,
+    label_studio,
     npz,
     parquet,
     vertex_ai,
@@ -76,7 +77,9 @@ def _label_sheet(source: LabelFile) -> Sheet:
         if found is not None:
             return found
     found = delimited.find(source.text, source.path, source.images)
-    return label_list.read_lines(source) if found is None else sheet.with_nested_columns(found)
+    if found is None:
+        return label_list.read_lines(source)
+    return label_studio.from_csv(source, found) or sheet.with_nested_columns(found)
 
 
 def _of_workbook(source: LabelFile) -> list[Sheet]:

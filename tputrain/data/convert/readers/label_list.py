@@ -1,16 +1,17 @@
-"""Labels with no file names, one to each image in name order: lines of text, .npy or .mat."""
+"""Labels in lines of text, .npy or .mat. Without file names, they follow the images' name order."""
 
 from __future__ import annotations
 
 import io
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from hparams.errors import UserError, abbreviate
+from input_pipeline.text import decode_text
 from tputrain.data.convert import table
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.labels import sheet
@@ -67,6 +68,14 @@ def read_array(source: LabelFile) -> Sheet | None:
             records = ({key: _plain(x) for key, x in record.items()} for record in value)
             return sheet.of_records(source.path, records, unit="entry")
 
+    variables = dict(_columns(variables, source))
+    for value in variables.values():
+        if _names_images(value, source):  # Its order need not be that of the names.
+            columns = {k: x for k, x in variables.items() if np.shape(x)[:1] == np.shape(value)}
+            rows = zip(*(map(_plain, column) for column in columns.values()), strict=True)
+            records = (dict(zip(columns, row, strict=True)) for row in rows)
+            return sheet.of_records(source.path, records, unit="entry")
+
     values = np.asarray(variables[_chosen(variables, source)])
     if values.ndim == 2 and len(values) != len(source.images):
         values = values.T
@@ -93,7 +102,31 @@ def _load(source: LabelFile) -> dict[str, Any]:
     return {name: value for name, value in loaded.items() if not name.startswith("__")}
 
 
+def _columns(variables: dict[str, Any], source: LabelFile) -> Iterator[tuple[str, Any]]:
+    """Takes apart a struct, a structured array, and a matrix that has the files in a column."""
+    for name, value in variables.items():
+        if isinstance(value, dict):
+            yield from _columns(value, source)
+            continue
+        array = np.asarray(value, object if isinstance(value, list) else None)
+        if array.dtype.names:
+            yield from ((field, array[field]) for field in array.dtype.names)
+        elif array.ndim == 2 and any(_names_images(column, source) for column in array.T):
+            yield from ((str(number), column) for number, column in enumerate(array.T, 1))
+        else:
+            yield name, array
+
+
+def _names_images(array: np.ndarray, source: LabelFile) -> bool:
+    first = _plain(array[0]) if array.ndim == 1 and len(array) else None
+    if not isinstance(first, str) or first.isdecimal():
+        return False
+    return has_image_name(first.strip()) or source.images.has(first)
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return decode_text(value)
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value
 
 

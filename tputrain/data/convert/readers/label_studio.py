@@ -1,13 +1,15 @@
-"""Label Studio's JSON and JSON-MIN exports. Each control of the labelling form is a column."""
+"""Label Studio's JSON, JSON-MIN and CSV exports. Each control of its form is a column."""
 
 from __future__ import annotations
 
 import collections
+import json
 import posixpath
 from typing import Any, NamedTuple
 
 from hparams.errors import UserError, abbreviate
 from tputrain.api.base import as_list
+from tputrain.data.convert import table
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.labels import sheet
 from tputrain.data.convert.labels.sheet import Sheet
@@ -23,6 +25,7 @@ _BOOKKEEPING = (
     "lead_time",
     "agreement",
 )
+_ROW_KEYS = {"annotation_id", "annotator"}
 
 Fields = dict[str, Any]
 
@@ -48,9 +51,7 @@ def from_json(source: LabelFile, content: Any) -> Sheet | None:
         if any(map(is_task, content)):
             tasks = [_task(task) for task in content]
             controls = controls or [_only_control(tasks, source.path)]
-        elif any(
-            isinstance(x, dict) and {"annotation_id", "annotator"} <= x.keys() for x in content
-        ):
+        elif any(isinstance(x, dict) and x.keys() >= _ROW_KEYS for x in content):
             tasks = _from_rows(content)
         else:
             return None
@@ -87,6 +88,21 @@ def from_json(source: LabelFile, content: Any) -> Sheet | None:
     return sheet.of_records(
         source.path, records, "annotated task", label_headers=controls, skipped=skipped
     )
+
+
+def from_csv(source: LabelFile, found: Sheet) -> Sheet | None:
+    """It has the rows of JSON-MIN."""
+    if not _ROW_KEYS | {"id", "lead_time"} <= set(found.headers):
+        return None
+    rows = zip(*map(table.values, found.columns), strict=True)
+    return from_json(source, [dict(zip(found.headers, map(_parsed, x), strict=True)) for x in rows])
+
+
+def _parsed(cell: str) -> Any:
+    try:
+        return json.loads(cell) if cell.startswith(("{", "[")) else cell
+    except (ValueError, RecursionError):
+        return cell
 
 
 def _task(task: Fields) -> _Task:
