@@ -456,14 +456,15 @@ class Chooser:
             if one_hot_value(first_cell) is None:  # Spares a look at all of a column's cells.
                 continue
             values = set(map(one_hot_value, self.values(column)))
-            if None not in values and 1 in values and len(values) > 1:
-                if _PRESENCE.fullmatch(letters(name)) or self._is_about_labels(column, labels):
-                    raise AmbiguousInput(
-                        f"Some rows of {self._sheet.path} say no in the column {name}.",
-                        Reading("If their labels are absent from the image", presence_column=name),
-                        Reading("If every row gives a label", presence_column="none"),
-                        code="unused_presence_column",
-                    )
+            if None in values or 1 not in values or len(values) < 2:
+                continue
+            if _PRESENCE.fullmatch(letters(name)) or self._is_about_labels(column, labels):
+                raise AmbiguousInput(
+                    f"Some rows of {self._sheet.path} say no in the column {name}.",
+                    Reading("If their labels are absent from the image", presence_column=name),
+                    Reading("If every row gives a label", presence_column="none"),
+                    code="unused_presence_column",
+                )
 
     def _is_about_labels(self, column: int, labels: list[int]) -> bool:
         """Whether each row is one label of an image, and the column differs among an image's."""
