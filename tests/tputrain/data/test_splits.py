@@ -83,11 +83,10 @@ def test_drawings_and_digits_split_at_the_asked_shares(draw, per_class):
     draw("in", per_class=per_class, side=28)
     classes = convert(split="60/20/20").json["classes"]
     found = [(row["split"], *row["labels"]) for row in image_table("d").values()]
+    slack = max(4, 0.03 * per_class)  # A split takes a group of look-alikes whole.
     for name in classes:
         for split in ("validation", "test"):
-            assert (
-                abs(found.count((split, name)) - 0.2 * per_class) <= 4
-            )  # Half of the largest burst.
+            assert abs(found.count((split, name)) - 0.2 * per_class) <= slack
 
 
 def given_splits():
