@@ -44,6 +44,9 @@ ADDRESS = pa.schema(
 _SEPARATOR = "\x1f"
 _BATCH_ROWS = 4096  # Only so many rows are Python objects at a time.
 
+# Arrow's own allocator keeps freed memory where NumPy and Python cannot use it again.
+pa.set_memory_pool(pa.system_memory_pool())
+
 
 class Skipped(NamedTuple):
     path: str
@@ -64,7 +67,8 @@ class Listing:
 
 def of_files(files: Iterable[File], store: int) -> pa.Table:
     rows = ((printable(x.name), store, x.offset, x.size, x.modified) for x in files)
-    return from_rows(rows, ADDRESS)
+    # Taking rows from a column of strings is quick only if it is in one piece.
+    return from_rows(rows, ADDRESS).combine_chunks()
 
 
 def from_rows(rows: Iterable[Sequence[Any]], schema: pa.Schema) -> pa.Table:
@@ -72,15 +76,22 @@ def from_rows(rows: Iterable[Sequence[Any]], schema: pa.Schema) -> pa.Table:
     batches = []
     while batch := list(itertools.islice(remaining, _BATCH_ROWS)):
         batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
-    return pa.Table.from_batches(batches, schema).combine_chunks()
+    return pa.Table.from_batches(batches, schema)
 
 
 def strings(texts: Iterable[str | None]) -> pa.ChunkedArray:
     return from_rows(((text,) for text in texts), pa.schema({"text": pa.string()}))["text"]
 
 
+def release_memory() -> None:
+    """Gives back what a stage has freed. The next one needs pieces of other sizes."""
+    pa.default_memory_pool().release_unused()
+
+
 def concat(tables: Sequence[pa.Table]) -> pa.Table:
     """Joins tables end to end. A column that one of them lacks is null there."""
+    if len(tables) == 1:
+        return tables[0]
     return pa.concat_tables(tables, promote_options="default").combine_chunks()
 
 
@@ -102,6 +113,8 @@ def labelled(images: pa.Table, labels: Column | None, **columns: Any) -> pa.Tabl
 
 def skip(table: pa.Table, where: np.ndarray, reason: str | Column) -> pa.Table:
     """Leaves images out. One that is skipped already keeps its first reason."""
+    if not where.any():
+        return table
     return with_columns(table, skipped=pc.if_else(where & is_kept(table), reason, table["skipped"]))
 
 
