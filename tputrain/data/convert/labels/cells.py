@@ -243,7 +243,10 @@ class _CellReader:
             parts = {label: _split(separator, label) for label in classes}
             words = [word for each_label in parts.values() for word in each_label]
             compounds = [label for label in classes if len(parts[label]) > 1]
-            max_different = len(words) - 1 if self._is_plural else len(classes)
+            if self._is_plural:
+                max_different = len(words) - 1
+            else:  # A lone `hot dog` beside `dog` is no sign.
+                max_different = len(classes) if len(compounds) > 1 else len(classes) - 1
             if compounds and len(set(words)) <= max_different:
                 label = min(compounds)
                 # With `none`, cells such as `a b|c` would no longer be divided at the bar.
