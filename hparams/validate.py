@@ -68,7 +68,8 @@ def check_training(config: Config, replicas: int = 1) -> None:
     steps = config.runtime.profile_steps
     if steps and not (len(steps) == 2 and 0 <= steps[0] < steps[1]):
         raise UserError(
-            "runtime.profile_steps takes a first and a later step, such as 100|110.",
+            "runtime.profile_steps takes two steps: where profiling starts, and a later one where "
+            "it stops. For example, runtime.profile_steps=100|110.",
             code="bad_config_value",
         )
 

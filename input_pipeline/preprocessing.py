@@ -272,7 +272,10 @@ def _resize_whole_image(image: tf.Tensor, config: Config, size: int) -> tf.Tenso
 
 
 def _resize(image: tf.Tensor, config: Config, size: int) -> tf.Tensor:
-    """Resizes to a square: bicubic in the legacy family, and bilinear in the others."""
+    """Resizes to a square, antialiased if `data.antialias` is set.
+
+    `preprocessing=legacy` is bicubic, as upstream's is. Every other preprocessing is bilinear.
+    """
     if config.preprocessing == "legacy":
         if config.data.antialias:
             return resizing.antialiased_square(size, "bicubic", image)

@@ -55,6 +55,9 @@ def set_up(verbose: bool, native_log: int | None = None) -> None:
     # TensorFlow leaves oneDNN off on some processors where it is a third faster.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+    # TensorFlow remembers a bucket file's size for 5 seconds, and would cut short a manifest that
+    # `convert` has replaced meanwhile.
+    os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
     if not owns_process:
         return
     # Importing TensorFlow and tracing make objects by the million. At the default threshold,

@@ -36,8 +36,10 @@ def outlive_readers() -> None:
 
 
 def divert_native_logs(descriptor: int) -> None:
-    """Sends file descriptor 2 to `descriptor`, while Python keeps the real standard error.
-    TensorFlow's C++ code writes there whatever the log level is.
+    """Sends what native libraries write to standard error to `descriptor` instead.
+
+    TensorFlow's C++ code writes to file descriptor 2 whatever the log level is. Python's
+    `sys.stderr` moves to a copy of that descriptor first, so our own messages are still seen.
     """
     sys.stderr = _reopen(sys.stderr)
     os.dup2(descriptor, 2)

@@ -91,7 +91,8 @@ def class_counts(source: Source, split: Split) -> tuple[int, ...]:
     for shard in progress.bar("Counting", None, "shard", iterable=split.shards, delay=2):
         file = RecordFile(shard.path, part=shard.records if split.counted else None)
         finding = Finding(file, storage.size(shard.path), scan(shard.path, source.format))
-        # Damage after the shard's last record was skipped on purpose, or is in another split.
+        # A file may be damaged after the records that this split uses. That does no harm, so
+        # damage is an error only if one of the split's own records is missing.
         is_complete = split.counted and len(finding.scanned_records) >= len(shard.records)
         if finding.damage and not is_complete:
             raise UserError(f"{finding.damage} {advice}", code="damaged_shard")

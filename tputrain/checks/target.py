@@ -35,7 +35,7 @@ def check_tpu(findings: Findings, target: Target) -> None:
     )
     if topology.generation == "v6e" and target.engine != "jax":
         detail += " Users report that TensorFlow crashes at start-up on v6e."
-        fix = "Use --engine=jax, on a base image."
+        fix = "Use --engine=jax, and leave out --runtime_version to get a runtime for it."
         findings.add_warning("TPU", detail, fix, code="tensorflow_on_v6e")
     else:
         findings.add_pass("TPU", detail)

@@ -52,7 +52,7 @@ def choose_engine(topology: Topology, runtime: str, requested: str) -> str:
         )
     if engine == "jax" and _has_tensorflow(runtime):
         raise UserError(
-            f"--engine=jax needs a base image, but {runtime} is a TensorFlow image. Use "
+            f"--engine=jax needs a runtime without TensorFlow, but {runtime} has it. Use "
             f"{suitable_runtime}.",
             code="engine_runtime_mismatch",
         )

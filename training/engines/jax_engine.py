@@ -161,7 +161,10 @@ class JaxEngine(Engine):
         return 1
 
     def _input_sharding(self, global_batch_size: int) -> dict[str, Any]:
-        """Returns the dataset's arguments that select this host's part of the data."""
+        """Returns the dataset's arguments that select this host's part of the data.
+
+        The dataset yields one replica's batch at a time, not the whole host's.
+        """
         return {
             "host": jax.process_index(),
             "num_hosts": self._device.hosts,

@@ -57,9 +57,9 @@ def stored(data_dir, column):
     return {row["file"]: row[column] for row in rows}
 
 
-def follow(step, images=""):
+def follow(step):
     """Runs a command that the audit printed."""
-    program, *words = [x.replace("IMAGES", str(images)) for x in shlex.split(step["command"])]
+    program, *words = shlex.split(step["command"])
     if program == "tputrain":
         assert tputrain(*words).json
     else:
@@ -167,7 +167,7 @@ def test_a_review_outlasts_later_audits_and_its_command_applies_it(planted, tmp_
 
     [step] = pending["next_steps"]
     assert "--resplit" not in step["command"]
-    follow(step, root / "images")
+    follow(step)
     excluded = {rows[name]["file"]: None for name in ("red.png", "same.jpg")}
     assert stored(data, "split") == stored(root / "data", "split") | excluded
     assert stored(data, "labels")[rows["dark.png"]["file"]] == [CLASSES[1]]

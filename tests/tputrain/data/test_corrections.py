@@ -208,3 +208,24 @@ def test_it_is_found_inside_an_archive(before):
     decide("a/0.jpg,b", "a/1.jpg,,true")
     convert(input=shutil.make_archive("set", "zip", ".", "in"), data_dir="new")
     assert labels_of(records("new")) == {f"in/{k}": x for k, x in corrected(before).items()}
+
+
+def test_an_extension_with_corrections_needs_no_input(before):
+    Path("fix.csv").write_text("file,label,exclude\na/0.jpg,b,\na/1.jpg,,true")
+    shutil.rmtree("in")
+    done = tputrain("convert", "--extend", data_dir="d", corrections="fix.csv").json
+    assert (done["added"], done["relabelled"], done["removed"]) == ({}, 1, 1)
+    assert labels_of(records("d")) == corrected(before)
+
+
+def test_two_files_that_disagree_are_refused(before):
+    decide("a/0.jpg,b")
+    Path("fix.csv").write_text("file,label\na/0.jpg,c")
+    assert convert("--extend", corrections="fix.csv").refusal == "conflicting_rows"
+    assert records("d") == before
+
+
+def test_an_extension_is_offered_only_where_it_would_do_what_was_asked(before):
+    assert "--extend" not in convert(num_shards=2).error
+    decide("a/0.jpg,b")
+    assert "--extend" in convert(num_shards=4).error

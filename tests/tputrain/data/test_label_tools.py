@@ -376,6 +376,16 @@ def test_vertex_ai_with_ml_use_on_some_rows(blank, first_has_one):
     }
 
 
+def test_vertex_ai_drops_no_row_for_the_form_of_its_address():
+    rows = [f"gs://bucket/birds/{name},{kind}" for name, kind in LABELS.items()]
+    rows[1] = rows[1].replace("gs://", "GS://")
+    Path("t.csv").write_text("\n".join(rows))
+    assert read("t.csv") == LABELS
+    rows[1] = f"a remark,TEST,{rows[1]}"
+    Path("t.csv").write_text("\n".join(rows))
+    assert tputrain("convert", *IN, labels="t.csv").refusal == "bad_annotation"
+
+
 UPLOADS = {
     "IMG 0 (1).jpg": "IMG_0_1.jpg",
     "IMG 0.jpg": "IMG_0.jpg",

@@ -146,9 +146,15 @@ def test_a_stated_range_clips_and_is_part_of_the_command(run, tmp_path):
 def test_files_with_negative_values_need_a_range(run, tmp_path):
     files = [saved(image / np.float32(127.5) - 1, "TIFF") for image in GREY]
     outcome = run(files)
-    assert outcome.refusal == "no_readable_image" and "--pixel_range" in outcome.error
+    assert outcome.refusal == "unknown_pixel_range" and "--pixel_range" in outcome.error
     assert run(files, pixel_range="-1,1").warnings == []
     np.testing.assert_array_equal(stored(tmp_path), GREY)
+
+
+def test_a_few_files_with_negative_values_are_not_left_out(run):
+    files = [saved(image / np.float32(255), "TIFF") for image in GREY]
+    files[0] = saved(GREY[0] / np.float32(127.5) - 1, "TIFF")
+    assert "--pixel_range" in run(files).error
 
 
 def test_a_hot_pixel_or_a_wrong_range_is_refused(run, tmp_path):

@@ -58,7 +58,7 @@ def plan_job(request: Job) -> tuple[JobSpec, list[staging.Upload]]:
         id=secrets.token_hex(4),
         model_dir=storage.absolute(request.model_dir),
         arguments=arguments,
-        vm_arguments=arguments,
+        vm_arguments=arguments,  # They differ only once a later release upgrades `arguments`.
         project=project,
         zone=zone,
         tpu_type=topology.api_name,

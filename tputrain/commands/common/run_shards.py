@@ -56,7 +56,7 @@ class RunShards:
         name = latest["shards"]
         shards = storage.join(self.folder, name)
         self.remove_unused()
-        has_manifest = storage.exists(storage.join(shards, manifest.FILE_NAME))
+        has_manifest = manifest.FILE_NAME in storage.names_in(shards)
         if earlier is None and has_manifest:
             earlier = shards
 

@@ -90,8 +90,10 @@ def _read_zip(stream: IO[bytes], members: _Members, encoding: str | None) -> Non
         check_expansion(members.archive, sum(entry.file_size for entry in archive.infolist()))
         for entry in archive.infolist():
             name = entry.filename
-            is_unmarked = not entry.flag_bits & _UTF8_NAMES and name == entry.orig_filename
-            if is_unmarked:  # macOS writes UTF-8 without saying so, and Windows its own code page.
+            # zipfile replaces the original name if the entry has a Unicode name in an extra field.
+            has_unicode_name = entry.flag_bits & _UTF8_NAMES or name != entry.orig_filename
+            if not has_unicode_name:
+                # zipfile assumed CP437, but macOS writes UTF-8, and Windows its own code page.
                 name = decode_text(name.encode("cp437"), encoding or "cp437")
             if not name.endswith(("/", "\\")):
                 with archive.open(entry) as content:

@@ -96,7 +96,8 @@ def number(
 
     if len(classes.names) > MAX_CLASSES:
         raise UserError(
-            f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}.",
+            f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}. Check that the "
+            "labels are classes and not the images' ids, or merge some classes.",
             code="too_many_classes",
         )
     if len(classes.names) < 2:
@@ -132,7 +133,8 @@ def _merged(classes: Classes, path: str, merge: bool | None) -> Classes:
     repeated = [name for name, count in collections.Counter(classes.names).items() if count > 1]
     if repeated and merge is None:
         raise AmbiguousInput(
-            f"{path} gives each of these names to several classes: {abbreviate(repeated)}.",
+            f"{path} gives each of these names to several classes: {abbreviate(repeated)}. "
+            "Choose whether to merge the classes that share a name.",
             Reading("To make one class of those that share a name", merge_classes=True),
             Reading("To keep them apart, as ImageNet's two cranes are", merge_classes=False),
             code="duplicate_class_name",
@@ -224,8 +226,8 @@ class _Numbering:
         has_both_ends = {0, len(given.names) - 1} <= set(self._numbers.values())
         if given.seems_titled and first not in self._origins and not has_both_ends:
             raise AmbiguousInput(
-                f"The first line of {given.path} makes {first!r} class 0, which the labels do not "
-                f"bear out. {TITLE_ADVICE}",
+                f"The first line of {given.path} makes {first!r} class 0, but it looks like a "
+                f"header. {TITLE_ADVICE}",
                 Reading("If it is a header", class_names_column=first),
                 code="ambiguous_header",
             )
@@ -326,8 +328,9 @@ class _Numbering:
             )
         if given.is_text and not used[0] and used[-1] < last:
             raise AmbiguousInput(
-                f"No image is of the last class, {given.names[last]!r}, so the first line of "
-                f"{given.path} may be a header.",
+                f"No image is of the last class, {given.names[last]!r}. Either that class is "
+                f"empty, or the first line of {given.path} is a header, which would shift every "
+                "name by one.",
                 Reading(f"If {first!r} is class 0", first_id=0),
                 Reading("If it is a header", class_names_column=first),
                 code="ambiguous_header",

@@ -273,6 +273,10 @@ class _Download:
 
 
 def _version_of(answer: requests.Response) -> str | None:
-    """A weak ETag does not promise the same bytes."""
+    """Returns the header that tells whether a partly downloaded file has since changed.
+
+    That is a strong ETag, or else Last-Modified. A weak ETag, `W/"..."`, may stay the same when
+    the bytes change.
+    """
     etag = answer.headers.get("ETag", "")
     return etag if etag.startswith('"') else answer.headers.get("Last-Modified")

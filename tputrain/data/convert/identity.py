@@ -216,9 +216,10 @@ def _as_extension(found: pa.Table, old: pa.Table, rows: np.ndarray) -> pa.Table:
     count = int(is_changed.sum())
     if count > max(is_known.sum() / 2, _MAX_RELABELLED):
         raise UserError(
-            f"{count:,} of the {is_known.sum():,} images that the folder has already have other "
-            f"labels here, such as {table.first_name(found, is_changed)}. Give the flags that the "
-            "folder was converted with, or convert into a new one.",
+            f"This input would relabel {count:,} of the {is_known.sum():,} images that are already "
+            f"in --data_dir, such as {table.first_name(found, is_changed)}, so its labels are "
+            "probably being read another way. Give the same label flags as in the first "
+            "conversion, or convert into a new --data_dir.",
             code="labels_changed",
         )
     return found

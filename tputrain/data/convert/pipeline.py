@@ -88,7 +88,11 @@ def convert(input_path: StrPaths, data_dir: str, options: Convert = _DEFAULTS) -
         else:
             result = _convert(labelled, request, folder, run)
     if request.pixel_range and not result.pixel_range:
-        warn("--pixel_range has no effect: no image file has over 8 bits.", code="unused_flag")
+        warn(
+            "--pixel_range was ignored. It scales images of more than 8 bits a channel, and the "
+            "input has none.",
+            code="unused_flag",
+        )
     return result
 
 
@@ -129,7 +133,7 @@ def write_whole(
         raise _taken(folder, content, can_extend=is_whole and _may_be_extension(planned, request))
 
     table.release_memory()
-    by_split = write.members(found, is_kept, request.seed)
+    by_split = write.rows_by_split(found, is_kept, request.seed)
     # Sizes are partly estimated, so a conversion that goes on keeps the counts that it began with.
     counts = folder.claim.get("summary", {}).get("shards") if is_same or is_same_as_older else None
     counts = counts or shards.counts(found, by_split, request.num_shards, encoding)
@@ -149,7 +153,7 @@ def write_whole(
         "summary": stored,
     }
     with folder.writing(claim, replaces=not is_same) as publish:
-        written = write.whole(planned, by_split, counts, encoding, folder, run)
+        written = write.all_records(planned, by_split, counts, encoding, folder, run)
         publish(dataclasses.replace(written, fingerprint=fingerprint))
     write.warn_of_missing_classes(written)
     return result
@@ -171,7 +175,7 @@ def extend(
 
     after = before
     if not changes.is_empty:
-        after = write.extension(planned, earlier, request, run)
+        after = write.next_part(planned, earlier, request, run)
         write.warn_of_missing_classes(after)
         if request.extend:
             backup = storage.join(path, manifest.name_before(after.parts))
@@ -299,7 +303,7 @@ def _has_order_of(planned: Plan, earlier: Earlier, seed: int) -> bool:
     found = planned.table
     records = table.to_numpy(earlier.column("record", found))
     is_lost = table.equals(earlier.column("file", found), "")
-    for name, rows in write.members(found, table.is_kept(found), seed).items():
+    for name, rows in write.rows_by_split(found, table.is_kept(found), seed).items():
         expected = np.arange(len(rows)) // len(earlier.manifest.splits[name].shards)
         if not ((records[rows] == expected) | is_lost[rows]).all():
             return False

@@ -97,7 +97,7 @@ def encoding_of(
     )
 
 
-def members(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+def rows_by_split(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     """Returns the rows of each split, shuffled."""
     names = table.distinct(found["split"].filter(is_chosen))
     names.sort(key=lambda name: SPLITS.index(name) if name in SPLITS else len(SPLITS))
@@ -110,6 +110,7 @@ def members(found: pa.Table, is_chosen: np.ndarray, seed: int) -> dict[str, np.n
 def fingerprint(
     found: pa.Table, is_chosen: np.ndarray, columns: Iterable[str], settings: object
 ) -> str:
+    """Returns a hash of the settings, and of these columns of the chosen rows."""
     digest = hashlib.sha256(ascii(settings).encode())
     for name in columns:
         for value in itertools.compress(table.values(found[name]), is_chosen.data):
@@ -117,7 +118,7 @@ def fingerprint(
     return digest.hexdigest()
 
 
-def whole(
+def all_records(
     plan: Plan,
     by_split: dict[str, np.ndarray],
     counts: dict[str, int],
@@ -149,9 +150,12 @@ def whole(
     return _with_table(written, plan.table, every_shard, _kind(plan), folder)
 
 
-def extension(plan: Plan, earlier: Earlier, request: Convert, run: tasks.Runner) -> Manifest:
-    """Adds a part to the folder and publishes it. Shards that a correction touches are written
-    again under new names. The old ones stay, for the runs that read them."""
+def next_part(plan: Plan, earlier: Earlier, request: Convert, run: tasks.Runner) -> Manifest:
+    """Writes the shards of one --extend, then publishes and returns the new manifest.
+
+    New images go into new shards. A shard with a relabelled or removed image is written again
+    under a new name, and the old one stays, for the runs that read it.
+    """
     before, folder = earlier.manifest, earlier.folder
     changed = changes(plan, earlier)
     if request.record_format == "raw" and not before.raw_shape:
@@ -162,15 +166,16 @@ def extension(plan: Plan, earlier: Earlier, request: Convert, run: tasks.Runner)
     encoding = encoding_of(
         plan, np.flatnonzero(changed.is_added), bool(before.raw_shape), before.raw_shape
     )
-    added = members(plan.table, changed.is_added, request.seed)
+    added = rows_by_split(plan.table, changed.is_added, request.seed)
     counts = shards.counts(plan.table, added, request.num_shards, encoding)
     found = _as_stored(plan.table, earlier, changed)
     every_shard = list(_extended_shards(found, earlier, changed, added, counts))
 
     with folder.extending(before) as publish:
-        part = _write(found, plan.classes, every_shard, encoding, folder, run)
+        written = _write(found, plan.classes, every_shard, encoding, folder, run)
         outgrown = list(before.outgrown)
-        if part.class_names != before.class_names or part.max_labels > 1 == before.max_labels:
+        became_multi_label = before.max_labels == 1 and written.max_labels > 1
+        if written.class_names != before.class_names or became_multi_label:
             class_counts = {name: split.class_counts for name, split in before.splits.items()}
             outgrown.append(Outgrown(before.parts, before.max_labels, class_counts))
         scale = list(plan.scaling.scale) if plan.scaling.scale else None
@@ -181,13 +186,14 @@ def extension(plan: Plan, earlier: Earlier, request: Convert, run: tasks.Runner)
             scales_uint8=earlier.settings.scales_uint8 or plan.scaling.scales_uint8,
             labels=earlier.settings.labels | plan.classes.spellings,
         )
-        # The fingerprint stays: without digests, runs know the earlier records by it.
+        # `fingerprint` is left unchanged: older runs, which stored no digests, recognise their
+        # data by it.
         after = dataclasses.replace(
             before,
-            class_names=part.class_names,
-            splits=part.splits,
-            image_side=part.image_side,
-            max_labels=max(before.max_labels, part.max_labels),
+            class_names=written.class_names,
+            splits=written.splits,
+            image_side=written.image_side,
+            max_labels=max(before.max_labels, written.max_labels),
             pixel_range=before.pixel_range or (scale if plan.scaling.is_inherited else None),
             settings=settings,
             parts=before.parts + 1,
@@ -195,7 +201,9 @@ def extension(plan: Plan, earlier: Earlier, request: Convert, run: tasks.Runner)
         )
         kind = before.digests.kind if before.digests else "unknown"
         if changed.is_added.any() and kind not in ("unknown", _kind(plan)):
-            kind = f"mixed {before.fingerprint[:16]}"  # Only this folder knows which is which.
+            # The folder now has digests of both files and arrays. A kind of its own keeps them
+            # from being compared with those of any other folder.
+            kind = f"mixed {before.fingerprint[:16]}"
         after = _with_table(after, found, every_shard, kind, folder)
         publish(after)
     return after

@@ -204,7 +204,11 @@ class Hints:
 
 
 def _one_fold(lists: list[_Mention]) -> list[_Mention]:
-    """Of train1.txt, train2.txt and so on, and of other lists that overlap, keeps the first."""
+    """Returns the split lists of one cross-validation fold, where the input has several folds.
+
+    Lists are alternatives if their names differ only in digits (train1.txt, train2.txt), or if
+    they name the same split and share an image. Of those, the shortest name is kept.
+    """
     chosen = []
     series = set()
     listed: dict[tuple, set[str]] = {}

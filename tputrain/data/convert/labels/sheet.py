@@ -137,7 +137,7 @@ def letters(header: str) -> str:
 
 def _parsed(cell: str) -> Any:
     try:
-        value = json.loads(cell)
+        value = json.loads(cell, strict=False)  # A cell may hold a line break.
     except (ValueError, RecursionError):
         return None
     is_list_of_labels = isinstance(value, dict) and list(value) == ["choices"]  # Label Studio's.

@@ -170,6 +170,9 @@ class _Parser:
 
 
 def _uncommented(row: Row) -> list[str]:
-    """`# file,label` is how NumPy writes a header. In `#,file,label` the sign is a header."""
+    """Returns a header row's cells, without the `#` that NumPy writes first: `# file,label`.
+
+    A first cell of only `#`, as in `#,file,label`, is a column's name, and is kept.
+    """
     first, *rest = row.cells
     return [first.lstrip("# ") or first, *rest]

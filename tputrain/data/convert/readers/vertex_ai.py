@@ -41,6 +41,12 @@ def read_csv(source: LabelFile) -> Sheet | None:
             if any(re.fullmatch(r"\d?\.\d+", cell) for cell in cells[3:]):
                 raise _boxes(f"{source.path}, line {line}")
             rows.append((line, [cells[0] or UNASSIGNED, *cells[1:]]))
+        elif any(map(_is_address, cells)):
+            raise UserError(
+                f"{source.path}, line {line}: the image's address is not the first or the second "
+                "cell, as it is in the other rows. Write the row as [ML_USE,]gs://FILE,LABEL.",
+                code="bad_annotation",
+            )
     width = max(3, *(len(cells) for _, cells in rows))
     label_headers = [f"label{number}" for number in range(1, width - 1)]
     firsts = {cell for _, cells in rows for cell in cells[2:3]}
@@ -57,12 +63,12 @@ def read_csv(source: LabelFile) -> Sheet | None:
 
 
 def _is_address(cell: str) -> bool:
-    return cell.startswith("gs://")
+    return cell.lower().startswith("gs://")
 
 
 def _is_import_file(source: LabelFile, delimiter: str) -> bool:
     """It has no header, and before an address there is at most a split."""
-    if "gs://" not in source.text[: 2**14]:
+    if "gs://" not in source.text[: 2**14].lower():
         return False
     sample = itertools.islice(delimited.rows(source.text, delimiter, source.path), _SAMPLE_ROWS)
     uses = []
