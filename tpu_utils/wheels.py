@@ -56,7 +56,7 @@ def requirements() -> list[str]:
 
 
 def _declared_requirements() -> list[str]:
-    """Reads them from setup.cfg in a checkout, and otherwise from the installed metadata."""
+    """Returns tputrain's requirements: setup.cfg's in a checkout, or else the installed ones."""
     setup = configparser.ConfigParser(interpolation=None)
     setup.read(ROOT / "setup.cfg", encoding="utf-8")
     if setup.get("metadata", "name", fallback="") == "tputrain":

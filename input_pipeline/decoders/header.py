@@ -45,7 +45,7 @@ def unpack(layout: str, content: tf.Tensor, offset: tf.Tensor | None = None) -> 
 
 
 def contains(content: tf.Tensor, pattern: str) -> tf.Tensor:
-    """Whether the regex occurs anywhere in the file. This is faster than `skip_blocks`."""
+    """Whether the regex occurs anywhere in the file. That is faster than walking its blocks."""
     without_match = tf.strings.regex_replace(content, pattern, "", replace_global=False)
     return length(without_match) < length(content)
 

@@ -25,7 +25,7 @@ _ROUNDING_FUNCTIONS: dict[str, np.ufunc] = {"down": np.floor, "up": np.ceil, "ha
 
 
 def _map_config_keys_to_description_keys() -> dict[str, str]:
-    """Maps each config key that decides an export's preprocessing to its description's key."""
+    """Maps each preprocessing key of the config to its name in an export's description."""
     names = {key: key.partition(".")[2] for key in overrides.keys_affecting(Affects.EXPORT)}
     names["eval.isize"] = "image_size"
     return names

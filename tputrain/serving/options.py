@@ -90,7 +90,8 @@ def _check_unknown_rate(rate: float, data: ExportData) -> None:
         )
     if data.train_split_is_eval_split:
         raise UserError(
-            f"--unknown_rate computes the classes' centroids on the {data.eval_split.name} split, "
-            "and must measure distances to them on other images. Give another --split.",
+            "--unknown_rate learns what each class looks like from one split, and sets its "
+            f"threshold on another, but both would be the {data.eval_split.name} split. Give "
+            "another --split, such as validation.",
             code="centroids_need_other_split",
         )

@@ -49,10 +49,10 @@ def source_to_finish_on(run: Run, saved: RunRecord, config: Config, step: int) -
     if step >= min(saved.config.total_steps(num_images), config.last_step(num_images)):
         return None
     errors.warn(
-        f"{folder} has been corrected since step {step:,}. The run finishes on the images and "
-        f"labels from before, which {manifest.name_before(replaced.parts + 1)} lists, and is "
-        "evaluated on those meanwhile. To train on the corrected data, raise --epochs after it "
-        f"has finished, or start a new run with --init_from={run.folder}.",
+        f"{folder} has been corrected since step {step:,}. The run finishes its training and "
+        "evaluation on the earlier images and labels (listed in "
+        f"{manifest.name_before(replaced.parts + 1)}). To train on the corrected data, raise "
+        f"--epochs after it has finished, or start a new run with --init_from={run.folder}.",
         code="resumed_on_earlier_data",
     )
     return source
@@ -91,9 +91,9 @@ def _missing_shards(folder: str, earlier: Manifest) -> list[str]:
 def _fits_older_run(
     run: Run, saved: RunRecord, config: Config, step: int, earlier: Manifest
 ) -> bool:
-    """Whether a run from before format 6, which has no `shards_id`, was training on `earlier`."""
-    # Its release could not read a folder with a table. Folders without one could only grow, so
-    # the images alone tell their manifests apart.
+    """Whether an older run, whose config.yaml has no `shards_id`, was training on `earlier`."""
+    # The tputrain that wrote such a run could not read a folder with images.parquet. Folders
+    # without that file could only grow, so the images alone tell their manifests apart.
     if earlier.digests and earlier.digests.is_table:
         return False
     if not converted.fits_run(config.data, len(earlier.class_names), earlier.max_labels):

@@ -46,9 +46,9 @@ def unpack(archive: File, encoding: str | None, stores: Stores) -> tuple[list[Fi
         if isinstance(error, OSError) and error.errno:  # The disk's fault, not the archive's.
             raise
         raise UserError(
-            f"{archive.name} is not a whole, unencrypted tar or zip file "
-            f"({str(error).splitlines()[0].rstrip(':')}). Fetch it again, or give a folder as "
-            "--input.",
+            f"{archive.name} is damaged, incomplete, encrypted, or not a tar or zip file "
+            f"({str(error).splitlines()[0].rstrip(':')}). Download it again, or unpack it and give "
+            "the folder as --input.",
             code="damaged_input",
         ) from None
     return members.finish()

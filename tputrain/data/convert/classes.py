@@ -321,7 +321,8 @@ class _Numbering:
         first, last = given.names[0], len(given.names) - 1
         if used[0] and (used[0] == 1 or used[-1] < last) and not _BACKGROUND.fullmatch(first):
             raise AmbiguousInput(
-                f"No image is of class 0, {first!r}, so the labels may count from 0 or from 1.",
+                "No image has the label 0, so the labels may count from 0 or from 1. The first "
+                f"class name is {first!r}.",
                 Reading(f"If the label {used[0]} is {given.names[used[0] - 1]!r}", first_id=1),
                 Reading(f"If it is {given.names[used[0]]!r}", first_id=0),
                 code="ambiguous_first_id",

@@ -207,8 +207,9 @@ def _as_extension(found: pa.Table, old: pa.Table, rows: np.ndarray) -> pa.Table:
     is_beside = table.is_kept(found) & ~is_known & has_old_name & ~is_array(found)
     if is_beside.any():
         warn(
-            f"{is_beside.sum():,} new image(s) have the names of other images in the folder, such "
-            f"as {table.first_name(found, is_beside)}, and are added beside those.",
+            f"{is_beside.sum():,} new image(s), such as {table.first_name(found, is_beside)}, have "
+            "the name of a different image that is already converted. Both are kept. To keep only "
+            "the input's images, use --overwrite in place of --extend.",
             code="images_changed",
         )
 

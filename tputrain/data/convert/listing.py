@@ -147,7 +147,9 @@ def _with_other_folders(listing: Listing, opened: Inputs, request: Convert) -> L
     if not len(rest):
         return listing
     masks.check(rest, request)
-    of_paths = paths.read(paths.Places(rest, opened, True), request.class_from, request.encoding)
+    of_paths = paths.read(
+        paths.Places(rest, opened, has_label_flag=True), request.class_from, request.encoding
+    )
 
     labels, folder_labels = listing.origins.keys(), of_paths.origins.keys()
     are_numbers = all(label.isdecimal() for label in labels | folder_labels)
@@ -220,7 +222,7 @@ def _of_decisions(
 
 def _with_path_groups(listing: Listing, opened: Inputs, rule: str) -> Listing:
     images = listing.table
-    parts = paths.Places(images, opened, is_stated=True).parts(rule, "--group_from")
+    parts = paths.Places(images, opened, has_label_flag=True).parts(rule, "--group_from")
     has_part = table.is_set(parts) & table.is_kept(images)
     if not has_part.any():
         raise UserError(

@@ -100,7 +100,7 @@ class Host:
                 self.sleep(self.job["poll_seconds"] / 3)
 
     def poll(self, state: str) -> None:
-        """Stops if the attempt has ended, and otherwise tries to report."""
+        """Raises if the attempt has ended. Otherwise calls `report`, ignoring network errors."""
         self.raise_if_ended()
         with contextlib.suppress(*NETWORK_ERRORS):
             self.report(state)

@@ -77,7 +77,7 @@ def _check_unmentioned(
         labels = as_list(request.labels) + files
         reading = Reading(f"If their labels are in {abbreviate(files)}", labels=labels, split=None)
         raise AmbiguousInput(cause, reading, _LEAVE_OUT, code="unused_label_file")
-    places = [x for x in paths.Places(rest, opened, is_stated=True).all if x.levels]
+    places = [x for x in paths.Places(rest, opened, has_label_flag=True).all if x.levels]
     names = {place.levels[0] for place in places}
     of_training = {place.levels[0] for place in places if place.split == "train"}
     if len(names & listing.origins.keys()) > len(names) / 2 or len(of_training) > 1:

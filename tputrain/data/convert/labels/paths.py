@@ -41,19 +41,30 @@ class Place(NamedTuple):
 
 
 class Places:
-    """Where some images lie. `known` are classes, of which the input may hold only one."""
+    """Finds each folder's split, and the folder levels that may name its class.
+
+    With `has_label_flag`, a folder that is named like a split is not suspected of being a class.
+    A lone top folder is dropped as a wrapper, unless its name is one of `known_classes`.
+    """
 
     def __init__(
-        self, images: pa.Table, opened: Inputs, is_stated: bool, known: Collection[str] = ()
+        self,
+        images: pa.Table,
+        opened: Inputs,
+        has_label_flag: bool,
+        known_classes: Collection[str] = (),
     ) -> None:
-        """With `is_stated`, a flag has said where the labels are."""
         self.images = images
         folders, self._positions = table.encode(folders_of(images))
         counts = dict(zip(folders, np.bincount(self._positions).tolist(), strict=True))
         found: dict[str, Place] = {}
-        for one in opened.all:
-            own = {x: n for x, n in counts.items() if f"{x}/".startswith(one.prefix)}
-            found |= _places_in(one, own, is_stated, known)
+        for each_input in opened.all:
+            counts_in_input = {
+                folder: count
+                for folder, count in counts.items()
+                if f"{folder}/".startswith(each_input.prefix)
+            }
+            found |= _places_in(each_input, counts_in_input, has_label_flag, known_classes)
         self.all = [found[folder] for folder in folders]
 
     def where(self, folders: Collection[Place]) -> np.ndarray:
@@ -155,13 +166,13 @@ def _decoded(name: str, encoding: str | None) -> str:
 
 
 def _places_in(
-    one: Input, counts: dict[str, int], is_stated: bool, known: Collection[str]
+    one: Input, counts: dict[str, int], has_label_flag: bool, known_classes: Collection[str]
 ) -> dict[str, Place]:
     full_paths = {
         x: list(filter(None, f"{x}/".removeprefix(one.prefix).split("/"))) for x in counts
     }
-    paths = _unwrapped(full_paths, known)
-    depth = _split_depth(paths, is_stated)
+    paths = _unwrapped(full_paths, known_classes)
+    depth = _split_depth(paths, has_label_flag)
     found = {}
     for folder, path in paths.items():
         split = None
@@ -175,7 +186,7 @@ def _places_in(
     return found
 
 
-def _unwrapped(paths: dict[str, Path], known: Collection[str]) -> dict[str, Path]:
+def _unwrapped(paths: dict[str, Path], known_classes: Collection[str]) -> dict[str, Path]:
     """Drops the folders that hold everything, as an archive's top folder does."""
     while True:
         tops = {path[0] for path in paths.values() if path}
@@ -183,26 +194,26 @@ def _unwrapped(paths: dict[str, Path], known: Collection[str]) -> dict[str, Path
             return paths
         top = tops.pop()
         below = {tidy(name) for path in paths.values() for name in path[1:]}
-        if tidy(top) in known and below.isdisjoint(known):
+        if tidy(top) in known_classes and below.isdisjoint(known_classes):
             return paths
         if split_named(top) and not any(split_named(x[1]) for x in paths.values() if len(x) > 2):
             return paths
         paths = {folder: path[1:] for folder, path in paths.items()}
 
 
-def _split_depth(paths: dict[str, Path], is_stated: bool) -> int | None:
+def _split_depth(paths: dict[str, Path], has_label_flag: bool) -> int | None:
     """Returns how deep the split folders lie. A `train` that holds images itself may be a class."""
     tops = {path[0] for path in paths.values() if path}
     nested = {path[0] for path in paths.values() if len(path) > 1 and split_named(path[0])}
     others = sorted(top for top in tops if not split_named(top))
     if len(nested) > 1 or (tops and not others and (nested or len(tops) > 1)):
         return 0
-    for depth in range(0 if is_stated else 1, max(map(len, paths.values()), default=0)):
+    for depth in range(0 if has_label_flag else 1, max(map(len, paths.values()), default=0)):
         splits = {split_named(path[depth]) for path in paths.values() if len(path) > depth}
-        covers_all = is_stated or all(len(path) > depth for path in paths.values() if path)
+        covers_all = has_label_flag or all(len(path) > depth for path in paths.values() if path)
         if len(splits - {None}) > 1 and (depth == 0 or None not in splits) and covers_all:
             return depth
-    if nested and not is_stated:
+    if nested and not has_label_flag:
         other_folders = {
             folder.rsplit("/", len(path) - 1)[0]
             for folder, path in paths.items()
