@@ -154,6 +154,7 @@ def train_dataset(
 
 
 def _add_starved_flag(batch: Batch, ready_time: tf.Tensor) -> Batch:
+    """Flags a batch that was taken as soon as it was ready: the device was waiting for it."""
     features, labels = batch
     is_starved = tf.timestamp() - ready_time < _STARVED_SECONDS
     return {**features, "starved": tf.cast([is_starved], tf.float32)}, labels

@@ -64,7 +64,9 @@ def prepare(data: DataConfig, download: bool) -> str:
         # TFDS's message lists every set that it knows, so only one line of it is shown.
         suggestion = re.search(r"Did you mean.*", str(error))
         advice = suggestion[0] if suggestion else str(error).splitlines()[0]
-        raise UserError(f"TFDS has no set {name!r}. {advice}", code="unknown_name") from None
+        raise UserError(
+            f"TFDS has no data set named {name!r}. {advice}", code="unknown_name"
+        ) from None
     log_once(f"Downloading and preparing the TFDS set {name} in {root}.")
     try:
         builder.download_and_prepare()

@@ -76,7 +76,7 @@ class _Translation(NamedTuple):
 
 
 def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
-    """Reads config.json, and the image processor's config in `folder`."""
+    """Describes the model from its config.json, and the image processor's config in `folder`."""
     overrides = {
         **architecture_overrides(config),
         **transformers_processors.preprocessing_overrides(folder, config),

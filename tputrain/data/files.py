@@ -51,20 +51,20 @@ def walk(folder: str) -> Iterator[File]:
     return (at(top + name, name) for name in names)
 
 
-def _local_names(folder: str, prefix: str, above: set[str]) -> Iterator[str]:
-    """In order, though only one folder's are sorted at a time."""
+def _local_names(folder: str, prefix: str, ancestors: set[str]) -> Iterator[str]:
+    """Yields the relative path of every file below `folder`, in the order of their names."""
     real = os.path.realpath(folder)
-    if any(os.path.commonpath([real, path]) == real for path in above):
+    if any(os.path.commonpath([real, path]) == real for path in ancestors):
         return  # A link to a folder that we are inside would never end.
     for name in sorted(_entries(folder)):
         if name.endswith("/"):
-            yield from _local_names(os.path.join(folder, name), prefix + name, above | {real})
+            yield from _local_names(os.path.join(folder, name), prefix + name, ancestors | {real})
         else:
             yield prefix + name
 
 
 def _entries(folder: str) -> Iterator[str]:
-    """A folder's name ends in a slash."""
+    """Yields the names in a folder. Those of subfolders end in a slash."""
     for entry in os.scandir(folder):
         if is_junk(entry.name):
             continue

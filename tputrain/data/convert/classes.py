@@ -364,8 +364,8 @@ class _Numbering:
             if names.is_spaced and least == 0:
                 return  # Such as `1 person`, `2 people`. Each label gets its line either way.
             raise AmbiguousInput(
-                f"{cause} Its ids start at {names.first_id}.",
-                Reading(f"If the labels count its rows from {least}", first_id=least),
+                f"{cause} The ids in that file start at {names.first_id}.",
+                Reading(f"If the label {least} means the file's first class", first_id=least),
                 code="ambiguous_first_id",
             )
         if len(unnamed) < len(self._origins) and (names.is_sure or not self._numbers):
@@ -379,7 +379,8 @@ class _Numbering:
         words = self._words
         if all(uses[word] == 1 for word in words) and 3 * len(words) < uses.total():
             raise UserError(
-                f"{self._origins[words[0]]}: the label {words[0]!r} stands among class ids. "
+                f"{self._origins[words[0]]}: the label {words[0]!r} is not a number, but most "
+                "labels are class ids. "
                 "Correct it, or list all the labels in --class_names if they are names.",
                 code="mixed_ids_and_names",
             )

@@ -34,8 +34,8 @@ _COLUMNS = pa.schema(
         "file_digest": pa.uint64(),  # 0 if it is not known.
         "pixel_digest": pa.uint64(),
         "skipped": pa.string(),
-        "decision": pa.string(),
-        "was": pa.string(),
+        "decision": pa.string(),  # What a correction decided about the image.
+        "was": pa.string(),  # Its labels in the input, if a correction has replaced them.
         "last_split": pa.string(),
         "shard": pa.string(),
         "record": pa.int32(),  # Its position in the shard.

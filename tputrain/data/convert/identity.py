@@ -18,7 +18,7 @@ _MAX_RELABELLED = 5  # More than this, and most of the known images, show a misr
 
 
 def as_new(found: pa.Table) -> pa.Table:
-    """Adds the columns of `join` for a folder that has had none of the images."""
+    """Adds the columns that `join` adds, empty, for images with no earlier conversion."""
     no_row = np.broadcast_to(np.int32(-1), len(found))
     return table.with_columns(found, earlier_row=no_row, last_split=None, decision=None, was=None)
 
@@ -167,7 +167,7 @@ def _pair(rows: np.ndarray, keys: np.ndarray, old_keys: np.ndarray) -> None:
 
 
 def _renumbered(earlier: Earlier, classes: Classes) -> pa.Array:
-    """Returns the folder's labels as ids of the new classes. It is null where one has gone."""
+    """Returns the earlier labels as the new classes' ids, or null where a class is gone."""
     ids = {name: class_id for class_id, name in enumerate(classes.names)}
     old_names = earlier.manifest.class_names
     # A class may have been renamed in the manifest.

@@ -179,10 +179,10 @@ def _examined(
     stated = pixel_range.parse(request.pixel_range) if request.pixel_range else None
     bands = images.parse_bands(request.bands) if request.bands else None
     options = images.Options(request.max_side, stated, bands)
-    of_earlier = None
+    earlier_range = None
     if earlier and request.extend:
-        of_earlier = scaling.of_folder(earlier.manifest, earlier.settings, stated, stores.all)
-        options = _as_before(options, earlier)._replace(scale=stated or of_earlier)
+        earlier_range = scaling.of_folder(earlier.manifest, earlier.settings, stated, stores.all)
+        options = _as_before(options, earlier)._replace(scale=stated or earlier_range)
 
     found = labelled.listing.table
     # A decision may give a label to an image that has none, and may know it only by its pixels.
@@ -203,7 +203,7 @@ def _examined(
 
     settled = Scaling()
     if stated or infers_range:
-        settled = scaling.settle(found, levels, stores.all, stated, of_earlier)
+        settled = scaling.choose_range(found, levels, stores.all, stated, earlier_range)
     else:
         scaling.warn_of_lone_ranges(found, levels)
     if not table.is_kept(found).any():

@@ -46,44 +46,50 @@ def of_folder(
     return None if types == {np.dtype("uint8")} and not kept.scales_uint8 else scale
 
 
-def settle(
+def choose_range(
     found: pa.Table,
     levels: Mapping[int, Levels],
     stores: list[Store],
     stated: PixelRange | None,
-    of_earlier: PixelRange | None,
+    earlier_range: PixelRange | None,
 ) -> Scaling:
-    """Chooses one range for all the images in `levels`, which has them by their rows."""
+    """Chooses the values that mean black and white, for all images alike.
+
+    `levels` maps a row of `found` to that image's lowest and highest values.
+    """
     types = _array_types(stores)
     are_uint8 = types == {np.dtype("uint8")}
-    deep = _by_name(found, levels, stores, with_uint8=are_uint8)
-    if not deep:
+    levels_by_name = _by_name(found, levels, stores, with_uint8=are_uint8)
+    if not levels_by_name:
         return Scaling()
-    overall = pixel_range.overall(deep.values())
-    if are_uint8 and not (stated or of_earlier):
+    overall = pixel_range.overall(levels_by_name.values())
+    if are_uint8 and not (stated or earlier_range):
         if overall.least < overall.most <= _MAX_DARK_UINT8:
             raise _blank(
                 f"The images have {overall}, so they are all nearly black.", overall, (0, 255)
             )
         return Scaling()
 
-    scale = stated or of_earlier or pixel_range.standard_range(overall)
+    scale = stated or earlier_range or pixel_range.standard_range(overall)
     if not scale:
         raise AmbiguousInput(
             f"The images have {overall}, so black and white are not known. Save them as they were "
-            "before any normalisation, or state the two.",
-            Reading("To take their own", pixel_range=f"{overall.least:.8g},{overall.most:.8g}"),
+            "before any normalisation, or give black and white with --pixel_range.",
+            Reading(
+                "To use their lowest and highest values",
+                pixel_range=f"{overall.least:.8g},{overall.most:.8g}",
+            ),
             code="unknown_pixel_range",
         )
     _log.info(
         "Scaling %s images, with %s: %.10g is black and %.10g is white. --pixel_range sets that.",
-        f"{len(deep):,}",
+        f"{len(levels_by_name):,}",
         overall,
         *scale,
     )
-    if of_earlier and not stated:
-        _check_within(deep, scale)
-    _check_blank(deep, scale, is_stated=bool(stated))
+    if earlier_range and not stated:
+        _check_within(levels_by_name, scale)
+    _check_blank(levels_by_name, scale, is_stated=bool(stated))
     # Floats from 0 to 1 or 255 are just another way to hold 8 bits. As the run's range, they would
     # make its export see every 16-bit file as white.
     is_plain = bool(types) and scale in _PLAIN_RANGES and not stated
@@ -108,7 +114,7 @@ def _array_types(stores: list[Store]) -> set[np.dtype]:
 def _by_name(
     found: pa.Table, levels: Mapping[int, Levels], stores: list[Store], with_uint8: bool
 ) -> dict[str, Levels]:
-    deep = {}
+    levels_by_name = {}
     rows = found.select(["file", "store", "skipped", "pixel_digest"]).take(
         np.fromiter(levels, np.int64)
     )
@@ -117,14 +123,14 @@ def _by_name(
         is_uint8 = isinstance(store, Arrays) and store.dtype == np.uint8
         awaits_range = not row["pixel_digest"]  # It could not be read without one.
         if (awaits_range or not row["skipped"]) and (with_uint8 or not is_uint8):
-            deep[row["file"]] = each
-    return deep
+            levels_by_name[row["file"]] = each
+    return levels_by_name
 
 
-def _check_within(deep: Mapping[str, Levels], scale: PixelRange) -> None:
+def _check_within(levels_by_name: Mapping[str, Levels], scale: PixelRange) -> None:
     low, high = scale
     slack = (high - low) * _OVERSHOOT
-    for name, levels in deep.items():
+    for name, levels in levels_by_name.items():
         if levels.bright > high + slack or levels.dark < low - slack:
             raise AmbiguousInput(
                 f"{name} has {levels}, and the folder takes {low:.10g} for black and {high:.10g} "
@@ -134,9 +140,9 @@ def _check_within(deep: Mapping[str, Levels], scale: PixelRange) -> None:
             )
 
 
-def _check_blank(deep: Mapping[str, Levels], scale: PixelRange, is_stated: bool) -> None:
+def _check_blank(levels_by_name: Mapping[str, Levels], scale: PixelRange, is_stated: bool) -> None:
     """A stated range may leave some images dark, as a CT window does. It may not wipe most out."""
-    varied = {name: levels for name, levels in deep.items() if levels.least < levels.most}
+    varied = {name: levels for name, levels in levels_by_name.items() if levels.least < levels.most}
     low, high = scale
     spans = (min(levels.most, high) - max(levels.least, low) for levels in varied.values())
     num_flat = sum(span < 2 * (high - low) / 255 for span in spans)

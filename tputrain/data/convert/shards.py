@@ -82,7 +82,7 @@ def counts(
                     code="fewer_shards",
                 )
         else:
-            wanted = math.ceil(_stored_bytes(found, rows, encoding) / SHARD_BYTES)
+            wanted = math.ceil(_estimate_stored_bytes(found, rows, encoding) / SHARD_BYTES)
             wanted = max(wanted, _MIN_TRAINING_SHARDS if name == "train" else 1)
             result[name] = 2 ** min(math.ceil(math.log2(wanted)), math.floor(math.log2(len(rows))))
     return result
@@ -187,8 +187,11 @@ def _record(row: Row, image: images.StoredImage, class_names: list[str]) -> byte
     return tfrecord.example(features)
 
 
-def _stored_bytes(found: pa.Table, rows: np.ndarray, encoding: Encoding) -> float:
-    """Goes by the sizes of files that are kept or only turned, and by a sample for the rest."""
+def _estimate_stored_bytes(found: pa.Table, rows: np.ndarray, encoding: Encoding) -> float:
+    """Estimates the bytes that `rows` will take in the shards.
+
+    An image that is copied or only rotated counts as its file's size. The rest are sampled.
+    """
     if encoding.raw_shape:
         return len(rows) * math.prod(encoding.raw_shape)
     keeps_size = table.equals(found["keeps_size"], True)[rows]

@@ -36,7 +36,8 @@ def read_lines(source: LabelFile) -> Sheet:
     are_numbers = all(map(str.isdecimal, below_first))
     if are_different and not are_numbers and all(map(images.has, below_first)):
         raise UserError(
-            f"{path} lists images, but no labels. If it is a split's, give it as --split_list.",
+            f"{path} lists images, but no labels. If it lists the images of one split, give it as "
+            "--split_list. Otherwise add a label to each line.",
             code="no_labels",
         )
 
