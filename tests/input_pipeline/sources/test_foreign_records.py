@@ -302,8 +302,8 @@ def test_class_names_in_records_take_an_encoding(tmp_path):
     for label, row in enumerate(rows([0, 1])):
         row["class_name"] = names[label].encode("cp1251")
         shards.write(tmp_path / f"train-{label}.tfrecord", [row])
-    guessed = tputrain("inspect", data_dir=tmp_path)
-    assert guessed.warnings.count("assumed_encoding") == 1 and "'êîøêà'" in guessed.err
+    as_windows_1252 = [name.encode("cp1251").decode("cp1252") for name in names]
+    assert tputrain("inspect", data_dir=tmp_path).json["classes"] == as_windows_1252
     assert tputrain("inspect", data_dir=tmp_path, encoding="cp1251").json["classes"] == names
     (tmp_path / "old.txt").write_text("\n".join("\ufffd" * len(name) for name in names))
     assert tputrain("inspect", data_dir=tmp_path, class_names=tmp_path / "old.txt").json["ok"]

@@ -199,7 +199,7 @@ def test_a_set_is_prepared_by_train_but_not_by_inspect(tmp_path, monkeypatch):
 
     settings = "data.ds_name=tfds:drawn_pictures"
     [problem] = inspect(shards.config(tmp_path, settings), sample=True).problems
-    assert "tfds build drawn_pictures" in problem.fix
+    assert "tfds build drawn_pictures" in problem.message
     assert not list(tmp_path.iterdir())
     assert opened(tmp_path, settings).train.class_counts == (3, 2)
     assert inspect(shards.config(tmp_path, settings), sample=True).ok
