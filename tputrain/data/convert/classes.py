@@ -96,7 +96,8 @@ def number(
 
     if len(classes.names) > MAX_CLASSES:
         raise UserError(
-            f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}.",
+            f"{len(classes.names):,} classes is over the limit of {MAX_CLASSES:,}. Check that the "
+            "labels are classes and not the images' ids, or merge some classes.",
             code="too_many_classes",
         )
     if len(classes.names) < 2:
@@ -132,7 +133,8 @@ def _merged(classes: Classes, path: str, merge: bool | None) -> Classes:
     repeated = [name for name, count in collections.Counter(classes.names).items() if count > 1]
     if repeated and merge is None:
         raise AmbiguousInput(
-            f"{path} gives each of these names to several classes: {abbreviate(repeated)}.",
+            f"{path} gives each of these names to several classes: {abbreviate(repeated)}. "
+            "Choose whether to merge the classes that share a name.",
             Reading("To make one class of those that share a name", merge_classes=True),
             Reading("To keep them apart, as ImageNet's two cranes are", merge_classes=False),
             code="duplicate_class_name",
@@ -224,8 +226,8 @@ class _Numbering:
         has_both_ends = {0, len(given.names) - 1} <= set(self._numbers.values())
         if given.seems_titled and first not in self._origins and not has_both_ends:
             raise AmbiguousInput(
-                f"The first line of {given.path} makes {first!r} class 0, which the labels do not "
-                f"bear out. {TITLE_ADVICE}",
+                f"The first line of {given.path} makes {first!r} class 0, but it looks like a "
+                f"header. {TITLE_ADVICE}",
                 Reading("If it is a header", class_names_column=first),
                 code="ambiguous_header",
             )
@@ -319,15 +321,17 @@ class _Numbering:
         first, last = given.names[0], len(given.names) - 1
         if used[0] and (used[0] == 1 or used[-1] < last) and not _BACKGROUND.fullmatch(first):
             raise AmbiguousInput(
-                f"No image is of class 0, {first!r}, so the labels may count from 0 or from 1.",
+                "No image has the label 0, so the labels may count from 0 or from 1. The first "
+                f"class name is {first!r}.",
                 Reading(f"If the label {used[0]} is {given.names[used[0] - 1]!r}", first_id=1),
                 Reading(f"If it is {given.names[used[0]]!r}", first_id=0),
                 code="ambiguous_first_id",
             )
         if given.is_text and not used[0] and used[-1] < last:
             raise AmbiguousInput(
-                f"No image is of the last class, {given.names[last]!r}, so the first line of "
-                f"{given.path} may be a header.",
+                f"No image is of the last class, {given.names[last]!r}. Either that class is "
+                f"empty, or the first line of {given.path} is a header, which would shift every "
+                "name by one.",
                 Reading(f"If {first!r} is class 0", first_id=0),
                 Reading("If it is a header", class_names_column=first),
                 code="ambiguous_header",
@@ -360,8 +364,8 @@ class _Numbering:
             if names.is_spaced and least == 0:
                 return  # Such as `1 person`, `2 people`. Each label gets its line either way.
             raise AmbiguousInput(
-                f"{cause} Its ids start at {names.first_id}.",
-                Reading(f"If the labels count its rows from {least}", first_id=least),
+                f"{cause} The ids in that file start at {names.first_id}.",
+                Reading(f"If the label {least} means the file's first class", first_id=least),
                 code="ambiguous_first_id",
             )
         if len(unnamed) < len(self._origins) and (names.is_sure or not self._numbers):
@@ -375,7 +379,8 @@ class _Numbering:
         words = self._words
         if all(uses[word] == 1 for word in words) and 3 * len(words) < uses.total():
             raise UserError(
-                f"{self._origins[words[0]]}: the label {words[0]!r} stands among class ids. "
+                f"{self._origins[words[0]]}: the label {words[0]!r} is not a number, but most "
+                "labels are class ids. "
                 "Correct it, or list all the labels in --class_names if they are names.",
                 code="mixed_ids_and_names",
             )

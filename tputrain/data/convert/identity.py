@@ -18,7 +18,7 @@ _MAX_RELABELLED = 5  # More than this, and most of the known images, show a misr
 
 
 def as_new(found: pa.Table) -> pa.Table:
-    """Adds the columns of `join` for a folder that has had none of the images."""
+    """Adds the columns that `join` adds, empty, for images with no earlier conversion."""
     no_row = np.broadcast_to(np.int32(-1), len(found))
     return table.with_columns(found, earlier_row=no_row, last_split=None, decision=None, was=None)
 
@@ -133,7 +133,21 @@ def _earlier_rows(found: pa.Table, old: pa.Table) -> np.ndarray:
     is_encoded_again = was_read & ~table.equals(found["is_plain"], True)
     has_only_name = (old_files == 0) & table.is_set(old["shard"])
     _pair(rows, names * is_encoded_again, old_names * has_only_name)
+    _pair_lost(rows, found, old, has_only_name & (old_pixels == 0))
     return rows
+
+
+def _pair_lost(rows: np.ndarray, found: pa.Table, old: pa.Table, is_lost: np.ndarray) -> None:
+    """Of a damaged shard of format version 1, only its split and its length are known. If just
+    that many images are left over, they are its images."""
+    splits = table.distinct(old["last_split"].filter(is_lost))
+    for split in splits:
+        lost = np.flatnonzero(is_lost & table.equals(old["last_split"], split))
+        is_left = (rows < 0) & table.is_kept(found)
+        if len(splits) > 1:
+            is_left &= table.equals(found["split"], split)
+        if is_left.sum() == len(lost):
+            rows[is_left] = lost
 
 
 def _pair(rows: np.ndarray, keys: np.ndarray, old_keys: np.ndarray) -> None:
@@ -153,7 +167,7 @@ def _pair(rows: np.ndarray, keys: np.ndarray, old_keys: np.ndarray) -> None:
 
 
 def _renumbered(earlier: Earlier, classes: Classes) -> pa.Array:
-    """Returns the folder's labels as ids of the new classes. It is null where one has gone."""
+    """Returns the earlier labels as the new classes' ids, or null where a class is gone."""
     ids = {name: class_id for class_id, name in enumerate(classes.names)}
     old_names = earlier.manifest.class_names
     # A class may have been renamed in the manifest.
@@ -193,8 +207,9 @@ def _as_extension(found: pa.Table, old: pa.Table, rows: np.ndarray) -> pa.Table:
     is_beside = table.is_kept(found) & ~is_known & has_old_name & ~is_array(found)
     if is_beside.any():
         warn(
-            f"{is_beside.sum():,} new image(s) have the names of other images in the folder, such "
-            f"as {table.first_name(found, is_beside)}, and are added beside those.",
+            f"{is_beside.sum():,} new image(s), such as {table.first_name(found, is_beside)}, have "
+            "the name of a different image that is already converted. Both are kept. To keep only "
+            "the input's images, use --overwrite in place of --extend.",
             code="images_changed",
         )
 
@@ -202,9 +217,10 @@ def _as_extension(found: pa.Table, old: pa.Table, rows: np.ndarray) -> pa.Table:
     count = int(is_changed.sum())
     if count > max(is_known.sum() / 2, _MAX_RELABELLED):
         raise UserError(
-            f"{count:,} of the {is_known.sum():,} images that the folder has already have other "
-            f"labels here, such as {table.first_name(found, is_changed)}. Give the flags that the "
-            "folder was converted with, or convert into a new one.",
+            f"This input would relabel {count:,} of the {is_known.sum():,} images that are already "
+            f"in --data_dir, such as {table.first_name(found, is_changed)}, so its labels are "
+            "probably being read another way. Give the same label flags as in the first "
+            "conversion, or convert into a new --data_dir.",
             code="labels_changed",
         )
     return found

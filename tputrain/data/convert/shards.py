@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -57,10 +58,11 @@ class Task(NamedTuple):
     replaces: str | None = None  # A shard that has the images. The rows then have their `record`.
 
 
-def shuffled(found: pa.Table, rows: np.ndarray, seed: int) -> np.ndarray:
-    """Orders rows by a hash of their names, which unlike `random` is the same on every Python."""
+def shuffled(found: pa.Table, is_chosen: np.ndarray, seed: int) -> np.ndarray:
+    """Returns rows in the order of their names' hashes, which is the same on every Python."""
+    rows = np.flatnonzero(is_chosen).astype(np.int32)
     start = b"order %d " % seed
-    names = table.values(found["file"].take(rows))
+    names = itertools.compress(table.values(found["file"]), is_chosen.data)
     hashes = (hashlib.sha256(start + stores.unescaped(name)).digest()[:8] for name in names)
     return rows[np.argsort(np.fromiter(hashes, "S8", len(rows)), kind="stable")]
 
@@ -80,7 +82,7 @@ def counts(
                     code="fewer_shards",
                 )
         else:
-            wanted = math.ceil(_stored_bytes(found, rows, encoding) / SHARD_BYTES)
+            wanted = math.ceil(_estimate_stored_bytes(found, rows, encoding) / SHARD_BYTES)
             wanted = max(wanted, _MIN_TRAINING_SHARDS if name == "train" else 1)
             result[name] = 2 ** min(math.ceil(math.log2(wanted)), math.floor(math.log2(len(rows))))
     return result
@@ -185,8 +187,11 @@ def _record(row: Row, image: images.StoredImage, class_names: list[str]) -> byte
     return tfrecord.example(features)
 
 
-def _stored_bytes(found: pa.Table, rows: np.ndarray, encoding: Encoding) -> float:
-    """Goes by the sizes of files that are kept or only turned, and by a sample for the rest."""
+def _estimate_stored_bytes(found: pa.Table, rows: np.ndarray, encoding: Encoding) -> float:
+    """Estimates the bytes that `rows` will take in the shards.
+
+    An image that is copied or only rotated counts as its file's size. The rest are sampled.
+    """
     if encoding.raw_shape:
         return len(rows) * math.prod(encoding.raw_shape)
     keeps_size = table.equals(found["keeps_size"], True)[rows]

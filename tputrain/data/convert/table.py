@@ -44,6 +44,9 @@ ADDRESS = pa.schema(
 _SEPARATOR = "\x1f"
 _BATCH_ROWS = 4096  # Only so many rows are Python objects at a time.
 
+# Arrow's own allocator keeps freed memory where NumPy and Python cannot use it again.
+pa.set_memory_pool(pa.system_memory_pool())
+
 
 class Skipped(NamedTuple):
     path: str
@@ -81,7 +84,7 @@ def strings(texts: Iterable[str | None]) -> pa.ChunkedArray:
 
 
 def release_memory() -> None:
-    """Arrow keeps freed memory for itself, where NumPy and Python cannot use it."""
+    """Gives back what a stage has freed. The next one needs pieces of other sizes."""
     pa.default_memory_pool().release_unused()
 
 
@@ -110,6 +113,8 @@ def labelled(images: pa.Table, labels: Column | None, **columns: Any) -> pa.Tabl
 
 def skip(table: pa.Table, where: np.ndarray, reason: str | Column) -> pa.Table:
     """Leaves images out. One that is skipped already keeps its first reason."""
+    if not where.any():
+        return table
     return with_columns(table, skipped=pc.if_else(where & is_kept(table), reason, table["skipped"]))
 
 
@@ -165,6 +170,18 @@ def encode(column: Column) -> tuple[list[Any], np.ndarray]:
     """Returns the different values, null too, and each row's position among them."""
     different = pc.unique(column)
     return different.to_pylist(), to_numpy(pc.index_in(column, different))
+
+
+def origins(labels: Column, place_of: Callable[[int], str]) -> dict[str, str]:
+    """Returns the place of each label's first row, given a column of packed labels."""
+    found: dict[str, str] = {}
+    different = pc.unique(labels).drop_null()
+    first_rows = pc.index_in(different, labels)
+    for packed, row in zip(different.to_pylist(), first_rows.to_pylist(), strict=True):
+        for label in unpack(packed):
+            if label not in found:
+                found[label] = place_of(row)
+    return found
 
 
 def map_distinct(column: Column, function: Callable[[Any], Any], kind: Any = "string") -> pa.Array:
