@@ -29,6 +29,10 @@ _MAX_READINGS = 3
 _TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _SELDOM_LABELS = re.compile(r"b?box(es)?|encodedpixels|rle|segmentation|caption|width|height|url")
 _PRESENCE = re.compile("confidence|(is)?presen(t|ce)")
+_ABSENCE = re.compile("(is)?absen(t|ce)")
+_COUNT = re.compile("count|abundance|quantity")
+_PRESENCE_WORDS = {"present": True, "absent": False}
+_ANSWERS = {"y": True, "n": False, "positive": True, "negative": False}
 _SUBJECT = re.compile(
     r"(patient|subject|person|participant|individual|lesion|case|study|series|slide|specimen"
     r"|video|clip|sequence|seq|session|writer|speaker)(id|uid|no|nr|num|number|name|code)?|pid"
@@ -58,6 +62,17 @@ def one_hot_value(cell: str) -> int | None:
     except ValueError:
         return _TRUTH.get(cell.lower())
     return int(number) if number in (-1, 0, 1) else None
+
+
+def is_present(header: str, cell: str) -> bool | None:
+    """Whether a cell of a presence column says that the image has the row's label."""
+    if cell.lower() in _PRESENCE_WORDS:
+        return _PRESENCE_WORDS[cell.lower()]
+    number = as_number(cell) if one_hot_value(cell) is None else one_hot_value(cell)
+    is_yes = _ANSWERS.get(cell.lower()) if number is None else number > 0
+    if is_yes is not None and _ABSENCE.fullmatch(letters(header)):
+        return not is_yes
+    return is_yes
 
 
 def file_evidence(rows: Iterable[Sequence[str]], index: FileIndex) -> dict[int, tuple]:
@@ -453,12 +468,17 @@ class Chooser:
         for column in unused:
             name = self._sheet.name(column)
             first_cell = self._sheet.cell(self._is_data.argmax(), column)
-            if one_hot_value(first_cell) is None:  # Spares a look at all of a column's cells.
+            if is_present(name, first_cell) is None:  # Spares a look at all of a column's cells.
                 continue
-            values = set(map(one_hot_value, self.values(column)))
-            if None in values or 1 not in values or len(values) < 2:
+            cells = self.values(column)
+            if {is_present(name, cell) for cell in cells} != {True, False}:
                 continue
-            if _PRESENCE.fullmatch(letters(name)) or self._is_about_labels(column, labels):
+            # Other numbers, such as a box's corner, are 0 at times too.
+            has_counts = any((as_number(cell) or 0) > 1 for cell in cells)
+            if has_counts and not _COUNT.fullmatch(letters(name)):
+                continue
+            is_named = _PRESENCE.fullmatch(letters(name)) or _ABSENCE.fullmatch(letters(name))
+            if is_named or self._is_about_labels(column, labels):
                 raise AmbiguousInput(
                     f"Some rows of {self._sheet.path} say no in the column {name}.",
                     Reading("If their labels are absent from the image", presence_column=name),

@@ -74,9 +74,7 @@ def read(sheet: Sheet, index: FileIndex, request: Convert, names: Collection[str
 
     labels = cells.labels(sheet, used, request, names)
     if "presence" in used.optional:
-        presence = sheet.columns[used.optional["presence"]]
-        is_present = table.map_distinct(presence, lambda x: columns.one_hot_value(x) == 1, "bool")
-        labels = pc.if_else(is_present, labels, "")
+        labels = pc.if_else(_presence(sheet, used.optional["presence"], has_image), labels, "")
     if request.unlabelled in ("keep", "keep_all"):
         labels = labels.fill_null("")
     is_wanted = has_image & table.is_set(labels)
@@ -99,6 +97,20 @@ def read(sheet: Sheet, index: FileIndex, request: Convert, names: Collection[str
     if not request.unlabelled:
         _check_blank_cells(rows, has_image & ~table.is_set(labels))
     return rows
+
+
+def _presence(sheet: Sheet, column: int, has_image: np.ndarray) -> table.Column:
+    def is_present(cell: str) -> bool:
+        answer = columns.is_present(sheet.headers[column], cell)
+        if cell and answer is None:
+            raise UserError(
+                f"{sheet.place_of(column, cell)}: {cell!r} stands in the presence column "
+                f"{sheet.name(column)}. Write 1 if the image has the row's label, and else 0.",
+                code="bad_cell",
+            )
+        return bool(answer)
+
+    return table.map_distinct(pc.if_else(has_image, sheet.columns[column], ""), is_present, "bool")
 
 
 def _splits(sheet: Sheet, used: Columns, is_wanted: np.ndarray, request: Convert) -> table.Column:

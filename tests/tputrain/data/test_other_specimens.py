@@ -1,0 +1,53 @@
+"""Label files of the kinds that `convert` reads, written in other ways than the specimens."""
+
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from tests.conftest import tputrain
+from tests.tputrain.data.converting import image_table, make
+from tests.tputrain.data.following import follow, offered
+
+CLASSES = ["cat", "dog", "fox"]
+LABELS = {f"{number:04d}.jpg": CLASSES[number % 3] for number in range(24)}
+FLAGS = ("--input=photos", "--data_dir=data", "--labels=labels.csv")
+
+
+@pytest.fixture(autouse=True)
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make("photos", *LABELS)
+
+
+def write(header, rows):
+    lines = [header, *(",".join(map(str, row)) for row in rows)]
+    Path("labels.csv").write_text("\n".join(lines))
+
+
+def stored(column):
+    return {name: row[column] for name, row in image_table("data").items() if row["split"]}
+
+
+def stored_labels():
+    return {name: "|".join(labels) for name, labels in stored("labels").items()}
+
+
+def write_presence(header, yes, no):
+    rows = [(name, x, yes if x == label else no) for name, label in LABELS.items() for x in CLASSES]
+    write(f"file,label,{header}", rows)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [("status", "present", "absent"), ("answer", "Y", "N"), ("count", 2, 0), ("is_absent", 0, 1)],
+)
+def test_rows_that_mark_absence_give_no_label(column):
+    write_presence(*column)
+    assert follow(*FLAGS).outcomes[0].refusal == "unused_presence_column"
+    assert stored_labels() == LABELS
+
+
+def test_a_presence_cell_of_unknown_meaning_is_refused():
+    write_presence("status", "1", "unsure")
+    assert tputrain("convert", *FLAGS, presence_column="status").refusal == "bad_cell"
