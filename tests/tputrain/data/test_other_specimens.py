@@ -51,3 +51,27 @@ def test_rows_that_mark_absence_give_no_label(column):
 def test_a_presence_cell_of_unknown_meaning_is_refused():
     write_presence("status", "1", "unsure")
     assert tputrain("convert", *FLAGS, presence_column="status").refusal == "bad_cell"
+
+
+def assert_patients_stay_together(patient_of):
+    pairs = {(patient_of(name), split) for name, split in stored("split").items()}
+    assert len(pairs) == len({patient for patient, _ in pairs})
+    assert {split for _, split in pairs} == {"train", "validation"}
+
+
+@pytest.mark.parametrize("other", ["session", "group"])
+def test_patients_stay_together_beside_a_column_that_crosses_them(other):
+    rows = [(name, label, i // 3, i % 5) for i, (name, label) in enumerate(LABELS.items())]
+    write(f"file,label,patient_id,{other}", rows)
+    follow(*FLAGS)
+    assert_patients_stay_together(lambda name: int(name[:4]) // 3)
+
+
+def test_a_second_image_joins_a_patient_who_had_one():
+    for part, flags in enumerate([[], ["--extend"]]):
+        rows = [(f"{name[:4]}-{part}.jpg", label, f"p{name[:4]}") for name, label in LABELS.items()]
+        make(f"part{part}", *(row[0] for row in rows))
+        write("file,label,patient_id", rows)
+        assert tputrain("convert", f"--input=part{part}", *FLAGS[1:], *flags).code == 0
+    assert len(stored("split")) == 48
+    assert_patients_stay_together(lambda name: name[:4])

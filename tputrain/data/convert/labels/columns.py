@@ -33,9 +33,11 @@ _ABSENCE = re.compile("(is)?absen(t|ce)")
 _COUNT = re.compile("count|abundance|quantity")
 _PRESENCE_WORDS = {"present": True, "absent": False}
 _ANSWERS = {"y": True, "n": False, "positive": True, "negative": False}
+_ID_WORD = "(id|uid|no|nr|num|number|name|code)?"
+_PERSON = re.compile(f"(patient|subject|person|participant|individual|writer|speaker){_ID_WORD}|pid")
 _SUBJECT = re.compile(
-    r"(patient|subject|person|participant|individual|lesion|case|study|series|slide|specimen"
-    r"|video|clip|sequence|seq|session|writer|speaker)(id|uid|no|nr|num|number|name|code)?|pid"
+    f"{_PERSON.pattern}|(lesion|case|study|series|slide|specimen|video|clip|sequence|seq|session)"
+    f"{_ID_WORD}"
 )
 _OTHER_ID = re.compile(r".*([\W_](?i:u?id)|[a-z]U?I[dD])")
 
@@ -51,6 +53,10 @@ class Columns:
 def is_subject(header: str) -> bool:
     """Whether it names a patient, a video or the like, of which there may be many images."""
     return bool(_SUBJECT.fullmatch(letters(header.rpartition(".")[2])))
+
+
+def _is_person(header: str) -> bool:
+    return bool(_PERSON.fullmatch(letters(header.rpartition(".")[2])))
 
 
 @functools.lru_cache(4096)
@@ -203,7 +209,10 @@ class Chooser:
                         Reading("To split at random", split_column="none"),
                         code="unused_splits",
                     )
-        if "group" in used.optional or self._request.group_column or self._request.group_from:
+        if self._request.group_column or self._request.group_from:
+            return
+        if "group" in used.optional:
+            self._check_other_subject(used.optional["group"], used.unused)
             return
         for column in used.unused:
             header = sheet.headers[column]
@@ -493,6 +502,28 @@ class Chooser:
         return self._num_combinations([self._file, *labels]) == self._num_rows
 
     def _subject_column(self, unused: list[int]) -> int | None:
-        """Of a patient and a lesion, it takes the patient: the column with the fewest values."""
-        subjects = [c for c in unused if is_subject(self._sheet.headers[c]) and self._repeats(c)]
+        """A person comes first, as a session's number may recur for each. Then the largest groups.
+
+        A person with one image is a group too, since an extension may bring another.
+        """
+        headers = self._sheet.headers
+        people = [c for c in unused if _is_person(headers[c])]
+        repeated = [c for c in unused if is_subject(headers[c]) and self._repeats(c)]
+        others = [c for c in people if self._request.extend or len(self._filled(c)) > 1]
+        subjects = [c for c in people if c in repeated] or repeated or others
         return min(subjects, key=lambda c: pc.count_distinct(self._cells(c)).as_py(), default=None)
+
+    def _check_other_subject(self, group: int, unused: list[int]) -> None:
+        """Beside `patient_id`, a column `group` may well be the arm of a trial."""
+        sheet = self._sheet
+        if is_subject(sheet.headers[group]):
+            return
+        for column in unused:
+            is_person = _is_person(sheet.headers[column])
+            if is_person and self._repeats(column) and not self._agree([column, group]):
+                names = [sheet.name(column), sheet.name(group)]
+                raise AmbiguousInput(
+                    f"The columns {names[0]} and {names[1]} of {sheet.path} give different groups.",
+                    *(Reading(f"To keep each {x} in one split", group_column=x) for x in names),
+                    code="unused_groups",
+                )
