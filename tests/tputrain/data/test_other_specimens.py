@@ -75,3 +75,10 @@ def test_a_second_image_joins_a_patient_who_had_one():
         assert tputrain("convert", f"--input=part{part}", *FLAGS[1:], *flags).code == 0
     assert len(stored("split")) == 48
     assert_patients_stay_together(lambda name: name[:4])
+
+
+def test_a_row_counter_is_not_taken_for_the_files():
+    rows = reversed(LABELS.items())
+    write("id,scan,label", [(i, int(name[:4]), label) for i, (name, label) in enumerate(rows)])
+    assert follow(*FLAGS, choices=[1]).outcomes[0].refusal == "ambiguous_file_column"
+    assert stored_labels() == LABELS

@@ -115,12 +115,31 @@ def file_column(sheet: Sheet, index: FileIndex, asked: str | None = None) -> int
         rows = itertools.islice(zip(*map(table.values, sheet.columns), strict=True), num_rows)
         evidence = file_evidence(itertools.chain([sheet.headers], rows), index)
         if evidence:
-            return max(evidence, key=evidence.__getitem__)
+            best = max(evidence, key=evidence.__getitem__)
+            _check_rival_ids(sheet, evidence, best)
+            return best
     raise UserError(
         f"{sheet.path} names no image of --input, in any of its columns "
         f"({abbreviate(sheet.headers, 12)}). Give the folder that holds its images.",
         code="no_matching_images",
     )
+
+
+def _check_rival_ids(sheet: Sheet, evidence: dict[int, tuple], best: int) -> None:
+    """Where images are called by numbers, `id` may only count the rows."""
+    num_names, header_score, count = evidence[best]
+    if num_names or header_score > 1:
+        return
+    for column, (_, _, other_count) in evidence.items():
+        header = sheet.headers[column]
+        is_rival = header and not role(header) and not is_subject(header) and other_count == count
+        if is_rival and count > 1 and not sheet.columns[column].equals(sheet.columns[best]):
+            names = [sheet.name(best), sheet.name(column)]
+            raise AmbiguousInput(
+                f"The numbers in both {names[0]} and {names[1]} of {sheet.path} fit the images.",
+                *(Reading(f"If {x} names the files", file_column=x) for x in names),
+                code="ambiguous_file_column",
+            )
 
 
 def named(sheet: Sheet, flag: str, given: str) -> int:
