@@ -82,3 +82,20 @@ def test_a_row_counter_is_not_taken_for_the_files():
     write("id,scan,label", [(i, int(name[:4]), label) for i, (name, label) in enumerate(rows)])
     assert follow(*FLAGS, choices=[1]).outcomes[0].refusal == "ambiguous_file_column"
     assert stored_labels() == LABELS
+
+
+@pytest.mark.parametrize("label_column", [1, 2])
+def test_a_merged_label_holds_for_all_its_rows(label_column):
+    book = openpyxl.Workbook()
+    sheet = book.active
+    file_column = 3 - label_column
+    sheet.cell(1, file_column, "file")
+    sheet.cell(1, label_column, "label")
+    for row, name in enumerate(sorted(LABELS, key=LABELS.get), 2):
+        sheet.cell(row, file_column, name)
+        sheet.cell(row, label_column, LABELS[name])
+    for first in range(2, 26, 4):
+        sheet.merge_cells(None, first, label_column, first + 3, label_column)
+    book.save("labels.xlsx")
+    assert tputrain("convert", *FLAGS[:2], labels="labels.xlsx").code == 0
+    assert stored_labels() == LABELS
