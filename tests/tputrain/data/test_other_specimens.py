@@ -1,5 +1,6 @@
 """Label files of the kinds that `convert` reads, written in other ways than the specimens."""
 
+import json
 from pathlib import Path
 
 import openpyxl
@@ -98,4 +99,16 @@ def test_a_merged_label_holds_for_all_its_rows(label_column):
         sheet.merge_cells(None, first, label_column, first + 3, label_column)
     book.save("labels.xlsx")
     assert tputrain("convert", *FLAGS[:2], labels="labels.xlsx").code == 0
+    assert stored_labels() == LABELS
+
+
+def test_a_question_with_one_answer_throughout_is_not_offered():
+    lines = []
+    for name, label in LABELS.items():
+        answers = {"quality": "good", "kind": label}
+        asked = [{"name": key, "radio_answer": {"name": x}} for key, x in answers.items()]
+        lines.append(json.dumps({"external_id": name, "classifications": asked}))
+    Path("labels.ndjson").write_text("\n".join(lines))
+    followed = follow(*FLAGS[:2], "--labels=labels.ndjson")
+    assert len(offered(followed.outcomes[0])) == 1
     assert stored_labels() == LABELS

@@ -250,9 +250,11 @@ class Chooser:
         """Returns the likeliest choices of label columns."""
         sheet = self._sheet
         fit = [c for c in candidates if role(sheet.headers[c]) not in ("split", "weight")]
-        answers = [sheet.name(c) for c in fit if is_answer(sheet.headers[c])]
+        answers = [c for c in fit if is_answer(sheet.headers[c])]
+        answers = [c for c in answers if len(self.values(c)) > 1] or answers
         if answers:
-            return [Reading(f"If the labels are in {x}", label_column=x) for x in answers]
+            names = list(map(sheet.name, answers))
+            return [Reading(f"If the labels are in {x}", label_column=x) for x in names]
         ranked = sorted(fit, key=self._rank_as_labels, reverse=True)
         # Beyond the best, only a column whose values recur can be meant.
         choices = [[c] for c in ranked if c == ranked[0] or self._repeats(c)]
