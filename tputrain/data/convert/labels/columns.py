@@ -34,7 +34,9 @@ _COUNT = re.compile("count|abundance|quantity")
 _PRESENCE_WORDS = {"present": True, "absent": False}
 _ANSWERS = {"y": True, "n": False, "positive": True, "negative": False}
 _ID_WORD = "(id|uid|no|nr|num|number|name|code)?"
-_PERSON = re.compile(f"(patient|subject|person|participant|individual|writer|speaker){_ID_WORD}|pid")
+_PERSON = re.compile(
+    f"(patient|subject|person|participant|individual|writer|speaker){_ID_WORD}|pid"
+)
 _SUBJECT = re.compile(
     f"{_PERSON.pattern}|(lesion|case|study|series|slide|specimen|video|clip|sequence|seq|session)"
     f"{_ID_WORD}"
