@@ -117,31 +117,12 @@ def file_column(sheet: Sheet, index: FileIndex, asked: str | None = None) -> int
         rows = itertools.islice(zip(*map(table.values, sheet.columns), strict=True), num_rows)
         evidence = file_evidence(itertools.chain([sheet.headers], rows), index)
         if evidence:
-            best = max(evidence, key=evidence.__getitem__)
-            _check_rival_ids(sheet, evidence, best)
-            return best
+            return max(evidence, key=evidence.__getitem__)
     raise UserError(
         f"{sheet.path} names no image of --input, in any of its columns "
         f"({abbreviate(sheet.headers, 12)}). Give the folder that holds its images.",
         code="no_matching_images",
     )
-
-
-def _check_rival_ids(sheet: Sheet, evidence: dict[int, tuple], best: int) -> None:
-    """Where images are called by numbers, `id` may only count the rows."""
-    num_names, header_score, count = evidence[best]
-    if num_names or header_score > 1:
-        return
-    for column, (_, _, other_count) in evidence.items():
-        header = sheet.headers[column]
-        is_rival = header and not role(header) and not is_subject(header) and other_count == count
-        if is_rival and count > 1 and not sheet.columns[column].equals(sheet.columns[best]):
-            names = [sheet.name(best), sheet.name(column)]
-            raise AmbiguousInput(
-                f"The numbers in both {names[0]} and {names[1]} of {sheet.path} fit the images.",
-                *(Reading(f"If {x} names the files", file_column=x) for x in names),
-                code="ambiguous_file_column",
-            )
 
 
 def named(sheet: Sheet, flag: str, given: str) -> int:
@@ -174,7 +155,7 @@ class Chooser:
         self._values: dict[int, set[str]] = {}
         self._file: int | None = None
 
-    def choose(self, file: int | None) -> Columns:
+    def choose(self, file: int | None, index: FileIndex) -> Columns:
         sheet = self._sheet
         self._file = file
         asked = {name: getattr(self._request, f"{name}_column") for name in _OPTIONAL_ROLES}
@@ -206,6 +187,8 @@ class Chooser:
         if "weight" in optional and not asked["weight"]:
             self._check_weights(optional["weight"])
         unused = [column for column in free if column not in (*labels, *optional.values())]
+        if file is not None and not self._request.file_column:
+            self._check_other_numbers(file, unused, index)
         if not asked["presence"]:
             self._check_presence(unused, labels)
         if "group" not in optional and not asked["group"] and not self._request.group_from:
@@ -484,6 +467,25 @@ class Chooser:
                 f"{self._sheet.name(column)}. Write 1 if the image shows that class, and else 0.",
                 code="bad_one_hot_value",
             )
+
+    def _check_other_numbers(self, file: int, unused: list[int], index: FileIndex) -> None:
+        """Where images are called by numbers, `id` may only count the rows."""
+        sheet = self._sheet
+        header = sheet.headers[file]
+        first_cell = sheet.cell(self._is_data.argmax(), file)
+        if as_number(first_cell) is None or (role(header) == "file" and header.lower() != "id"):
+            return
+        for column in unused:
+            if is_subject(sheet.headers[column]) or self._cells(column).equals(self._cells(file)):
+                continue
+            values = self.values(column)
+            if len(values) == len(self.values(file)) > 1 and all(map(index.has, values)):
+                names = [sheet.name(file), sheet.name(column)]
+                raise AmbiguousInput(
+                    f"Both {names[0]} and {names[1]} of {sheet.path} fit the images' names.",
+                    *(Reading(f"If {x} names the files", file_column=x) for x in names),
+                    code="ambiguous_file_column",
+                )
 
     def _check_weights(self, column: int) -> None:
         if not letters(self._sheet.headers[column]).startswith("sample"):

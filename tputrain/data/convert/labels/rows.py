@@ -68,7 +68,7 @@ def read(sheet: Sheet, index: FileIndex, request: Convert, names: Collection[str
         images = np.arange(len(sheet), dtype=np.int32)
     has_image = images != matching.NO_IMAGE
     chooser = Chooser(sheet, has_image, request)
-    used = chooser.choose(file)
+    used = chooser.choose(file, index)
     if file is not None and sheet.delimiter:
         _check_quotes(sheet, [file, *used.labels], index)
 
