@@ -112,3 +112,23 @@ def test_a_question_with_one_answer_throughout_is_not_offered():
     followed = follow(*FLAGS[:2], "--labels=labels.ndjson")
     assert len(offered(followed.outcomes[0])) == 1
     assert stored_labels() == LABELS
+
+
+def write_splits(words):
+    splits = {f"{x}/{name}": words[i % len(words)] for i, (name, x) in enumerate(LABELS.items())}
+    make("folders", *splits)
+    write("file,part", splits.items())
+    return splits
+
+
+@pytest.mark.parametrize("words", [("train", "test"), ("train_set", "test_set")])
+def test_split_names_in_place_of_labels_are_offered_as_splits(words):
+    splits = write_splits(words)
+    follow("--input=folders", *FLAGS[1:])
+    assert stored("split") == {name: word.removesuffix("_set") for name, word in splits.items()}
+    assert stored_labels() == {name: name[:3] for name in splits}
+
+
+def test_one_other_word_does_not_make_classes_of_splits():
+    write_splits(["train", "val", "test", "unused"])
+    assert tputrain("convert", "--input=folders", *FLAGS[1:]).refusal == "ambiguous_label_column"

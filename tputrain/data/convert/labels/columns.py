@@ -347,15 +347,26 @@ class Chooser:
     def _check_only_splits(self, column: int) -> None:
         """`train` and `test tube` are classes, but `train` and `test` seldom are."""
         values = self._filled(column)
-        are_words = all(map(str.isalpha, values))
-        splits = set(map(split_cells.split_in, values)) if len(values) < 20 else set()
-        if are_words and len(splits) > 1 and None not in splits:
-            raise AmbiguousInput(
-                f"{self._sheet.path} gives the images only {abbreviate(sorted(values))}. If these "
-                "are their splits, pass it as --split_list.",
-                Reading("If they are classes", label_column=self._sheet.name(column)),
-                code="ambiguous_label_column",
+        if len(values) >= 20:
+            return
+        words = [re.sub(r"(?i)[\W_]?(set|data|split)$", "", value) for value in values]
+        splits = [split_cells.split_in(word) if word.isalpha() else None for word in words]
+        # One other word, such as `unused`, may stand for the rest.
+        if len(set(splits) - {None}) < 2 or splits.count(None) > 1:
+            return
+        path = self._sheet.path
+        readings = [Reading("If they are classes", label_column=self._sheet.name(column))]
+        if as_list(self._request.labels) == [path] and not self._request.split_list:
+            as_splits = Reading(
+                "If they are splits, and the folders give the classes", labels=None, split_list=path
             )
+            readings.insert(0, as_splits)
+        raise AmbiguousInput(
+            f"{path} gives the images only {abbreviate(sorted(values))}. If these are their "
+            "splits, pass it as --split_list.",
+            *readings,
+            code="ambiguous_label_column",
+        )
 
     def _find_labels(self, free: list[int]) -> tuple[list[int], list[str] | None]:
         sheet = self._sheet
