@@ -132,3 +132,14 @@ def test_split_names_in_place_of_labels_are_offered_as_splits(words):
 def test_one_other_word_does_not_make_classes_of_splits():
     write_splits(["train", "val", "test", "unused"])
     assert tputrain("convert", "--input=folders", *FLAGS[1:]).refusal == "ambiguous_label_column"
+
+
+def test_an_image_cannot_return_without_the_input():
+    write("file,label", LABELS.items())
+    tputrain("convert", *FLAGS)
+    for cell in ("true", "false"):
+        Path("review.csv").write_text(f"file,exclude\n0000.jpg,{cell}\n")
+        outcome = tputrain("convert", "--extend", data_dir="data", corrections="review.csv")
+    assert "missing_images" in [warning["code"] for warning in outcome.json["warnings"]]
+    tputrain("convert", *FLAGS, "--extend")
+    assert stored_labels() == LABELS

@@ -151,6 +151,11 @@ def _remembered(
 def _decide(
     state: _State, decision: Decision, classes: Classes, ids: dict[str, int], is_in_input: bool
 ) -> None:
+    if decision.exclude is False and state.excluded and not is_in_input:
+        warn(
+            f"{decision.place}: {decision.file} comes back only with an --input that has it.",
+            code="missing_images",
+        )
     if decision.exclude is not None:
         state.excluded = f"{_EXCLUDED} by {decision.place}" if decision.exclude else None
     if not decision.label:
