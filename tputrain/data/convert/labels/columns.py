@@ -171,7 +171,7 @@ class Chooser:
             if column not in (file, *labels, *optional.values()) and self._says_something(column)
         ]
         if len(free) == 1 and not labels and role(sheet.headers[free[0]]) != "split":
-            self._check_only_splits(free[0])
+            self._check_only_splits(free[0], index)
         split = self._column_of_split_names(free, has_labels=bool(labels))
         if split is not None:
             free.remove(split)
@@ -344,7 +344,7 @@ class Chooser:
                 return column
         return None
 
-    def _check_only_splits(self, column: int) -> None:
+    def _check_only_splits(self, column: int, index: FileIndex) -> None:
         """`train` and `test tube` are classes, but `train` and `test` seldom are."""
         values = self._filled(column)
         if len(values) >= 20:
@@ -356,7 +356,9 @@ class Chooser:
             return
         path = self._sheet.path
         readings = [Reading("If they are classes", label_column=self._sheet.name(column))]
-        if as_list(self._request.labels) == [path] and not self._request.split_list:
+        folders = {name.rpartition("/")[0] for name in table.values(index.names)}
+        is_only_file = as_list(self._request.labels) == [path] and not self._request.split_list
+        if len(folders) > 1 and is_only_file:
             as_splits = Reading(
                 "If they are splits, and the folders give the classes", labels=None, split_list=path
             )
