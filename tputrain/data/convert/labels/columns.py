@@ -29,9 +29,17 @@ _MAX_READINGS = 3
 _TRUTH = {"true": 1, "yes": 1, "false": 0, "no": 0}
 _SELDOM_LABELS = re.compile(r"b?box(es)?|encodedpixels|rle|segmentation|caption|width|height|url")
 _PRESENCE = re.compile("confidence|(is)?presen(t|ce)")
+_ABSENCE = re.compile("(is)?absen(t|ce)")
+_COUNT = re.compile("count|abundance|quantity")
+_PRESENCE_WORDS = {"present": True, "absent": False}
+_ANSWERS = {"y": True, "n": False, "positive": True, "negative": False}
+_ID_WORD = "(id|uid|no|nr|num|number|name|code)?"
+_PERSON = re.compile(
+    f"(patient|subject|person|participant|individual|writer|speaker){_ID_WORD}|pid"
+)
 _SUBJECT = re.compile(
-    r"(patient|subject|person|participant|individual|lesion|case|study|series|slide|specimen"
-    r"|video|clip|sequence|seq|session|writer|speaker)(id|uid|no|nr|num|number|name|code)?|pid"
+    f"{_PERSON.pattern}|(lesion|case|study|series|slide|specimen|video|clip|sequence|seq|session)"
+    f"{_ID_WORD}"
 )
 _OTHER_ID = re.compile(r".*([\W_](?i:u?id)|[a-z]U?I[dD])")
 
@@ -49,6 +57,10 @@ def is_subject(header: str) -> bool:
     return bool(_SUBJECT.fullmatch(letters(header.rpartition(".")[2])))
 
 
+def _is_person(header: str) -> bool:
+    return bool(_PERSON.fullmatch(letters(header.rpartition(".")[2])))
+
+
 @functools.lru_cache(4096)
 def one_hot_value(cell: str) -> int | None:
     """Returns 1, 0 or -1, or None for any other cell."""
@@ -58,6 +70,17 @@ def one_hot_value(cell: str) -> int | None:
     except ValueError:
         return _TRUTH.get(cell.lower())
     return int(number) if number in (-1, 0, 1) else None
+
+
+def is_present(header: str, cell: str) -> bool | None:
+    """Whether a cell of a presence column says that the image has the row's label."""
+    if cell.lower() in _PRESENCE_WORDS:
+        return _PRESENCE_WORDS[cell.lower()]
+    number = as_number(cell) if one_hot_value(cell) is None else one_hot_value(cell)
+    is_yes = _ANSWERS.get(cell.lower()) if number is None else number > 0
+    if is_yes is not None and _ABSENCE.fullmatch(letters(header)):
+        return not is_yes
+    return is_yes
 
 
 def file_evidence(rows: Iterable[Sequence[str]], index: FileIndex) -> dict[int, tuple]:
@@ -132,7 +155,7 @@ class Chooser:
         self._values: dict[int, set[str]] = {}
         self._file: int | None = None
 
-    def choose(self, file: int | None) -> Columns:
+    def choose(self, file: int | None, index: FileIndex) -> Columns:
         sheet = self._sheet
         self._file = file
         asked = {name: getattr(self._request, f"{name}_column") for name in _OPTIONAL_ROLES}
@@ -148,7 +171,7 @@ class Chooser:
             if column not in (file, *labels, *optional.values()) and self._says_something(column)
         ]
         if len(free) == 1 and not labels and role(sheet.headers[free[0]]) != "split":
-            self._check_only_splits(free[0])
+            self._check_only_splits(free[0], index)
         split = self._column_of_split_names(free, has_labels=bool(labels))
         if split is not None:
             free.remove(split)
@@ -164,6 +187,8 @@ class Chooser:
         if "weight" in optional and not asked["weight"]:
             self._check_weights(optional["weight"])
         unused = [column for column in free if column not in (*labels, *optional.values())]
+        if file is not None and not self._request.file_column:
+            self._check_other_numbers(file, unused, index)
         if not asked["presence"]:
             self._check_presence(unused, labels)
         if "group" not in optional and not asked["group"] and not self._request.group_from:
@@ -188,7 +213,10 @@ class Chooser:
                         Reading("To split at random", split_column="none"),
                         code="unused_splits",
                     )
-        if "group" in used.optional or self._request.group_column or self._request.group_from:
+        if self._request.group_column or self._request.group_from:
+            return
+        if "group" in used.optional:
+            self._check_other_subject(used.optional["group"], used.unused)
             return
         for column in used.unused:
             header = sheet.headers[column]
@@ -207,9 +235,11 @@ class Chooser:
         """Returns the likeliest choices of label columns."""
         sheet = self._sheet
         fit = [c for c in candidates if role(sheet.headers[c]) not in ("split", "weight")]
-        answers = [sheet.name(c) for c in fit if is_answer(sheet.headers[c])]
+        answers = [c for c in fit if is_answer(sheet.headers[c])]
+        answers = [c for c in answers if len(self.values(c)) > 1] or answers
         if answers:
-            return [Reading(f"If the labels are in {x}", label_column=x) for x in answers]
+            names = list(map(sheet.name, answers))
+            return [Reading(f"If the labels are in {x}", label_column=x) for x in names]
         ranked = sorted(fit, key=self._rank_as_labels, reverse=True)
         # Beyond the best, only a column whose values recur can be meant.
         choices = [[c] for c in ranked if c == ranked[0] or self._repeats(c)]
@@ -314,18 +344,31 @@ class Chooser:
                 return column
         return None
 
-    def _check_only_splits(self, column: int) -> None:
+    def _check_only_splits(self, column: int, index: FileIndex) -> None:
         """`train` and `test tube` are classes, but `train` and `test` seldom are."""
         values = self._filled(column)
-        are_words = all(map(str.isalpha, values))
-        splits = set(map(split_cells.split_in, values)) if len(values) < 20 else set()
-        if are_words and len(splits) > 1 and None not in splits:
-            raise AmbiguousInput(
-                f"{self._sheet.path} gives the images only {abbreviate(sorted(values))}. If these "
-                "are their splits, pass it as --split_list.",
-                Reading("If they are classes", label_column=self._sheet.name(column)),
-                code="ambiguous_label_column",
+        if len(values) >= 20:
+            return
+        words = [re.sub(r"(?i)[\W_]?(set|data|split)$", "", value) for value in values]
+        splits = [split_cells.split_in(word) if word.isalpha() else None for word in words]
+        # One other word, such as `unused`, may stand for the rest.
+        if len(set(splits) - {None}) < 2 or splits.count(None) > 1:
+            return
+        path = self._sheet.path
+        readings = [Reading("If they are classes", label_column=self._sheet.name(column))]
+        folders = {name.rpartition("/")[0] for name in table.values(index.names)}
+        is_only_file = as_list(self._request.labels) == [path] and not self._request.split_list
+        if len(folders) > 1 and is_only_file:
+            as_splits = Reading(
+                "If they are splits, and the folders give the classes", labels=None, split_list=path
             )
+            readings.insert(0, as_splits)
+        raise AmbiguousInput(
+            f"{path} gives the images only {abbreviate(sorted(values))}. If these are their "
+            "splits, pass it as --split_list.",
+            *readings,
+            code="ambiguous_label_column",
+        )
 
     def _find_labels(self, free: list[int]) -> tuple[list[int], list[str] | None]:
         sheet = self._sheet
@@ -438,6 +481,25 @@ class Chooser:
                 code="bad_one_hot_value",
             )
 
+    def _check_other_numbers(self, file: int, unused: list[int], index: FileIndex) -> None:
+        """Where images are called by numbers, `id` may only count the rows."""
+        sheet = self._sheet
+        header = sheet.headers[file]
+        first_cell = sheet.cell(self._is_data.argmax(), file)
+        if as_number(first_cell) is None or (role(header) == "file" and header.lower() != "id"):
+            return
+        for column in unused:
+            if is_subject(sheet.headers[column]) or self._cells(column).equals(self._cells(file)):
+                continue
+            values = self.values(column)
+            if len(values) == len(self.values(file)) > 1 and all(map(index.has, values)):
+                names = [sheet.name(file), sheet.name(column)]
+                raise AmbiguousInput(
+                    f"Both {names[0]} and {names[1]} of {sheet.path} fit the images' names.",
+                    *(Reading(f"If {x} names the files", file_column=x) for x in names),
+                    code="ambiguous_file_column",
+                )
+
     def _check_weights(self, column: int) -> None:
         if not letters(self._sheet.headers[column]).startswith("sample"):
             name = self._sheet.name(column)
@@ -453,12 +515,17 @@ class Chooser:
         for column in unused:
             name = self._sheet.name(column)
             first_cell = self._sheet.cell(self._is_data.argmax(), column)
-            if one_hot_value(first_cell) is None:  # Spares a look at all of a column's cells.
+            if is_present(name, first_cell) is None:  # Spares a look at all of a column's cells.
                 continue
-            values = set(map(one_hot_value, self.values(column)))
-            if None in values or 1 not in values or len(values) < 2:
+            cells = self.values(column)
+            if {is_present(name, cell) for cell in cells} != {True, False}:
                 continue
-            if _PRESENCE.fullmatch(letters(name)) or self._is_about_labels(column, labels):
+            # Other numbers, such as a box's corner, are 0 at times too.
+            has_counts = any((as_number(cell) or 0) > 1 for cell in cells)
+            if has_counts and not _COUNT.fullmatch(letters(name)):
+                continue
+            is_named = _PRESENCE.fullmatch(letters(name)) or _ABSENCE.fullmatch(letters(name))
+            if is_named or self._is_about_labels(column, labels):
                 raise AmbiguousInput(
                     f"Some rows of {self._sheet.path} say no in the column {name}.",
                     Reading("If their labels are absent from the image", presence_column=name),
@@ -473,6 +540,28 @@ class Chooser:
         return self._num_combinations([self._file, *labels]) == self._num_rows
 
     def _subject_column(self, unused: list[int]) -> int | None:
-        """Of a patient and a lesion, it takes the patient: the column with the fewest values."""
-        subjects = [c for c in unused if is_subject(self._sheet.headers[c]) and self._repeats(c)]
+        """A person comes first, as a session's number may recur for each. Then the largest groups.
+
+        A person with one image is a group too, since an extension may bring another.
+        """
+        headers = self._sheet.headers
+        people = [c for c in unused if _is_person(headers[c])]
+        repeated = [c for c in unused if is_subject(headers[c]) and self._repeats(c)]
+        others = [c for c in people if self._request.extend or len(self._filled(c)) > 1]
+        subjects = [c for c in people if c in repeated] or repeated or others
         return min(subjects, key=lambda c: pc.count_distinct(self._cells(c)).as_py(), default=None)
+
+    def _check_other_subject(self, group: int, unused: list[int]) -> None:
+        """Beside `patient_id`, a column `group` may well be the arm of a trial."""
+        sheet = self._sheet
+        if is_subject(sheet.headers[group]):
+            return
+        for column in unused:
+            is_person = _is_person(sheet.headers[column])
+            if is_person and self._repeats(column) and not self._agree([column, group]):
+                names = [sheet.name(column), sheet.name(group)]
+                raise AmbiguousInput(
+                    f"The columns {names[0]} and {names[1]} of {sheet.path} give different groups.",
+                    *(Reading(f"To keep each {x} in one split", group_column=x) for x in names),
+                    code="unused_groups",
+                )
