@@ -229,3 +229,27 @@ def test_an_extension_is_offered_only_where_it_would_do_what_was_asked(before):
     assert "--extend" not in convert(num_shards=2).error
     decide("a/0.jpg,b")
     assert "--extend" in convert(num_shards=4).error
+
+
+@AGAIN
+def test_a_settled_conflict_stays_settled_without_its_row(before, again):
+    decide("a/0.jpg,b")
+    convert(again)
+    Path("in/a/0.jpg").rename("in/c/moved.jpg")
+    decide("c/moved.jpg,b,,c")
+    assert convert(again).json
+    FILE.unlink()
+    assert convert(again).json
+    [record] = [x for x in records("d").values() if x.image == before["a/0.jpg"].image]
+    assert labels_of({"moved": record}) == {"moved": "b"}
+
+
+def test_a_flat_folder_whose_decided_class_has_no_row_left():
+    make("in", *(f"{i}.jpg" for i in range(5)))
+    rows = ["0.jpg,cat", "1.jpg,cat", "2.jpg,dog", "3.jpg,dog"]
+    decide(*rows, "4.jpg,ant")
+    convert()
+    decide(*rows)
+    assert convert("--overwrite").refusal == "conflicting_decision"
+    decide(*rows, "4.jpg,,true")  # As the refusal advises.
+    assert convert("--overwrite").json["classes"] == ["cat", "dog"]

@@ -136,6 +136,21 @@ def test_matlab(variables):
     assert read("t.mat", "--class_names=names.json") == LABELS
 
 
+@pytest.mark.parametrize("first_id", [0, 1])
+def test_matlab_with_its_own_class_names(first_id):
+    names = np.array(KINDS, object)
+    scipy.io.savemat("t.mat", {"labels": np.array(IDS) + first_id, "class_names": names})
+    assert read("t.mat") == LABELS
+
+
+def test_matlab_s_ids_may_count_its_names_from_0_or_1():
+    names = [*KINDS, "wren"]
+    scipy.io.savemat("t.mat", {"labels": np.array(IDS) + 1, "classes": np.array(names, object)})
+    from_1, from_0 = readings("t.mat", "ambiguous_first_id")
+    assert from_1 == LABELS
+    assert from_0 == {file: names[class_id + 1] for file, class_id in zip(FILES, IDS, strict=True)}
+
+
 def test_matlab_with_several_variables():
     scipy.io.savemat("t.mat", {"species": IDS, "light": [0, 1] * 6})
     species, light = readings("t.mat")
@@ -356,6 +371,14 @@ def test_labelbox_s_older_export(form):
     outcome = tputrain("convert", *IN, labels=path)
     assert outcome.refusal in ("ambiguous_label_column", "nested_label")
     assert readings(path, outcome.refusal)[:2] == [LABELS, LIGHT]
+
+
+def test_labelbox_s_first_image_was_skipped():
+    rows = [[name, json.dumps({"species": kind})] for name, kind in LABELS.items()]
+    rows[0][1] = "Skip"
+    path = write_csv("export.csv", [["External ID", "Label"], *rows])
+    labelled = {name: LABELS[name] for name in FILES[1:]}
+    assert read(path, "--label_column=Label.species") == labelled
 
 
 @pytest.mark.parametrize("blank", ["", ","], ids=["left out", "blank"])

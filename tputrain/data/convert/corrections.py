@@ -198,9 +198,13 @@ def _conflict(origin: str, file: str, state: _State, classes: Classes) -> UserEr
     def shown(names: list[str]) -> str:
         return repr("|".join(names))
 
-    decided = (
-        "a class that has gone" if state.labels is None else shown(classes.names_of(state.labels))
-    )
+    if state.labels is None:
+        return UserError(
+            f"{origin} gave {file} a class that the input no longer has. In a row of {FILE_NAME}, "
+            "give that image a `label`, or exclude it.",
+            code="conflicting_decision",
+        )
+    decided = shown(classes.names_of(state.labels))
     given = shown(classes.names_of(state.given or ""))
     return UserError(
         f"{origin} labels {file} {decided}, in place of {shown(state.was or [])}, and the "

@@ -121,7 +121,7 @@ def write_whole(
         request.seed,
         request.num_shards,
     )
-    columns = ("file", "pixel_digest", "labels", "split", "group", "weight", "decision")
+    columns = ("file", "pixel_digest", "labels", "split", "group", "weight", "decision", "was")
     fingerprint = write.fingerprint(found, is_kept, columns, settings)
 
     is_whole = folder.is_whole()

@@ -72,16 +72,19 @@ def changes(plan: Plan, earlier: Earlier) -> Changes:
             pc.not_equal(found[name], earlier.column(name, found)).fill_null(False)
         )
 
+    def any_text_differs(name: str) -> bool:
+        before = earlier.column(name, found).fill_null("")
+        return not table.equals(found[name].fill_null(""), before).all()
+
     is_kept = table.is_kept(found)
     has_record = table.is_set(earlier.column("shard", found))
     stays = is_kept & has_record & table.equals(found["split"], earlier.column("last_split", found))
-    decisions = [x.fill_null("") for x in (found["decision"], earlier.column("decision", found))]
     has_name = ~table.equals(earlier.column("file", found), "")
     return Changes(
         is_added=is_kept & ~stays,
         is_relabelled=stays & (identity.is_relabelled(found) | differs("weight")),
         is_removed=has_record & ~stays,
-        has_other_decisions=not table.equals(*decisions).all(),
+        has_other_decisions=any_text_differs("decision") or any_text_differs("was"),
         has_other_names=bool((stays & has_name & differs("file")).any()),
     )
 

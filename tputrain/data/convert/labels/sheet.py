@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import itertools
 import json
 import math
 import re
@@ -105,8 +106,9 @@ def with_nested_columns(sheet: Sheet) -> Sheet:
     headers = list(sheet.headers)
     columns = list(sheet.columns)
     for position, column in enumerate(sheet.columns):
-        first = next(filter(None, table.values(column)), "")
-        if not re.match(r'\[?\s*\{\s*["}]', first):
+        # Not only the first cell: Labelbox writes `Skip` for an image that was passed over.
+        sample = itertools.islice(filter(None, table.values(column)), 100)
+        if not any(re.match(r'\[?\s*\{\s*["}]', cell) for cell in sample):
             continue
         cells, positions = table.encode(column)
         nested = of_records(sheet.path, ({sheet.name(position): _parsed(x)} for x in cells))

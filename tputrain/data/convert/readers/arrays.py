@@ -17,6 +17,8 @@ from tputrain.data.convert.table import Listing
 from tputrain.data.files import File
 from tputrain.data.images import parse_bands
 
+CLASS_NAME_KEYS = ("class_names", "classes", "label_names", "target_names")
+
 
 def rows(
     source: DataSet,

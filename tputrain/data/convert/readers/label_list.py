@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import itertools
 import re
@@ -77,13 +78,46 @@ def read_array(source: LabelFile) -> Sheet | None:
             records = (dict(zip(columns, row, strict=True)) for row in rows)
             return sheet.of_records(source.path, records, unit="entry")
 
-    values = np.asarray(variables[_chosen(variables, source)])
+    chosen = _chosen(variables, source)
+    values = np.asarray(variables.pop(chosen))
     if values.ndim == 2 and len(values) != len(source.images):
         values = values.T
     if values.dtype == object:  # MATLAB's cell array of names.
         values = values.astype(str)
+    names = _class_names(variables)
+    are_ids = values.ndim == 1 and values.dtype.kind in "iuf"
+    if names and are_ids and not source.request.class_names:
+        values = values.astype(float) - _first_id(values, names, source)
+    else:
+        names = []
     labels = arrays.labels(np.atleast_1d(values), source.path, source.request.encoding)
-    return _in_name_order(source, enumerate(map(repr, labels), 1), "entry")
+    found = _in_name_order(source, enumerate(map(repr, labels), 1), "entry")
+    return dataclasses.replace(found, class_names={found.headers[1]: names})
+
+
+def _first_id(ids: np.ndarray, names: list[str], source: LabelFile) -> int:
+    """Returns the id of the first name. MATLAB counts from 1, but Python writes these files too."""
+    if source.request.first_id is not None:
+        return source.request.first_id
+    if 0 in ids:
+        return 0
+    if len(names) in ids:
+        return 1
+    raise AmbiguousInput(
+        f"The labels in {source.path} may count its class names from 1 or from 0.",
+        Reading(f"If the label 1 is {names[0]!r}", first_id=1),
+        Reading(f"If the label 0 is {names[0]!r}", first_id=0),
+        code="ambiguous_first_id",
+    )
+
+
+def _class_names(variables: dict[str, Any]) -> list[str]:
+    """Returns the names that a variable such as `class_names` lists, if there is one."""
+    for key in arrays.CLASS_NAME_KEYS:
+        names = list(map(_plain, np.atleast_1d(variables.get(key, []))))
+        if names and all(isinstance(name, str) for name in names) and len(set(names)) == len(names):
+            return names
+    return []
 
 
 def _load(source: LabelFile) -> dict[str, Any]:

@@ -23,7 +23,6 @@ _ROLES = {  # The first that fits, so `image_labels` are labels.
     "images": {"x", "image", "images", "img", "imgs", "data", "inputs", "features"},
 }
 _UNNAMED = {"arr_0": "x", "arr_1": "y"}
-_CLASS_NAMES = ("class_names", "classes", "label_names", "target_names")
 _ADVICE = "Name them x and y, or x_train, y_train, x_test and so on; weights are w or w_train."
 
 
@@ -34,7 +33,7 @@ def read(source: DataSet) -> Listing | None:
     if not file.name.lower().endswith(".npz"):
         return None
     content = _load(file)
-    names_key = next((key for key in _CLASS_NAMES if key in content), None)
+    names_key = next((key for key in arrays.CLASS_NAME_KEYS if key in content), None)
     names = arrays.strings(content.pop(names_key), source.request.encoding) if names_key else None
     parts = []
     taken = []
