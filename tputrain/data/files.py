@@ -29,7 +29,8 @@ class File(NamedTuple):
 
 def is_junk(name: str) -> bool:
     """Whether a path is, or lies in, something hidden or left by an operating system."""
-    return any(part.startswith(".") or part.lower() in _JUNK for part in name.split("/"))
+    is_hidden = name.startswith(".") or "/." in name
+    return is_hidden or not _JUNK.isdisjoint(name.lower().split("/"))
 
 
 def at(path: str, name: str | None = None) -> File:

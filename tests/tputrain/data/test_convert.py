@@ -162,6 +162,8 @@ def test_shard_counts(source, tmp_path, monkeypatch):
     assert convert(str(source), str(tmp_path / "sized")).shards == {"train": 16, "validation": 4}
     few = convert(class_folders(tmp_path / "few", a=4, b=4), str(tmp_path / "small"))
     assert few.shards == {"train": 4, "validation": 1}
+    monkeypatch.setattr(shards, "SHARD_IMAGES", 3)
+    assert convert(str(source), str(tmp_path / "tiny")).shards == {"train": 32, "validation": 8}
 
 
 def test_max_side_shrinks_only_what_is_larger(source, data):

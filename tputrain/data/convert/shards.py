@@ -23,6 +23,7 @@ from tputrain.data.convert.stores import Arrays, Row, Store
 from tputrain.data.convert.target import Destination
 
 SHARD_BYTES = 100_000_000
+SHARD_IMAGES = 32_768  # A worker holds all the rows of its shard, which for tiny images adds up.
 TASK_COLUMNS = (
     "file",
     "store",
@@ -82,8 +83,9 @@ def counts(
                     code="fewer_shards",
                 )
         else:
-            wanted = math.ceil(_estimate_stored_bytes(found, rows, encoding) / SHARD_BYTES)
-            wanted = max(wanted, _MIN_TRAINING_SHARDS if name == "train" else 1)
+            for_bytes = math.ceil(_estimate_stored_bytes(found, rows, encoding) / SHARD_BYTES)
+            for_images = math.ceil(len(rows) / SHARD_IMAGES)
+            wanted = max(for_bytes, for_images, _MIN_TRAINING_SHARDS if name == "train" else 1)
             result[name] = 2 ** min(math.ceil(math.log2(wanted)), math.floor(math.log2(len(rows))))
     return result
 

@@ -22,6 +22,7 @@ from tpu_utils import storage
 from tputrain.data.files import File
 
 Row = Mapping[str, Any]
+_ESCAPED_BYTE = re.compile(rb"\\x([89a-f][0-9a-f])")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,4 +110,4 @@ class Stores:
 
 def unescaped(name: str) -> bytes:
     """The inverse of `printable`: a name's bytes, including those that are not UTF-8."""
-    return re.sub(rb"\\x([89a-f][0-9a-f])", lambda x: bytes([int(x[1], 16)]), name.encode())
+    return _ESCAPED_BYTE.sub(lambda x: bytes([int(x[1], 16)]), name.encode())

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import numpy as np
+import pyarrow.compute as pc
 
 from tputrain.data.class_names import tidy
 from tputrain.data.convert import table
@@ -58,7 +59,10 @@ class FileIndex:
             cell = self._file_by_id.get(cell, "")
         if not cell:
             return []
-        return next(filter(None, self._attempts(self._template.replace("{}", cell), folder)), [])
+        for found in self._attempts(self._template.replace("{}", cell), folder):
+            if found:
+                return found
+        return []
 
     def has_name(self, word: str) -> bool:
         """A stricter `has`, for any word of a text: 7 is not taken for 007.jpg."""
@@ -98,7 +102,7 @@ class FileIndex:
 
     @functools.cached_property
     def _max_depth(self) -> int:
-        return max((name.count("/") for name in table.values(self.names)), default=0)
+        return pc.max(pc.count_substring(self.names, "/")).as_py() or 0
 
     @functools.cached_property
     def _by_path(self) -> _HashIndex:
@@ -132,21 +136,24 @@ class _HashIndex:
         self._images = np.asarray(images)[order].data
 
     def find(self, key: str) -> list[int]:
-        position = bisect.bisect_left(self._hashes, hash(key))
+        wanted = hash(key)
+        position = bisect.bisect_left(self._hashes, wanted)
         found = []
-        while position < len(self._hashes) and self._hashes[position] == hash(key):
+        while position < len(self._hashes) and self._hashes[position] == wanted:
             found.append(self._images[position])
             position += 1
         return found
 
 
-def _ending(depth: int, name: str) -> set[str]:
+def _ending(depth: int, name: str) -> list[str]:
     """Returns the path's last `depth` folders and its name, with and without the extension."""
     parts = spelling(name).casefold().split("/")
     if len(parts) <= depth:
-        return set()
+        return []
     ending = "/".join(parts[-depth - 1 :])
-    return {ending, posixpath.splitext(ending)[0]}
+    stem, _, extension = ending.rpartition(".")
+    has_extension = stem and "/" not in extension
+    return [ending, stem] if has_extension else [ending]
 
 
 def _upload_name(name: str) -> str:

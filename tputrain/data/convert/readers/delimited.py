@@ -93,33 +93,39 @@ class _Parser:
 
     def sheet(self) -> Sheet:
         headers, first_line = self._header()
-        widths = {len(row.cells) for row in self._data(first_line)}
-        # R and CelebA give the first column no header.
-        is_one_short = len(headers) > 1 and widths == {len(headers) + 1}
-        if is_one_short and self._column == 0 and role(headers[0]) != "file":
+        if self._lacks_first_header(headers, first_line):
             headers = ["", *headers]
-        if headers and max(widths) > len(headers):
-            line = next(x.line for x in self._data(first_line) if len(x.cells) > len(headers))
-            raise UserError(
-                f"{self._path}, line {line}: this row does not fit the {len(headers)} columns. Put "
-                f"a cell that holds {self._delimiter!r} between two double quotes.",
-                code="malformed_row",
-            )
-        # In `1.jpg Cessna 172`, all after the file is one label.
-        is_ragged = self._delimiter == " " and len(widths - {1}) > 1
-        has_spaced_labels = is_ragged and not headers and self._column == 0
-        headers = headers or [""] * (2 if has_spaced_labels else max(widths))
+        has_spaced_labels = False
+        if not headers:
+            widths = {len(row.cells) for row in self._data(first_line)}
+            # In `1.jpg Cessna 172`, all after the file is one label.
+            is_ragged = self._delimiter == " " and len(widths - {1}) > 1
+            has_spaced_labels = is_ragged and self._column == 0
+            headers = [""] * (2 if has_spaced_labels else max(widths))
 
         def padded() -> Iterator[Row]:
             for line, cells in self._data(first_line):
                 if has_spaced_labels:
                     cells = [cells[0], " ".join(cells[1:])]
+                if len(cells) > len(headers):
+                    raise UserError(
+                        f"{self._path}, line {line}: this row does not fit the {len(headers)} "
+                        f"columns. Put a cell that holds {self._delimiter!r} between two double "
+                        "quotes.",
+                        code="malformed_row",
+                    )
                 if cells != headers:  # Joined files repeat their header.
                     yield Row(line, cells + [""] * (len(headers) - len(cells)))
 
         return sheet.of_rows(
             self._path, headers, padded(), delimiter=self._delimiter, file_column=self._column
         )
+
+    def _lacks_first_header(self, headers: list[str], first_line: int) -> bool:
+        """R and CelebA give the column of the files no header, so every row is one longer."""
+        if len(headers) < 2 or self._column != 0 or role(headers[0]) == "file":
+            return False
+        return all(len(row.cells) == len(headers) + 1 for row in self._data(first_line))
 
     def _header(self) -> tuple[list[str], int]:
         """Returns the headers, if there are any, and the line on which the data starts."""
