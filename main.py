@@ -1,6 +1,7 @@
 """tputrain's entry point."""
 
 import faulthandler
+import gc
 import sys
 
 from tpu_utils import guards
@@ -16,6 +17,7 @@ def run() -> None:
     except Exception:  # A process that is one of several must still leave through `exit_process`.
         console.print_traceback()
         exit_code = 1
+    gc.freeze()  # Or Python would search every module's objects for garbage as it exits.
     guards.exit_process(exit_code)
 
 

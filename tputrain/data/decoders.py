@@ -45,7 +45,8 @@ OPTIONAL = (
 
 def _installed() -> set[str]:
     """Also registers the extra's decoder with Pillow."""
-    found = {*features.get_supported_modules(), *features.get_supported_codecs()}
+    in_pillow = {*features.modules, *features.codecs}  # An older Pillow does not know AVIF.
+    found = {x.feature for x in OPTIONAL if x.feature in in_pillow and features.check(x.feature)}
     with contextlib.suppress(ImportError):
         import pillow_heif
 

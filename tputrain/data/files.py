@@ -34,22 +34,32 @@ def is_junk(name: str) -> bool:
 
 
 def at(path: str, name: str | None = None) -> File:
+    return with_stat(path, name or posixpath.basename(path), stat(path))
+
+
+def stat(path: str) -> tuple[int, int]:
+    """Returns a file's size and modification time."""
     try:
-        size, modified = storage.stat(path)
+        return storage.stat(path)
     except OSError:  # A broken link. Opening it will say so.
-        size, modified = 0, 0
-    opener = functools.partial(storage.open_file, path)
-    return File(name or posixpath.basename(path), size, modified, opener)
+        return 0, 0
+
+
+def with_stat(path: str, name: str, size_and_time: tuple[int, int]) -> File:
+    return File(name, *size_and_time, functools.partial(storage.open_file, path))
 
 
 def walk(folder: str) -> Iterator[File]:
-    """Every file below `folder` that is not junk, in name order. Links are followed."""
-    if storage.is_remote(folder):
-        names = iter(sorted(_remote_names(folder)))
-    else:
-        names = _local_names(folder, "", set())
+    """Yields the files that `names_below` names."""
     top = storage.join(folder, "")
-    return (at(top + name, name) for name in names)
+    return (at(top + name, name) for name in names_below(folder))
+
+
+def names_below(folder: str) -> Iterator[str]:
+    """Names every file below `folder` that is not junk, in name order. Links are followed."""
+    if storage.is_remote(folder):
+        return iter(sorted(_remote_names(folder)))
+    return _local_names(folder, "", set())
 
 
 def _local_names(folder: str, prefix: str, ancestors: set[str]) -> Iterator[str]:

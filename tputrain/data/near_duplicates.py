@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -68,15 +69,16 @@ def thumbnail(image: Image.Image) -> bytes:
     scenes often share their lighting.
     """
     grey = _shrunk_centre(image)
-    if not np.isfinite(grey).all():
+    low, high = float(grey.min()), float(grey.max())
+    if not math.isfinite(high - low):
         return _BLANK_THUMBNAIL
     # The first test is the cheap one, and few images pass it.
-    if np.ptp(grey) < BLANK_CONTRAST and _is_blank(image):
+    if high - low < BLANK_CONTRAST and _is_blank(image):
         return _BLANK_THUMBNAIL
     detail = grey - _BLUR @ grey @ _BLUR.T
     detail -= detail.mean()
     peak = np.abs(detail).max()
-    if peak <= 1e-6 * np.abs(grey).max():  # Only rounding errors are left.
+    if peak <= 1e-6 * max(-low, high):  # Only rounding errors are left.
         return _BLANK_THUMBNAIL
     return np.rint(detail * (127 / peak)).astype(np.int8).tobytes()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -10,9 +11,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 
-import pathspec
 import pyarrow as pa
-from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
 
 from hparams import urls
 from hparams.errors import UserError, abbreviate, printable, warn
@@ -22,7 +21,7 @@ from tpu_utils.hub import is_hub
 from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data import files, images
-from tputrain.data.convert import archives, downloads, hub, table
+from tputrain.data.convert import archives, downloads, hub, table, walking
 from tputrain.data.convert.labels.split_cells import split_in
 from tputrain.data.convert.stores import Folder, Stores
 from tputrain.data.convert.table import Skipped
@@ -160,6 +159,8 @@ def exclude_pattern(path: str) -> str:
 
 def escaped(name: str) -> str:
     """Returns a name as a part of an --exclude, in which no character is a wildcard."""
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern
+
     return GitIgnoreSpecPattern.escape(name)
 
 
@@ -173,6 +174,10 @@ class _Exclusions:
     def __init__(self, patterns: list[str]) -> None:
         self._patterns = patterns
         self._counts = [0] * len(patterns)
+        if not patterns:
+            return
+        import pathspec  # It is slow to import, and most commands exclude nothing.
+
         # To git, `./old` fits nothing. People mean `/old` by it.
         lines = [re.sub(r"^\./", "/", pattern) for pattern in patterns]
         try:
@@ -182,7 +187,7 @@ class _Exclusions:
 
     def fits(self, name: str) -> bool:
         """Like `excludes`, but the file is not counted."""
-        return self._spec.match_file(printable(name))
+        return bool(self._patterns) and self._spec.match_file(printable(name))
 
     def excludes(self, name: str) -> bool:
         if not self._patterns:
@@ -246,15 +251,12 @@ def _open(
     if not storage.exists(path):
         raise UserError(f"There is no file or folder {given}. Check --input.", code="no_such_file")
 
+    if storage.is_folder(path):
+        return _open_folder(given, path, prefix, exclusions, stores)
+
     found: Iterable[File]
     missing: list[Skipped] = []
-    folder = None
-    store = Stores.SCRATCH
-    if storage.is_folder(path):
-        found = files.walk(path)
-        folder = path
-        store = stores.add(Folder(path, prefix))
-    elif path.lower().endswith(_SINGLE_FILES):
+    if path.lower().endswith(_SINGLE_FILES):
         found = [files.at(path)]
         prefix = ""
     elif path.lower().endswith(_TABLES):
@@ -267,11 +269,19 @@ def _open(
         )
     else:
         found, missing = archives.unpack(files.at(path), encoding, stores)
-    if prefix:
-        found = (file._replace(name=prefix + file.name) for file in found)
-        missing = [Skipped(prefix + name, reason) for name, reason in missing]
-    images_found, others, excluded = _sorted_out(found, store, exclusions)
-    return Input(given, images_found, others, excluded, missing, folder, prefix, None)
+    found = (file._replace(name=prefix + file.name) for file in found)
+    missing = [Skipped(prefix + name, reason) for name, reason in missing]
+    images_found, others, excluded = _sorted_out(found, Stores.SCRATCH, exclusions)
+    return Input(given, images_found, others, excluded, missing, None, prefix, None)
+
+
+def _open_folder(
+    given: str, path: str, prefix: str, exclusions: _Exclusions, stores: Stores
+) -> Input:
+    store = stores.add(Folder(path, prefix))
+    with contextlib.closing(walking.walk(path, prefix)) as found:
+        images_found, others, excluded = _sorted_out(found, store, exclusions)
+    return Input(given, images_found, others, excluded, [], path, prefix, None)
 
 
 def _open_on_hub(

@@ -1,4 +1,4 @@
-"""Runs the tasks of the two stages that touch every image, on all of this machine's cores.
+"""Runs the tasks of the stages that touch every image, on all of this machine's cores.
 
 A task can be pickled, and running it again does no harm. So Apache Beam can run it too.
 """
