@@ -29,7 +29,8 @@ def test_the_tutorial_runs_in_a_kernel(tmp_path):
     nbclient.execute(book, cwd=str(tmp_path), timeout=900)
 
     found = json.loads("".join(output.text for output in book.cells[-1].outputs))
-    assert found["run"]["eval"]["num_examples"] == 36
+    # A fifth of 180, as nearly as whole groups of near-duplicates allow.
+    assert 33 <= found["run"]["eval"]["num_examples"] <= 39
     scores = found["scores"]
     assert (scores["num_examples"], scores["num_seen"]) == (30, 0)
     assert scores["acc_top1"] >= 0.9

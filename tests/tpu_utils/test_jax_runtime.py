@@ -16,12 +16,14 @@ ACTION = """
 import os, time
 from hparams.errors import Interrupted, UserError
 from tpu_utils import devices, jax_runtime
+from tputrain.api.base import Result
 
 def run(request):
     rank, address = int(os.environ["RANK"]), os.environ["JAX_COORDINATOR_BIND_ADDRESS"]
     jax_runtime.mesh(devices.Placement("jax", workers=2, rank=rank, chief_address=address))
     meet = lambda: jax_runtime.multihost_utils.sync_global_devices("test")
     exec(os.environ["WORK"])
+    return Result()
 """
 REPLACE = "import os, tputrain.commands as a; a.__path__.insert(0, os.environ['STAND_INS']); "
 COMMAND = REPLACE + "import main, sys; sys.argv[1:] = ['train']; main.run()"

@@ -29,7 +29,8 @@ answers = model.predict(["cat.jpg", jpeg_bytes, pil_image, array])
 
 fresh = model.predict("fresh-photos")
 assert scores.acc_top1 == np.mean([row.class_name in row.file for row in fresh])
-assert (run.step, scores.step, scores.num_examples, scores.num_seen) == (10, 10, 12, 0)
+assert (run.step, scores.num_examples, scores.num_seen) == (10, 12, 0)
+assert scores.step == run.model_step
 assert np.ptp([answer.probability for answer in answers]) < 1e-6
 import training, hparams
 assert models.MINE and training.MINE and hparams.MINE and "tensorflow" not in sys.modules
