@@ -25,6 +25,8 @@ from apache_beam.options.pipeline_options import PipelineOptions  # noqa: E402
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner  # noqa: E402
 from apache_beam.runners.portability.stager import Stager  # noqa: E402
 
+pytestmark = pytest.mark.both_stacks  # Only the current stack has Beam.
+
 TWO_PROCESSES = "--runner=FnApiRunner --direct_running_mode=multi_processing --direct_num_workers=2"
 DATAFLOW = "--runner=DataflowRunner --project=my-project --region=us-central1"
 TEMP = "--temp_location=gs://bucket/temp"
