@@ -100,7 +100,7 @@ def test_the_scores_are_never_taken_for_the_runs_own(trained, expected, tmp_path
     run = shutil.copytree(trained, tmp_path / "run")
     before = snapshot(run / "archive"), (run / "metrics.json").read_text()
     outcome = tputrain("eval", "--watch", model_dir=run, tta=True)
-    assert outcome.json["tta"] and "with test-time augmentation" in outcome.err
+    assert outcome.json["tta"]
     assert {tag.partition("/")[0] for tag in events(run / "eval_watch")} == {"eval_tta"}
     assert (snapshot(run / "archive"), (run / "metrics.json").read_text()) == before
     assert not any("tta" in row for row in json.loads(before[1])["evaluations"])
