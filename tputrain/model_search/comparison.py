@@ -1,7 +1,7 @@
 """Scores candidates on held-out training images, and chooses between them.
 
 Two candidates are compared on the images that both have predictions for. Images of one group are
-not independent, so standard errors come from a bootstrap that resamples whole groups.
+not independent, so standard errors come from resampling whole groups.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from scipy import special
 
 from tputrain.model_search.candidates import Candidate, Measured, Trial
-from tputrain.reports import intervals
+from training.evaluation import intervals
 from training.probe.out_of_fold import OutOfFold
 
 TOP_1 = "acc_top1"
@@ -23,7 +23,6 @@ SAMPLE_F1 = "sample_f1"  # For multi-label data: each image's F1, averaged over 
 
 # With few images a standard error is many points, which is too much to give up for a cheaper model.
 _MAX_TIE = 0.02
-_RESAMPLES = 1000
 
 
 class ImageScores(NamedTuple):
@@ -88,14 +87,7 @@ def image_scores(predictions: OutOfFold, metric: str) -> ImageScores:
 
 
 def interval(scores: ImageScores) -> list[float]:
-    """Returns the 95% Wilson interval, for as many independent images as these are worth."""
-    mean = scores.mean
-    standard_error = _standard_error(scores)
-    if standard_error > 1e-9:
-        effective_count = min(len(scores.values), mean * (1 - mean) / standard_error**2)
-    else:  # All groups have the same score, such as 100%.
-        effective_count = len(np.unique(scores.groups))
-    return intervals.wilson(mean, max(1, round(effective_count)))
+    return intervals.share(scores.values, scores.groups, scores.weights)
 
 
 def difference(one: ImageScores, other: ImageScores) -> Difference:
@@ -104,8 +96,9 @@ def difference(one: ImageScores, other: ImageScores) -> Difference:
     if len(rows) == 0:
         return Difference(0.0, 1.0)
     gains = one.values[rows] - other.values[other_rows]
-    paired = ImageScores(*(column[rows] for column in one))._replace(values=gains)
-    return Difference(paired.mean, _standard_error(paired))
+    weights = one.weights[rows]
+    mean = float(np.average(gains, weights=weights))
+    return Difference(mean, intervals.standard_error(gains, one.groups[rows], weights))
 
 
 def choose(entries: Sequence[Entry]) -> Entry:
@@ -155,15 +148,3 @@ def _beats(trained: Entry, probe: Entry) -> bool:
     if gain.is_tie:
         return trained.cost < probe.cost
     return gain.mean > 0
-
-
-def _standard_error(scores: ImageScores) -> float:
-    _, group_indexes = np.unique(scores.groups, return_inverse=True)
-    sums = np.bincount(group_indexes, scores.weights * scores.values)
-    sizes = np.bincount(group_indexes, scores.weights)
-    rng = np.random.default_rng(0)  # A resumed search must make the same choice.
-    means = []
-    for _ in range(_RESAMPLES):
-        sample = rng.integers(len(sums), size=len(sums))
-        means.append(sums[sample].sum() / sizes[sample].sum())
-    return float(np.std(means))

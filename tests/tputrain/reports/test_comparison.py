@@ -10,7 +10,8 @@ import yaml
 from scipy.stats import binomtest
 
 from tests.conftest import tputrain
-from tputrain.reports import comparison, intervals
+from tputrain.reports import comparison
+from training.evaluation import intervals
 
 
 @pytest.fixture

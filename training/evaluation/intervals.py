@@ -1,0 +1,99 @@
+"""95% confidence intervals for a share of images, such as an accuracy or a recall.
+
+The images of one group, such as ten photos of one part, are not independent trials. So a sample is
+first reduced to its effective size: the number of independent images that it is worth (Korn and
+Graubard, 1998). An interval for independent trials is then computed for that number.
+
+The functions take a value for each image. `groups` has each image's group, as numbers or strings.
+Without it, each image is a group of its own. Without `weights`, all images count the same.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import special
+
+_UPPER_QUANTILE = 0.975
+_Z = statistics.NormalDist().inv_cdf(_UPPER_QUANTILE)
+# A few mistakes cannot show whether mistakes come in groups. So the estimate starts from this much
+# evidence that they do: about that of one group in which a third of the images are wrong.
+_PRIOR_WEIGHT = 0.1
+
+
+def share(
+    values: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+) -> list[float]:
+    """Returns [low, high] for the mean of `values`, which are booleans or lie from 0 to 1.
+
+    Without groups and weights, this is Wilson's interval. There must be at least one value.
+    """
+    mean = float(np.average(np.asarray(values, float), weights=weights))
+    return wilson(mean, effective_size(values, groups, weights))
+
+
+def wilson(proportion: float, num_trials: float) -> list[float]:
+    """Returns [low, high]: the Wilson score interval for a proportion of independent trials."""
+    z2_over_n = _Z**2 / num_trials
+    centre = (proportion + z2_over_n / 2) / (1 + z2_over_n)
+    spread = math.sqrt(z2_over_n * proportion * (1 - proportion) + z2_over_n**2 / 4)
+    half_width = spread / (1 + z2_over_n)
+    low = max(0.0, centre - half_width)
+    high = min(1.0, centre + half_width)
+    # At 0 and 1, rounding error could put the proportion itself just outside.
+    return [min(low, proportion), max(high, proportion)]
+
+
+def effective_size(
+    values: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+) -> float:
+    """Returns how many independent images would give as precise a mean as these do."""
+    values = np.asarray(values, float)
+    count = len(values)
+    _, sizes = _group_totals(values, groups, weights)
+    if len(sizes) == 1:
+        return 1.0
+    typical_size = np.sum(sizes**2) / count  # Of the group that a random image is in.
+    mean = np.average(values, weights=weights)
+    # The variance of the sum of the values, as it is, and as it would be without groups.
+    variance = (count * standard_error(values, groups, weights)) ** 2
+    independent_variance = count * np.average((values - mean) ** 2, weights=weights)
+    design_effect = (variance + _PRIOR_WEIGHT * typical_size**2) / (
+        independent_variance + _PRIOR_WEIGHT * typical_size
+    )
+    # A variance that comes from few groups is itself uncertain.
+    design_effect *= (_t_quantile(len(sizes)) / _t_quantile(count)) ** 2
+    return float(count / np.clip(design_effect, 1, sizes.max()))
+
+
+def standard_error(
+    values: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+) -> float:
+    """Returns the standard error of the mean, by the jackknife: it leaves out each group in turn.
+
+    It is infinite if there is only one group.
+    """
+    sums, sizes = _group_totals(np.asarray(values, float), groups, weights)
+    if len(sizes) == 1:
+        return math.inf
+    means = (sums.sum() - sums) / (sizes.sum() - sizes)
+    deviations = means - sums.sum() / sizes.sum()
+    return math.sqrt((len(sizes) - 1) * np.mean(deviations**2))
+
+
+def _group_totals(
+    values: np.ndarray, groups: ArrayLike | None, weights: ArrayLike | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each group's sum and size, with the weights scaled to a mean of 1."""
+    scaled = np.ones(len(values)) if weights is None else np.asarray(weights) / np.mean(weights)
+    if groups is None:
+        return scaled * values, scaled
+    _, indexes = np.unique(groups, return_inverse=True)
+    return np.bincount(indexes, scaled * values), np.bincount(indexes, scaled)
+
+
+def _t_quantile(sample_size: int) -> float:
+    return special.stdtrit(sample_size - 1, _UPPER_QUANTILE)
