@@ -14,7 +14,7 @@ import numpy as np
 from hparams.errors import UserError
 from hparams.overrides import Overrides, convert_types
 from models import registry
-from models.builder import CLASSIFIER_BIAS, is_in_classifier
+from models.builder import CLASSIFIER_BIAS, CLASSIFIER_KERNEL, is_in_classifier
 from models.weights import timm_weights, torch_weights, transformers_weights, upstream_weights
 from tpu_utils import hub, storage
 
@@ -53,8 +53,14 @@ def _load_torch(folder: str, location: str) -> Pretrained:
     with _open_config(folder) as (reader, config):
         info = reader.model_info(config, folder)
     state_dict = torch_weights.read_state_dict(storage.join(folder, hub.WEIGHTS))
-    weights = reader.convert_weights(state_dict)
-    overrides = convert_types({**info.overrides, **torch_weights.position_grid_override(weights)})
+    overrides = convert_types(info.overrides)
+    weights = reader.from_state_dict(state_dict, torch_weights.model_config(overrides))
+    overrides = {**overrides, **torch_weights.position_grid_override(weights)}
+    if overrides.get("model.pooling") == "token_and_mean" and CLASSIFIER_KERNEL in weights:
+        token_kernel, mean_kernel = np.array_split(weights[CLASSIFIER_KERNEL], 2)
+        if not mean_kernel.any():  # This is how we save a DINOv2 that reads only its class token.
+            weights[CLASSIFIER_KERNEL] = token_kernel
+            overrides["model.pooling"] = "token"
 
     num_classes = _num_classes(weights)
     # A backbone's config may still name the classes of a classifier that was removed.

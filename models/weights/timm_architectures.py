@@ -10,6 +10,7 @@ from hparams.overrides import Overrides
 _PYTORCH_LAYERS = {"model.padding": "symmetric", "model.bn_epsilon": 1e-5}
 _TENSORFLOW_LAYERS = {"model.padding": "same", "model.bn_epsilon": 1e-3}
 _MOBILENET_V3_WIDTHS = {"small": (0.5, 0.75, 1.0), "large": (0.75, 1.0)}
+_VIT_PATCH_SIZES = {"tiny": (16,), "small": (16, 32), "base": (16, 32), "large": (16, 32)}
 
 
 def supported() -> dict[str, Overrides]:
@@ -66,11 +67,12 @@ def _mobilenets() -> dict[str, Overrides]:
 
 def _transformers() -> dict[str, Overrides]:
     names = {}
-    for size in architectures.VIT_SIZES:
-        for patch_size in architectures.VIT_PATCHES:
+    for size, patch_sizes in _VIT_PATCH_SIZES.items():
+        for patch_size in patch_sizes:
             name = f"vit-{size}-patch{patch_size}"
             names[f"{name}-224"] = name
             names[f"{name}-384"] = name
+    names["vit-large-patch14-224"] = "vit-large-patch14"
     for size in architectures.DINOV2_SIZES:
         names[f"vit-{size}-patch14-dinov2"] = f"dinov2-{size}"
         names[f"vit-{size}-patch14-reg4-dinov2"] = f"dinov2-{size}-reg"

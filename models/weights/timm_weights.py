@@ -1,4 +1,4 @@
-"""Converts a timm model's config to our config keys, and its state dict to our variables."""
+"""Converts a timm model's config and state dict to our config keys and variables, and back."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from hparams import architectures
+from hparams import Config, architectures
 from hparams.errors import UserError
+from hparams.model_config import ModelConfig
 from hparams.overrides import Overrides
-from models.builder import CLASSIFIER
-from models.weights import timm_architectures, torch_weights
+from models.weights import timm_architectures, timm_names, torch_weights
 from models.weights.torch_weights import ModelInfo, StateDict
 from tpu_utils import hub
 
@@ -48,28 +48,8 @@ _PRETRAINED_CFG_DEFAULTS = {
     "std": [0.229, 0.224, 0.225],
 }
 _VIT_POOLING = {"token": "token", "avg": "mean"}  # From global_pool to model.pooling.
-_RENAME_RULES = (
-    (r"^features\.", ""),
-    (r"^(fc|head|head\.fc)\.(weight|bias)$", rf"{CLASSIFIER}.\2"),
-    (r"^(cls_token|reg_token|pos_embed)$", r"tokens.\1"),
-    (r"\.attn\.(qkv|proj)\.", r".attn.\1_"),
-    (r"^fc_norm\.", "norm."),
-    (r"^(stages\.\d+\.blocks\.\d+)\.gamma$", r"\1.ls.gamma"),
-)
-_EFFICIENTNET_STEM_AND_HEAD = {
-    "conv_stem": "stem",
-    "bn1": "stem_bn",
-    "conv_head": "head",
-    "bn2": "head_bn",
-}
-# For each of timm's block types, our names for its convolutions. `bn1`, `bn2` and `bn3` follow the
-# convolutions in this order.
-_EFFICIENTNET_BLOCK_TYPES = (
-    {"conv_pw": "expand", "conv_dw": "depthwise", "conv_pwl": "project"},  # InvertedResidual.
-    {"conv_dw": "depthwise", "conv_pw": "project"},  # DepthwiseSeparableConv.
-    {"conv_exp": "expand", "conv_pwl": "project"},  # EdgeResidual.
-    {"conv": "project"},  # ConvBnAct.
-)
+# timm's ConvNeXt has dense layers here, and ours has 1x1 convolutions.
+_CONVNEXT_MLP_WEIGHT = re.compile(r"stages_.*_mlp_fc\d\.weight")
 
 
 def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
@@ -91,7 +71,8 @@ def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
         **architecture_overrides(config),
         **_preprocessing_overrides(config["pretrained_cfg"]),
     }
-    return ModelInfo(overrides, torch_weights.class_names(config["label_names"]))
+    multi_label = config.get("problem_type") == torch_weights.MULTI_LABEL
+    return ModelInfo(overrides, torch_weights.class_names(config["label_names"]), multi_label)
 
 
 def architecture_overrides(config: dict[str, Any]) -> Overrides:
@@ -172,18 +153,14 @@ def _unsupported_setting(name: str, value: object, supported_values: str) -> Use
     )
 
 
-def convert_weights(state_dict: StateDict) -> dict[str, np.ndarray]:
+def from_state_dict(state_dict: StateDict, model: ModelConfig) -> dict[str, np.ndarray]:
     """Returns the weights of a timm state dict, with our variable names and layouts."""
-    state_dict = torch_weights.rename_keys(state_dict, _RENAME_RULES)
-    # timm builds MobileNetV3 from EfficientNet's blocks. They are renamed after the general rules,
-    # which would take our `head` convolution for a classifier.
-    if "conv_stem.weight" in state_dict:
-        state_dict = _rename_efficientnet_keys(state_dict)
+    state_dict = torch_weights.rename(state_dict, timm_names.table(model))
     for key, value in state_dict.items():
         if key.startswith("tokens."):
             state_dict[key] = value.reshape(-1, value.shape[-1])  # Drops the batch axis.
-        elif re.fullmatch(r"stages\..*\.mlp\.fc\d\.weight", key) and value.ndim == 2:
-            state_dict[key] = value[..., None, None]  # Our ConvNeXt's MLP has 1x1 convolutions.
+        elif _CONVNEXT_MLP_WEIGHT.fullmatch(key) and value.ndim == 2:
+            state_dict[key] = value[..., None, None]
     positions = state_dict.get("tokens.pos_embed")
     if positions is not None and math.isqrt(len(positions)) ** 2 == len(positions):
         # There are embeddings only for the square grid of patches, so the class token gets zeros.
@@ -191,41 +168,71 @@ def convert_weights(state_dict: StateDict) -> dict[str, np.ndarray]:
     return torch_weights.to_keras(state_dict)
 
 
-def _rename_efficientnet_keys(state_dict: StateDict) -> StateDict:
-    layer_names = _efficientnet_layer_names(state_dict)
-    renamed = {}
+def to_state_dict(weights: dict[str, np.ndarray], model: ModelConfig) -> StateDict:
+    """The inverse of `from_state_dict`. The class token's position embedding must be zeros."""
+    state_dict = torch_weights.from_keras(weights)
+    if model.num_registers:  # timm's models with registers have positions only for the patches.
+        state_dict["tokens.pos_embed"] = state_dict["tokens.pos_embed"][1:]
     for key, value in state_dict.items():
-        module, _, parameter = key.rpartition(".")
-        renamed[f"{layer_names.get(module, module)}.{parameter}"] = value
-    return renamed
+        if key.startswith("tokens."):
+            state_dict[key] = value[None]
+        elif _CONVNEXT_MLP_WEIGHT.fullmatch(key):
+            state_dict[key] = value[..., 0, 0]
+    return torch_weights.rename_back(state_dict, timm_names.table(model))
 
 
-def _efficientnet_layer_names(state_dict: StateDict) -> dict[str, str]:
-    """Returns our layer name for each of timm's modules.
+def architecture_configs(config: Config) -> list[dict[str, Any]]:
+    """Returns a config for each of timm's architectures that may be this model, likeliest first."""
+    model = config.model
+    family = architectures.family(model.model_name)
+    if family == "convnext" and len(model.depths or ()) != 4:  # timm's always has four stages.
+        return []
+    arguments = {}
+    for argument, key in _KEY_FOR_ARGUMENT.get(family, {}).items():
+        arguments[argument] = getattr(model, key.removeprefix("model."))
+    if family == "vit":
+        (arguments["embed_dim"],) = arguments["embed_dim"]
+        (arguments["depth"],) = arguments["depth"]
+        arguments["global_pool"] = "avg" if model.pooling == "mean" else "token"
+        arguments["img_size"] = config.eval_shape.width
 
-    timm numbers the blocks within each stage, and we number them through the whole model.
-    """
-    blocks = set()
-    for key in state_dict:
-        if match := re.match(r"blocks\.(\d+)\.(\d+)\.", key):
-            blocks.add((int(match[1]), int(match[2])))
-
-    names = dict(_EFFICIENTNET_STEM_AND_HEAD)
-    for number, (stage, index) in enumerate(sorted(blocks)):
-        timm_block = f"blocks.{stage}.{index}"
-        our_block = f"block{number}"
-        convs = _efficientnet_block_type(state_dict, timm_block)
-        for position, (timm_conv, our_conv) in enumerate(convs.items(), start=1):
-            names[f"{timm_block}.{timm_conv}"] = f"{our_block}_{our_conv}"
-            names[f"{timm_block}.bn{position}"] = f"{our_block}_{our_conv}_bn"
-        names[f"{timm_block}.se.conv_reduce"] = f"{our_block}_se_reduce"
-        names[f"{timm_block}.se.conv_expand"] = f"{our_block}_se_expand"
-    return names
+    same_model = []
+    same_family = []
+    for timm_name, settings in timm_architectures.supported().items():
+        candidate = {"architecture": timm_name, "model_args": arguments, "pretrained_cfg": {}}
+        if settings["model.model_name"] == model.model_name:
+            same_model.append(candidate)
+        elif architectures.family(settings["model.model_name"]) == family:
+            same_family.append(candidate)
+    return same_model + same_family
 
 
-def _efficientnet_block_type(state_dict: StateDict, timm_block: str) -> dict[str, str]:
-    """Returns the first block type whose convolutions this block has, or {} if there is none."""
-    for convs in _EFFICIENTNET_BLOCK_TYPES:
-        if all(f"{timm_block}.{conv}.weight" in state_dict for conv in convs):
-            return convs
-    return {}
+def config_files(
+    config: Config, architecture: dict[str, Any], state_dict: StateDict
+) -> dict[str, dict[str, Any]]:
+    """Returns the content of config.json, by that name. It holds the preprocessing too."""
+    data = config.data
+    size = config.eval_shape.width
+    mean, std = torch_weights.mean_and_std(config.model.normalization)
+    # timm needs these two names to replace the classifier, or to take other channels.
+    first_conv = next(key for key, value in state_dict.items() if value.ndim == 4)
+    classifier = list(state_dict)[-1]
+    pretrained_cfg = {
+        "input_size": [3, size, size],
+        "fixed_input_size": "img_size" in architecture["model_args"],
+        "interpolation": data.interpolation,
+        "crop_pct": 1.0 if data.whole_image else data.crop_pct,
+        "crop_mode": "squash" if data.whole_image else data.crop_mode,
+        "mean": mean,
+        "std": std,
+        "num_classes": config.model.num_classes,
+        "first_conv": first_conv.removesuffix(".weight"),
+        "classifier": classifier.removesuffix(".bias"),
+    }
+    content = {
+        **architecture,
+        "num_classes": config.model.num_classes,
+        "label_names": data.class_names,
+        "pretrained_cfg": pretrained_cfg,
+    }
+    return {hub.CONFIG: content}

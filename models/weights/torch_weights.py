@@ -1,4 +1,4 @@
-"""Reads PyTorch state dicts and checks configs, for the timm and transformers readers."""
+"""What timm and transformers share: PyTorch state dicts, and the checks of a config."""
 
 from __future__ import annotations
 
@@ -11,17 +11,22 @@ import numpy as np
 import safetensors
 import tensorflow as tf
 
+from hparams import Config, architectures, overrides
 from hparams.errors import UserError
+from hparams.model_config import ModelConfig
 from hparams.overrides import Overrides
 from tpu_utils import storage
 
 StateDict = dict[str, np.ndarray]
-RenameRules = Sequence[tuple[str, str]]  # Regular expressions, and their replacements.
+# Pairs of prefixes that name the same weights. A `*` stands for the same word or number in both.
+NameTable = Sequence[tuple[str, str]]
 
+MULTI_LABEL = "multi_label_classification"  # The `problem_type` of a model with a sigmoid.
 # The value of model.normalization for each (mean, standard deviation) of pixels from 0 to 1.
 _NORMALIZATIONS = {
     ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)): "torch",
     ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)): "tf",
+    ((128 / 255,) * 3, (128 / 255,) * 3): "centered",
 }
 # safetensors's own reader for NumPy does not support bfloat16.
 _DTYPES = {
@@ -34,6 +39,7 @@ _DTYPES = {
     "I64": tf.int64,
 }
 _GIT_LFS_POINTER = b"version https://git-lfs"
+_NUM_BATCHES = "num_batches_tracked"  # Batch norm's counter, which Keras does not have.
 _NORM_PARAMETER_NAMES = {
     "weight": "gamma",
     "bias": "beta",
@@ -55,16 +61,33 @@ def normalization(mean: float | Sequence[float], std: float | Sequence[float]) -
 
     A single number stands for all three channels.
     """
-    rounded_mean = tuple(round(value, 4) for value in np.broadcast_to(mean, 3).tolist())
-    rounded_std = tuple(round(value, 4) for value in np.broadcast_to(std, 3).tolist())
+    given = [np.broadcast_to(mean, 3), np.broadcast_to(std, 3)]
     for moments, name in _NORMALIZATIONS.items():
-        if moments == (rounded_mean, rounded_std):
+        if np.allclose(given, moments, rtol=0, atol=5e-5):
             return name
     raise UserError(
         f"These weights normalise pixels with mean {mean} and standard deviation {std}, which is "
         "not supported. Use weights with ImageNet's mean and deviation, or with 0.5 for both.",
         code="unsupported_preprocessing",
     )
+
+
+def mean_and_std(normalization_name: str) -> tuple[Sequence[float], Sequence[float]]:
+    """The inverse of `normalization`."""
+    for moments, name in _NORMALIZATIONS.items():
+        if name == normalization_name:
+            return moments
+    raise UserError(
+        f"A model with model.normalization={normalization_name} cannot be saved as safetensors. "
+        "Train with --hparam_str=model.normalization=torch, or use --export_format=onnx.",
+        code="library_lacks_preprocessing",
+    )
+
+
+def model_config(settings: Overrides) -> ModelConfig:
+    """Returns the model that these settings of published weights describe."""
+    defaults = architectures.defaults(settings["model.model_name"])
+    return overrides.apply(Config(), defaults, settings).model
 
 
 def fill_defaults(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,42 +138,71 @@ def read_state_dict(path: str) -> StateDict:
     return state_dict
 
 
-def rename_keys(state_dict: StateDict, rules: RenameRules) -> StateDict:
-    """Applies every rule to every key, in order. A key that becomes empty is dropped."""
+def rename(state_dict: StateDict, table: NameTable) -> StateDict:
+    """Renames each key by the first pair whose left side it starts with. Other keys stay."""
+    rules = []
+    for old, new in table:
+        pattern = re.compile(re.escape(old).replace(r"\*", "([a-z0-9]+)"))
+        rules.append((pattern, new.replace("*", "{}")))
+
     renamed = {}
     for key, value in state_dict.items():
-        for pattern, replacement in rules:
-            key = re.sub(pattern, replacement, key)
-        if key:
-            renamed[key] = value
+        for pattern, template in rules:
+            if match := pattern.match(key):
+                key = template.format(*match.groups()) + key[match.end() :]
+                break
+        renamed[key] = value
     return renamed
 
 
+def rename_back(state_dict: StateDict, table: NameTable) -> StateDict:
+    """The inverse of `rename`."""
+    return rename(state_dict, [(new, old) for old, new in table])
+
+
 def to_keras(state_dict: StateDict) -> dict[str, np.ndarray]:
-    """Converts names and layouts to Keras: `layer1.0.conv.weight` to `layer1_0_conv/kernel`."""
+    """Converts parameters' names and layouts to Keras: `conv1.weight` to `conv1/kernel`."""
     weights = {}
     for key, value in state_dict.items():
-        module, _, parameter = key.rpartition(".")
-        if parameter == "num_batches_tracked":
+        layer, _, parameter = key.rpartition(".")
+        if parameter == _NUM_BATCHES:
             continue
-        module_weight = state_dict.get(f"{module}.weight")
-        is_norm_layer = module_weight is not None and module_weight.ndim == 1
+        layer_weight = state_dict.get(f"{layer}.weight")
+        is_norm_layer = layer_weight is not None and layer_weight.ndim == 1
         if is_norm_layer:
             parameter = _NORM_PARAMETER_NAMES.get(parameter, parameter)
         elif parameter.endswith("weight"):
             parameter = parameter.removesuffix("weight") + "kernel"
-            value = _to_keras_kernel(value, is_depthwise=module.endswith(("depthwise", "conv_dw")))
-        layer_name = module.replace(".", "_")
-        weights[f"{layer_name}/{parameter}"] = np.ascontiguousarray(value, np.float32)
+            value = value.transpose(_keras_axes(layer, value.ndim))
+        weights[f"{layer}/{parameter}"] = np.ascontiguousarray(value, np.float32)
     return weights
 
 
-def _to_keras_kernel(weight: np.ndarray, is_depthwise: bool) -> np.ndarray:
-    if weight.ndim != 4:
-        return weight.T  # From [out, in] to [in, out].
-    if is_depthwise:
-        return weight.transpose(2, 3, 0, 1)  # From [channels, 1, h, w] to [h, w, channels, 1].
-    return weight.transpose(2, 3, 1, 0)  # From [out, in, h, w] to [h, w, in, out].
+def from_keras(weights: dict[str, np.ndarray]) -> StateDict:
+    """The inverse of `to_keras`."""
+    torch_names = {ours: theirs for theirs, ours in _NORM_PARAMETER_NAMES.items()}
+    state_dict = {}
+    for name, value in weights.items():
+        layer, _, parameter = name.rpartition("/")
+        is_norm_layer = f"{layer}/beta" in weights
+        if is_norm_layer:
+            parameter = torch_names[parameter]
+        elif parameter.endswith("kernel"):
+            parameter = parameter.removesuffix("kernel") + "weight"
+            value = value.transpose(np.argsort(_keras_axes(layer, value.ndim)))
+        state_dict[f"{layer}.{parameter}"] = value
+        if parameter == "running_mean":
+            state_dict[f"{layer}.{_NUM_BATCHES}"] = np.zeros((), np.int64)
+    return state_dict
+
+
+def _keras_axes(layer: str, rank: int) -> tuple[int, ...]:
+    """Returns the transpose from PyTorch's layout of this layer's kernel to Keras's."""
+    if rank != 4:
+        return tuple(reversed(range(rank)))  # From [out, in] to [in, out].
+    if layer.endswith(("depthwise", "conv_dw")):
+        return 2, 3, 0, 1  # From [channels, 1, h, w] to [h, w, channels, 1].
+    return 2, 3, 1, 0  # From [out, in, h, w] to [h, w, in, out].
 
 
 def position_grid_override(weights: dict[str, np.ndarray]) -> Overrides:

@@ -1,10 +1,11 @@
-"""Converts the settings of a transformers image processor to our preprocessing config keys."""
+"""Converts the settings of a transformers image processor to our config keys, and back."""
 
 from __future__ import annotations
 
 import math
 from typing import Any
 
+from hparams import Config
 from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from models.weights import torch_weights
@@ -54,6 +55,30 @@ def preprocessing_overrides(folder: str, config: dict[str, Any]) -> Overrides:
         "data.interpolation": _INTERPOLATIONS[settings["resample"]],
         **_resize_and_crop_overrides(processor, settings, path),
     }
+
+
+def settings_for(config: Config) -> dict[str, Any]:
+    """The inverse of `preprocessing_overrides`: returns the content of the processor's file."""
+    data = config.data
+    size = config.eval_shape.width
+    resize_to = size if data.whole_image else math.floor(size / data.crop_pct)
+    keeps_aspect_ratio = data.crop_mode == "center" and not data.whole_image
+    mean, std = torch_weights.mean_and_std(config.model.normalization)
+    filters = {name: number for number, name in _INTERPOLATIONS.items()}
+    return {
+        "image_processor_type": "BitImageProcessor",  # It takes both kinds of `size`.
+        "do_convert_rgb": True,
+        "size": {"shortest_edge": resize_to} if keeps_aspect_ratio else _square(resize_to),
+        "resample": filters[data.interpolation],
+        "do_center_crop": not data.whole_image,
+        "crop_size": _square(size),
+        "image_mean": mean,
+        "image_std": std,
+    }
+
+
+def _square(side: int) -> dict[str, int]:
+    return {"height": side, "width": side}
 
 
 def _read_settings(path: str, config: dict[str, Any]) -> tuple[str, dict[str, Any]]:

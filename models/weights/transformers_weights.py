@@ -1,6 +1,6 @@
-"""Converts a Hugging Face transformers model to our config keys and variables.
+"""Converts a Hugging Face transformers model to our config keys and variables, and back.
 
-The state dict is first renamed to timm's names, and timm_weights.py does the rest.
+The state dict is renamed to and from timm's names, and timm_weights.py does the rest.
 """
 
 from __future__ import annotations
@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hparams import architectures
+from hparams import Config, architectures
 from hparams.errors import UserError
+from hparams.model_config import ModelConfig
 from hparams.overrides import Overrides
 from models import resnet
 from models.weights import timm_weights, torch_weights, transformers_processors
-from models.weights.torch_weights import ModelInfo, StateDict
+from models.weights.torch_weights import ModelInfo, NameTable, StateDict
+from tpu_utils import hub
 
 _TRANSFORMER_DEFAULTS = {
     "hidden_size": 768,
@@ -43,53 +45,77 @@ _CONFIG_DEFAULTS: dict[str, dict[str, Any]] = {
         "layer_type": "bottleneck",
     },
 }
-_COMMON_RENAME_RULES = (
-    (r"^(vit|dinov2|dinov2_with_registers|convnext|resnet)\.", ""),
-    (r"^(pooler\.|embeddings\.mask_token).*", ""),  # Dropped: classification does not use them.
-    (r"^classifier(\.1)?\.", "head."),
+# The library's class with a classifier, for each model_type.
+_CLASSIFIERS = {
+    "vit": "ViTForImageClassification",
+    "dinov2": "Dinov2ForImageClassification",
+    "dinov2_with_registers": "Dinov2WithRegistersForImageClassification",
+    "convnext": "ConvNextForImageClassification",
+    "resnet": "ResNetForImageClassification",
+}
+_UNUSED_WEIGHTS = ("pooler.", "embeddings.mask_token")  # Classification does not use them.
+_QKV_ROLES = ("query", "key", "value")
+# Each pair is the name in transformers, without the model_type before it, and timm's name.
+_TRANSFORMER_NAMES = (
+    ("embeddings.patch_embeddings.projection.", "patch_embed.proj."),
+    ("embeddings.cls_token", "cls_token"),
+    ("embeddings.register_tokens", "reg_token"),
+    ("embeddings.position_embeddings", "pos_embed"),
+    ("encoder.layer.*.attention.output.dense.", "blocks.*.attn.proj."),
+    ("encoder.layer.*.attention.attention.", "blocks.*.attn."),
+    ("layernorm.", "norm."),
+    ("classifier.", "head."),
 )
-_VIT_RENAME_RULES = (
-    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
-    (r"^embeddings\.cls_token", "cls_token"),
-    (r"^embeddings\.register_tokens", "reg_token"),
-    (r"^embeddings\.position_embeddings", "pos_embed"),
-    (r"^encoder\.layer\.", "blocks."),
-    (r"\.attention\.attention\.", ".attn."),
-    (r"\.attention\.output\.dense", ".attn.proj"),
-    (r"\.layernorm_before", ".norm1"),
-    (r"\.layernorm_after", ".norm2"),
-    (r"\.intermediate\.dense", ".mlp.fc1"),
-    (r"\.output\.dense", ".mlp.fc2"),
-    (r"\.layer_scale(\d)\.lambda1", r".ls\1.gamma"),
-    (r"^layernorm\.", "norm."),
+_VIT_NAMES = (
+    *_TRANSFORMER_NAMES,
+    ("encoder.layer.*.layernorm_before.", "blocks.*.norm1."),
+    ("encoder.layer.*.layernorm_after.", "blocks.*.norm2."),
+    ("encoder.layer.*.intermediate.dense.", "blocks.*.mlp.fc1."),
+    ("encoder.layer.*.output.dense.", "blocks.*.mlp.fc2."),
 )
-_CONVNEXT_RENAME_RULES = (
-    (r"^embeddings\.patch_embeddings", "stem.0"),
-    (r"^embeddings\.layernorm", "stem.1"),
-    (r"^encoder\.", ""),
-    (r"\.downsampling_layer", ".downsample"),
-    (r"\.layers\.", ".blocks."),
-    (r"\.dwconv", ".conv_dw"),
-    (r"\.layernorm", ".norm"),
-    (r"\.pwconv", ".mlp.fc"),
-    (r"\.layer_scale_parameter", ".gamma"),
-    (r"^layernorm\.", "head.norm."),
+_DINOV2_NAMES = (
+    *_TRANSFORMER_NAMES,
+    ("encoder.layer.*.layer_scale*.lambda1", "blocks.*.ls*.gamma"),
+    ("encoder.layer.*.", "blocks.*."),
 )
-_RESNET_RENAME_RULES = (
-    (r"^embedder\.embedder\.", "layer.0."),
-    (r"^encoder\.stages\.0\.layers\.", "layer1."),
-    (r"^encoder\.stages\.1\.layers\.", "layer2."),
-    (r"^encoder\.stages\.2\.layers\.", "layer3."),
-    (r"^encoder\.stages\.3\.layers\.", "layer4."),
-    (r"\blayer\.0\.convolution", "conv1"),
-    (r"\blayer\.1\.convolution", "conv2"),
-    (r"\blayer\.2\.convolution", "conv3"),
-    (r"\blayer\.0\.normalization", "bn1"),
-    (r"\blayer\.1\.normalization", "bn2"),
-    (r"\blayer\.2\.normalization", "bn3"),
-    (r"\.shortcut\.convolution", ".downsample.0"),
-    (r"\.shortcut\.normalization", ".downsample.1"),
+_CONVNEXT_NAMES = (
+    ("embeddings.patch_embeddings.", "stem.0."),
+    ("embeddings.layernorm.", "stem.1."),
+    ("encoder.stages.*.downsampling_layer.", "stages.*.downsample."),
+    ("encoder.stages.*.layers.*.dwconv.", "stages.*.blocks.*.conv_dw."),
+    ("encoder.stages.*.layers.*.layernorm.", "stages.*.blocks.*.norm."),
+    ("encoder.stages.*.layers.*.pwconv*.", "stages.*.blocks.*.mlp.fc*."),
+    ("encoder.stages.*.layers.*.layer_scale_parameter", "stages.*.blocks.*.gamma"),
+    ("layernorm.", "head.norm."),
+    ("classifier.", "head.fc."),
 )
+
+
+def _resnet_names() -> NameTable:
+    """transformers counts stages and convolutions from 0, and timm counts them from 1."""
+    names = [
+        ("embedder.embedder.convolution.", "conv1."),
+        ("embedder.embedder.normalization.", "bn1."),
+        ("classifier.1.", "fc."),
+    ]
+    for stage in range(4):
+        block = f"encoder.stages.{stage}.layers.*"
+        timm_block = f"layer{stage + 1}.*"
+        names.append((f"{block}.shortcut.convolution.", f"{timm_block}.downsample.0."))
+        names.append((f"{block}.shortcut.normalization.", f"{timm_block}.downsample.1."))
+        for conv in range(3):
+            names.append((f"{block}.layer.{conv}.convolution.", f"{timm_block}.conv{conv + 1}."))
+            names.append((f"{block}.layer.{conv}.normalization.", f"{timm_block}.bn{conv + 1}."))
+    return names
+
+
+_NAMES: dict[str, NameTable] = {
+    "vit": _VIT_NAMES,
+    "dinov2": _DINOV2_NAMES,
+    "dinov2_with_registers": _DINOV2_NAMES,
+    "convnext": _CONVNEXT_NAMES,
+    "resnet": _resnet_names(),
+}
 
 
 class _Translation(NamedTuple):
@@ -114,7 +140,7 @@ def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
     class_names = torch_weights.class_names(config.get("id2label"))
     if class_names and all(name == f"LABEL_{index}" for index, name in enumerate(class_names)):
         class_names = None  # These are the library's placeholders.
-    multi_label = config.get("problem_type") == "multi_label_classification"
+    multi_label = config.get("problem_type") == torch_weights.MULTI_LABEL
     return ModelInfo(overrides, class_names, multi_label)
 
 
@@ -137,19 +163,46 @@ def architecture_overrides(config: dict[str, Any]) -> Overrides:
     return translation.overrides
 
 
-def convert_weights(state_dict: StateDict) -> dict[str, np.ndarray]:
+def from_state_dict(state_dict: StateDict, model: ModelConfig) -> dict[str, np.ndarray]:
     """Returns the weights of a transformers state dict, with our variable names and layouts."""
-    state_dict = torch_weights.rename_keys(state_dict, _COMMON_RENAME_RULES)
-    if "embeddings.cls_token" in state_dict:
-        state_dict = torch_weights.rename_keys(state_dict, _VIT_RENAME_RULES)
-    elif "embeddings.layernorm.bias" in state_dict:
-        state_dict = torch_weights.rename_keys(state_dict, _CONVNEXT_RENAME_RULES)
-    else:
-        state_dict = torch_weights.rename_keys(state_dict, _RESNET_RENAME_RULES)
+    used = {}
+    for key, value in state_dict.items():
+        prefix, _, rest = key.partition(".")
+        if prefix in _NAMES:  # A model with a classifier has its backbone under its model_type.
+            key = rest
+        if value.size and not key.startswith(_UNUSED_WEIGHTS):
+            used[key] = value
+    state_dict = torch_weights.rename(used, _NAMES[_model_type(model)])
     _fuse_qkv(state_dict)
-    if "reg_token" in state_dict and state_dict["reg_token"].size == 0:
-        del state_dict["reg_token"]
-    return timm_weights.convert_weights(state_dict)
+    return timm_weights.from_state_dict(state_dict, model)
+
+
+def to_state_dict(weights: dict[str, np.ndarray], model: ModelConfig) -> StateDict:
+    """The inverse of `from_state_dict`."""
+    model_type = _model_type(model)
+    state_dict = timm_weights.to_state_dict(weights, model)
+    _split_qkv(state_dict)
+    state_dict = torch_weights.rename_back(state_dict, _NAMES[model_type])
+    if model_type.startswith("dinov2"):
+        # Unlike timm's, it always has a position for the class token.
+        state_dict["embeddings.position_embeddings"] = weights["tokens/pos_embed"][None]
+        state_dict["embeddings.mask_token"] = np.zeros_like(weights["tokens/cls_token"])
+        if model.pooling == "token":  # Its classifier also reads the mean patch token.
+            kernel = state_dict["classifier.weight"]
+            state_dict["classifier.weight"] = np.hstack([kernel, np.zeros_like(kernel)])
+    return {
+        key if key.startswith("classifier.") else f"{model_type}.{key}": value
+        for key, value in state_dict.items()
+    }
+
+
+def _model_type(model: ModelConfig) -> str:
+    family = architectures.family(model.model_name)
+    if family == "vit" and model.num_registers:
+        return "dinov2_with_registers"
+    if family == "vit" and model.layer_scale:
+        return "dinov2"
+    return family
 
 
 def _fuse_qkv(state_dict: StateDict) -> None:
@@ -157,9 +210,74 @@ def _fuse_qkv(state_dict: StateDict) -> None:
     for key in list(state_dict):
         if match := re.fullmatch(r"(.*\.attn)\.query\.(\w+)", key):
             module, parameter = match.groups()
-            names = [f"{module}.{role}.{parameter}" for role in ("query", "key", "value")]
+            names = [f"{module}.{role}.{parameter}" for role in _QKV_ROLES]
             projections = [state_dict.pop(name) for name in names if name in state_dict]
             state_dict[f"{module}.qkv.{parameter}"] = np.concatenate(projections)
+
+
+def _split_qkv(state_dict: StateDict) -> None:
+    """The inverse of `_fuse_qkv`."""
+    for key in list(state_dict):
+        if ".attn.qkv." in key:
+            projections = np.split(state_dict.pop(key), len(_QKV_ROLES))
+            for role, projection in zip(_QKV_ROLES, projections, strict=True):
+                state_dict[key.replace("qkv", role)] = projection
+
+
+def architecture_configs(config: Config) -> list[dict[str, Any]]:
+    """Returns the config that may be this model's, or none if transformers lacks its family."""
+    model = config.model
+    model_type = _model_type(model)
+    if model_type not in _CLASSIFIERS:
+        return []
+    if model_type == "resnet":
+        settings = _resnet_settings(model.model_name)
+    elif model_type == "convnext":
+        settings = {
+            "hidden_sizes": model.widths,
+            "depths": model.depths,
+            "num_stages": len(model.depths or ()),
+            "layer_norm_eps": model.ln_epsilon,
+            "layer_scale_init_value": model.layer_scale or 0.0,
+        }
+    else:
+        settings = _transformer_settings(config)
+    content = {"model_type": model_type, **settings}
+    # For DINOv2, this class means `token_and_mean`. `to_state_dict` makes `token` fit it.
+    if model.pooling == "token_and_mean":
+        content["architectures"] = [_CLASSIFIERS[model_type]]
+    return [content]
+
+
+def _transformer_settings(config: Config) -> dict[str, Any]:
+    model = config.model
+    assert model.widths and model.depths
+    settings = {
+        "hidden_size": model.widths[0],
+        "intermediate_size": 4 * model.widths[0],
+        "num_hidden_layers": model.depths[0],
+        "num_attention_heads": model.num_heads,
+        "patch_size": model.patch_size,
+        "layer_norm_eps": model.ln_epsilon,
+        "image_size": config.eval_shape.width,
+    }
+    if model.num_registers:
+        settings["num_register_tokens"] = model.num_registers
+    return settings
+
+
+def config_files(
+    config: Config, architecture: dict[str, Any], state_dict: StateDict
+) -> dict[str, dict[str, Any]]:
+    """Returns the content of the model's config and of its image processor's, by file name."""
+    class_names = config.data.class_names or ()
+    content = {
+        **architecture,
+        "architectures": [_CLASSIFIERS[architecture["model_type"]]],
+        "id2label": {str(index): name for index, name in enumerate(class_names)},
+        "label2id": {name: index for index, name in enumerate(class_names)},
+    }
+    return {hub.CONFIG: content, hub.PROCESSOR: transformers_processors.settings_for(config)}
 
 
 def _translate_transformer(config: dict[str, Any], model_names: list[str]) -> _Translation:
@@ -224,8 +342,12 @@ def _translate_resnet(config: dict[str, Any]) -> _Translation:
     for name, variant in resnet.VARIANTS.items():
         if variant == saved_variant:
             model_name = name
+    return _Translation({"model.model_name": model_name}, _resnet_settings(model_name))
+
+
+def _resnet_settings(model_name: str) -> dict[str, Any]:
     variant = resnet.VARIANTS[model_name]
-    fixed_settings = {
+    return {
         "depths": list(variant.blocks_per_stage),
         "layer_type": "bottleneck" if variant.bottleneck else "basic",
         "hidden_sizes": [256, 512, 1024, 2048] if variant.bottleneck else [64, 128, 256, 512],
@@ -234,7 +356,6 @@ def _translate_resnet(config: dict[str, Any]) -> _Translation:
         "downsample_in_first_stage": False,
         "downsample_in_bottleneck": False,
     }
-    return _Translation({"model.model_name": model_name}, fixed_settings)
 
 
 def _with_closest_model(overrides: dict[str, Any], model_names: list[str]) -> dict[str, Any]:

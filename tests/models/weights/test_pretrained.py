@@ -197,27 +197,25 @@ def test_a_timm_config_may_leave_out_its_defaults(config, expected, tmp_path):
     }
 
 
-def test_timms_efficientnet_and_densenet_keys(tmp_path):
+def test_timms_efficientnet_keys(tmp_path):
     norm = {"running_mean": (2,), "weight": (2,), "num_batches_tracked": ()}
     modules = {
         "conv_stem": "stem",
         "conv_head": "head",
         "blocks.0.0.conv": "block0_project",
-        "blocks.0.2.conv_exp": "block1_expand",
-        "blocks.0.2.conv_pwl": "block1_project",
-        "blocks.0.10.conv_dw": "block2_depthwise",
-        "blocks.0.10.conv_pw": "block2_project",
-        "blocks.1.0.conv_pw": "block3_expand",
-        "blocks.1.0.conv_dw": "block3_depthwise",
-        "blocks.1.0.se.conv_reduce": "block3_se_reduce",
-        "blocks.1.0.conv_pwl": "block3_project",
-        "features.denseblock1.denselayer2.conv1": "denseblock1_denselayer2_conv1",
+        "blocks.1.0.conv_exp": "block2_expand",
+        "blocks.1.2.conv_pwl": "block4_project",
+        "blocks.3.0.conv_pw": "block8_expand",
+        "blocks.3.0.conv_dw": "block8_depthwise",
+        "blocks.3.0.se.conv_reduce": "block8_se_reduce",
+        "blocks.5.1.conv_pwl": "block21_project",
+        "blocks.5.10.conv_pwl": "block30_project",
     }
     kernel = np.arange(2 * 1 * 3 * 4, dtype=np.float16).reshape(2, 1, 3, 4)
     state = {f"{module}.weight": kernel + n for n, module in enumerate(modules)}
-    state |= {f"blocks.1.0.bn2.{kind}": np.ones(shape, np.float32) for kind, shape in norm.items()}
+    state |= {f"blocks.3.0.bn2.{kind}": np.ones(shape, np.float32) for kind, shape in norm.items()}
     state["classifier.bias"] = np.zeros(2, np.float32)
-    config = {**TIMM_CONFIG, "architecture": "tf_efficientnet_b3", "label_names": ["cat", "dog"]}
+    config = {**TIMM_CONFIG, "architecture": "tf_efficientnetv2_b3", "label_names": ["cat", "dog"]}
 
     loaded = pretrained.load(save_timm(tmp_path, state, config))
 
@@ -225,11 +223,10 @@ def test_timms_efficientnet_and_densenet_keys(tmp_path):
         layout = "oihw->hwoi" if name.endswith("depthwise") else "oihw->hwio"
         expected = np.einsum(layout, kernel + n)
         np.testing.assert_array_equal(loaded.weights.pop(f"{name}/kernel"), expected)
-    others = {"block3_depthwise_bn/gamma", "block3_depthwise_bn/moving_mean", "classifier/bias"}
+    others = {"block8_depthwise_bn/gamma", "block8_depthwise_bn/moving_mean", "classifier/bias"}
     assert set(loaded.weights) == others
     assert loaded.class_names == ("cat", "dog")
-    assert loaded.overrides["model.model_name"] == "efficientnet-b3"
-    assert loaded.overrides["model.rounding_guard"]
+    assert loaded.overrides["model.model_name"] == "efficientnetv2-b3"
     assert loaded.overrides["model.normalization"] == "tf"
 
 
