@@ -253,3 +253,73 @@ def test_a_flat_folder_whose_decided_class_has_no_row_left():
     assert convert("--overwrite").refusal == "conflicting_decision"
     decide(*rows, "4.jpg,,true")  # As the refusal advises.
     assert convert("--overwrite").json["classes"] == ["cat", "dog"]
+
+
+def answer(count, held_out=0, folder="", header="file,label,split"):
+    """Labels the first `count` of 130 images. The first `held_out` of those are for validation."""
+    names = [f"{folder.format(i % 3)}{i}.jpg" for i in range(130)]
+    make("in", *names)
+    splits = {name: "validation" if i < held_out else "train" for i, name in enumerate(names)}
+    rows = [f"{name},{['cat', 'dog'][i % 2]},{splits[name]}" for i, name in enumerate(names)]
+    decide(*rows[:count], header=header)
+    return dict(list(splits.items())[:count])
+
+
+@pytest.mark.parametrize("folder", ["", "album {}/"])
+def test_answers_go_to_the_splits_that_they_name(folder):
+    expected = answer(60, held_out=20, folder=folder)
+    assert convert().json["classes"] == ["cat", "dog"]
+    assert splits_of(records("d")) == expected
+
+
+@AGAIN
+def test_too_few_held_out_answers_are_neither_scored_nor_trained_on(again):
+    answer(19 + 10, held_out=19)
+    assert convert().json["splits"] == {"train": 10}
+    assert set(records("d")) == {f"{i}.jpg" for i in range(19, 29)}
+
+    FILE.write_text(FILE.read_text() + "\n100.jpg,cat,validation\n101.jpg,dog,")
+    assert convert(again).json["splits"] == {"train": 11, "validation": 20}
+
+
+def test_answers_without_splits_are_drawn_once_they_are_enough_to_score():
+    answer(10, header="file,label,note")
+    assert convert().json["splits"] == {"train": 10}
+    assert convert(data_dir="asked", split="80/20").json["splits"] == {"train": 8, "validation": 2}
+    answer(120, header="file,label,note")
+    assert convert("--overwrite").json["splits"] == {"train": 96, "validation": 24}
+
+
+def test_only_resplit_overrides_the_answers_splits():
+    answer(60, held_out=20)
+    kept, pooled = each_reading("input_has_splits", "--input=in", "--data_dir=d", "--split=100")
+    assert list(splits_of(kept).values()).count("validation") == 20
+    assert set(splits_of(pooled).values()) == {"train"} and len(pooled) == 60
+
+
+def test_beside_class_folders_a_split_is_kept_and_the_rest_are_drawn(before):
+    drawn = [name for name, split in splits_of(before).items() if split == "validation"]
+    make("in", "loose.jpg")
+    rows = [f"{name},,train" for name in drawn]
+    decide(*rows, "loose.jpg,new,validation", header="file,label,split")
+
+    assert convert(data_dir="new").json["classes"] == ["a", "b", "c", "new"]
+    splits = splits_of(records("new"))
+    assert {splits[name] for name in drawn} == {"train"} and splits["loose.jpg"] == "validation"
+    assert list(splits.values()).count("validation") == len(drawn) + 1
+    # The first folder's validation images have been scored on, and stay where they are.
+    assert "splits_kept" in convert("--overwrite").warnings
+    assert splits_of(records("d")).items() > splits_of(before).items()
+
+
+@pytest.mark.parametrize(
+    "rows, code",
+    [
+        (["a/0.jpg,a,later"], "bad_cell"),
+        (["a/0.jpg,a,train", "a/0.jpg,,validation"], "conflicting_rows"),
+        (["a/0.jpg,cats,", "b/0.jpg,dogs,"], "unknown_class"),
+    ],
+)
+def test_mistakes_beside_the_split_column(before, rows, code):
+    decide(*rows, header="file,label,split")
+    assert convert(data_dir="new").refusal == code

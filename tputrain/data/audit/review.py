@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
-import re
 from collections.abc import Sequence
 
 import pyarrow as pa
 
-from hparams.errors import UserError, abbreviate, warn
+from hparams.errors import abbreviate, warn
 from tpu_utils import storage
-from tputrain.data import files, outputs, spreadsheet
+from tputrain.data import files, outputs
 from tputrain.data.audit.images import Images
 from tputrain.data.class_names import tidy
 from tputrain.data.convert.corrections import NO_CLASS
 from tputrain.data.convert.labels.columns import one_hot_value
 from tputrain.data.convert.labels.file_index import FileIndex
-from tputrain.data.convert.readers import delimited
+from tputrain.data.convert.readers.review import all_cells, digest_in
 from tputrain.data.convert.readers.sources import text_of
 
 Row = dict[str, str]  # Cells by column. It has every column of the review.
@@ -36,12 +34,13 @@ def read(path: str, encoding: str | None) -> Review:
     text = text_of(files.at(path), path, encoding) if storage.exists(path) else ""
     if not text.strip():
         return Review([], [])
-    columns, rows = _parse(text, path)
+    columns, rows = all_cells(text, path)
+    rows = [dict.fromkeys(outputs.CORRECTION_COLUMNS, "") | row for row in rows]
     is_prefilled = _is_prefilled(columns, rows)
     user_columns = [column for column in columns if column not in outputs.CORRECTION_COLUMNS]
     if is_prefilled:
         rows = [_without_prefilled_cells(row) for row in rows]
-        user_columns = [column for column in user_columns if column.lower() != "split"]
+        user_columns = [column for column in user_columns if column != "split"]
 
     filled = []
     for row in rows:
@@ -59,7 +58,7 @@ def locate(rows: list[Row], images: Images) -> list[int | None]:
     index = FileIndex(pa.array(images.files, pa.string()))
     found: list[int | None] = []
     for row in rows:
-        digest = _digest(row)
+        digest = digest_in(row)
         named = index.find(row["file"])
         if digest:
             named = [image for image in named if images.pixel_digests[image] in ("", digest)]
@@ -67,14 +66,14 @@ def locate(rows: list[Row], images: Images) -> list[int | None]:
 
     # Of identical files, one that has a row of its own is not the moved file of another row.
     has_row = set(found)
-    wanted = {_digest(row) for row in rows} - {""}
+    wanted = {digest_in(row) for row in rows} - {""}
     by_digest = collections.defaultdict(list)
     for image, digest in enumerate(images.pixel_digests):
         if digest in wanted and image not in has_row:
             by_digest[digest].append(image)
     for position, row in enumerate(rows):
-        if found[position] is None and by_digest[_digest(row)]:
-            found[position] = by_digest[_digest(row)].pop(0)
+        if found[position] is None and by_digest[digest_in(row)]:
+            found[position] = by_digest[digest_in(row)].pop(0)
     return found
 
 
@@ -110,56 +109,13 @@ def apply(review: Review, images: Images, class_names: Sequence[str]) -> Images:
     )
 
 
-def _parse(text: str, path: str) -> tuple[list[str], list[Row]]:
-    """Unlike `convert`, this keeps every column, with its header as the user spelled it."""
-    for delimiter in delimited.DELIMITERS:
-        lines = (row.cells for row in delimited.rows(text, delimiter, path))
-        header = next(filter(_is_header, lines), None)
-        if header:
-            break
-    else:
-        raise UserError(
-            f"{path} has no header with `file`, and `label` or `exclude`, so its decisions cannot "
-            "be kept. Restore the header, or choose another --output.",
-            code="would_overwrite",
-        )
-
-    body = [cells for cells in lines if not _is_header(cells)]  # Joined files repeat their header.
-    columns = _column_names(header, width=max(map(len, [header, *body])))
-    rows = []
-    for cells in body:
-        row = dict.fromkeys([*outputs.CORRECTION_COLUMNS, *columns], "")
-        row.update(zip(columns, map(spreadsheet.unescaped, cells), strict=False))
-        rows.append(row)
-    return columns, rows
-
-
-def _is_header(cells: list[str]) -> bool:
-    names = {cell.lower() for cell in cells}
-    return "file" in names and bool(names & {"label", "exclude"})
-
-
-def _column_names(header: list[str], width: int) -> list[str]:
-    """A column without a header, or with a repeated one, is named after its position."""
-    names: list[str] = []
-    for number, cell in itertools.zip_longest(range(1, width + 1), header):
-        name = cell or ""
-        if name.lower() in outputs.CORRECTION_COLUMNS:
-            name = name.lower()
-        if not name or name in names:
-            name = f"{name or 'column'}_{number}"
-        names.append(name)
-    return names
-
-
 def _is_prefilled(columns: list[str], rows: list[Row]) -> bool:
     """Whether this is an earlier release's file, even if the user has deleted some columns."""
     if {"found_in", "pixel_digest", "duplicate_set"} & set(columns):
         return False
     if not {"was", "suggested", "confidence", "reason"} & set(columns):
         return False
-    has_split = "split" in map(str.lower, columns)
-    return has_split or any(one_hot_value(row["exclude"]) == 0 for row in rows)
+    return "split" in columns or any(one_hot_value(row["exclude"]) == 0 for row in rows)
 
 
 def _without_prefilled_cells(row: Row) -> Row:
@@ -178,12 +134,6 @@ def _without_prefilled_cells(row: Row) -> Row:
         "label": row["label"] if is_changed else "",
         "exclude": "" if one_hot_value(row["exclude"]) == 0 else row["exclude"],
     }
-
-
-def _digest(row: Row) -> str:
-    """A spreadsheet mangles a digest that looks like a number. The name must then do."""
-    cell = row["pixel_digest"]
-    return cell if re.fullmatch("[0-9a-f]{16}", cell) and not cell.isdecimal() else ""
 
 
 def _label_names(cell: str) -> set[str]:

@@ -1,7 +1,7 @@
-"""Applies what people decided about single images: a label, or that the image is left out.
+"""Applies what people decided about single images: a label, a split, or to leave it out.
 
 Decisions come from tputrain-corrections.csv, from --corrections, and from the folder's own table,
-which keeps them. Only a filled `label` or `exclude` is a decision.
+which keeps them. Only a filled `label`, `split` or `exclude` is a decision.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import collections
 import dataclasses
 import logging
 import posixpath
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from hparams.errors import UserError, abbreviate, unknown, warn
+from input_pipeline.split_names import SPLITS, split_named
 from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.class_names import tidy
@@ -28,6 +28,7 @@ from tputrain.data.convert.labels import columns
 from tputrain.data.convert.labels.file_index import FileIndex
 from tputrain.data.convert.readers import review
 from tputrain.data.convert.readers.sources import text_of
+from tputrain.data.convert.split import TOO_FEW_TO_SCORE
 
 FILE_NAME = "tputrain-corrections.csv"
 NO_CLASS = "[]"  # As a label: the image shows none of the classes.
@@ -47,6 +48,7 @@ class Decision(NamedTuple):
     exclude: bool | None
     was: str  # The label that the image had when the row was written, if the row says.
     pixel_digest: int  # 0 if the row does not say.
+    split: str | None
 
     @property
     def place(self) -> str:
@@ -54,7 +56,7 @@ class Decision(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        return not self.label and self.exclude is None
+        return not self.label and self.exclude is None and not self.split
 
 
 @dataclasses.dataclass
@@ -65,6 +67,7 @@ class _State:
     labels: str | None = None  # The decided ones.
     was: list[str] | None = None  # The names of the input's, when those were decided.
     excluded: str | None = None  # The reason.
+    split: str | None = None
     conflict: UserError | None = None  # A later row may still settle it.
     own_row: Decision | None = None  # That of the input's own file, if it gave the labels.
 
@@ -89,13 +92,27 @@ def read(opened: Inputs, request: Convert) -> list[Decision]:
                         code="bad_cell",
                     )
                 exclude = columns.one_hot_value(row["exclude"]) == 1
-            # A spreadsheet mangles a digest that looks like a number. The name must then do.
-            digits = row.get("pixel_digest", "")
-            is_digest = re.fullmatch("[0-9a-f]{16}", digits) and not digits.isdecimal()
-            digest = int(digits, 16) if is_digest else 0
+            digest = int(review.digest_in(row) or "0", 16)
+            split = _split_in(row, f"{path}, line {line}")
             label, was = row.get("label", ""), row.get("was", "")
-            decisions.append(Decision(path, line, folder, row["file"], label, exclude, was, digest))
+            decisions.append(
+                Decision(path, line, folder, row["file"], label, exclude, was, digest, split)
+            )
     return decisions
+
+
+def _split_in(row: dict[str, str], place: str) -> str | None:
+    # In the file of an earlier release's `audit`, the column says where the image was found.
+    is_of_earlier_audit = "suggested" in row and "pixel_digest" not in row
+    if not row.get("split") or is_of_earlier_audit:
+        return None
+    split = split_named(row["split"])
+    if split is None:
+        raise UserError(
+            f"{place}: split is {row['split']!r}. Write one of {', '.join(SPLITS)}, or nothing.",
+            code="bad_cell",
+        )
+    return split
 
 
 def labels_in(decisions: list[Decision]) -> dict[str, str]:
@@ -158,6 +175,7 @@ def _decide(
         )
     if decision.exclude is not None:
         state.excluded = f"{_EXCLUDED} by {decision.place}" if decision.exclude else None
+    state.split = decision.split or state.split
     if not decision.label:
         return
     names = [decision.label] if decision.label in ids else _names(decision.label)
@@ -248,8 +266,15 @@ def _located(found: pa.Table, rows: list[Decision]) -> dict[int, Decision]:
                 f"{decision.place}: line {first.line} gives this image another label. Keep one.",
                 code="conflicting_rows",
             )
+        if first.split and decision.split not in (None, first.split):
+            raise UserError(
+                f"{decision.place}: line {first.line} gives this image another split. Keep one.",
+                code="conflicting_rows",
+            )
         located[row] = decision._replace(
-            label=decision.label or first.label, exclude=first.exclude or decision.exclude
+            label=decision.label or first.label,
+            exclude=first.exclude or decision.exclude,
+            split=decision.split or first.split,
         )
     if absent:
         path = rows[0].path
@@ -288,10 +313,12 @@ def _other_pixels(decision: Decision) -> UserError:
 
 
 def _with_states(found: pa.Table, states: dict[int, _State]) -> pa.Table:
+    found = table.with_columns(found, decided_split=None)
     changes: dict[str, dict[int, str | None]] = collections.defaultdict(dict)
     for row, state in states.items():
+        changes["decided_split"][row] = state.split
         skipped = found["skipped"][row].as_py()
-        if skipped and skipped.startswith(_EXCLUDED):
+        if skipped and skipped.startswith((_EXCLUDED, TOO_FEW_TO_SCORE)):
             skipped = None if found["store"][row].is_valid else identity.ABSENT
         if state.was is not None:
             changes["labels"][row] = state.labels

@@ -22,6 +22,8 @@ from tputrain.data.convert.readers import formats, hub_folder
 from tputrain.data.convert.readers.sources import DataSet, LabelFile
 from tputrain.data.convert.table import Listing
 
+NOT_LABELLED = "not labelled"  # Why an image is left out, where only corrections give labels.
+
 _FLAGS_OF_SHEETS = (
     "file_column",
     "label_column",
@@ -67,7 +69,26 @@ def read(
     if request.split_list:
         listing = _with_split_lists(listing, opened, request)
     coverage.check_splits(listing, opened, request)
-    return _finished(listing, opened, request, decisions)
+    listing = _finished(listing, opened, request, decisions)
+    if listing.numbers_are_ids:
+        return listing
+    # Beside class folders, only a row with a split may name a new class. So a typo is still caught.
+    answered = corrections.labels_in([decision for decision in decisions if decision.split])
+    added = {label: origin for label, origin in answered.items() if label not in names}
+    return dataclasses.replace(listing, origins=added | listing.origins)
+
+
+def has_class_folders(
+    folders: Collection[str], decisions: list[Decision], known: Collection[str] = ()
+) -> bool:
+    """Whether the top folders are classes, and not albums whose images only corrections label."""
+    if len(folders) < 2 and set(folders).isdisjoint(known):
+        return False
+    labelling = [decision for decision in decisions if decision.label]
+    are_answers = all(decision.split and not decision.was for decision in labelling)
+    in_folders = any(not set(x.file.split("/")[:-1]).isdisjoint(folders) for x in labelling)
+    names_a_folder = not corrections.labels_in(labelling).keys().isdisjoint(folders)
+    return names_a_folder or not (are_answers and in_folders)
 
 
 def of_data_sets(opened: Inputs, request: Convert, names: Collection[str]) -> Listing | None:
@@ -190,8 +211,9 @@ def _of_paths(
             )
         return listing
 
-    is_flat = len(listing.origins) < 2 and listing.origins.keys().isdisjoint(known)
-    if is_flat and corrections.labels_in(decisions):
+    if corrections.labels_in(decisions) and not has_class_folders(
+        listing.origins, decisions, known
+    ):
         return _of_decisions(listing, opened, request, decisions)
     if not listing.origins or not listing.origins.keys() <= set(known):
         class_folders.ClassFolders(listing, places, opened, request).check(bool(known))
@@ -205,7 +227,7 @@ def _of_paths(
 def _of_decisions(
     listing: Listing, opened: Inputs, request: Convert, decisions: list[Decision]
 ) -> Listing:
-    """In a flat folder, the corrections are the only labels. They are applied with all others."""
+    """Without class folders, the corrections are the only labels. They are applied later."""
     files = Hints(opened, request).label_files(listing.table["file"])
     if files and not request.unlabelled:
         raise AmbiguousInput(
@@ -215,7 +237,7 @@ def _of_decisions(
             code="unused_label_file",
         )
     images = table.labelled(opened.images, None, split=listing.table["split"])
-    images = table.skip(images, np.ones(len(images), bool), "not labelled")
+    images = table.skip(images, np.ones(len(images), bool), NOT_LABELLED)
     taken = [f"Labels: {decisions[0].path}"]
     return Listing(images, corrections.labels_in(decisions), taken, numbers_are_ids=False)
 

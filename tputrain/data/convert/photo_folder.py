@@ -28,6 +28,7 @@ from tputrain.data.convert import (
     listing,
     pipeline,
     plan,
+    split,
     table,
     tasks,
     write,
@@ -143,9 +144,9 @@ class PhotoFolder:
     def write(self, planned: Plan, folder: str) -> None:
         self._warn(pipeline.write_whole(planned, self.request, ShardFolder(folder)))
 
-    def write_for_scoring(self, folder: str, split: str, only_its_folder: bool) -> None:
+    def write_for_scoring(self, folder: str, name: str, only_its_folder: bool) -> None:
         with _offering_convert(self.request):
-            planned = plan.for_scoring(self.labelled, self.request, split, only_its_folder)
+            planned = plan.for_scoring(self.labelled, self.request, name, only_its_folder)
         self.write(planned, folder)
 
     def can_extend(self, planned: Plan, may_add: bool) -> bool:
@@ -186,7 +187,16 @@ class PhotoFolder:
         return True
 
     def _warn(self, done: Conversion) -> None:
-        skipped = [f"{each['path']}: {each['reason']}" for each in done.skipped]
+        expected = (listing.NOT_LABELLED, split.TOO_FEW_TO_SCORE)  # In a partly labelled folder.
+        counts = collections.Counter(each["reason"] for each in done.skipped)
+        for reason in expected:
+            if counts[reason]:
+                _log.info("Leaving out %s image(s): %s.", f"{counts[reason]:,}", reason)
+        skipped = [
+            f"{each['path']}: {each['reason']}"
+            for each in done.skipped
+            if each["reason"] not in expected
+        ]
         copies = [
             f"across {' and '.join(each['across'])}: {', '.join(each['paths'])}"
             for each in done.duplicates

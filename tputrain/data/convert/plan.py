@@ -76,7 +76,7 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
 
     found = plan.table
     if request.resplit and not request.extend:
-        found = table.with_columns(found, last_split=None)
+        found = table.with_columns(found, last_split=None, decided_split=None)
     shares = shares_to_draw(found, request, plan.earlier)
     eval_share = min(shares.values()) if shares and len(shares) > 1 else None
     if shares and plan.earlier and request.extend and request.group_column != "none":
@@ -89,6 +89,8 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
         found = split.at_random(found, shares, request.seed, counts_known)
     else:
         found = split.as_given(found)
+    if _has_too_few_answers_to_score(found, request):
+        found, shares = split.without_validation(found), None
     if not request.extend:
         _check_filled(found, shares, request, plan.earlier)
     _check_training_images(found, listed, labelled.classes)
@@ -137,9 +139,12 @@ def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -
         and not (request.split or request.resplit or earlier.settings.shares)
     ):
         is_drawn = not table.distinct(table.kept(found, "split"))
+    if _has_only_answers(found) and table.is_set(found["decided_split"]).any():
+        is_drawn = request.resplit  # An answer without a split is then for training.
     if not is_drawn:
         if request.split:
-            given = ", ".join(x for x in SPLITS if x in table.distinct(found["split"]))
+            present = table.distinct(pc.coalesce(found["decided_split"], found["split"]))
+            given = ", ".join(x for x in SPLITS if x in present)
             raise AmbiguousInput(
                 f"--split={request.split} would be ignored: the input has splits ({given}).",
                 Reading("To keep them", split=None),
@@ -150,7 +155,8 @@ def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -
 
     keeps_splits = earlier is not None and (request.extend or not request.resplit)
     if not request.split:
-        if earlier and keeps_splits:
+        # Answers that were too few to score may be enough by now.
+        if earlier and keeps_splits and (earlier.settings.shares or not _has_only_answers(found)):
             return earlier.shares
         _log.info(
             "Drawing train/validation as %s within each class; `convert --split` sets that.",
@@ -174,6 +180,23 @@ def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -
 
 def _is_drawn(found: pa.Table, request: Convert) -> bool:
     return request.resplit or set(table.distinct(table.kept(found, "split"))) <= {"train"}
+
+
+def _has_only_answers(found: pa.Table) -> bool:
+    """Whether every label is a person's answer about an image that the input gives none."""
+    return bool(table.equals(table.kept(found, "was"), "").all())
+
+
+def _has_too_few_answers_to_score(found: pa.Table, request: Convert) -> bool:
+    count = int(table.equals(found["split"], "validation").sum())
+    if request.split or not _has_only_answers(found) or count >= split.MIN_ANSWERS_TO_SCORE:
+        return False
+    _log.info(
+        "There is no validation split, and so no score: that needs %d answers in it. `tputrain "
+        "label` collects them.",
+        split.MIN_ANSWERS_TO_SCORE,
+    )
+    return True
 
 
 def _examined(

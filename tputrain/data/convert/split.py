@@ -16,6 +16,9 @@ from input_pipeline.split_names import SPLITS
 from tputrain.data.convert import group, identity, table
 
 DEFAULT = "80/20"
+# Where people answer image by image, fewer validation images than this give no score.
+MIN_ANSWERS_TO_SCORE = 20
+TOO_FEW_TO_SCORE = "held out for validation, which has too few images to score"
 
 Shares = dict[str, float]
 
@@ -43,6 +46,7 @@ def parse(text: str) -> Shares:
 
 def as_given(found: pa.Table) -> pa.Table:
     """Keeps the input's own splits, except where they would let one image be in two."""
+    found = table.with_columns(found, split=pc.coalesce(found["decided_split"], found["split"]))
     given = _codes(found["split"])
     given[given == _NONE] = _TRAIN  # A correction has labelled an image that lies in no split.
     known = _codes(found["last_split"])
@@ -64,9 +68,13 @@ def as_given(found: pa.Table) -> pa.Table:
         )
 
     splits = _with_known_units(found, known)
-    is_moved = (
-        table.is_kept(found) & table.is_set(found["split"]) & (splits != _NONE) & (splits != given)
-    )
+    _warn_if_not_taken(found, found["split"], splits)
+    return _with_splits(found, np.where(splits == _NONE, given, splits))
+
+
+def _warn_if_not_taken(found: pa.Table, given: table.Column, splits: np.ndarray) -> None:
+    is_moved = table.is_kept(found) & table.is_set(given) & (splits != _NONE)
+    is_moved &= splits != _codes(given)
     if is_moved.any():
         warn(
             f"{is_moved.sum():,} image(s) are not put in the split that the input gives them, "
@@ -74,7 +82,6 @@ def as_given(found: pa.Table) -> pa.Table:
             "groups in another. To take the input's splits, convert into a new folder.",
             code="splits_kept",
         )
-    return _with_splits(found, np.where(splits == _NONE, given, splits))
 
 
 def at_random(found: pa.Table, shares: Shares, seed: int, counts_known: bool) -> pa.Table:
@@ -84,10 +91,11 @@ def at_random(found: pa.Table, shares: Shares, seed: int, counts_known: bool) ->
     time reach every split. Otherwise they are of the new ones.
     """
     is_kept = table.is_kept(found)
-    known = _codes(found["last_split"])
+    known = _codes(pc.coalesce(found["last_split"], found["decided_split"]))
     splits = _with_known_units(found, known)
     if (known != _NONE).any():
         splits = _with_same_names(found, known, splits)
+    _warn_if_not_taken(found, found["decided_split"], splits)
     is_counted = is_kept if counts_known else is_kept & (known == _NONE)
     classes = np.zeros(len(found), np.int32)
     classes[is_kept] = group.rarest_classes(found["labels"].filter(is_kept))
@@ -110,13 +118,22 @@ def at_random(found: pa.Table, shares: Shares, seed: int, counts_known: bool) ->
     return _with_splits(found, splits)
 
 
+def without_validation(found: pa.Table) -> pa.Table:
+    """Gives the validation images that were just drawn to `train`, and leaves out the others."""
+    is_validation = table.equals(found["split"], "validation")
+    is_held_out = table.is_set(found["decided_split"]) | table.is_set(found["last_split"])
+    splits = pc.if_else(is_validation, "train", found["split"])
+    found = table.skip(found, is_validation & is_held_out, TOO_FEW_TO_SCORE)
+    return table.with_columns(found, split=pc.if_else(table.is_kept(found), splits, None))
+
+
 class _Draw:
     """Deals units out to the smaller splits. The largest split gets the rest."""
 
     def __init__(self, keys: np.ndarray, classes: np.ndarray, seed: int, largest: int) -> None:
         """Takes each image's unit and class. A lower class is a rarer one."""
         # Units are numbered in the order of their hashes.
-        self._unit_of = np.unique(_mixed(keys, seed), return_inverse=True)[1].astype(np.int32)
+        self._unit_of = np.unique(mixed(keys, seed), return_inverse=True)[1].astype(np.int32)
         num_classes = int(classes.max()) + 1
         pairs = self._unit_of.astype(np.int64) * num_classes + classes
         pairs, counts = np.unique(pairs, return_counts=True)
@@ -188,7 +205,7 @@ class _Draw:
             need[self._classes[pair]] -= self._counts[pair]
 
 
-def _mixed(keys: np.ndarray, seed: int) -> np.ndarray:
+def mixed(keys: np.ndarray, seed: int) -> np.ndarray:
     """SplitMix64's hash. Unlike a random generator's draws, it is the same in every release."""
     values = keys + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -7,7 +7,7 @@ Stages add columns and replace them, and never reorder the rows:
     classes      labels                                  now class ids
     examine      width, height, file_digest, pixel_digest, is_plain, keeps_size, thumbnail
     identity     last_split, shard, record, decision, was, earlier_*   what --data_dir knows
-    corrections  labels, skipped, decision, was
+    corrections  labels, skipped, decision, was, decided_split
     group        group, unit
     split        split
 

@@ -60,7 +60,7 @@ def read(opened: Inputs, request: Convert) -> Labelled:
     listed = table.labelled(images, no_class, split=table.strings([UNLABELLED] * len(images)))
     missing = [entry for one in opened.all for entry in one.missing]
     exclusions = [
-        decision._replace(label="", was="")
+        decision._replace(label="", was="", split=None)
         for decision in corrections.read(opened, request)
         if decision.exclude is not None
     ]
