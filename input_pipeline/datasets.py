@@ -10,7 +10,7 @@ labels). The labels are int32 [batch, max_labels], padded with -1. The features 
     seen     in evaluation, if `Split.seen` is set: whether the model was trained on the example
     index    with `Split.returns_embeddings`: the example's position in the split, or -1 for padding
     position with `Split.returns_logits`: the same as `index`
-    group    with `Split.returns_embeddings`: a hash of the example's group, or -1 for none
+    group    in evaluation: a hash of the example's group, or -1 for none
 
 The training batches of a distilled run also have the features of `soft_labels`.
 """
@@ -198,13 +198,12 @@ def eval_dataset(
         record = records.parse(path, index, serialized, source)
         image = preprocessing.for_evaluation(record.image, config)
         weight = _apply_class_weights(record.weight, record.labels, class_weights)
-        extras = {}
+        extras = {"group": _hash_group(records.group(serialized))}
         if split.seen:
             is_seen = np.frombuffer(split.seen, bool)
             extras["seen"] = tf.gather(is_seen, _index_in_split(split, path, index))
         if split.returns_embeddings:
             extras["index"] = tf.cast(_index_in_split(split, path, index), tf.int32)
-            extras["group"] = _hash_group(records.group(serialized))
         if split.returns_logits:
             extras["position"] = tf.cast(_index_in_split(split, path, index), tf.int32)
         if with_files:
@@ -244,12 +243,11 @@ def _padding_example(
     labels = tf.fill([max_labels], -1)
     weight = 0.0
     valid = False
-    extras: dict[str, Any] = {}
+    extras: dict[str, Any] = {"group": -1}
     if split.seen:
         extras["seen"] = False
     if split.returns_embeddings:
         extras["index"] = -1
-        extras["group"] = -1
     if split.returns_logits:
         extras["position"] = -1
     if with_files:

@@ -82,14 +82,19 @@ class ClassScores(Result):
     num_examples: int
     precision: float | None
     recall: float | None
+    recall_interval: list[float] | None  # The 95% confidence interval.
 
 
 class Metrics(Result):
     num_examples: int
     acc_top1: float
     acc_top5: float
+    acc_majority: float | None = None  # The top-1 of always answering the commonest class.
+    # The 95% confidence intervals of top-1 and top-5. Empty if some images were trained on.
+    intervals: dict[str, list[float]] | None = None
     loss: float | None  # None if it is not finite.
     balanced_accuracy: float | None  # None if no image has a label.
+    roc_auc: float | None  # One class against the rest, averaged over the classes.
     ece: float | None  # The expected calibration error.
     mean_ap: float | None  # This and the rest are for multi-label data.
     global_ap: float | None = None

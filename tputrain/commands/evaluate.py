@@ -16,14 +16,12 @@ from tputrain.api.requests import Evaluate
 from tputrain.api.results import FittedOn, Scores
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, required, warn_unused
-from training.evaluation.summary import summary
+from training.evaluation.summary import full_summary
 from training.run.folder import Run, RunRecord
 
 if TYPE_CHECKING:
     from tputrain.serving.export_data import ExportData
     from tputrain.serving.runtimes import Runtime
-
-_MAX_CLASSES_SHOWN = 20
 
 
 def run(request: Evaluate) -> Scores:
@@ -171,13 +169,7 @@ def _score_export(
             outputs = provenance.reorder_classes(outputs, class_order)
         accumulator.add(outputs, batch)
         if csv_path:
-            csv_rows += answers.answers_from_batch(
-                batch,
-                outputs["classes"],
-                outputs["probabilities"],
-                outputs.get("labels"),
-                data.knows_seen,
-            )
+            csv_rows += answers.answers_from_batch(batch, outputs, data.knows_seen)
     if csv_path:
         answers_csv.write_answers(csv_path, csv_rows, data.eval_source.class_names)
 
@@ -201,7 +193,7 @@ def _score_export(
 
 
 def describe(scores: Scores) -> str:
-    lines = [summary(scores.to_json()), *_remarks(scores), "", *_class_table(scores)]
+    lines = [full_summary(scores.to_json(), always_lists_classes=True), *_remarks(scores)]
     return "\n".join(lines)
 
 
@@ -223,24 +215,3 @@ def _remarks(scores: Scores) -> list[str]:
             "that depend on them are too optimistic."
         )
     return lines
-
-
-def _class_table(scores: Scores) -> list[str]:
-    """Returns a line for each class, or for the worst classes if there are many."""
-    rows = scores.per_class
-    is_shortened = len(rows) > _MAX_CLASSES_SHOWN
-    if is_shortened:
-        with_images = [row for row in rows if row.num_examples]
-        rows = sorted(with_images, key=lambda row: row.recall or 0)[:_MAX_CLASSES_SHOWN]
-    lines = ["precision  recall   images  class"]
-    for row in rows:
-        precision = _percent(row.precision)
-        recall = _percent(row.recall)
-        lines.append(f"{precision:>9}  {recall:>6}  {row.num_examples:>7,}  {row.class_name}")
-    if is_shortened:
-        lines.append("These classes have the lowest recall. --json lists them all.")
-    return lines
-
-
-def _percent(value: float | None) -> str:
-    return "-" if value is None else f"{value:.1%}"

@@ -34,19 +34,23 @@ def run(request: Predict, loaded: "Predictor | None" = None) -> Predictions:
     _check_decoders(request)
     model = loaded or load.run(request.copy_as(Load))
 
+    from tputrain.data import spreadsheet
     from tputrain.serving import predict
     from training.signatures import EMBED
 
+    columns = spreadsheet.probability_columns(model.class_names) if csv_path else []
     predictions = []
+    probabilities = []
     embedded_files = []
     embeddings = []
     for result in model.run(request.images, embed=bool(embeddings_path)):
         predictions.append(result.to_prediction(model.class_names, request.top_k))
+        probabilities.append(result.probability_cells(columns))
         if EMBED in result.outputs:
             embedded_files.append(result.file)
             embeddings.append(result.outputs[EMBED])
     if csv_path:
-        predict.write_csv(csv_path, predictions)
+        predict.write_csv(csv_path, predictions, probabilities)
     if embeddings_path:
         predict.write_embeddings(embeddings_path, embedded_files, embeddings)
     return Predictions(predictions=predictions)

@@ -10,7 +10,7 @@ from tputrain.api.results import Metrics, Scores, TrainedRun
 from tputrain.commands.common import distilled, early_checks, settings
 from tputrain.commands.common.flag_checks import required
 from tputrain.data import outputs
-from training.evaluation.summary import format_metrics, summary
+from training.evaluation.summary import format_metrics, full_summary
 from training.run.folder import Run
 
 
@@ -96,7 +96,7 @@ def describe(run: TrainedRun) -> str:
         model = "the probe" if is_probe else f"step {run.model_step}"
         lines.append(f"The run's model is {model}, which is the best on validation.")
     if run.eval:
-        lines.append(summary(run.eval.to_json()))
+        lines.append(full_summary(run.eval.to_json()))
     if run.distillation:
         lines += distilled.describe(run.distillation)
     if run.export_path:

@@ -17,7 +17,9 @@ from typing import NamedTuple
 from hparams.errors import UserError, abbreviate, printable
 from tpu_utils import access, storage
 
-_BYTES_TO_MATCH = 4096
+_BYTES_TO_MATCH = 1 << 16  # A header may name a hundred classes.
+# A name that has a comma, a quote or a line break is quoted.
+_PROBABILITY_COLUMNS = r'(,probability_[^,"\r\n]*|,"probability_([^"]|"")*")*'
 _DEMO_FOLDERS = ("images", "unseen", "data", "model", "export")
 # Files that our runs write, and that other training programs give the same names.
 _RUN_FILE = re.compile(
@@ -49,6 +51,7 @@ def _csv_kind(description: str, columns: Sequence[str], optional: Sequence[str] 
     """Recognises a CSV file by its exact header. An extra column may hold the user's notes."""
     byte_order_mark = rb"(\xef\xbb\xbf)?"
     header = ",".join(columns) + "".join(f"(,{column})?" for column in optional)
+    header += _PROBABILITY_COLUMNS
     return Kind(description, byte_order_mark + header.encode() + rb"\r?\n")
 
 

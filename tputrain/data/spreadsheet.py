@@ -4,12 +4,15 @@ A spreadsheet runs a cell that starts with `=`, `+`, `-` or `@` as a formula. Fi
 can start so too. Such cells are escaped with a leading apostrophe.
 """
 
+import collections
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tpu_utils import storage
+
+MAX_PROBABILITY_COLUMNS = 100
 
 
 def write(path: str, columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
@@ -25,6 +28,17 @@ def content(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> bytes:
         writer.writerow({column: _escape(value) for column, value in row.items()})
     # Without the byte order mark, spreadsheets do not read the file as UTF-8.
     return text.getvalue().encode("utf-8-sig")
+
+
+def probability_columns(class_names: Sequence[str]) -> list[str]:
+    """Returns a header for each class's probability, or none if there are too many classes."""
+    if len(class_names) > MAX_PROBABILITY_COLUMNS:
+        return []
+    counts = collections.Counter(class_names)
+    return [
+        f"probability_{name}" if counts[name] == 1 else f"probability_{name} ({class_id})"
+        for class_id, name in enumerate(class_names)
+    ]
 
 
 def _escape(value: Any) -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from hparams import Config
 from input_pipeline.datasets import Batch
 from input_pipeline.source import Source
 from tpu_utils import checkpoints, progress
+from tputrain.data import spreadsheet
 from training import losses
 from training.evaluation import examples, metrics
 from training.evaluation.leakage import Leakage
@@ -31,6 +32,7 @@ class Answer(NamedTuple):
     probability: float
     seen: bool | None  # Whether the checkpoint was trained on the image. None if unknown.
     predicts_no_label: bool = False  # A multi-label model has no class above its threshold.
+    probabilities: np.ndarray | None = None  # Of every class. None if there are too many.
 
     @property
     def top1_is_a_label(self) -> bool:
@@ -56,28 +58,37 @@ class Summary(NamedTuple):
     answers: list[Answer]
 
 
-def answers_from_batch(
-    batch: Batch,
-    top1_classes: np.ndarray,
-    probabilities: np.ndarray,
-    predicted_labels: np.ndarray | None,
-    knows_seen: bool,
-) -> Iterator[Answer]:
-    """Yields an Answer for each image of the batch, from the model's outputs.
+def outputs_from_logits(config: Config, logits: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns what an export would: `classes`, `probabilities`, and for multi-label `labels`."""
+    probabilities = losses.probabilities(config, logits).numpy()
+    probabilities[~np.isfinite(logits).all(axis=-1)] = np.nan
+    outputs = {"classes": np.argmax(logits, axis=-1), "probabilities": probabilities}
+    if config.data.multiclass and losses.uses_sigmoid(config):
+        outputs["labels"] = np.asarray(logits) > 0
+    return outputs
 
-    `predicted_labels` is a multi-label model's boolean [batch, classes], and None for other models.
+
+def answers_from_batch(
+    batch: Batch, outputs: Mapping[str, np.ndarray], knows_seen: bool
+) -> Iterator[Answer]:
+    """Yields an Answer for each image of the batch, from the outputs of an export or a checkpoint.
+
     `knows_seen` says whether it is known which images the model was trained on.
     """
+    probabilities = outputs["probabilities"]
+    predicted_labels = outputs.get("labels")
+    keeps_probabilities = probabilities.shape[1] <= spreadsheet.MAX_PROBABILITY_COLUMNS
     features, labels = batch
     seen = features.get("seen", np.zeros(len(labels), bool))
     for i, top_probability in enumerate(probabilities.max(axis=-1)):
         yield Answer(
             file=features["file"][i].decode(errors="backslashreplace"),
             labels=labels[i][labels[i] >= 0].tolist(),  # Negative labels are padding.
-            predicted=int(top1_classes[i]) if np.isfinite(top_probability) else None,
+            predicted=int(outputs["classes"][i]) if np.isfinite(top_probability) else None,
             probability=float(top_probability),
             seen=bool(seen[i]) if knows_seen else None,
             predicts_no_label=predicted_labels is not None and not predicted_labels[i].any(),
+            probabilities=probabilities[i] if keeps_probabilities else None,
         )
 
 
@@ -110,19 +121,10 @@ class EvaluationPass:
                 logits = self._classify(features["image"])
                 totals = metrics.batch_totals(self._config, self._num_images, logits, batch)
                 self._batch_totals.append(totals)
-                yield from zip(self._answers(batch, logits), features["image"], strict=True)
+                outputs = outputs_from_logits(self._config, logits)
+                answers = answers_from_batch(batch, outputs, self._knows_seen)
+                yield from zip(answers, features["image"], strict=True)
                 bar.update(len(labels))
-
-    def _answers(self, batch: Batch, logits: np.ndarray) -> Iterator[Answer]:
-        probabilities = losses.probabilities(self._config, logits).numpy()
-        probabilities[~np.isfinite(logits).all(axis=-1)] = np.nan
-        predicted_labels = None
-        if self._config.data.multiclass and losses.uses_sigmoid(self._config):
-            predicted_labels = np.asarray(logits) > 0
-        top1_classes = np.argmax(logits, axis=-1)
-        return answers_from_batch(
-            batch, top1_classes, probabilities, predicted_labels, self._knows_seen
-        )
 
     def scores(self) -> metrics.Scores:
         """Returns the metrics of the images that have been classified so far."""

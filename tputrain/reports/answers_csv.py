@@ -20,8 +20,14 @@ def write(path: str, evaluator: Evaluator, prefix: str) -> None:
 
 def write_answers(path: str, answers: Iterable[Answer], class_names: tuple[str, ...]) -> None:
     """Writes one row for each image, sorted by file name."""
-    rows = (_row(answer, class_names) for answer in sorted(answers, key=_file_sort_key))
-    spreadsheet.write(path, outputs.ANSWER_COLUMNS, rows)
+    probability_columns = spreadsheet.probability_columns(class_names)
+    rows = []
+    for answer in sorted(answers, key=_file_sort_key):
+        row = _row(answer, class_names)
+        if answer.predicted is not None and answer.probabilities is not None:
+            row |= zip(probability_columns, answer.probabilities.tolist(), strict=True)
+        rows.append(row)
+    spreadsheet.write(path, [*outputs.ANSWER_COLUMNS, *probability_columns], rows)
 
 
 def _file_sort_key(answer: Answer) -> tuple[str, int, str]:

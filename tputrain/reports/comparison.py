@@ -16,7 +16,7 @@ from input_pipeline.sources import digests
 from tpu_utils import checkpoints
 from tputrain.api.results import ComparedRun, Notice, Scores
 from tputrain.reports import answers, figures, page, templates
-from training.evaluation import diagnosis, intervals, metrics
+from training.evaluation import diagnosis, metrics
 from training.run import archive, inference
 from training.run.folder import Run, RunRecord
 
@@ -147,20 +147,12 @@ def _evaluate(
         name,
         run.folder,
         scores=scores,
-        intervals={} if is_partial else _accuracy_intervals(scores),
-        intervals_without_seen={} if is_partial else _accuracy_intervals(without_seen),
+        intervals={} if is_partial else scores["intervals"],
+        intervals_without_seen=without_seen["intervals"] if without_seen and not is_partial else {},
         is_partial=is_partial,
         data_fingerprint=tuple(digests.fingerprint(source, source.eval)),
         basis=archive.basis(config, source),
     )
-
-
-def _accuracy_intervals(scores: Mapping[str, Any] | None) -> dict[str, list[float]]:
-    """There are none if the model was trained on some of the images: a biased sample."""
-    if not scores or scores.get("num_seen"):
-        return {}
-    count = scores["num_examples"]
-    return {key: intervals.wilson(scores[key], count) for key in ("acc_top1", "acc_top5")}
 
 
 def _comparability_warnings(evaluations: Sequence[_Evaluation]) -> list[Notice]:

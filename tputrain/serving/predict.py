@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,12 @@ class ImageResult:
             self.error = str(outcome)
         else:
             self.outputs |= outcome
+
+    def probability_cells(self, columns: Sequence[str]) -> dict[str, float]:
+        """Returns each class's probability, by its name in `spreadsheet.probability_columns`."""
+        if not columns or "probabilities" not in self.outputs:
+            return {}
+        return dict(zip(columns, self.outputs["probabilities"].tolist(), strict=True))
 
     def to_prediction(self, class_names: Sequence[str], top_k: int) -> Prediction:
         """Names the most probable classes. An image that was only embedded has just `file`."""
@@ -181,16 +187,24 @@ def _list_images(inputs: Sequence[Any]) -> list[tuple[str, Any]]:
     return named_images
 
 
-def write_csv(path: str, predictions: Sequence[Prediction]) -> None:
-    """Writes a row for each file and predicted class."""
+def write_csv(
+    path: str,
+    predictions: Sequence[Prediction],
+    probabilities: Sequence[Mapping[str, float]],
+) -> None:
+    """Writes a row for each file and predicted class.
+
+    `probabilities` has each prediction's result of `ImageResult.probability_cells`.
+    """
     columns = list(_CSV_COLUMNS)
     if any(prediction.labels is not None for prediction in predictions):
         columns.append("above_threshold")
     if any(prediction.unknown is not None for prediction in predictions):
         columns.append("unknown")
+    columns += max(probabilities, key=len, default={})
     rows = []
-    for prediction in predictions:
-        rows += _csv_rows(prediction)
+    for prediction, cells in zip(predictions, probabilities, strict=True):
+        rows += [row | dict(cells) for row in _csv_rows(prediction)]
     spreadsheet.write(path, columns, rows)
 
 

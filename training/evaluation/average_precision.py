@@ -21,6 +21,11 @@ _NOT_FINITE = -1.0  # Replaces a NaN, so that it ranks below every probability.
 _MASKED = -2.0  # Marks an entry to ignore, such as padding. It ranks last.
 
 
+def keeps_scores(num_examples: int, num_classes: int) -> bool:
+    """Whether every probability of a split fits in memory."""
+    return num_examples * num_classes <= MAX_KEPT_SCORES
+
+
 def batch_rows(
     probabilities: tf.Tensor,
     labels: tf.Tensor,
@@ -36,7 +41,7 @@ def batch_rows(
     scores = tf.where(tf.math.is_finite(probabilities), probabilities, _NOT_FINITE)
     scores = tf.where(valid[:, None], scores, _MASKED)
     num_classes = scores.shape[1]
-    if num_examples * num_classes <= MAX_KEPT_SCORES:
+    if keeps_scores(num_examples, num_classes):
         return {"scores": scores, "labels": tf.cast(labels, tf.float32)}
 
     max_labels = min(labels.shape[1], num_classes)
@@ -75,15 +80,7 @@ def scores(rows: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         counts = rows["negative_counts"][order]
         return {"global_ap": _average_precision(positives, negatives, counts), "mean_ap": None}
 
-    valid = rows["scores"][:, 0] > _MASKED
-    probabilities = rows["scores"][valid]
-    labels = rows["labels"][valid].astype(int)
-    num_examples, num_classes = probabilities.shape
-    # Labels are padded with -1, which indexes the extra last column.
-    is_positive = np.zeros((num_examples, num_classes + 1), bool)
-    np.put_along_axis(is_positive, labels, True, axis=1)
-    is_positive = is_positive[:, :-1]
-
+    probabilities, is_positive = kept_scores(rows)
     per_class = []
     for column, mask in zip(probabilities.T, is_positive.T, strict=True):
         if mask.any():
@@ -94,6 +91,18 @@ def scores(rows: Mapping[str, np.ndarray]) -> dict[str, float | None]:
         ),
         "mean_ap": float(np.mean(np.array(per_class, float))) if per_class else None,
     }
+
+
+def kept_scores(rows: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the probabilities, and which are of true labels. Both are [examples, classes]."""
+    valid = rows["scores"][:, 0] > _MASKED
+    probabilities = rows["scores"][valid]
+    labels = rows["labels"][valid].astype(int)
+    num_examples, num_classes = probabilities.shape
+    # Labels are padded with -1, which indexes the extra last column.
+    is_positive = np.zeros((num_examples, num_classes + 1), bool)
+    np.put_along_axis(is_positive, labels, True, axis=1)
+    return probabilities, is_positive[:, :-1]
 
 
 def _average_precision(

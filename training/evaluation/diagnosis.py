@@ -42,7 +42,7 @@ def warn(run: Run, config: Config, source: Source, prefix: str, scores: Scores) 
     if not recent_rows or len(class_counts) < 2:
         return
     train_accuracy = statistics.fmean(row["acc_top1"] for row in recent_rows)
-    baseline = max(class_counts) / scores["num_examples"]  # Always predict the largest class.
+    baseline = scores["acc_majority"]
     lead = train_accuracy - baseline
     if lead < _MIN_LEAD or not _is_at_chance(config, scores, class_counts, lead):
         return

@@ -35,6 +35,12 @@ def share(
     return wilson(mean, effective_size(values, groups, weights))
 
 
+def groups_from_hashes(hashes: ArrayLike) -> np.ndarray:
+    """Takes the feature `group` of evaluation batches, where -1 means that an image has none."""
+    hashes = np.asarray(hashes, np.int64)
+    return np.where(hashes >= 0, hashes, -1 - np.arange(len(hashes)))
+
+
 def wilson(proportion: float, num_trials: float) -> list[float]:
     """Returns [low, high]: the Wilson score interval for a proportion of independent trials."""
     z2_over_n = _Z**2 / num_trials
@@ -57,10 +63,10 @@ def effective_size(
     if len(sizes) == 1:
         return 1.0
     typical_size = np.sum(sizes**2) / count  # Of the group that a random image is in.
-    mean = np.average(values, weights=weights)
     # The variance of the sum of the values, as it is, and as it would be without groups.
     variance = (count * standard_error(values, groups, weights)) ** 2
-    independent_variance = count * np.average((values - mean) ** 2, weights=weights)
+    mean, mean_square = np.average([values, values**2], axis=1, weights=weights)
+    independent_variance = count * (mean_square - mean**2)
     design_effect = (variance + _PRIOR_WEIGHT * typical_size**2) / (
         independent_variance + _PRIOR_WEIGHT * typical_size
     )
@@ -81,7 +87,8 @@ def standard_error(
         return math.inf
     means = (sums.sum() - sums) / (sizes.sum() - sizes)
     deviations = means - sums.sum() / sizes.sum()
-    return math.sqrt((len(sizes) - 1) * np.mean(deviations**2))
+    # `fsum` gives the same digits in whichever order the hosts have returned the images.
+    return math.sqrt(math.fsum(deviations**2) * (len(sizes) - 1) / len(sizes))
 
 
 def _group_totals(

@@ -22,7 +22,7 @@ from input_pipeline.normalization import normalize
 from input_pipeline.source import Split
 from models import registry
 from training import device_settings, losses
-from training.evaluation import average_precision
+from training.evaluation import average_precision, intervals, roc_auc
 
 Totals = Mapping[str, np.ndarray]
 Scores = dict[str, Any]
@@ -33,6 +33,7 @@ CONFIDENCE_BINS = 15  # Of equal width, as is usual for the expected calibration
 _ROWS = "rows/"
 _FEATURE_ROWS = "rows/example/"
 _LOGIT_ROWS = "rows/highest/"
+_OUTCOME_ROWS = "rows/outcome/"
 _UNSEEN = "unseen/"  # The same totals, without the images that the model was trained on.
 
 _PASSED_THROUGH = ("weight", "group", "index")  # From the batch, along with extracted features.
@@ -150,11 +151,11 @@ def batch_totals(
     `num_examples` is the size of the entire split. `predicted` is the multi-hot prediction of an
     export that has its own thresholds. By default it is derived from the logits.
     """
-    features, labels = batch
-    totals = _masked_totals(config, num_examples, logits, labels, features["valid"], predicted)
+    features, _ = batch
+    totals = _masked_totals(config, num_examples, logits, batch, features["valid"], predicted)
     if "seen" in features:
         is_unseen = features["valid"] & ~features["seen"]
-        unseen_totals = _masked_totals(config, num_examples, logits, labels, is_unseen, predicted)
+        unseen_totals = _masked_totals(config, num_examples, logits, batch, is_unseen, predicted)
         for name, value in unseen_totals.items():
             totals[_UNSEEN + name] = value
     return totals
@@ -184,11 +185,12 @@ def _masked_totals(
     config: Config,
     num_examples: int,
     logits: tf.Tensor,
-    labels: tf.Tensor,
+    batch: Batch,
     valid: tf.Tensor,
     predicted: tf.Tensor | None,
 ) -> dict[str, tf.Tensor]:
     """Computes the totals of the examples for which `valid` is True."""
+    features, labels = batch
     num_classes = config.model.num_classes
     mask = tf.cast(valid, tf.float32)[:, None]
     targets = losses.multi_hot(labels, num_classes) * mask
@@ -202,7 +204,6 @@ def _masked_totals(
     loss = losses.per_example(config, logits, targets, smoothing=0.0)
     probabilities = losses.probabilities(config, logits)
     confidence = tf.where(has_prediction[:, 0] > 0, tf.reduce_max(probabilities, -1), 0.0)
-    overconfidence = confidence - tf.reduce_sum(top1 * targets, -1)
 
     if predicted is not None:
         predicted = tf.cast(predicted, tf.float32) * has_prediction
@@ -211,19 +212,34 @@ def _masked_totals(
     else:
         predicted = top1
 
+    top1_is_right = tf.reduce_sum(top1 * targets, -1)
+    top5_is_right = tf.reduce_max(top5 * targets, -1)
     totals = {
         "examples": tf.reduce_sum(mask),
         "loss": tf.reduce_sum(tf.where(valid, loss, 0.0)),
-        "top1": tf.reduce_sum(top1 * targets),
-        "top5": tf.reduce_sum(tf.reduce_max(top5 * targets, -1)),
-        "overconfidence": _sum_by_confidence_bin(confidence, overconfidence),
+        "top1": tf.reduce_sum(top1_is_right),
+        "top5": tf.reduce_sum(top5_is_right),
+        "overconfidence": _sum_by_confidence_bin(confidence, confidence - top1_is_right),
         # For each class: its examples, its predictions, and its true positives.
         "true_counts": tf.reduce_sum(targets, 0),
         "predicted_counts": tf.reduce_sum(predicted, 0),
         "correct": tf.reduce_sum(predicted * targets, 0),
     }
+    # An interval needs each example's outcome, since those of one group are not independent.
+    label_masks = tf.one_hot(labels, num_classes)  # [batch, max_labels, classes]
+    outcomes = {
+        "valid": valid,
+        "group": features.get("group", tf.fill(tf.shape(valid), -1)),
+        "top1": top1_is_right,
+        "top5": top5_is_right,
+        "labels": labels,
+        "label_is_predicted": tf.reduce_sum(label_masks * predicted[:, None], -1),
+    }
+    for name, value in outcomes.items():
+        totals[_OUTCOME_ROWS + name] = tf.cast(value, tf.float32)
     if config.data.multiclass:
         totals["labels_in_top5"] = tf.reduce_sum(top5 * targets)
+    if config.data.multiclass or average_precision.keeps_scores(num_examples, num_classes):
         rows = average_precision.batch_rows(probabilities, labels, targets, valid, num_examples)
         for name, value in rows.items():
             totals[_ROWS + name] = value
@@ -253,17 +269,51 @@ def scores(totals: Totals, class_names: Sequence[str], knows_seen: bool = False)
     without_seen = None
     if num_seen and unseen_totals["examples"]:
         without_seen = _overall_scores(unseen_totals)
+        without_seen["intervals"] = _accuracy_intervals(unseen_totals)
+    # Images that the model was trained on are no sample of new ones, so they get no intervals.
+    recall_intervals = {} if num_seen else _recall_intervals(totals)
     return {
         **_overall_scores(totals),
+        "intervals": {} if num_seen else _accuracy_intervals(totals),
         "num_seen": num_seen if knows_seen else None,
         "without_seen": without_seen,
-        "per_class": _per_class_scores(totals, class_names),
+        "per_class": _per_class_scores(totals, class_names, recall_intervals),
     }
 
 
-def _per_class_scores(totals: Totals, class_names: Sequence[str]) -> list[Scores]:
+def _outcomes(totals: Totals) -> Totals:
+    """Returns the outcome rows without the padding. Each example has a group."""
+    rows = _with_prefix(_OUTCOME_ROWS, totals)
+    outcomes = {name: values[rows["valid"] > 0] for name, values in rows.items()}
+    return outcomes | {"group": intervals.groups_from_hashes(outcomes["group"])}
+
+
+def _accuracy_intervals(totals: Totals) -> dict[str, list[float]]:
+    outcomes = _outcomes(totals)
+    return {
+        "acc_top1": intervals.share(outcomes["top1"], outcomes["group"]),
+        "acc_top5": intervals.share(outcomes["top5"], outcomes["group"]),
+    }
+
+
+def _recall_intervals(totals: Totals) -> dict[int, list[float]]:
+    """Returns the interval of each class that has examples, by its id."""
+    outcomes = _outcomes(totals)
+    labels = outcomes["labels"]
+    by_class = {}
+    for class_id in np.unique(labels[labels >= 0]):
+        examples, columns = np.nonzero(labels == class_id)
+        is_found = outcomes["label_is_predicted"][examples, columns]
+        by_class[int(class_id)] = intervals.share(is_found, outcomes["group"][examples])
+    return by_class
+
+
+def _per_class_scores(
+    totals: Totals, class_names: Sequence[str], recall_intervals: Mapping[int, list[float]]
+) -> list[Scores]:
     rows = []
-    for name, num_actual, num_predicted, num_correct in zip(
+    for class_id, name, num_actual, num_predicted, num_correct in zip(
+        range(len(class_names)),
         class_names,
         totals["true_counts"],
         totals["predicted_counts"],
@@ -276,6 +326,7 @@ def _per_class_scores(totals: Totals, class_names: Sequence[str]) -> list[Scores
                 "num_examples": round(num_actual),
                 "precision": float(num_correct / num_predicted) if num_predicted else None,
                 "recall": float(num_correct / num_actual) if num_actual else None,
+                "recall_interval": recall_intervals.get(class_id),
             }
         )
     return rows
@@ -294,18 +345,24 @@ def _overall_scores(totals: Totals) -> Scores:
         recalls = totals["correct"][has_examples] / class_counts[has_examples]
         balanced_accuracy = float(np.mean(recalls))
 
+    rows = _with_prefix(_ROWS, totals)
+    area = None
+    if "scores" in rows and math.isfinite(loss):
+        area = roc_auc.one_vs_rest(*average_precision.kept_scores(rows))
+
     result: Scores = {
         "num_examples": round(num_examples),
         "acc_top1": float(totals["top1"]) / num_examples,
         "acc_top5": float(totals["top5"]) / num_examples,
+        "acc_majority": float(class_counts.max()) / num_examples,
         "loss": loss if math.isfinite(loss) else None,
         "balanced_accuracy": balanced_accuracy,
+        "roc_auc": area,
         "ece": ece if math.isfinite(loss) else None,
     }
-    multi_label_rows = _with_prefix(_ROWS, totals)
-    if multi_label_rows:
+    if "labels_in_top5" in totals:  # The data is multi-label.
         labels_in_top5 = float(totals["labels_in_top5"])
-        result.update(average_precision.scores(multi_label_rows))
+        result.update(average_precision.scores(rows))
         result["precision_at_1"] = result["acc_top1"]
         result["recall_at_1"] = float(totals["top1"]) / num_labels if num_labels else None
         result["precision_at_5"] = labels_in_top5 / num_examples / min(5, len(class_counts))

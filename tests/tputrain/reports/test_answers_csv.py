@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import tensorflow as tf
+from sklearn.metrics import roc_auc_score
 
 from input_pipeline.datasets import eval_dataset
 from tests import shards
@@ -14,6 +15,7 @@ from tests.conftest import tputrain
 from tests.runs import checkpoint
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
+from tputrain.data import outputs, spreadsheet
 from tputrain.data.shapes import CLASSES
 from tputrain.reports import answers_csv
 from training.evaluation import evaluator
@@ -43,20 +45,37 @@ def spoil(folder, change):
 def test_each_file_has_its_own_label_and_the_rows_agree_with_eval(run, shapes):
     spoil(run, lambda value: value[..., [1, 0, 2, 3]])
     rows = rows_of(run)
-    assert list(rows[0]) == ["file", "label", "answer", "probability", "correct", "seen"]
+    by_class = [f"probability_{name}" for name in CLASSES]
+    assert list(rows[0]) == ["file", "label", "answer", "probability", "correct", "seen", *by_class]
     files = sorted((shapes / "images/validation").glob("*/*.png"))
     for row, file in zip(rows, files, strict=True):
         assert str(file).endswith(row["file"]) and row["label"] == file.parent.name
         assert row["correct"] == str(row["answer"] == row["label"]) and row["seen"] == "False"
         assert 0.25 < float(row["probability"]) <= 1
+        assert row[f"probability_{row['answer']}"] == row["probability"]
     wrong = [row for row in rows if row["correct"] == "False"]
     scores = tputrain("eval", model_dir=run, engine="strategy").json
     assert 24 < len(wrong) < 103 and scores["acc_top1"] == pytest.approx(1 - len(wrong) / 103)
+    probabilities = [[float(row[column]) for column in by_class] for row in rows]
+    labels = [CLASSES.index(row["label"]) for row in rows]
+    area = roc_auc_score(labels, probabilities, multi_class="ovr")
+    assert scores["roc_auc"] == pytest.approx(area, abs=1e-3)
 
     assert tputrain("report", model_dir=run).json
     named = re.findall(r'class="note file">(.*?)<', (run / "report.html").read_text("utf-8"))
     confidence = {row["file"]: float(row["probability"]) for row in wrong}
     assert [confidence[file] for file in named] == sorted(confidence.values(), reverse=True)[:24]
+
+
+def test_columns_of_any_class_names_are_recognised_but_a_column_of_notes_is_not(tmp_path):
+    path = str(tmp_path / "answers.csv")
+    names = ["a,b", 'say "x"', "two\nlines", "crane", "crane", *(f"{x:ש>99}" for x in range(95))]
+    columns = spreadsheet.probability_columns(names)
+    assert len(set(columns)) == 100 and not spreadsheet.probability_columns([*names, "one more"])
+    spreadsheet.write(path, [*outputs.ANSWER_COLUMNS, *columns], [])
+    assert outputs.ANSWERS.matches(path)
+    spreadsheet.write(path, [*outputs.ANSWER_COLUMNS, *columns, "notes"], [])
+    assert not outputs.ANSWERS.matches(path)
 
 
 def test_seen_is_true_for_training_images_and_empty_where_unknown(run):

@@ -146,7 +146,10 @@ def test_predict_takes_any_format_and_keeps_names_as_text(exported, trained, fil
     assert ranked == pytest.approx(sorted(expected)[::-1], abs=1e-5)
     assert bad.keys() == {"file", "error"} and "truncated" in bad["error"]
     with open(tmp_path / "out.csv", encoding="utf-8-sig", newline="") as file:
-        cells = {row["class_name"] for row in csv.DictReader(file)}
+        rows = list(csv.DictReader(file))
+    by_class = [float(rows[0][f"probability_{name}"]) for name in names]
+    assert by_class == pytest.approx(expected, abs=1e-5)
+    cells = {row["class_name"] for row in rows}
     assert cells == {"'=1+1", "<b>x</b>", "café, crème", "'-2", ""}
 
 

@@ -196,7 +196,7 @@ def test_labels_and_unknown_reach_the_json_the_text_and_the_csv(tmp_path):
         "z: unknown (nearest: b 75.0%)",
     ]
     path = tmp_path / "out.csv"
-    predict.write_csv(str(path), rows)
+    predict.write_csv(str(path), rows, [{}] * len(rows))
     lines = csv.DictReader(path.read_text("utf-8-sig").splitlines())
     keys = "file", "class_name", "above_threshold", "unknown"
     assert [" ".join(map(line.get, keys)) for line in lines] == [

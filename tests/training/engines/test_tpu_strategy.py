@@ -14,7 +14,6 @@ from tests.training.engines.graphs import functions_of, with_called
 from tpu_utils.runtime import Device
 from training import device_settings, planning
 from training.engines.strategy_engine import StrategyEngine
-from training.evaluation import metrics
 
 CORES, CLASSES = 4, 3
 SETTINGS = (
@@ -101,4 +100,4 @@ def test_evaluation_changes_nothing_and_gathers_on_the_host(
         assert traced.outputs[f"{subset}correct"].shape == [CLASSES]
         assert traced.outputs[f"{subset}examples"].dtype == tf.float64
         assert {f"{subset}rows/{name}" for name in rows} <= set(traced.outputs)
-    assert any(map(metrics.is_rows, traced.outputs)) == multi_label
+    assert "rows/outcome/group" in traced.outputs

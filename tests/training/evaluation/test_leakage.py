@@ -51,6 +51,7 @@ def test_eval_counts_seen_images_and_scores_without_them(root, engine):
     assert "evaluated_on_training_images" in outcome.warnings and "7 of the 17" in outcome.err
     clean = tputrain("eval", model_dir=root / "run", **STRATEGY).json  # Pictures 100 to 109.
     without = outcome.json["without_seen"]
+    assert without.pop("intervals") == clean["intervals"] and outcome.json["intervals"] == {}
     assert without == pytest.approx({name: clean[name] for name in without}, abs=1e-5)
     assert without["loss"] != pytest.approx(outcome.json["loss"], abs=1e-5)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from training.evaluation.summary import summary
+from training.evaluation.summary import full_summary, summary
 
 
 def scores_for(num_classes, **more):
@@ -32,3 +32,17 @@ def test_top_5_is_shown_only_for_more_than_five_classes(num_classes, times_shown
     unseen = {"acc_top1": 0.4, "acc_top5": 0.975, "loss": None}
     text = summary(scores_for(num_classes, num_seen=3, without_seen=unseen))
     assert text.count("97.50%") == times_shown
+
+
+@pytest.mark.parametrize(("recall", "is_listed"), [(0.85, False), (0.8, True)])
+def test_the_classes_are_listed_if_their_recall_is_uneven(recall, is_listed):
+    per_class = [
+        {"class_name": "crack", "num_examples": 200, "precision": 0.5, "recall": recall},
+        {"class_name": "good", "num_examples": 1000, "precision": 0.9, "recall": 0.9},
+        {"class_name": "absent", "num_examples": 0, "precision": None, "recall": None},
+    ]
+    scores = scores_for(3, per_class=per_class, acc_majority=1000 / 1200)
+    text = full_summary(scores)
+    assert "good, would score 83.3%" in text
+    assert ("crack" in text) == is_listed
+    assert "crack" in full_summary(scores, always_lists_classes=True)
