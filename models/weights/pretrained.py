@@ -37,9 +37,21 @@ def load(location: str, prefer_ema: bool = True) -> Pretrained:
         return _load_torch(path, location)
     prefix = upstream_weights.find_checkpoint(path)
     if prefix is None:
+        version = _newest_version(path)
+        if version:
+            return _load_torch(version, location)
         hub.check_format(path)
         raise hub.no_weights(location)
     return _load_upstream(prefix, prefer_ema)
+
+
+def _newest_version(export_dir: str) -> str | None:
+    """Returns the highest numbered folder with safetensors weights, as `tputrain export` writes."""
+    names = storage.names_in(export_dir) if storage.is_folder(export_dir) else []
+    for number in sorted((name for name in names if name.isdecimal()), key=int, reverse=True):
+        if storage.exists(storage.join(export_dir, number, hub.WEIGHTS)):
+            return storage.join(export_dir, number)
+    return None
 
 
 def _check_architecture(folder: str) -> None:

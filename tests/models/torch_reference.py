@@ -172,6 +172,51 @@ def record_published_timm(name, folder):
     return {"num_right": num_right, "logits": [round(x, 5) for x in _answer(model, 224)]}
 
 
+def answers_to_photos(folders, photos):
+    """For each export, the probabilities by class name, from each library that should load it.
+
+    `files` is from the library's own preprocessing, and `pixels` from the export's `pixels.npy`.
+    """
+    import timm
+    import torch
+    import transformers
+    from PIL import Image
+
+    torch.set_grad_enabled(False)
+    records = {}
+    for folder in folders:
+        config = json.loads(Path(folder, "config.json").read_text())
+        is_multi_label = config["problem_type"] == "multi_label_classification"
+        activation = torch.sigmoid if is_multi_label else torch.nn.Softmax(-1)
+        pixels = torch.tensor(np.load(Path(folder, "pixels.npy")).transpose(0, 3, 1, 2))
+        model, info = transformers.AutoModelForImageClassification.from_pretrained(
+            folder, output_loading_info=True
+        )
+        assert not any(info.values()), info
+        names = list(model.config.id2label.values())
+        pipeline = transformers.pipeline("image-classification", folder, top_k=len(names))
+        scores = [{each["label"]: each["score"] for each in pipeline(photo)} for photo in photos]
+        records[folder] = {
+            "transformers": {
+                "class_names": names,
+                "files": [[by_name[name] for name in names] for by_name in scores],
+                "pixels": activation(model(pixels).logits).tolist(),
+            }
+        }
+        if "architecture" in config:
+            model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+            transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+            images = torch.stack([transform(Image.open(photo).convert("RGB")) for photo in photos])
+            records[folder]["timm"] = {
+                "class_names": model.pretrained_cfg["label_names"],
+                "files": activation(model(images)).tolist(),
+                "pixels": activation(model(pixels)).tolist(),
+            }
+            # This works only if the config names the classifier and the first convolution.
+            timm.create_model(f"local-dir:{folder}", pretrained=True, num_classes=17, in_chans=1)
+    return records
+
+
 def _store(path, records):
     lines = [f'"{name}": {json.dumps(one)}' for name, one in records.items()]
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
@@ -190,6 +235,8 @@ if __name__ == "__main__":
             )
         case ["published", *photos]:
             print(json.dumps(record_published(photos)))
+        case ["exports", folders, *photos]:
+            print(json.dumps(answers_to_photos(json.loads(folders), photos)))
         case _:
             with tempfile.TemporaryDirectory() as scratch:
                 _store(STORED, record(TINY, scratch))

@@ -118,7 +118,7 @@ class Exporting(Request):
         "saved_model",
         "The export's format.",
         group=EXPORT,
-        choices=("saved_model", "onnx", "tflite", "keras"),
+        choices=("saved_model", "onnx", "tflite", "keras", "safetensors"),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from hparams import Config
 from hparams.errors import UserError
 from input_pipeline.source import UNEVEN, count
 from tpu_utils import access
@@ -114,11 +115,16 @@ def _format_range(counts: list[int]) -> str:
 
 
 def check_paths(
-    findings: Findings, request: Preflight, device: Device, inputs: dict[str, str | None]
+    findings: Findings,
+    request: Preflight,
+    device: Device,
+    inputs: dict[str, str | None],
+    config: Config | None,
 ) -> None:
     """Checks that the outputs can be written, and that the TPU's hosts can reach all the folders.
 
-    `inputs` has the folders that the run reads, by their flags.
+    `inputs` has the folders that the run reads, by their flags. `config` is the run's, if it
+    could be planned: the export's format must be able to hold its model.
     """
     if device.hosts == 1:
         sentences = ["A TPU with one host can use its own disk and gs://."]
@@ -135,7 +141,9 @@ def check_paths(
     if request.export_dir:
         try:
             # The constructor checks the folder, just as it will when the run exports.
-            Destination(str(request.export_dir), request.export_format, device.engine)
+            destination = Destination(str(request.export_dir), request.export_format, device.engine)
+            if config:
+                destination.check_model(config)
             sentences.append("This user can write to --export_dir.")
         except UserError as error:
             findings.add_exception("paths", error)

@@ -60,7 +60,7 @@ class _Suite:
         plan = self._make_plan(choices)
         if plan is None:
             return
-        self._check_paths(plan.source.folder)
+        self._check_paths(plan.source.folder, plan.config)
         _check_data(findings, plan.config)
         layout.describe_plan(findings, plan)
         layout.check_batch_padding(findings, plan, self._device)
@@ -114,7 +114,7 @@ class _Suite:
                 self._findings.add_exception("plan", error)
             return None
 
-    def _check_paths(self, data_folder: str | None) -> None:
+    def _check_paths(self, data_folder: str | None, config: Config | None = None) -> None:
         inputs = {
             "data_dir": None if self._data_is_sample else data_folder,
             "unlabelled_dir": str(self._request.unlabelled_dir or ""),
@@ -122,7 +122,7 @@ class _Suite:
         }
         if self._target.data_is_in_bucket:
             inputs = {}  # The TPU will read the job's copies instead.
-        layout.check_paths(self._findings, self._request, self._device, inputs)
+        layout.check_paths(self._findings, self._request, self._device, inputs, config)
 
     def _check_engine(self, plan: Plan, steps: Steps) -> None:
         findings = self._findings

@@ -47,6 +47,8 @@ def run(request: Train) -> TrainedRun:
             unlabelled_folders.for_training(choices, device, folder) as choices,
         ):
             plan = planning.make(choices, device, folder, find_overlap=overlap.find)
+            if destination:
+                destination.check_model(plan.config)
             outcome = trainer.train(plan, device, folder, _probe_command(request))
     except (FinishedRun, NewClass) as refusal:
         message = f"{refusal}\n{_command_for_new_run(request, folder)}"

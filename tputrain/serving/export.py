@@ -24,13 +24,14 @@ from tputrain.api.results import Exported, Fitted
 from tputrain.serving import (
     eval_preprocessing,
     fitting,
+    model_card,
     quantization_report,
     runtimes,
     scoring,
     versions,
 )
 from tputrain.serving.export_data import ExportData
-from tputrain.serving.formats import saved_model, single_file
+from tputrain.serving.formats import safetensors_folder, saved_model, single_file
 from tputrain.serving.options import ExportOptions
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.self_check import SelfCheck
@@ -62,6 +63,11 @@ class Destination:
         self.options = options or ExportOptions()
         single_file.check_writable(file_format)
         versions.check_writable(self.folder, file_format)
+
+    def check_model(self, config: Config) -> None:
+        """Raises UserError if the format cannot hold this model. It needs no weights."""
+        if self.file_format == "safetensors":
+            safetensors_folder.check(config, self.options)
 
 
 class UnknownNormalization(UserError):
@@ -124,7 +130,7 @@ def from_run(
         _log.info("Exporting the probe.")
     else:
         _log.info("Exporting the %s weights of step %d.", config.scored_weights, step)
-    return _export(config, prefix, origin, destination, ExportData(data_config, run, step))
+    return _export(config, prefix, origin, destination, ExportData(data_config, run, step), run)
 
 
 def from_weights(user: Overrides, destination: Destination) -> Exported:
@@ -150,6 +156,12 @@ def from_weights(user: Overrides, destination: Destination) -> Exported:
     new_names = user.get("data.class_names")
     if weights.num_classes:
         config = _with_class_names(config, weights.class_names, new_names)
+    elif destination.file_format == "safetensors":
+        raise UserError(
+            f"{location} has no classifier, and --export_format=safetensors is for classifiers. "
+            "Train one first, with `tputrain train --init_from`, or use another format.",
+            code="no_classifier",
+        )
     elif new_names:
         raise UserError(
             f"{location} has no classifier, so its export gives embeddings. Leave out "
@@ -211,11 +223,13 @@ def _export(
     origin: dict[str, Any],
     destination: Destination,
     data: ExportData | None,
+    run: Run | None = None,
 ) -> Exported:
     """Exports the checkpoint `prefix`. `origin` is the description's keys for where it is from."""
     config = device_settings.portable(config)
     options = destination.options
     file_format = destination.file_format
+    destination.check_model(config)
     options.check(config, data)
     calibration_images = None
     if data and options.quantize == "int8":
@@ -243,6 +257,8 @@ def _export(
                 quantization = quantization_report.compare(
                     config, float32, export, data, calibration_images, options.max_loss
                 )
+            if file_format == "safetensors":
+                model_card.write(export.folder, served, run, origin.get("step"))
             export_path = versions.publish(export.folder, destination.folder)
 
     return Exported(
@@ -327,6 +343,9 @@ def _write_float32(
         folder = saved_model.write(
             served.config, prefix, destination.engine, scratch, served.postprocessing
         )
+    elif file_format == "safetensors":
+        folder = storage.join(scratch, "float32")
+        safetensors_folder.write(served, folder)
     else:
         folder = storage.join(scratch, "float32")
         content = single_file.module(file_format).convert(served, description)

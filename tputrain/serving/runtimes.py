@@ -16,7 +16,7 @@ from input_pipeline import receiver
 from tpu_utils import storage
 from tputrain.data.images import Unreadable
 from tputrain.serving import eval_preprocessing, versions
-from tputrain.serving.formats import saved_model, single_file
+from tputrain.serving.formats import safetensors_folder, saved_model, single_file
 from tputrain.serving.serving_model import Outputs
 from training import batch_of_one
 from training.signatures import CLASSIFY, EMBED
@@ -32,7 +32,7 @@ def open_version(folder: str) -> Runtime:
         raise UserError(f"{folder} holds no model. Run `tputrain export` again.", code="no_export")
     if file_format == "saved_model":
         return _SavedModelRuntime(folder, file_format)
-    return _SingleFileRuntime(folder, file_format)
+    return _PixelsRuntime(folder, file_format)
 
 
 class Runtime:
@@ -120,8 +120,8 @@ class _SavedModelRuntime(Runtime):
         return self._with_default_labels(outputs)
 
 
-class _SingleFileRuntime(Runtime):
-    """An ONNX, TFLite or Keras export. These take pixels, so files are preprocessed here."""
+class _PixelsRuntime(Runtime):
+    """An export in any other format. These take pixels, so files are preprocessed here."""
 
     def __init__(self, folder: str, file_format: str) -> None:
         super().__init__(folder, file_format)
@@ -131,6 +131,9 @@ class _SingleFileRuntime(Runtime):
         if file_format == "tflite" and self.description["tflite_lacks_embeddings"]:
             self.signatures = (CLASSIFY,)
 
+        if file_format == "safetensors":
+            self._model = safetensors_folder.Model(folder)
+            return
         content = storage.read_bytes(self.model_file)
         format_module = single_file.module(file_format)
         try:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hparams.errors import UserError
-from tpu_utils import access, checkpoints, claim, storage
+from tpu_utils import access, checkpoints, claim, hub, storage
 from tputrain.serving.upgrade import FORMAT_VERSION, Description, upgrade
 
 # By export format. A version is complete once this file exists.
@@ -21,6 +21,7 @@ MODEL_FILES = {
     "onnx": "model.onnx",
     "tflite": "model.tflite",
     "keras": "model.keras",
+    "safetensors": hub.WEIGHTS,
 }
 DESCRIPTION = "assets.extra/tputrain.json"
 
