@@ -52,6 +52,7 @@ class Prediction(Result):
     top_k: list[Answer] | None = None
     labels: list[Answer] | None = None  # Multi-label: classes above their threshold (default 0.5).
     unknown: bool | None = None  # Set only by an export made with `unknown_rate`.
+    flagged: bool | None = None  # Set only by an export made with `flag_classes`.
     error: str | None = None
 
 
@@ -104,6 +105,18 @@ class Metrics(Result):
     recall_at_5: float | None = None
 
 
+class FlagScores(Result):
+    """Counts the images that an export's `flagged` is true for."""
+
+    classes: list[str]
+    num_positives: int  # The images of those classes.
+    num_caught: int
+    recall: float | None
+    num_negatives: int  # The other images.
+    num_false_alarms: int
+    false_alarm_rate: float | None
+
+
 class FittedOn(Result):
     """The images on which an export's temperature or thresholds were fitted."""
 
@@ -127,6 +140,7 @@ class Scores(Metrics):
     export_format: str | None = None
     fitted_on: FittedOn | None = None
     num_unknown: int | None = None
+    flagged: FlagScores | None = None
     tta: bool | None = None  # True with test-time augmentation, for a checkpoint or an export.
 
 
@@ -251,6 +265,21 @@ class Fitted(FittedOn):
     unknown_rate_cross_validated: float | None = None
 
 
+class Flagging(Result):
+    """Holds the threshold of an export's `flagged`, and what to expect of it on new images."""
+
+    classes: list[str]
+    target_recall: float
+    threshold: float  # For the sum of those classes' probabilities.
+    recall: float  # The share of positives, the images of those classes, that is flagged.
+    recall_interval: list[float]  # 95%, for the result of a test on as many new images.
+    false_alarm_rate: float  # The share of negatives, the other images, that is flagged.
+    false_alarm_interval: list[float]
+    num_positives: int
+    num_negatives: int
+    num_out_of_fold: int  # How many of all those are a probe's training images.
+
+
 class Variant(Result):
     """A model's file before quantising, or after."""
 
@@ -279,6 +308,7 @@ class Exported(Result):
     init_from: str | None = None
     embedding_size: int | None = None  # Set only for a backbone, which returns no classes.
     fitted: Fitted | None = None
+    flagging: Flagging | None = None
     quantization: Quantization | None = None
     tta: bool | None = None  # True with test-time augmentation.
 

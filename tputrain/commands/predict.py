@@ -80,6 +80,11 @@ def _describe_one(prediction: Prediction) -> str:
         return f"error: {prediction.error}"
     if prediction.class_name is None:
         return "embedded"
+    classes = _describe_classes(prediction)
+    return f"flagged, {classes}" if prediction.flagged else classes
+
+
+def _describe_classes(prediction: Prediction) -> str:
     most_probable = _join(prediction.top_k or [prediction])
     if prediction.unknown:
         return f"unknown (nearest: {most_probable})"

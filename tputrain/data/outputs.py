@@ -94,7 +94,7 @@ ANSWERS = _csv_kind("a CSV file that `eval` wrote", ANSWER_COLUMNS)
 PREDICTIONS = _csv_kind(
     "a CSV file that `predict` wrote",
     ("file", "rank", "class", "class_name", "probability", "error"),
-    optional=("above_threshold", "unknown"),
+    optional=("above_threshold", "unknown", "flagged"),
 )
 EMBEDDINGS = Kind(
     "a file of embeddings that `predict` wrote",

@@ -80,6 +80,7 @@ class ImageResult:
             top_k=top_answers,
             labels=labels,
             unknown=bool(self.outputs["unknown"]) if "unknown" in self.outputs else None,
+            flagged=bool(self.outputs["flagged"]) if "flagged" in self.outputs else None,
             error=self.error,
         )
 
@@ -201,6 +202,8 @@ def write_csv(
         columns.append("above_threshold")
     if any(prediction.unknown is not None for prediction in predictions):
         columns.append("unknown")
+    if any(prediction.flagged is not None for prediction in predictions):
+        columns.append("flagged")
     columns += max(probabilities, key=len, default={})
     rows = []
     for prediction, cells in zip(predictions, probabilities, strict=True):
@@ -213,6 +216,8 @@ def _csv_rows(prediction: Prediction) -> list[dict[str, Any]]:
     file_cells: dict[str, Any] = {"file": prediction.file, "error": prediction.error}
     if prediction.unknown is not None:
         file_cells["unknown"] = prediction.unknown
+    if prediction.flagged is not None:
+        file_cells["flagged"] = prediction.flagged
     if prediction.class_id is None or prediction.class_name is None:
         return [file_cells]
     assert prediction.probability is not None
