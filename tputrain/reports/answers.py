@@ -31,7 +31,7 @@ class Answer(NamedTuple):
     predicted: int | None  # The top-1 class. None if the logits are not finite.
     probability: float
     seen: bool | None  # Whether the checkpoint was trained on the image. None if unknown.
-    predicts_no_label: bool = False  # A multi-label model has no class above its threshold.
+    predicted_labels: list[int] | None = None  # A multi-label model's classes above the threshold.
     probabilities: np.ndarray | None = None  # Of every class. None if there are too many.
 
     @property
@@ -43,7 +43,7 @@ class Answer(NamedTuple):
         """Whether the top-1 class is a true label, or the model rightly predicts no label."""
         if self.labels:
             return self.top1_is_a_label
-        return self.predicts_no_label and self.predicted is not None
+        return self.predicted_labels == [] and self.predicted is not None
 
 
 class Mistake(NamedTuple):
@@ -87,7 +87,9 @@ def answers_from_batch(
             predicted=int(outputs["classes"][i]) if np.isfinite(top_probability) else None,
             probability=float(top_probability),
             seen=bool(seen[i]) if knows_seen else None,
-            predicts_no_label=predicted_labels is not None and not predicted_labels[i].any(),
+            predicted_labels=None
+            if predicted_labels is None
+            else np.flatnonzero(predicted_labels[i]).tolist(),
             probabilities=probabilities[i] if keeps_probabilities else None,
         )
 
@@ -132,6 +134,19 @@ class EvaluationPass:
         return metrics.scores(totals, self._source.class_names, self._knows_seen)
 
 
+def _confusion_cells(answer: Answer) -> Iterator[tuple[int, int]]:
+    """Yields (true class, predicted class) pairs, by the predictions that recall is computed from.
+
+    A label that was found pairs with itself, and a missed one with each that was wrongly given.
+    """
+    assert answer.predicted is not None
+    given = [answer.predicted] if answer.predicted_labels is None else answer.predicted_labels
+    wrongly_given = [label for label in given if label not in answer.labels]
+    for label in answer.labels:
+        for predicted in [label] if label in given else wrongly_given:
+            yield label, predicted
+
+
 def summarize(
     run: Run, config: Config, source: Source, prefix: str, max_images: int | None
 ) -> Summary:
@@ -145,10 +160,7 @@ def summarize(
         answers.append(answer)
         if answer.predicted is None:
             continue
-        if answer.labels:
-            # An image with several labels counts under the predicted one, or else under its first.
-            true_class = answer.predicted if answer.is_correct else answer.labels[0]
-            confusion[true_class, answer.predicted] += 1
+        confusion.update(_confusion_cells(answer))
         if not answer.is_correct:
             mistake = Mistake(answer, image.copy())  # A view would keep its batch in memory.
             bisect.insort(mistakes, mistake, key=lambda other: -other.answer.probability)
