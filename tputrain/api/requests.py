@@ -510,6 +510,14 @@ class Export(OnEngine, TakesOverrides, WithTta, Exporting, OfCheckpoint):
     thresholds: bool = flag(
         False, "For multi-label data, fit a threshold to each class.", group=CALIBRATION
     )
+    flag_classes: Texts | None = flag(
+        None,
+        "Add the output `flagged`, which is to catch these classes, such as crack,break.",
+        group=CALIBRATION,
+    )
+    target_recall: float = flag(
+        0.95, "The share of those classes' new images that is to be flagged.", group=CALIBRATION
+    )
     data_dir: StrPath | None = flag(
         None,
         "Images for quantising and calibration. Default: the run's data.",
@@ -606,6 +614,9 @@ class Report(TakesOverrides, OfCheckpoint):
     )
     split: str | None = flag(None, _SPLIT, group=DATA, key="eval.split")
     max_images: int | None = flag(None, "Score only this many of the split's images.", group=DATA)
+    flag_classes: Texts | None = flag(
+        None, "Draw recall against false alarms for these classes together, such as crack,break."
+    )
 
     def __post_init__(self) -> None:
         """Moves `model_dir` into `runs`, so that the command has one list to read."""

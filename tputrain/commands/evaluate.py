@@ -13,7 +13,7 @@ from hparams.resolve import Choices
 from tpu_utils import devices, storage
 from tputrain.api import requests
 from tputrain.api.requests import Evaluate
-from tputrain.api.results import FittedOn, Scores
+from tputrain.api.results import FittedOn, FlagScores, Scores
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import output_file, required, warn_unused
 from training.evaluation.summary import full_summary
@@ -185,6 +185,7 @@ def _score_export(
         export_format=export.file_format,
         fitted_on=FittedOn.from_json(fitted_on) if fitted_on else None,
         num_unknown=accumulator.num_unknown,
+        flagged=accumulator.flag_scores(description["flag_classes"]),
         # These two are left out of the JSON unless they are true.
         tta=True if description["tta"] else None,
         probe=True if description["probe"] else None,
@@ -206,6 +207,8 @@ def _remarks(scores: Scores) -> list[str]:
         lines.append(
             f"Unknown: {scores.num_unknown:,} images ({share:.1%}). The scores include them."
         )
+    if scores.flagged:
+        lines.append(_describe_flagged(scores.flagged))
     if scores.export_path:
         lines.append(f"These are the scores of {scores.export_path} ({scores.export_format}).")
     if scores.fitted_on:
@@ -215,3 +218,14 @@ def _remarks(scores: Scores) -> list[str]:
             "that depend on them are too optimistic."
         )
     return lines
+
+
+def _describe_flagged(flagged: FlagScores) -> str:
+    caught = f"{flagged.num_caught:,} of the {flagged.num_positives:,} images"
+    caught += f" of {', '.join(flagged.classes)}"
+    if flagged.recall is not None:
+        caught += f" (recall {flagged.recall:.1%})"
+    false_alarms = f"{flagged.num_false_alarms:,} of the {flagged.num_negatives:,} others"
+    if flagged.false_alarm_rate is not None:
+        false_alarms += f" (false alarms {flagged.false_alarm_rate:.1%})"
+    return f"Flagged: {caught}, and {false_alarms}."

@@ -11,7 +11,7 @@ from hparams.resolve import Choices
 from tpu_utils import devices
 from tputrain.api.base import as_list
 from tputrain.api.requests import Export
-from tputrain.api.results import Exported, Fitted, Quantization
+from tputrain.api.results import Exported, Fitted, Flagging, Quantization
 from tputrain.commands.common import early_checks, settings
 from tputrain.commands.common.flag_checks import required, warn_unused
 from tputrain.serving.formats.single_file import QUANTIZABLE
@@ -28,7 +28,9 @@ def run(request: Export) -> Exported:
     _check_flags(request)
     engine = devices.stay_off_tpu(request.engine).engine
     user = dict(settings.user_overrides(request))
-    needs_labels = bool(request.calibrate or request.thresholds or request.unknown_rate)
+    needs_labels = bool(
+        request.calibrate or request.thresholds or request.unknown_rate or request.flag_classes
+    )
     if not (needs_labels or request.quantize):
         warn_unused(request, "data_dir", "split")
         user.pop("data.data_dir", None)
@@ -44,6 +46,8 @@ def run(request: Export) -> Exported:
         calibrate=request.calibrate,
         thresholds=request.thresholds,
         unknown_rate=request.unknown_rate,
+        flag_classes=tuple(as_list(request.flag_classes)),
+        target_recall=request.target_recall,
         user_chose_split=bool(user.get("eval.split")),
     )
     destination = export.Destination(export_dir, request.export_format, engine, options)
@@ -82,6 +86,17 @@ def _check_flags(request: Export) -> None:
             f"--unknown_rate={request.unknown_rate:g} must be between 0 and 1: it is the share of "
             "images of known classes that are rejected as unknown, such as 0.05.",
             code="bad_flag_value",
+        )
+    if not 0 < request.target_recall < 1:
+        raise UserError(
+            f"--target_recall={request.target_recall:g} must be between 0 and 1: it is the share "
+            "of the flagged classes' images that is to be caught, such as 0.95.",
+            code="bad_flag_value",
+        )
+    if "target_recall" in request.given() and not request.flag_classes:
+        raise UserError(
+            "--target_recall needs the classes to catch, such as --flag_classes=crack,break.",
+            code="missing_flag",
         )
 
 
@@ -151,8 +166,11 @@ def _data_as_shards(user: Overrides, model_run: Run | None) -> Iterator[Override
 
 def describe(exported: Exported) -> str:
     paragraphs = []
-    if exported.fitted:
-        paragraphs.append(_describe_fitted(exported.fitted))
+    fitted = exported.fitted
+    if fitted and (fitted.temperature or fitted.thresholds or fitted.unknown_rate):
+        paragraphs.append(_describe_fitted(fitted))
+    if exported.flagging:
+        paragraphs.append(_describe_flagging(exported.flagging))
     if exported.quantization:
         paragraphs.append(_describe_quantization(exported.quantization))
     last_line = f"Exported to {exported.export_path}"
@@ -181,6 +199,27 @@ def _describe_fitted(fitted: Fitted) -> str:
         lines.append(
             f"  unknown beyond a distance of {fitted.max_distance:.3g}: "
             f"{fitted.unknown_rate_cross_validated:.1%} of these images are rejected"
+        )
+    return "\n".join(lines)
+
+
+def _describe_flagging(flagging: Flagging) -> str:
+    def with_interval(rate: float, interval: list[float]) -> str:
+        return f"{rate:6.1%} ({interval[0]:.1%} to {interval[1]:.1%})"
+
+    recall = with_interval(flagging.recall, flagging.recall_interval)
+    false_alarms = with_interval(flagging.false_alarm_rate, flagging.false_alarm_interval)
+    lines = [
+        f"An image is flagged if the probability of {' + '.join(flagging.classes)} is at least "
+        f"{flagging.threshold:.4g}. Expect, on new images:",
+        f"  recall        {recall}, from {flagging.num_positives:,} images of those classes",
+        f"  false alarms  {false_alarms}, from {flagging.num_negatives:,} other images",
+        "These are cross-validated. The 95% intervals are for a test on as many new images.",
+    ]
+    if flagging.num_out_of_fold:
+        lines.append(
+            f"{flagging.num_out_of_fold:,} of the images are the probe's training images, each "
+            "scored by a classifier that was fitted without it."
         )
     return "\n".join(lines)
 

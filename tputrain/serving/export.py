@@ -20,7 +20,7 @@ from hparams.overrides import Overrides
 from models.weights import pretrained
 from tpu_utils import checkpoints, hub, storage
 from tpu_utils.runtime import Device
-from tputrain.api.results import Exported, Fitted
+from tputrain.api.results import Exported
 from tputrain.serving import (
     eval_preprocessing,
     fitting,
@@ -238,12 +238,12 @@ def _export(
     # A GPU may multiply in TF32, and would then disagree with ONNX and TFLite on the CPU.
     with tf.device("/CPU:0"):
         served = ServingModel(config, restored_model(config, prefix))
-        fitted = None
+        fit = fitting.Fit()
         if data and options.fitting_flags:
             forward = _forward_for_fitting(served, file_format, calibration_images)
-            postprocessing, fitted = fitting.fit(config, forward, data, options)
-            served = dataclasses.replace(served, postprocessing=postprocessing)
-        description = _describe(served, origin, options.quantize, fitted)
+            fit = fitting.fit(config, forward, data, options)
+            served = dataclasses.replace(served, postprocessing=fit.postprocessing)
+        description = _describe(served, origin, options.quantize, fit)
 
         self_check = SelfCheck(served)
         quantization = None
@@ -268,7 +268,8 @@ def _export(
         weights=origin.get("weights"),
         init_from=origin.get("init_from"),
         embedding_size=description.get("embedding_size"),
-        fitted=fitted,
+        fitted=fit.fitted,
+        flagging=fit.flagging,
         quantization=quantization,
         tta=description.get("tta"),
     )
@@ -297,7 +298,7 @@ def _forward_for_fitting(
 
 
 def _describe(
-    served: ServingModel, origin: dict[str, Any], quantize: str | None, fitted: Fitted | None
+    served: ServingModel, origin: dict[str, Any], quantize: str | None, fit: fitting.Fit
 ) -> Description:
     """Returns the content of the export's tputrain.json."""
     config = served.config
@@ -316,11 +317,16 @@ def _describe(
         description["embedding_size"] = served.with_embeddings.outputs[1].shape[-1]
     if config.eval.tta:
         description["tta"] = True
+    fitted = fit.fitted
     if fitted:
         for name in _FITTED_SETTINGS:
             if getattr(fitted, name) is not None:
                 description[name] = getattr(fitted, name)
         description["fitted_on"] = {"split": fitted.split, "num_examples": fitted.num_examples}
+    if fit.flagging:
+        description["flag_classes"] = fit.flagging.classes
+        description["flag_threshold"] = fit.flagging.threshold
+        description["target_recall"] = fit.flagging.target_recall
     description["class_names"] = config.data.class_names or []
     return description
 

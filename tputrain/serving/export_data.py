@@ -11,12 +11,15 @@ import numpy as np
 
 from hparams import Config, errors, overrides
 from hparams.errors import UserError
+from hparams.keys import Affects
+from input_pipeline import sources
 from input_pipeline.datasets import Batch
 from input_pipeline.source import Shard, Source, Split, count
 from tpu_utils import progress
 from training.evaluation import examples
 from training.evaluation.leakage import Leakage
-from training.run import inference
+from training.probe import out_of_fold
+from training.run import history, inference
 from training.run.folder import Run
 
 _CALIBRATION_IMAGES = 128
@@ -72,6 +75,32 @@ class ExportData:
     @property
     def train_split_is_eval_split(self) -> bool:
         return self._is_eval_split(self._train_source)
+
+    @functools.cached_property
+    def has_validation_split(self) -> bool:
+        split = sources.open_source(self._config, download=False).eval
+        return split is not None and split.name != "test"
+
+    @property
+    def is_probe(self) -> bool:
+        """Whether the model is a probe, from a run that did no fine-tuning after it."""
+        return self._config.train.probe == "only" and self._config.is_probe(self._step)
+
+    @functools.cached_property
+    def probe_predictions(self) -> out_of_fold.OutOfFold | None:
+        """A probe's out-of-fold predictions, if they are like the float model's for this data."""
+        if self._run is None or not self.is_probe:
+            return None
+        run_config = self._run.read().config
+        for key in ["data.data_dir", "eval.split", *overrides.keys_affecting(Affects.EVALUATION)]:
+            if overrides.get(self._config, key) != overrides.get(run_config, key):
+                return None
+        if run_config.eval.tta:  # The probe averaged features, where an export averages logits.
+            return None
+        # Initial weights from another run may have been trained on the held-out folds.
+        if history.read(self._run.folder).before(0).changes:
+            return None
+        return out_of_fold.read(self._run.folder)
 
     def eval_batches(self, progress_label: str) -> Iterator[Batch]:
         """Yields every evaluation image. The feature `seen`, if present, flags those trained on."""

@@ -1,12 +1,14 @@
 """Fits an export's post-processing on images that the model was not trained on.
 
-There are three settings: a temperature, a threshold for each class, and the distance beyond which
-an image is "unknown" (out of distribution). Each figure of how well one does is cross-validated.
+There are four settings: a temperature, a threshold for each class, the distance beyond which an
+image is "unknown" (out of distribution), and the threshold at which it is "flagged". Each figure of
+how well one does is cross-validated.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 import math
 from collections.abc import Callable, Iterable
@@ -18,11 +20,12 @@ import scipy.optimize
 import tensorflow as tf
 
 from hparams import Config, errors
-from hparams.errors import Failure
-from tputrain.api.results import Fitted
+from hparams.errors import Failure, UserError
+from tputrain.api.results import Fitted, Flagging
+from tputrain.serving import flagging
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.options import ExportOptions
-from tputrain.serving.serving_model import Centroids, Postprocessing, whiten
+from tputrain.serving.serving_model import Centroids, FlagRule, Postprocessing, flag_scores, whiten
 from training import losses
 from training.evaluation import metrics
 
@@ -34,6 +37,22 @@ _MAX_WHITENED_COMPONENTS = 16
 
 # From preprocessed uint8 images to logits and embeddings.
 Forward = Callable[[np.ndarray], tuple[Any, Any]]
+
+
+class Fit(NamedTuple):
+    """The post-processing, and the reports of it."""
+
+    postprocessing: Postprocessing = Postprocessing()
+    fitted: Fitted | None = None  # None if no evaluation image was used.
+    flagging: Flagging | None = None
+
+
+class _Predictions(NamedTuple):
+    """A model's logits for images that it was not trained on. Each array has a row for each."""
+
+    logits: np.ndarray
+    labels: np.ndarray
+    groups: np.ndarray  # Negative for an image without a group.
 
 
 class TemperatureFit(NamedTuple):
@@ -53,11 +72,32 @@ class MaxDistanceFit(NamedTuple):
     unknown_rate_cross_validated: float
 
 
-def fit(
-    config: Config, forward: Forward, data: ExportData, options: ExportOptions
+def fit(config: Config, forward: Forward, data: ExportData, options: ExportOptions) -> Fit:
+    """Fits what `options` asks for."""
+    postprocessing = Postprocessing()
+    fitted = None
+    predictions = None
+    if options.needs_eval_split(data) or data.has_validation_split:
+        predictions, embeddings = _run_on_unseen_images(forward, data)
+        postprocessing, fitted = _fit_on_eval_split(
+            config, forward, data, options, predictions, embeddings
+        )
+    if not options.flag_classes:
+        return Fit(postprocessing, fitted)
+    rule, report = _fit_flag_rule(config, data, options, predictions, postprocessing.temperature)
+    return Fit(dataclasses.replace(postprocessing, flag_rule=rule), fitted, report)
+
+
+def _fit_on_eval_split(
+    config: Config,
+    forward: Forward,
+    data: ExportData,
+    options: ExportOptions,
+    predictions: _Predictions,
+    embeddings: np.ndarray,
 ) -> tuple[Postprocessing, Fitted]:
-    """Fits what `options` asks for. Returns the post-processing, and a report of it."""
-    logits, embeddings, labels = _run_on_unseen_images(forward, data)
+    """Fits the temperature, the classes' thresholds and the distance, as far as they are wanted."""
+    logits, labels, _ = predictions
     report = Fitted(split=data.eval_split.name, num_examples=len(labels))
     thresholds = None
     centroids = None
@@ -90,26 +130,27 @@ def fit(
     return Postprocessing(report.temperature, thresholds, centroids, report.max_distance), report
 
 
-def _run_on_unseen_images(
-    forward: Forward, data: ExportData
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Returns the logits, embeddings and labels of the evaluation images not trained on."""
+def _run_on_unseen_images(forward: Forward, data: ExportData) -> tuple[_Predictions, np.ndarray]:
+    """Returns the predictions and embeddings of the evaluation images not trained on."""
     all_logits = []
     all_embeddings = []
     all_labels = []
+    all_groups = []
     for features, labels in data.eval_batches("Fitting"):
         is_unseen = ~features.get("seen", np.zeros(len(labels), bool))
         logits, embeddings = forward(features["image"])
         all_logits.append(np.asarray(logits)[is_unseen])
         all_embeddings.append(np.asarray(embeddings)[is_unseen])
         all_labels.append(labels[is_unseen])
+        all_groups.append(features["group"][is_unseen])
     logits = np.concatenate(all_logits)
     if not np.isfinite(logits).all():
         raise Failure(
             "The model's outputs are not finite. Export an earlier --checkpoint.",
             code="outputs_not_finite",
         )
-    return logits, np.concatenate(all_embeddings), np.concatenate(all_labels)
+    predictions = _Predictions(logits, np.concatenate(all_labels), np.concatenate(all_groups))
+    return predictions, np.concatenate(all_embeddings)
 
 
 # Temperature scaling.
@@ -232,6 +273,81 @@ def _macro_f1(predicted: np.ndarray, truth: np.ndarray) -> float | None:
     truth = truth[:, is_present]
     f1 = 2 * (predicted & truth).sum(0) / (predicted.sum(0) + truth.sum(0))
     return float(f1.mean())
+
+
+# The threshold at which an image is flagged.
+
+
+def _fit_flag_rule(
+    config: Config,
+    data: ExportData,
+    options: ExportOptions,
+    evaluated: _Predictions | None,
+    temperature: float | None,
+) -> tuple[FlagRule, Flagging]:
+    """Fits the rule on the evaluation images and on a probe's out-of-fold predictions."""
+    parts = [evaluated] if evaluated else []
+    out_of_fold = options.probe_predictions(data)
+    if out_of_fold:
+        parts.append(_Predictions(out_of_fold.logits, out_of_fold.labels, out_of_fold.groups))
+
+    mask = flagging.class_mask(config, options.flag_classes)
+    logits = np.concatenate([part.logits for part in parts], dtype=np.float32)
+    probabilities = losses.probabilities(config, logits / np.float32(temperature or 1))
+    groups = np.concatenate([part.groups for part in parts])
+    sample = flagging.Sample(
+        scores=flag_scores(probabilities, mask).numpy(),
+        is_positive=np.concatenate(
+            [flagging.has_flagged_class(part.labels, mask) for part in parts]
+        ),
+        groups=np.where(groups < 0, -1 - np.arange(len(groups)), groups),
+    )
+    _check_enough_to_flag(sample, data, options)
+
+    threshold_fit = flagging.fit(sample, options.target_recall)
+    report = Flagging(
+        classes=list(itertools.compress(config.data.class_names or (), mask)),
+        target_recall=options.target_recall,
+        num_positives=int(sample.is_positive.sum()),
+        num_negatives=int((~sample.is_positive).sum()),
+        num_out_of_fold=len(out_of_fold.logits) if out_of_fold else 0,
+        **threshold_fit._asdict(),
+    )
+    return FlagRule(mask, threshold_fit.threshold), report
+
+
+def _check_enough_to_flag(
+    sample: flagging.Sample, data: ExportData, options: ExportOptions
+) -> None:
+    num_needed = flagging.num_positives_needed(options.target_recall)
+    num_positives = int(sample.is_positive.sum())
+    num_independent = flagging.num_independent_positives(sample)
+    if num_independent < num_needed:
+        message = (
+            f"--target_recall={options.target_recall:g} needs {num_needed:,} images of the flagged "
+            f"classes that the model was not trained on, and there are {num_positives:,}."
+        )
+        if num_independent < num_positives:
+            message += (
+                f" They count as {num_independent:,}, since the images of one group tend to be "
+                "missed together."
+            )
+        message += f" Add {num_needed - num_independent:,} more, or give a --data_dir with enough."
+        if num_independent > 1:
+            highest_target = math.floor(1000 * (1 - 1 / num_independent)) / 1000
+            message += f" These support --target_recall={highest_target:g} at most."
+        if options.probe_predictions(data) is None and data.is_probe:
+            message += (
+                " A probe's training images count too, but not with --quantize=int8, --tta, other "
+                "data or other preprocessing, nor if it started from another run."
+            )
+        raise UserError(message, code="too_few_images_for_recall")
+    if sample.is_positive.all():
+        raise UserError(
+            "Every image that the model was not trained on has a flagged class, so false alarms "
+            "cannot be measured. Give a --data_dir that also has images that should pass.",
+            code="no_images_to_pass",
+        )
 
 
 # Out-of-distribution detection.

@@ -8,8 +8,10 @@ import math
 from hparams import Config
 from hparams.errors import UserError
 from tputrain.api.requests import Export
+from tputrain.serving import flagging
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.serving_model import is_backbone
+from training.probe.out_of_fold import OutOfFold
 
 _MIN_FITTING_IMAGES = 10
 
@@ -23,13 +25,25 @@ class ExportOptions:
     calibrate: bool = False
     thresholds: bool = False
     unknown_rate: float | None = None
+    flag_classes: tuple[str, ...] = ()  # As the user gave them: each may have commas.
+    target_recall: float = Export.target_recall
     user_chose_split: bool = False
 
     @property
     def fitting_flags(self) -> list[str]:
         """Those of the given flags that fit something on labelled images."""
-        names = ("calibrate", "thresholds", "unknown_rate")
+        names = ("calibrate", "thresholds", "unknown_rate", "flag_classes")
         return [f"--{name}" for name in names if getattr(self, name)]
+
+    def probe_predictions(self, data: ExportData) -> OutOfFold | None:
+        """Returns the out-of-fold predictions that the threshold of `flagged` is also fitted on."""
+        if self.flag_classes and self.quantize != "int8":  # int8 gives other probabilities.
+            return data.probe_predictions
+        return None
+
+    def needs_eval_split(self, data: ExportData) -> bool:
+        """Whether anything is to be fitted that a probe's out-of-fold predictions cannot serve."""
+        return self.fitting_flags != ["--flag_classes"] or self.probe_predictions(data) is None
 
     def check(self, config: Config, data: ExportData | None) -> None:
         """Raises UserError if these options cannot be applied with this model and data."""
@@ -55,7 +69,10 @@ class ExportOptions:
                 "image. Leave it out. To reject unfamiliar images, use --unknown_rate.",
                 code="thresholds_need_multi_label",
             )
-        self._check_split(flags, data)
+        if self.flag_classes:
+            flagging.class_mask(config, self.flag_classes)  # Refuses a wrong name early.
+        if self.needs_eval_split(data):
+            self._check_split(flags, data)
         if self.unknown_rate:
             _check_unknown_rate(self.unknown_rate, data)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ import scipy.special
 from hparams import Config, overrides
 from hparams.errors import UserError
 from input_pipeline.datasets import Batch
-from tputrain.serving import eval_preprocessing
+from tputrain.api.results import FlagScores
+from tputrain.serving import eval_preprocessing, flagging
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.serving_model import Outputs
@@ -28,6 +30,7 @@ class ScoreAccumulator:
         self._data = data
         self._totals: list[metrics.Totals] = []
         self.num_unknown: int | None = None  # It stays None if the export has no `unknown`.
+        self._flags: list[tuple[np.ndarray, np.ndarray]] = []  # Each batch's `flagged` and labels.
 
     def add(self, outputs: Outputs, batch: Batch) -> None:
         logits = to_logits(self._config, outputs["probabilities"])
@@ -37,6 +40,27 @@ class ScoreAccumulator:
         )
         if "unknown" in outputs:
             self.num_unknown = (self.num_unknown or 0) + int(outputs["unknown"].sum())
+        if "flagged" in outputs:
+            self._flags.append((outputs["flagged"], batch[1]))
+
+    def flag_scores(self, flag_classes: Sequence[str] | None) -> FlagScores | None:
+        """Scores the output `flagged`, if the export has classes to flag."""
+        if not flag_classes:
+            return None
+        is_flagged, labels = (np.concatenate(arrays) for arrays in zip(*self._flags, strict=True))
+        mask = np.isin(self._data.eval_source.class_names, flag_classes)
+        is_positive = flagging.has_flagged_class(labels, mask)
+        positives = is_flagged[is_positive]
+        negatives = is_flagged[~is_positive]
+        return FlagScores(
+            classes=list(flag_classes),
+            num_positives=len(positives),
+            num_caught=int(positives.sum()),
+            recall=float(positives.mean()) if len(positives) else None,
+            num_negatives=len(negatives),
+            num_false_alarms=int(negatives.sum()),
+            false_alarm_rate=float(negatives.mean()) if len(negatives) else None,
+        )
 
     def result(self) -> metrics.Scores:
         totals = metrics.merged(self._totals)

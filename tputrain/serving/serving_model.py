@@ -20,6 +20,7 @@ from training.evaluation import metrics
 from training.signatures import EMBED
 
 Outputs = dict[str, np.ndarray]  # A batch's outputs, by name.
+BOOLEAN_OUTPUTS = ("labels", "unknown", "flagged")  # Keras and TFLite files give ones and zeros.
 
 
 def is_backbone(config: Config) -> bool:
@@ -50,6 +51,18 @@ def whiten(embeddings: tf.Tensor, whitening: np.ndarray) -> tf.Tensor:
     return embeddings - tf.matmul(tf.matmul(embeddings, whitening.T), whitening)
 
 
+class FlagRule(NamedTuple):
+    """An image is flagged if some classes' probabilities add up to the threshold, or more."""
+
+    class_mask: np.ndarray  # float32 [classes]: 1 for each of those classes, and 0 for the others.
+    threshold: float
+
+
+def flag_scores(probabilities: tf.Tensor, class_mask: np.ndarray) -> tf.Tensor:
+    """Returns what a `FlagRule` compares with its threshold."""
+    return tf.reduce_sum(probabilities * class_mask, -1)
+
+
 @dataclass(frozen=True, eq=False)
 class Postprocessing:
     """Turns logits and embeddings into outputs, with the settings that were fitted at export."""
@@ -58,6 +71,7 @@ class Postprocessing:
     thresholds: np.ndarray | None = None  # The probability at which each class counts as a label.
     centroids: Centroids | None = None
     max_distance: float | None = None  # An image further from every centroid is "unknown".
+    flag_rule: FlagRule | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -66,7 +80,7 @@ class Postprocessing:
     def outputs(
         self, config: Config, logits: tf.Tensor, embeddings: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        """Returns `probabilities`, then whichever of `labels`, `unknown` and `distance` apply."""
+        """Returns `probabilities`, then any `decisions`, then `distance` if there are centroids."""
         with tf.name_scope(f"{CLASSIFIER}_head"):  # `stays_float` recognises these ops by name.
             if self.temperature:
                 logits = logits / self.temperature
@@ -84,6 +98,9 @@ class Postprocessing:
             decisions["labels"] = outputs["probabilities"] >= self.thresholds
         if self.max_distance is not None:
             decisions["unknown"] = outputs["distance"] > np.float32(self.max_distance)
+        if self.flag_rule is not None:
+            scores = flag_scores(outputs["probabilities"], self.flag_rule.class_mask)
+            decisions["flagged"] = scores >= np.float32(self.flag_rule.threshold)
         return decisions
 
 
@@ -142,6 +159,19 @@ class ServingModel:
     @functools.cached_property
     def frozen_graph(self) -> FrozenGraph:
         """`outputs` with the weights as constants, since converters miss Keras 3's variables."""
+        return self._freeze(lambda output: output)
+
+    @functools.cached_property
+    def frozen_float_graph(self) -> FrozenGraph:
+        """`frozen_graph` with every output as float32 [batch, n], which MediaPipe requires."""
+
+        def as_float_rows(output: tf.Tensor) -> tf.Tensor:
+            floats = tf.cast(output, tf.float32)
+            return floats if floats.shape.rank == 2 else tf.expand_dims(floats, 1)
+
+        return self._freeze(as_float_rows)
+
+    def _freeze(self, convert_output: Callable[[tf.Tensor], tf.Tensor]) -> FrozenGraph:
         from tensorflow.python.framework.convert_to_constants import (
             convert_variables_to_constants_v2,
         )
@@ -151,7 +181,7 @@ class ServingModel:
         def answer(images: tf.Tensor) -> list[tf.Tensor]:
             outputs = self.outputs(images)
             output_names[:] = outputs.keys()  # Freezing keeps the outputs' order, not their names.
-            return list(outputs.values())
+            return [convert_output(output) for output in outputs.values()]
 
         traced = tf.function(answer, autograph=False).get_concrete_function(self._input_spec)
         return FrozenGraph(convert_variables_to_constants_v2(traced), output_names)

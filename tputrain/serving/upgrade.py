@@ -25,6 +25,7 @@ _OPTIONAL = {
     # These are for the flags of `tputrain export`.
     "tta": False,
     "temperature": None,
+    "flag_classes": None,
     "fitted_on": None,
     # These are limitations of older model files. Only the upgrade functions set them.
     "tflite_lacks_embeddings": False,

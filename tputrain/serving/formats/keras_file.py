@@ -20,14 +20,19 @@ from hparams.errors import UserError
 from input_pipeline.normalization import normalize
 from input_pipeline.receiver import IMAGES
 from models import cloning, registry
-from tputrain.serving.serving_model import Centroids, Outputs, ServingModel, is_backbone
+from tputrain.serving.serving_model import (
+    BOOLEAN_OUTPUTS,
+    Centroids,
+    Outputs,
+    ServingModel,
+    is_backbone,
+)
 from training import batch_of_one, losses
 from training.signatures import EMBED
 
 KerasTensor = Any  # Keras 2 and Keras 3 share no public type for a symbolic tensor.
 
 _NORMALIZATION_LAYER = "normalization"
-_BOOLEAN_OUTPUTS = ("labels", "unknown")  # The file gives them as ones and zeros.
 _STEP_SLOPE = 2.0**40  # A power of two, so that multiplying by it causes no rounding.
 
 
@@ -44,7 +49,7 @@ class Model:
         )
         outputs = {}
         for name, tensor in zip(self._model.output_names, tensors, strict=True):
-            outputs[name] = np.asarray(tensor, bool if name in _BOOLEAN_OUTPUTS else np.float32)
+            outputs[name] = np.asarray(tensor, bool if name in BOOLEAN_OUTPUTS else np.float32)
         return outputs
 
     def embed(self, images: np.ndarray) -> np.ndarray:
@@ -112,15 +117,19 @@ def _outputs(served: ServingModel, pixels: KerasTensor) -> list[KerasTensor]:
     activation = "sigmoid" if losses.uses_sigmoid(served.config) else "softmax"
     probabilities = layers.Activation(activation, name="probabilities")(logits)
 
-    outputs = [probabilities]
+    decisions = []
+    distances = []
     if postprocessing.thresholds is not None:
-        # "At least x" is the same as "greater than the float just below x".
-        just_below = np.nextafter(postprocessing.thresholds, np.float32(-1))
-        outputs.append(_greater_than(probabilities, just_below, "labels"))
+        decisions.append(_at_least(probabilities, postprocessing.thresholds, "labels"))
     if postprocessing.centroids is not None:
         distance = _distance(embeddings, postprocessing.centroids)
-        outputs += [_greater_than(distance, postprocessing.max_distance, "unknown"), distance]
-    return outputs
+        decisions.append(_greater_than(distance, postprocessing.max_distance, "unknown"))
+        distances.append(distance)
+    if postprocessing.flag_rule is not None:
+        class_mask, threshold = postprocessing.flag_rule
+        scores = layers.Reshape(())(_matmul(probabilities, class_mask[:, None]))
+        decisions.append(_at_least(scores, threshold, "flagged"))
+    return [probabilities, *decisions, *distances]
 
 
 def _network(served: ServingModel, model: keras.Model) -> keras.Model:
@@ -167,6 +176,11 @@ def _greater_than(values: KerasTensor, limit: Any, name: str) -> KerasTensor:
     """Gives 1 where a value is over the limit and 0 elsewhere, as a very steep clipped ReLU."""
     offset = (-_STEP_SLOPE * np.float32(limit)).tolist()
     return layers.ReLU(max_value=1.0, name=name)(layers.Rescaling(_STEP_SLOPE, offset)(values))
+
+
+def _at_least(values: KerasTensor, limit: Any, name: str) -> KerasTensor:
+    just_below = np.nextafter(np.float32(limit), np.float32(-1))
+    return _greater_than(values, just_below, name)
 
 
 def _functional_model(inputs: KerasTensor, outputs: list[KerasTensor]) -> keras.Model:
