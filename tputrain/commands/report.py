@@ -6,10 +6,11 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides
 from hparams.resolve import Choices
 from tpu_utils import devices, storage
+from tputrain.api.base import as_list
 from tputrain.api.requests import Report
 from tputrain.api.results import ComparedRun, Metrics, Page
 from tputrain.commands.common import early_checks, settings
-from tputrain.commands.common.flag_checks import required
+from tputrain.commands.common.flag_checks import required, warn_unused
 from tputrain.data import outputs
 from training.run.folder import Run
 
@@ -26,6 +27,7 @@ def run(request: Report) -> Page:
     folders = _run_folders(arguments)
     if len(folders) == 1:
         return _report_one_run(request, folders[0], user_overrides)
+    warn_unused(request, "flag_classes")
     return _compare_runs(request, folders, user_overrides)
 
 
@@ -39,7 +41,13 @@ def _report_one_run(request: Report, folder: str, user_overrides: Overrides) -> 
     from tputrain.reports import page
 
     with image_folders.for_scoring(user_overrides, saved_run) as run_overrides:
-        html, scores = page.render(saved_run, run_overrides, request.checkpoint, request.max_images)
+        html, scores = page.render(
+            saved_run,
+            run_overrides,
+            request.checkpoint,
+            request.max_images,
+            as_list(request.flag_classes),
+        )
     storage.write_bytes(path, html.encode())
     if scores is None:
         return Page(path=path, html=html, num_seen=None, without_seen=None)

@@ -66,15 +66,19 @@ class Confidence:
         return points
 
     def charts(self) -> list[figures.Chart]:
-        """Returns the reliability diagram and the accuracy-coverage curve."""
+        """Returns the reliability diagram and the accuracy-coverage curve, unless one is a dot."""
         if len(self._probabilities) == 0:
             return []
-        diagram = {"perfectly calibrated": [(0, 0), (1, 1)], "this model": self.reliability()}
-        curve = {"this model": self._coverage_curve()}
-        return [
-            figures.chart("Accuracy", diagram, ".0%", "predicted probability", ".0%"),
-            figures.chart("Accuracy", curve, ".0%", "fraction answered", ".0%"),
-        ]
+        charts = []
+        reliability = self.reliability()
+        if len(reliability) > 1:
+            lines = {"perfectly calibrated": [(0, 0), (1, 1)], "this model": reliability}
+            charts.append(figures.chart("Accuracy", lines, ".0%", "predicted probability", ".0%"))
+        curve = self._coverage_curve()
+        if len(curve) > 1:
+            lines = {"this model": curve}
+            charts.append(figures.chart("Accuracy", lines, ".0%", "fraction answered", ".0%"))
+        return charts
 
     def _coverage_curve(self) -> figures.Points:
         quantiles = np.linspace(0, 1, _NUM_CURVE_POINTS)

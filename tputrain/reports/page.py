@@ -14,7 +14,9 @@ from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from input_pipeline.source import Source
 from tpu_utils import checkpoints
-from tputrain.reports import answers, confidence, figures, heat_maps, templates
+from tputrain.data.spreadsheet import MAX_PROBABILITY_COLUMNS
+from tputrain.reports import answers, confidence, figures, heat_maps, recall_curves, templates
+from tputrain.serving import flagging
 from training import device_settings
 from training.evaluation import diagnosis
 from training.evaluation.metrics import Scores
@@ -23,6 +25,7 @@ from training.run.folder import Run
 from training.state import restored_model
 
 _MAX_CLASSES_IN_TABLE = 20  # With more, the confusion matrix is shown as an image.
+_MAX_NAME_IN_HEADER = 14  # If a class's name is longer, the matrix's columns are numbered.
 _MAX_CONFUSED_PAIRS = 15
 # Each chart's title, its key in the metrics, and the format of its y axis.
 _CHARTS = (
@@ -33,11 +36,16 @@ _CHARTS = (
 
 
 def render(
-    run: Run, user_overrides: Overrides, checkpoint: str | int | None, max_images: int | None
+    run: Run,
+    user_overrides: Overrides,
+    checkpoint: str | int | None,
+    max_images: int | None,
+    flag_classes: Sequence[str] = (),
 ) -> tuple[str, Scores | None]:
     """Evaluates the checkpoint. Returns the page's HTML, and the scores if the data was found."""
     saved = run.read()
     config = inference.for_inference(run, saved, user_overrides)
+    flagged_ids = _flagged_class_ids(config, flag_classes)
     prefix = run.checkpoint(checkpoint)
     step = checkpoints.step_of(prefix)
     values = {
@@ -53,7 +61,7 @@ def render(
     try:
         source = inference.open_for_scoring(config, download=False)
     except UserError as error:
-        if user_overrides:  # They are for the evaluation, so the user expects one.
+        if user_overrides or flag_classes:  # They are for the evaluation, so the user expects one.
             raise
         warn(f"The report has only the curves and the config. {error}", code=error.code)
         return templates.render("page.html", summary=None, data_error=str(error), **values), None
@@ -61,6 +69,7 @@ def render(
     summary = answers.summarize(run, config, source, prefix, max_images)
     diagnosis.warn(run, config, source, prefix, summary.scores)
     values |= _evaluation_sections(config, source, prefix, summary)
+    values |= _recall_section(config, source.class_names, summary, flagged_ids)
     return templates.render("page.html", summary=summary, **values), summary.scores
 
 
@@ -75,18 +84,63 @@ def _evaluation_sections(
     config: Config, source: Source, prefix: str, summary: answers.Summary
 ) -> dict[str, Any]:
     """Returns the template's values for the sections that need the evaluation data."""
+    has_many_classes = source.num_classes > _MAX_CLASSES_IN_TABLE
     confusion_image = None
-    if source.num_classes > _MAX_CLASSES_IN_TABLE:
+    if has_many_classes and not config.data.multiclass:
         confusion_image = figures.confusion_image(summary.confusion, source.num_classes)
     return {
         "split": source.eval,
         "class_names": source.class_names,
         "class_scores": sorted(summary.scores["per_class"], key=_recall_sort_key),
+        "has_many_classes": has_many_classes,
+        "has_long_names": max(map(len, source.class_names)) > _MAX_NAME_IN_HEADER,
         "confusion_image": confusion_image,
         "confused_pairs": _most_confused_pairs(summary.confusion),
         "confidence": confidence.Confidence(summary.answers),
         "heat_maps": _heat_map_images(config, prefix, summary.mistakes),
         "heat_map_method": heat_maps.method(config),
+    }
+
+
+def _flagged_class_ids(config: Config, flag_classes: Sequence[str]) -> list[int]:
+    if not flag_classes:
+        return []
+    if config.model.num_classes > MAX_PROBABILITY_COLUMNS:
+        raise UserError(
+            f"The report draws recall against false alarms for at most {MAX_PROBABILITY_COLUMNS} "
+            "classes. Leave out --flag_classes here. `export` takes it for any model.",
+            code="too_many_classes",
+        )
+    return np.flatnonzero(flagging.class_mask(config, flag_classes)).tolist()
+
+
+def _recall_section(
+    config: Config, class_names: Sequence[str], summary: answers.Summary, flagged_ids: list[int]
+) -> dict[str, Any]:
+    """Returns the values for the curve of the flagged classes, or else those of the worst ones."""
+    per_class = summary.scores["per_class"]
+    class_ids = range(len(class_names))
+    if flagged_ids:
+        class_sets = [flagged_ids]
+    elif len(class_names) == 2 and not config.data.multiclass:
+        # Each class's curve is the other's mirror image.
+        class_sets = [[min(class_ids, key=lambda index: per_class[index]["num_examples"])]]
+    else:
+        worst_first = sorted(class_ids, key=lambda index: _recall_sort_key(per_class[index]))
+        class_sets = [[index] for index in worst_first]
+
+    curves = {}
+    if len(class_names) <= MAX_PROBABILITY_COLUMNS:
+        for curve in recall_curves.curves(summary.answers, class_sets):
+            curves[" + ".join(class_names[index] for index in curve.class_ids)] = curve
+    if not curves:
+        return {"recall_curves": curves}
+    lines = {name: curve.points() for name, curve in curves.items()}
+    return {
+        "recall_curves": curves,
+        "recall_chart": figures.chart("Recall", lines, ".0%", "false alarms", ".0%"),
+        "recall_colours": {name: figures.colour(index) for index, name in enumerate(curves)},
+        "table_recalls": recall_curves.TABLE_RECALLS,
     }
 
 
@@ -132,7 +186,7 @@ def _charts(rows: Mapping[str, list[dict]]) -> list[figures.Chart]:
             "training": figures.series(rows["training"], "step", key),
             "evaluation": figures.series(rows["evaluations"], "step", key),
         }
-        if any(lines.values()):
+        if any(len(points) > 1 for points in lines.values()):
             charts.append(figures.chart(title, lines, y_format))
     return charts
 

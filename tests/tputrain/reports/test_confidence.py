@@ -30,5 +30,5 @@ def test_an_image_without_an_answer_is_never_covered():
         (0.25, 1),
         (0, None),
     ]
-    assert confidence.charts()[1].lines["this model"][-1] == (31.25, 0)  # Of an axis up to 80%.
+    assert confidence.charts()[-1].lines["this model"][-1] == (31.25, 0)  # Of an axis up to 80%.
     assert not Confidence([Answer("", [0], None, np.nan, None)]).charts()

@@ -42,7 +42,7 @@ def test_the_page_agrees_with_eval_and_needs_no_other_file(run):
     confidences = [float(text) for text in re.findall(r"</b> ([\d.]+)%", page)]
     assert len(confidences) == min(24, 103 - matrix.trace())
     assert confidences == sorted(confidences, reverse=True)
-    assert page.count("<polyline") == 8 and not re.search(r'(src|href)="(?!data:)|<script', page)
+    assert page.count("<polyline") == 12 and not re.search(r'(src|href)="(?!data:)|<script', page)
     assert f"calibration error is {scores['ece']:.1%}" in page
     assert f"<td>0</td><td>100.0%</td><td>{scores['acc_top1']:.1%}</td>" in page
     assert "of the 103 validation images" in report(run, max_images=40)
@@ -55,7 +55,7 @@ def test_class_names_stay_text(tmp_path, count):
     assert train(tmp_path, tmp_path / "run", "eval.every_steps=0", engine="strategy").json
     page = report(tmp_path / "run")
     assert names[0] not in page and names[1] not in page
-    listed = re.findall(r"<tr><td>(.*?)</td><td>\d+</td><td>", page)
+    listed = re.findall(r"<tr><td><bdi>([^<]*)</bdi></td><td>\d+</td><td>", page)
     assert sorted(map(html.unescape, listed)) == sorted(names)
     assert ('class="heat"' in page) == (count == 1000)
     assert ("<dt>top-5" in page) == (count == 1000)
