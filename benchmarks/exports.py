@@ -25,6 +25,7 @@ _FORMATS = {
     "ONNX int8": ("--export_format=onnx", "--quantize=int8"),
     "TFLite int8": ("--export_format=tflite", "--quantize=int8"),
 }
+_WITH_ONEDNN = "SavedModel with oneDNN"
 _SOAK_REQUESTS_PER_ROUND = 2000
 _SOAK_IMAGE_SIZE = 64
 
@@ -36,18 +37,24 @@ def serving(conditions: Conditions) -> Summary:
         command = _contender_command("latency", _export(conditions, name), conditions.photos)
         # A user's server has TensorFlow's default for oneDNN, not tputrain's setting.
         commands[name] = ["env", "-u", "TF_ENABLE_ONEDNN_OPTS", *command]
+    # As in `predict` and `serve`. It is TensorFlow's default too, on a processor with VNNI.
+    saved_model = _export(conditions, "SavedModel")
+    commands[_WITH_ONEDNN] = _contender_command("latency", saved_model, conditions.photos)
     if conditions.timm_python:
         commands["timm"] = speed.timm_command(conditions.timm_python, "serving", conditions.photos)
     results = turns.compete(commands, conditions.rounds)
     if not conditions.timm_python:
         return Summary(results, [])
 
-    speedups = {name: ratio(results, "timm", name, "ms_for_1") for name in _FORMATS}
+    speedups = {
+        name: ratio(results, "timm", name, "ms_for_1") for name in [*_FORMATS, _WITH_ONEDNN]
+    }
+    fastest = max(speedups, key=speedups.__getitem__)
+    targets = {_WITH_ONEDNN: 1.1, fastest: 2}
     measurements = []
     for name, speedup in speedups.items():
-        target = 2 if speedup == max(speedups.values()) else None  # Only the fastest has a target.
         what = f"One image, timm's time / that of {name}"
-        measurements.append(Measurement(what, speedup, minimum=target))
+        measurements.append(Measurement(what, speedup, minimum=targets.get(name)))
     return Summary(results, measurements)
 
 

@@ -2,8 +2,7 @@
 
 For a batch of one, TensorFlow 2.22 does not reorder a convolution's weights unless they are
 constants, and oneDNN has no AVX2 kernel for their stored layout. Its fallback takes seconds, where
-a batch of two takes milliseconds. A SavedModel with constant weights would not need this, but takes
-twenty times their size in memory.
+a batch of two takes milliseconds. `models.serving_layers` keeps it out of a SavedModel.
 """
 
 from __future__ import annotations
@@ -16,6 +15,11 @@ import tensorflow as tf
 
 from hparams import errors
 from tpu_utils.runtime import Device
+
+
+def is_conv_kernel(variable: tf.Variable) -> bool:
+    """Whether the variable has the shape of a kernel that is affected. A depthwise one is not."""
+    return variable.shape.rank == 4 and variable.shape[-1] > 1
 
 
 def call_with_two_or_more(predict: Callable[[tf.Tensor], Any], batch: Any) -> Any:

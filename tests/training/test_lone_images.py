@@ -6,8 +6,9 @@ import tensorflow as tf
 
 from hparams import overrides
 from hparams.resolve import Choices
-from tests.conftest import HAS_ESTIMATOR
+from tests.conftest import HAS_ESTIMATOR, tputrain
 from tpu_utils.runtime import Device
+from tputrain.serving import runtimes
 from training import planning, trainer
 from training.evaluation import evaluator, examples, metrics
 from training.run.folder import Run
@@ -40,6 +41,18 @@ def test_a_single_image_reaches_the_model_in_a_batch_of_two(trained, monkeypatch
 
     np.testing.assert_allclose(classify(images[:1]), classify(images)[:1], atol=1e-5)
     assert batch_sizes == [2, 3]
+
+
+def test_a_saved_model_gets_a_second_image_only_if_its_kernels_are_variables(
+    trained, engine, tmp_path
+):
+    tputrain("export", f"--model_dir={trained}", f"--export_dir={tmp_path}", f"--engine={engine}")
+    runtime = runtimes.open_version(str(tmp_path / "1"))
+    file = tf.io.encode_png(tf.fill([8, 8, 3], tf.constant(200, tf.uint8))).numpy()
+
+    assert len(runtime._batch([file])) == (2 if engine == "estimator" else 1)
+    alone = runtime.run([file])["probabilities"]
+    np.testing.assert_allclose(alone, runtime.run([file] * 3)["probabilities"][:1], atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -85,27 +85,24 @@ class _SavedModelRuntime(Runtime):
             self._model = tf.saved_model.load(folder)
         except Exception as error:  # The type of the error depends on which file is damaged.
             raise _cannot_open(folder, error) from error
-        # A batch of one image is padded to two. A single pixel is the cheapest image to decode.
+        # An export has such variables if the Estimator or an earlier release wrote it, or if a
+        # user's own layer convolves.
+        variables = self._model.signatures[CLASSIFY].variables
+        self._avoids_batch_of_one = any(map(batch_of_one.is_conv_kernel, variables))
+        # A single pixel is the cheapest image to decode.
         self._padding_image = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
         if self.takes_pixels and not isinstance(images, np.ndarray):
             images = self._preprocess_all(images)
-        batch = images
         if isinstance(images, np.ndarray):
             input_name = receiver.IMAGES
             signature = saved_model.decoded_signature(signature)
         else:
             input_name = receiver.IMAGE_BYTES
-            if len(images) == 1:
-                # Otherwise the batch would be padded with a copy, which may be a large photo.
-                batch = [images[0], self._padding_image]
 
-        function = self._model.signatures[signature]
         try:
-            tensors = batch_of_one.call_with_two_or_more(
-                lambda inputs: function(**{input_name: inputs}), batch
-            )
+            tensors = self._model.signatures[signature](**{input_name: self._batch(images)})
         except tf.errors.ResourceExhaustedError as error:
             raise Unreadable("too large for this machine's memory") from error
         # A bad image cancels the decoding of the others, and either error may come first.
@@ -118,6 +115,14 @@ class _SavedModelRuntime(Runtime):
             return outputs
         self._check_num_classes(outputs["probabilities"])
         return self._with_default_labels(outputs)
+
+    def _batch(self, images: Images) -> tf.Tensor:
+        """Returns the model's input. A single image gets a second, if that is faster."""
+        if len(images) > 1 or not self._avoids_batch_of_one:
+            return tf.convert_to_tensor(images)
+        if isinstance(images, np.ndarray):
+            return tf.concat([images, images], axis=0)
+        return tf.constant([images[0], self._padding_image])
 
 
 class _PixelsRuntime(Runtime):

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from hparams import Config
 from input_pipeline import receiver
-from models import registry
+from models import registry, serving_layers
 from tpu_utils.runtime import Device
 from tputrain.serving.serving_model import Postprocessing, is_backbone
 from training import signatures
@@ -43,7 +43,7 @@ def _write_with_tf_functions(
     config: Config, checkpoint: str, scratch: str, postprocessing: Postprocessing
 ) -> str:
     model = restored_model(config, checkpoint)
-    with_embeddings = registry.with_embeddings(model)
+    with_embeddings = serving_layers.for_serving(registry.with_embeddings(model))
     files_spec = tf.TensorSpec([None], tf.string, receiver.IMAGE_BYTES)
     images_spec = tf.TensorSpec([None, *config.eval_shape], tf.uint8, receiver.IMAGES)
 
@@ -71,7 +71,7 @@ def _write_with_tf_functions(
     functions = trace_both_variants(signatures.CLASSIFY) | trace_both_variants(signatures.EMBED)
     # Only the variables, not the Keras model: the export must load without Keras or our layers.
     root = tf.Module()
-    root.weights = list(registry.variables(model).values())
+    root.weights = list(answer.get_concrete_function().variables)
     folder = os.path.join(scratch, "saved_model")
     tf.saved_model.save(root, folder, functions)
     return folder

@@ -264,11 +264,11 @@ def test_a_connection_is_kept_only_if_its_body_was_read(client):
 
 
 def test_a_batch_that_tensorflow_cancels_is_run_again_in_parts(client, monkeypatch):
-    def paired(answer, batch):
-        if len(batch) > 2:
+    def at_most_two(self, images):
+        if len(images) > 2:
             raise tf.errors.CancelledError(None, None, "Function was cancelled")
-        return answer(tf.constant(batch))
+        return tf.constant(images)
 
-    monkeypatch.setattr("training.batch_of_one.call_with_two_or_more", paired)
+    monkeypatch.setattr("tputrain.serving.runtimes._SavedModelRuntime._batch", at_most_two)
     reply = client.post(PREDICT, json={"instances": [b64(FILES[0])] * 3})
     assert reply.ok and len(reply.json()["predictions"]) == 3

@@ -1,0 +1,51 @@
+"""The SavedModel's convolutions, against Keras's."""
+
+import pytest
+import tensorflow as tf
+from keras import layers
+
+from models import serving_layers
+from tests.models.test_cpu_layers import assert_close, model_of, normal
+from training import batch_of_one
+
+pytestmark = pytest.mark.both_stacks
+
+
+def traced(model):
+    spec = tf.TensorSpec(model.input_shape)
+    return tf.function(lambda x: model(x), autograph=False).get_concrete_function(spec)
+
+
+@pytest.mark.parametrize("channels", [4, 260])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 1},
+        {"kernel_size": 1, "strides": 2, "use_bias": False},
+        {"kernel_size": 3, "padding": "same", "activation": "relu"},
+        {"kernel_size": (3, 2), "strides": (2, 1), "padding": "same"},
+        {"kernel_size": 3, "strides": 2},
+    ],
+)
+def test_a_convolution_gives_the_same_result_and_reads_no_kernel_variable(channels, options):
+    x = normal(2, 6, 5, channels)
+    conv = layers.Conv2D(channels + 1, bias_initializer="random_normal", **options)
+    model = model_of(conv, x.shape)
+    served = traced(serving_layers.for_serving(model))
+
+    assert_close(served(x), model(x))
+    assert_close(served(x[:1]), model(x)[:1])
+    assert any(map(batch_of_one.is_conv_kernel, traced(model).variables))
+    assert not any(map(batch_of_one.is_conv_kernel, served.variables))
+    # A wide kernel must not be a constant, since those are copied many times.
+    assert served.graph.as_graph_def().ByteSize() < 20_000
+
+
+def test_a_subclass_keeps_its_own_computation():
+    class Doubled(layers.Conv2D):
+        def call(self, x):
+            return 2 * super().call(x)
+
+    x = normal(2, 4, 4, 3)
+    model = model_of(Doubled(2, 3), x.shape)
+    assert_close(serving_layers.for_serving(model)(x), model(x))
