@@ -39,6 +39,7 @@ _OPTIONS = {
     "nasnetmobile": "train.optimizer=sgd,model.bn_type=local",
     "vit-tiny-patch16": "train.optimizer=adamw",
     "dinov2-small-reg": "train.optimizer=adamw,train.layer_decay=0.75,eval.isize=28",
+    "siglip-base-patch16": "train.optimizer=adamw,model.depths=2",
     _USER_MODEL: "train.optimizer=adam,data.mixup_alpha=0.2",
 }
 

@@ -140,6 +140,7 @@ VIT_SIZES = {
 }
 VIT_PATCHES = (14, 16, 32)
 DINOV2_SIZES = ("small", "base", "large")
+SIGLIP_SIZES = ("base", "large")
 
 
 def _vit(size: str, patch_size: int) -> Overrides:
@@ -169,6 +170,10 @@ def _dinov2(size: str, registers: int) -> Overrides:
     }
 
 
+def _siglip(size: str) -> Overrides:
+    return {**_vit(size, 16), "model.position_antialias": False, "model.survival_prob": 1.0}
+
+
 def _convnext(width: int, third_stage_depth: int, survival_prob: float) -> Overrides:
     return {
         **_TIMM_PREPROCESSING,
@@ -196,6 +201,7 @@ class Family(NamedTuple):
 
     models: dict[str, Overrides]  # Each model's defaults, by its name.
     keys: set[str]  # The `model` keys that it reads, apart from those that every family reads.
+    has_class_token: bool = False
 
 
 _BATCH_NORM_KEYS = {"bn_type", "bn_group_size", "bn_momentum", "gn_groups"}
@@ -219,7 +225,6 @@ _VIT_KEYS = _CONVNEXT_KEYS | {
     "patch_size",
     "position_grid",
     "position_antialias",
-    "num_registers",
 }
 
 FAMILIES = {
@@ -229,7 +234,8 @@ FAMILIES = {
         {f"densenet{n}": _CLASSIC_CNN for n in (121, 169, 201)},
         _CNN_KEYS | {"growth_rate", "bottleneck", "conv_dropout"},
     ),
-    "vit": Family(_vit_models(), _VIT_KEYS),
+    "vit": Family(_vit_models(), _VIT_KEYS | {"num_registers"}, has_class_token=True),
+    "siglip": Family({f"siglip-{size}-patch16": _siglip(size) for size in SIGLIP_SIZES}, _VIT_KEYS),
     "convnext": Family(
         {
             "convnext-tiny": _convnext(96, 9, 0.9),
@@ -277,6 +283,10 @@ def family(model_name: str) -> str:
         if model_name in entry.models:
             return name
     raise unknown("model", model_name, ARCHITECTURES)
+
+
+def has_class_token(model_name: str) -> bool:
+    return FAMILIES[family(model_name)].has_class_token
 
 
 def unused_keys(model_name: str) -> list[str]:

@@ -36,7 +36,7 @@ _CROP_KEYS = ("data.crop_pct", "data.crop_mode", "data.min_crop_area")
 
 # For fine-tuning: Adam's peak learning rate, and the layer decay. Families without batch norm need
 # much smaller steps.
-_FINE_TUNING = {"vit": (5e-5, 0.8), "convnext": (2e-4, 0.9)}
+_FINE_TUNING = {"vit": (5e-5, 0.8), "siglip": (5e-5, 0.8), "convnext": (2e-4, 0.9)}
 _DEFAULT_FINE_TUNING = (1e-3, 0.9)
 # With batch norm, only the size of a step relative to the kernel matters. The kernels of published
 # ResNets differ tenfold in size, so their peak rate is proportional to that size.
@@ -111,7 +111,7 @@ def _initial_probe(config: Config, facts: Facts) -> Overrides:
     train, data = config.train, config.data
     if train.probe or not train.ft_init_ckpt or train.varsexp:
         return {}
-    if data.ds_name == "null" or data.has_uncounted_split:
+    if data.ds_name == "null" or data.has_uncounted_split or data.is_unlabelled:
         return {}
     if len(facts.class_names) > _MAX_PROBE_CLASSES:
         return {}

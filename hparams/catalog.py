@@ -54,6 +54,8 @@ SIZES: dict[str, tuple[float, float]] = {
     "dinov2-small-reg": (22.4, 6.23),
     "dinov2-base-reg": (87.4, 23.5),
     "dinov2-large-reg": (305, 82.3),
+    "siglip-base-patch16": (93.7, 17.8),
+    "siglip-large-patch16": (317, 61.9),
     "convnext-tiny": (28.6, 4.46),
     "convnext-small": (50.2, 8.68),
     "convnext-base": (88.6, 15.4),
@@ -87,6 +89,7 @@ class Weights(NamedTuple):
     licence: str = "Apache-2.0"  # As its publisher gives it.
 
 
+SIGLIP = "hf://google/siglip-base-patch16-224"
 _1K = "ImageNet-1k"
 _21K = "ImageNet-21k, then 1k"
 _LVD = "LVD-142M, no labels"
@@ -96,6 +99,7 @@ WEIGHTS = (
     Weights(
         "hf://google/vit-base-patch16-224", "vit-base-patch16", 224, 17.6, 1000, _21K, verified=True
     ),
+    Weights(SIGLIP, "siglip-base-patch16", 224, 17.8, 0, "WebLI captions", verified=True),
     Weights("hf://microsoft/resnet-50", "resnet50", 224, 4.09, 1000, _1K, verified=True),
     Weights("hf://timm/resnet18.a1_in1k", "resnet18", 224, 1.81, 1000, _1K, verified=True),
     Weights("hf://timm/resnet50.a1_in1k", "resnet50", 224, 4.09, 1000, _1K, verified=True),

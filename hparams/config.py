@@ -513,6 +513,11 @@ class DataConfig:
     splits: Splits = Splits()
 
     @property
+    def is_unlabelled(self) -> bool:
+        """Whether the only images are those that a teacher labels."""
+        return bool(self.unlabelled_dir) and not self.data_dir and self.ds_name == "auto"
+
+    @property
     def has_uncounted_split(self) -> bool:
         """Whether the user stated a training split's size, so that its records are not counted."""
         training_splits = (self.splits.train, self.splits.minival, self.splits.trainval)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from hparams import architectures, overrides
+from hparams import architectures, catalog, overrides
 from hparams.config import MAX_BATCH_PIXELS, MAX_KEPT_SCORES, MAX_SIZE_RATIO, Config
 from hparams.errors import UserError, warn
 from hparams.facts import Facts
@@ -172,7 +172,8 @@ def _check_distillation(config: Config) -> None:
         if config.data.unlabelled_dir:
             raise UserError(
                 "--unlabelled_dir needs a --teacher to label its images. Train one on the labelled "
-                "images first, such as with --dataset_cfg=probe.",
+                "images first, such as with --dataset_cfg=probe. Or give "
+                f"--teacher={catalog.SIGLIP}, which needs only the classes' names.",
                 code="unlabelled_needs_teacher",
             )
         return
@@ -180,6 +181,18 @@ def _check_distillation(config: Config) -> None:
         raise UserError(
             "A probe takes no gradient steps, so it cannot learn from a --teacher. Leave out "
             "--dataset_cfg=probe, and give a --model_dir that holds no probe.",
+            code="conflicting_flags",
+        )
+    if config.data.is_unlabelled and not config.data.class_names:
+        raise UserError(
+            "Give --data_dir, with labelled images. If no image has a label, give --class_names, a "
+            "file with a class's name on each line.",
+            code="missing_flag",
+        )
+    if config.data.is_unlabelled and config.train.probe:
+        raise UserError(
+            "A probe needs labelled images. Give a --data_dir, or leave train.probe out of "
+            "--hparam_str.",
             code="conflicting_flags",
         )
     if config.data.has_uncounted_split:
@@ -292,7 +305,7 @@ def _unused_keys(config: Config) -> Iterator[tuple[list[str], str]]:
 def _unused_model_keys(config: Config) -> Iterator[tuple[list[str], str]]:
     model = config.model
     yield architectures.unused_keys(model.model_name), f"{model.model_name} does not use it"
-    if not model.patch_size and model.pooling == "token_and_mean":
+    if model.pooling == "token_and_mean" and not architectures.has_class_token(model.model_name):
         yield ["model.pooling"], f"{model.model_name} has no class token"
     if model.bn_type == "gn":
         yield ["model.bn_momentum"], "group norm keeps no statistics"

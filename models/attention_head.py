@@ -12,6 +12,7 @@ from __future__ import annotations
 import keras
 from keras import layers
 
+from hparams import architectures
 from hparams.model_config import ModelConfig
 from models.builder import (
     ATTENTION_QUERIES,
@@ -57,8 +58,10 @@ def add_to_logits(builder: Builder, logits: Tensor, feature_map: Tensor) -> Tens
 
 def patches(config: ModelConfig, feature_map: Tensor) -> Tensor:
     """Returns what the head reads, as [batch, patches, channels]. This takes no weights."""
-    if len(feature_map.shape) == 3:  # A ViT's class token and registers come before its patches.
-        tokens = layers.Cropping1D((1 + config.num_registers, 0))(feature_map)
+    if len(feature_map.shape) == 3:
+        tokens = feature_map
+        if architectures.has_class_token(config.model_name):  # It and the registers come first.
+            tokens = layers.Cropping1D((1 + config.num_registers, 0))(feature_map)
         norm = layers.LayerNormalization(epsilon=config.ln_epsilon, center=False, scale=False)
         return norm(tokens)
     if config.data_format == "channels_first":

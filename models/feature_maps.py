@@ -72,10 +72,11 @@ class _InputHook(keras.layers.Layer):
     def call(
         self, x: tf.Tensor, value: tf.Tensor | None = None, training: bool | None = None
     ) -> tf.Tensor:
-        self.hook(x)
         if value is None:
+            self.hook(x)
             return self.layer(x)
-        return self.layer(x, value)  # Attention takes two inputs.
+        self.hook(value)  # Attention takes two inputs, and `value` has the tokens it attends to.
+        return self.layer(x, value)
 
 
 def _feature_map_consumers(model: keras.Model) -> list[keras.layers.Layer]:

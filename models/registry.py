@@ -25,6 +25,7 @@ from models import (
     nasnet,
     resnet,
     resnet9,
+    siglip,
     toy,
     vit,
 )
@@ -43,6 +44,7 @@ _FAMILIES: dict[str, Callable[[Builder, Tensor], Tensor]] = {
     "nasnetmobile": nasnet.nasnetmobile,
     "resnet": resnet.resnet,
     "resnet9": resnet9.resnet9,
+    "siglip": siglip.siglip,
     "toy": toy.toy,
     "vit": vit.vit,
 }

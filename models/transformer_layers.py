@@ -111,20 +111,26 @@ class SelfAttention(ConvertibleLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, value: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return self._attend(*self._project(x))
+
+    def _project(self, x: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the queries, keys and values, each as [batch, heads, tokens, head_dim]."""
         _, num_tokens, width = x.shape
-        head_dim = width // self.num_heads
         qkv = _linear(x, self.qkv_kernel, self.qkv_bias)
-        qkv = tf.reshape(qkv, [-1, num_tokens, 3 * self.num_heads, head_dim])
-        queries, keys, values = tf.split(tf.transpose(qkv, [0, 2, 1, 3]), 3, axis=1)
+        qkv = tf.reshape(qkv, [-1, num_tokens, 3 * self.num_heads, width // self.num_heads])
+        return tf.split(tf.transpose(qkv, [0, 2, 1, 3]), 3, axis=1)
+
+    def _attend(self, queries: tf.Tensor, keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+        head_dim = queries.shape[-1]
         scores = tf.matmul(queries * head_dim**-0.5, keys, transpose_b=True)
-        attention = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), x.dtype)
+        attention = tf.cast(tf.nn.softmax(tf.cast(scores, tf.float32)), values.dtype)
         y = tf.transpose(tf.matmul(attention, values), [0, 2, 1, 3])
         return _linear(y, self.proj_kernel, self.proj_bias)
 
     def to_builtin(self) -> layers.Layer:
         width = self.example_shape[-1]
         head_dim = width // self.num_heads
-        qkv_kernel, qkv_bias, proj_kernel, proj_bias = self.get_weights()
+        qkv_kernel, qkv_bias, proj_kernel, proj_bias = self.get_weights()[:4]
         qkv_kernel = qkv_kernel.reshape(width, 3, self.num_heads, head_dim)
         qkv_bias = qkv_bias.reshape(3, self.num_heads, head_dim)
         weights = []
@@ -133,6 +139,35 @@ class SelfAttention(ConvertibleLayer):
         weights += [proj_kernel.reshape(self.num_heads, head_dim, width), proj_bias]
         attention = layers.MultiHeadAttention(self.num_heads, head_dim, name=self.name)
         return self._build_with_weights(attention, weights, num_inputs=2)
+
+
+class AttentionPooling(SelfAttention):
+    """Pools the tokens `value` into one. The only query is that of a learned token.
+
+    `x` is any one token. It is ignored, but Keras's MultiHeadAttention needs it when it replaces
+    this layer.
+    """
+
+    def create_weights(self, width: int) -> None:
+        super().create_weights(width)
+        self.query_token = self._add_parameter("query_token", (1, width))
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, x: tf.Tensor, value: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        _, keys, values = self._project(value)
+        return self._attend(tf.cast(self._query(), value.dtype), keys, values)
+
+    def _query(self) -> tf.Tensor:
+        query, _, _ = self._project(tf_variable(self.query_token)[None])
+        return query
+
+    def to_builtin(self) -> layers.Layer:
+        """The query's kernel is zero, so that its bias is the query, whatever the input."""
+        attention = super().to_builtin()
+        query_kernel, query_bias, *others = attention.get_weights()
+        query = self._query().numpy().reshape(query_bias.shape)
+        attention.set_weights([np.zeros_like(query_kernel), query, *others])
+        return attention
 
 
 class LayerScale(ConvertibleLayer):
@@ -166,15 +201,17 @@ class LayerScale(ConvertibleLayer):
 class Tokens(ConvertibleLayer):
     """Turns a grid of patch embeddings into a sequence, and adds the position embeddings.
 
-    The sequence is the class token, the register tokens, then the patches. The position embeddings
-    are stored for `grid_size` x `grid_size` patches, after that of the class token, so the weights
-    fit every image size. They are resized with constant matrices, which compile on a TPU.
+    The sequence is the class token, if any, the register tokens, then the patches. The position
+    embeddings are stored for `grid_size` x `grid_size` patches, after that of the class token, so
+    the weights fit every image size. They are resized with constant matrices, which compile on a
+    TPU.
     """
 
     def __init__(
         self,
         grid_size: int,
         antialias: bool,
+        has_class_token: bool,
         num_registers: int,
         initializer_for: InitializerFactory,
         name: str,
@@ -182,11 +219,15 @@ class Tokens(ConvertibleLayer):
         super().__init__(initializer_for, name)
         self.grid_size = grid_size
         self.antialias = antialias
+        self.num_class_tokens = int(has_class_token)
         self.num_registers = num_registers
+        self.num_prefix_tokens = self.num_class_tokens + num_registers
 
     def create_weights(self, width: int) -> None:
-        self.cls_token = self._add_parameter("cls_token", (1, width))
-        self.pos_embed = self._add_parameter("pos_embed", (1 + self.grid_size**2, width))
+        if self.num_class_tokens:
+            self.cls_token = self._add_parameter("cls_token", (1, width))
+        num_positions = self.num_class_tokens + self.grid_size**2
+        self.pos_embed = self._add_parameter("pos_embed", (num_positions, width))
         if self.num_registers:
             self.reg_token = self._add_parameter("reg_token", (self.num_registers, width))
 
@@ -195,16 +236,18 @@ class Tokens(ConvertibleLayer):
         _, rows, columns, width = x.shape
         patches = tf.reshape(x, [-1, rows * columns, width])
         # Zeros hold the places of the class token and the registers, which the sum then fills.
-        padded = tf.pad(patches, [[0, 0], [1 + self.num_registers, 0], [0, 0]])
+        padded = tf.pad(patches, [[0, 0], [self.num_prefix_tokens, 0], [0, 0]])
         return padded + tf.cast(self._learned_embeddings(), x.dtype)
 
     def _learned_embeddings(self) -> tf.Tensor:
         """Returns [tokens, width]: the class token, the registers, then each patch's position."""
         class_position, patch_positions = tf.split(
-            tf_variable(self.pos_embed), [1, self.grid_size**2]
+            tf_variable(self.pos_embed), [self.num_class_tokens, self.grid_size**2]
         )
         patch_positions = self._resize_to_input(patch_positions)
-        embeddings = [class_position + tf_variable(self.cls_token)]
+        embeddings = []
+        if self.num_class_tokens:
+            embeddings.append(class_position + tf_variable(self.cls_token))
         if self.num_registers:
             embeddings.append(tf_variable(self.reg_token))
         embeddings.append(patch_positions)
@@ -223,7 +266,7 @@ class Tokens(ConvertibleLayer):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         batch_size, rows, columns, width = input_shape
-        return (batch_size, 1 + self.num_registers + rows * columns, width)
+        return (batch_size, self.num_prefix_tokens + rows * columns, width)
 
     def to_builtin(self) -> layers.Layer:
         """Returns an einsum layer, whose bias is the learned embeddings.

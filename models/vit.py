@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import keras
 from keras import layers
@@ -11,10 +12,18 @@ from hparams.errors import UserError
 from models.builder import TRANSFORMER_INIT, Builder, Tensor
 from models.transformer_layers import InitializerFactory, SelfAttention, TokenDense, Tokens
 
-_MLP_RATIO = 4
+MLP_RATIO = 4
+Mlp = Callable[[Builder, Tensor, str], Tensor]  # Its last argument starts the names of its layers.
 
 
 def vit(builder: Builder, x: Tensor) -> Tensor:
+    x = encoder(builder, embed_patches(builder, x, has_class_token=True), _mlp)
+    x = builder.last_feature_map(x)
+    return builder.classifier(_pool_tokens(builder, x))
+
+
+def embed_patches(builder: Builder, x: Tensor, has_class_token: bool) -> Tensor:
+    """Turns images into tokens, with their position embeddings."""
     config = builder.config
     widths = config.widths or ()
     depths = config.depths or ()
@@ -26,49 +35,55 @@ def vit(builder: Builder, x: Tensor) -> Tensor:
             "overrides.",
             code="bad_config_value",
         )
-    width = widths[0]
-    num_blocks = depths[0]
 
     builder = dataclasses.replace(builder, conv_init=TRANSFORMER_INIT)
-    x = builder.patch_embed(x, "patch_embed_proj", width, config.patch_size)
+    x = builder.patch_embed(x, "patch_embed_proj", widths[0], config.patch_size)
     if config.data_format == "channels_first":
         x = layers.Permute((2, 3, 1))(x)
     tokens = Tokens(
         grid_size=config.position_grid,
         antialias=config.position_antialias,
-        num_registers=config.num_registers,
-        initializer_for=_initializers(builder, "tokens"),
+        has_class_token=has_class_token,
+        num_registers=config.num_registers if has_class_token else 0,
+        initializer_for=initializers(builder, "tokens"),
         name="tokens",
     )
-    x = builder.apply(tokens, x)
+    return builder.apply(tokens, x)
+
+
+def encoder(builder: Builder, x: Tensor, mlp: Mlp) -> Tensor:
+    """Applies the transformer's blocks to tokens."""
+    [num_blocks] = builder.config.depths or ()
     for index in range(num_blocks):
-        x = _block(builder, x, f"blocks_{index}", builder.drop_path_rate(index, num_blocks))
-    x = builder.last_feature_map(x)
-    return builder.classifier(_pool_tokens(builder, x))
+        x = _block(builder, x, f"blocks_{index}", mlp, builder.drop_path_rate(index, num_blocks))
+    return x
 
 
-def _block(builder: Builder, x: Tensor, name: str, drop_path_rate: float) -> Tensor:
+def _block(builder: Builder, x: Tensor, name: str, mlp: Mlp, drop_path_rate: float) -> Tensor:
     """A pre-norm transformer block: self-attention, then an MLP."""
     builder.begin_block()
-    width = x.shape[-1]
     attention_name = f"{name}_attn"
     attention = SelfAttention(
-        builder.config.num_heads, _initializers(builder, attention_name), attention_name
+        builder.config.num_heads, initializers(builder, attention_name), attention_name
     )
     branch = builder.layer_norm(x, f"{name}_norm1")
     branch = builder.register(attention)(branch, value=branch)
     x = builder.residual(x, branch, f"{name}_ls1", drop_path_rate)
 
-    branch = builder.layer_norm(x, f"{name}_norm2")
-    branch = _dense(builder, branch, f"{name}_mlp_fc1", _MLP_RATIO * width, "gelu")
-    branch = _dense(builder, branch, f"{name}_mlp_fc2", width)
+    branch = mlp(builder, builder.layer_norm(x, f"{name}_norm2"), f"{name}_mlp")
     return builder.residual(x, branch, f"{name}_ls2", drop_path_rate)
 
 
-def _dense(
+def _mlp(builder: Builder, x: Tensor, name: str) -> Tensor:
+    width = x.shape[-1]
+    x = dense(builder, x, f"{name}_fc1", MLP_RATIO * width, "gelu")
+    return dense(builder, x, f"{name}_fc2", width)
+
+
+def dense(
     builder: Builder, x: Tensor, name: str, units: int, activation: str | None = None
 ) -> Tensor:
-    return builder.apply(TokenDense(units, activation, _initializers(builder, name), name), x)
+    return builder.apply(TokenDense(units, activation, initializers(builder, name), name), x)
 
 
 def _pool_tokens(builder: Builder, x: Tensor) -> Tensor:
@@ -94,7 +109,7 @@ def _mean_patch_token(x: Tensor, num_registers: int) -> Tensor:
     return layers.GlobalAveragePooling1D(data_format="channels_last")(patch_tokens)
 
 
-def _initializers(builder: Builder, layer_name: str) -> InitializerFactory:
+def initializers(builder: Builder, layer_name: str) -> InitializerFactory:
     """Returns a function that gives each weight of this layer a differently seeded initializer."""
 
     def initializer_for(weight_name: str) -> keras.initializers.Initializer:

@@ -18,6 +18,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 FILES = (CONFIG, WEIGHTS)  # Every model needs these.
 PROCESSOR = "preprocessor_config.json"  # A transformers model may have one.
+TOKENIZER = "spiece.model"  # That of SigLIP's text tower.
 REPO_PATTERN = r"\w[\w.-]*/\w[\w.-]*"  # OWNER/NAME
 # As in the Hub's own addresses, any other slash in a revision is written %2F.
 REVISION_PATTERN = r"refs/convert/\w+|refs/pr/\d+|[^/]+"
@@ -157,8 +158,11 @@ def fetch(location: str, check: Callable[[str], None] = lambda folder: None) -> 
         folder = _download_required_file(location, CONFIG, revision)
     commit = os.path.basename(folder)
     check(folder)
-    if is_transformers(storage.read_json(os.path.join(folder, CONFIG))):
-        _download_processor(repo, folder, commit)
+    config = storage.read_json(os.path.join(folder, CONFIG))
+    if is_transformers(config):
+        _download_optional_file(repo, PROCESSOR, folder, commit)
+        if config["model_type"] == "siglip":
+            _download_optional_file(repo, TOKENIZER, folder, commit)
     if not os.path.exists(os.path.join(folder, WEIGHTS)):
         _log.info("Downloading %s of %s from the Hugging Face Hub.", WEIGHTS, repo)
         _download_required_file(location, WEIGHTS, commit)
@@ -181,14 +185,14 @@ def _download_required_file(location: str, name: str, revision: str | None) -> s
     raise no_weights(location)
 
 
-def _download_processor(repo: str, folder: str, commit: str) -> None:
-    """Downloads the image processor's config, if the model has one."""
-    if os.path.exists(os.path.join(folder, PROCESSOR)) or _is_known_absent(repo, PROCESSOR, commit):
+def _download_optional_file(repo: str, name: str, folder: str, commit: str) -> None:
+    """Downloads a file, if the model has it."""
+    if os.path.exists(os.path.join(folder, name)) or _is_known_absent(repo, name, commit):
         return
     try:
-        _download_file(repo, PROCESSOR, commit)
+        _download_file(repo, name, commit)
     except UserError:
-        if not _is_known_absent(repo, PROCESSOR, commit):
+        if not _is_known_absent(repo, name, commit):
             raise
 
 

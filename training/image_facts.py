@@ -25,7 +25,7 @@ def add(facts: Facts, choices: Choices, config: Config, source: Source) -> Facts
         return facts
     examples = sample.read(source)
     facts = _with_shape(facts, examples)
-    if "data.flip" in choices.user or config.train.probe == "only":
+    if "data.flip" in choices.user or config.train.probe == "only" or config.data.is_unlabelled:
         return facts
     pixel_range = config.data.pixel_range or source.pixel_range
     mirror_loss = mirroring.find_loss(sample.cheap_to_decode(examples), pixel_range)

@@ -100,6 +100,8 @@ def hash_weights(weights: Pretrained) -> str:
     names = sorted(weights.weights)
     header = repr((names, weights.class_names, sorted(settings.items()))).encode()
     arrays = [weights.weights[name].tobytes() for name in names]
+    if weights.text_tower:
+        arrays += weights.text_tower.content()
     return identity.short_hash([header, *arrays])
 
 
@@ -119,6 +121,7 @@ def inherited_history(location: str | None) -> history.History:
 def restore(config: Config, model: keras.Model, weights: Pretrained) -> None:
     """Loads pretrained weights. The classifier keeps its values for the classes in common."""
     num_classes = config.model.num_classes
+    weights = with_named_classes(weights, config.data.class_names or ())
     shared = shared_classes(config, weights)
     same_order = {index: index for index in range(num_classes)}
     has_same_classes = weights.num_classes == num_classes and shared == same_order
@@ -145,6 +148,11 @@ def restore(config: Config, model: keras.Model, weights: Pretrained) -> None:
     )
 
 
+def with_named_classes(weights: Pretrained, names: Sequence[str]) -> Pretrained:
+    """Weights with a text tower know every class that has a name, and not only a number."""
+    return weights.for_classes([name for name in names if not name.isdecimal()])
+
+
 def pooling_of(weights: Pretrained) -> str:
     return weights.overrides.get("model.pooling", ModelConfig.pooling)
 
@@ -158,6 +166,7 @@ def shared_classes(config: Config, weights: Pretrained) -> dict[int, int]:
     pooling = config.model.pooling
     if pooling_of(weights) not in (pooling, auto.without_attention(pooling)):
         return {}
+    weights = with_named_classes(weights, config.data.class_names or ())
     if weights.class_names is not None:
         return match_class_names(config.data.class_names or (), weights.class_names)
     if weights.num_classes == config.model.num_classes:

@@ -68,6 +68,8 @@ class Plan:
         labelled = digests.of_split(self.source, self.source.train)
         if self.unlabelled is None:
             return labelled
+        if not self.num_labelled:
+            return self.unlabelled.digests
         return digests.joined(labelled, self.unlabelled.digests)
 
     @functools.cached_property

@@ -25,7 +25,7 @@ from tpu_utils import access, checkpoints
 from tpu_utils.runtime import Device
 from training import config_checks, data_checks, device_settings, image_facts, initial
 from training.distillation import planning as distillation_planning
-from training.distillation.unlabelled import FindOverlap, Unlabelled
+from training.distillation.unlabelled import FindOverlap, Unlabelled, source_without_labels
 from training.plan import DataSize, Plan, Work
 from training.run import earlier_shards, finished, resuming
 from training.run.folder import Run, RunRecord
@@ -96,7 +96,7 @@ def _plan_new_run(
 ) -> Plan:
     # The full config depends on the data and the weights, so a partial one is used to open them.
     partial_config = resolve.data_config(choices)
-    source = sources.open_source(partial_config, download=download)
+    source = _open_source(partial_config, download)
     full_size = None if num_images is None else _full_size(source, num_images)
     weights = _load_initial_weights(partial_config)
     if weights:
@@ -104,7 +104,10 @@ def _plan_new_run(
         choices = dataclasses.replace(choices, pretrained=pretrained_settings)
     unlabelled = distillation_planning.unlabelled_images(partial_config, source, run, find_overlap)
     facts = _collect_facts(source, device, weights, unlabelled, full_size)
-    facts = image_facts.add(facts, choices, partial_config, source)
+    sampled = source
+    if unlabelled and partial_config.data.is_unlabelled:
+        sampled = dataclasses.replace(source, train=unlabelled.split)
+    facts = image_facts.add(facts, choices, partial_config, sampled)
     config = resolve.resolve(choices, facts)
     if architectures.model_file(config.model.model_name):
         config = _adapt_to_custom_model(config, choices)
@@ -124,9 +127,20 @@ def _plan_new_run(
     return plan
 
 
+def _open_source(config: Config, download: bool) -> Source:
+    if config.data.is_unlabelled:
+        return source_without_labels(config)
+    return sources.open_source(config, download=download)
+
+
 def _full_size(sample: Source, num_images: int) -> DataSize:
     """Scales both of a sample's splits by the factor that gives `num_images` training images."""
     size = DataSize.of(sample)
+    if not size.train:
+        raise UserError(
+            "--num_images counts labelled images, and there is no --data_dir. Leave it out.",
+            code="conflicting_flags",
+        )
     if num_images < size.train:
         raise UserError(
             f"--num_images={num_images} is less than the {size.train:,} training images of its "
@@ -223,7 +237,7 @@ def _plan_resume(
         step = checkpoints.step_of(run.checkpoint("last"))
     source = earlier_shards.source_to_finish_on(run, saved, config, step)
     if source is None:
-        source = sources.open_source(config, download=download)
+        source = _open_source(config, download)
     unlabelled = distillation_planning.unlabelled_images(config, source, run, find_overlap)
     facts = _collect_facts(source, device, unlabelled=unlabelled)
     config = validate.checked(config, facts, choices.user)

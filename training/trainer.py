@@ -75,7 +75,7 @@ def train(plan: Plan, device: Device, run: Run, probe_command: str) -> Outcome:
         if plan.distillation:
             with _reporting_preemption(device, saved_step=lambda: step):
                 plan = labelling.with_soft_labels(
-                    plan, device, run, claim, _stopping_if_asked(should_stop, step)
+                    plan, device, run, engine, claim, _stopping_if_asked(should_stop, step)
                 )
             engine = engines.for_device(device, plan.training_source)
             stack.callback(engine.close)
@@ -161,7 +161,13 @@ def _log_plan_and_warnings(plan: Plan, device: Device) -> None:
         advice.on_few_images(plan)
         advice.on_cache(plan, device)
         advice.on_precision(plan, device)
-    if plan.source.eval is None:
+    if plan.config.data.is_unlabelled:
+        errors.warn(
+            "No image has a label, so the run is not evaluated. To score the model, put some other "
+            "images in class folders, and give them to `tputrain eval` as --data_dir.",
+            code="no_eval_split",
+        )
+    elif plan.source.eval is None:
         errors.warn(
             "The data has no validation or test split, so the run is not evaluated. To get a "
             "validation split, put some images in a `validation` folder beside `train`, or use "

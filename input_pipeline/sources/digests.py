@@ -32,8 +32,10 @@ class Digests(NamedTuple):
 def of_split(source: Source, split: Split) -> Digests | None:
     """Returns the digests that `convert` stored. Otherwise hashes the records of a small split.
 
-    Returns None if the split is too large to read, or has a damaged shard.
+    Returns None if the split is empty, is too large to read, or has a damaged shard.
     """
+    if not split.shards:
+        return None
     stored = _stored_digests(source)
     if stored:
         rows = rows_in_manifest(source, split)

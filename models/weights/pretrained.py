@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
@@ -15,7 +16,15 @@ from hparams.errors import UserError
 from hparams.overrides import Overrides, convert_types
 from models import registry
 from models.builder import CLASSIFIER_BIAS, CLASSIFIER_KERNEL, is_in_classifier
-from models.weights import timm_weights, torch_weights, transformers_weights, upstream_weights
+from models.weights import (
+    siglip_weights,
+    timm_weights,
+    torch_weights,
+    transformers_weights,
+    upstream_weights,
+)
+from models.weights.assignment import assign
+from models.weights.siglip_weights import TextTower
 from tpu_utils import hub, storage
 
 
@@ -27,6 +36,17 @@ class Pretrained:
     class_names: tuple[str, ...] | None = None
     multi_label: bool = False  # The classifier's outputs take a sigmoid, not a softmax.
     normalization_is_guessed: bool = False  # The files do not record the pixel normalisation.
+    text_tower: TextTower | None = None  # With one, there is no classifier until classes are named.
+
+    def for_classes(self, names: Sequence[str]) -> Pretrained:
+        """Returns the weights with a zero-shot classifier, or as they are without a text tower."""
+        if self.text_tower is None or not names:
+            return self
+        kernel, bias = self.text_tower.classifier(names)
+        weights = {**self.weights, CLASSIFIER_KERNEL: kernel, CLASSIFIER_BIAS: bias}
+        return dataclasses.replace(
+            self, weights=weights, num_classes=len(names), class_names=tuple(names), text_tower=None
+        )
 
 
 def load(location: str, prefer_ema: bool = True) -> Pretrained:
@@ -83,6 +103,9 @@ def _load_torch(folder: str, location: str) -> Pretrained:
             f"Correct label_names or id2label in its {hub.CONFIG}.",
             code="class_names_mismatch",
         )
+    text_tower = None
+    if reader is siglip_weights:
+        text_tower = siglip_weights.text_tower(config, folder, state_dict)
     has_processor_config = storage.exists(storage.join(folder, hub.PROCESSOR))
     return Pretrained(
         overrides,
@@ -91,6 +114,7 @@ def _load_torch(folder: str, location: str) -> Pretrained:
         class_names,
         multi_label=info.multi_label or num_classes == 1,
         normalization_is_guessed=hub.is_transformers(config) and not has_processor_config,
+        text_tower=text_tower,
     )
 
 
@@ -127,7 +151,7 @@ def _open_config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
         )
     try:
         config = storage.read_json(path)
-        reader = transformers_weights if hub.is_transformers(config) else timm_weights
+        reader = _reader_for(config)
         yield reader, reader.with_defaults(config)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(
@@ -136,6 +160,14 @@ def _open_config(folder: str) -> Iterator[tuple[ModuleType, dict[str, Any]]]:
             "those libraries saved, such as hf://facebook/dinov2-small.",
             code="bad_weights_config",
         ) from error
+
+
+def _reader_for(config: dict[str, Any]) -> ModuleType:
+    if not hub.is_transformers(config):
+        return timm_weights
+    if config["model_type"] in siglip_weights.MODEL_TYPES:
+        return siglip_weights
+    return transformers_weights
 
 
 def restore(
@@ -152,25 +184,8 @@ def restore(
     variables = registry.variables(model)
     loaded = [name for name in variables if is_loaded(name)]
     skipped = [name for name in variables if not is_loaded(name)]
-    model_shapes = {name: tuple(variables[name].shape) for name in loaded}
-    weight_shapes = {
-        name: weight.shape for name, weight in pretrained.weights.items() if is_loaded(name)
-    }
-    _check_same_shapes(model_shapes, weight_shapes)
-    for name in loaded:
-        variables[name].assign(pretrained.weights[name])
+    assign(
+        {name: variables[name] for name in loaded},
+        {name: weight for name, weight in pretrained.weights.items() if is_loaded(name)},
+    )
     return loaded, skipped
-
-
-def _check_same_shapes(model_shapes: dict[str, tuple], weight_shapes: dict[str, tuple]) -> None:
-    all_names = list(model_shapes | weight_shapes)
-    mismatched = [name for name in all_names if model_shapes.get(name) != weight_shapes.get(name)]
-    if mismatched:
-        first = mismatched[0]
-        raise UserError(
-            f"The weights of --init_from do not fit the model: {len(mismatched)} variable(s) "
-            f"differ. {first} is {weight_shapes.get(first, 'absent')} in the weights and "
-            f"{model_shapes.get(first, 'absent')} in the model. Remove the model.* overrides that "
-            "change the architecture, or use other weights.",
-            code="weights_do_not_fit",
-        )

@@ -211,6 +211,6 @@ def position_grid_override(weights: dict[str, np.ndarray]) -> Overrides:
     The shape of the position embeddings is more reliable than the image size in the config.
     """
     num_positions = len(weights.get("tokens/pos_embed", ()))
-    if num_positions <= 1:
+    if not num_positions:
         return {}
-    return {"model.position_grid": math.isqrt(num_positions - 1)}  # One is the class token's.
+    return {"model.position_grid": math.isqrt(num_positions)}  # It rounds off a class token's.

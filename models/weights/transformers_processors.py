@@ -18,6 +18,7 @@ _CLIP_MEAN_STD = {"image_mean": [0.4815, 0.4578, 0.4082], "image_std": [0.2686, 
 # The default settings of each processor class that is supported.
 _PROCESSOR_DEFAULTS: dict[str, dict[str, Any]] = {
     "ViT": {**_HALF_MEAN_STD, "resample": 2, "size": 224},
+    "Siglip": {**_HALF_MEAN_STD, "resample": 3, "size": 224},
     "DeiT": {
         **_HALF_MEAN_STD,
         "resample": 3,
@@ -36,6 +37,7 @@ _CONVNEXT_NO_CROP_SIZE = 384
 # For each model_type, the processor and the settings of its best-known published weights.
 _USUAL_PROCESSORS: dict[str, tuple[str, dict[str, Any]]] = {
     "vit": ("ViT", {}),
+    "siglip": ("Siglip", {}),
     "dinov2": ("Bit", {**_IMAGENET_MEAN_STD, "size": 256}),
     "dinov2_with_registers": ("Bit", {**_IMAGENET_MEAN_STD, "size": 256}),
     "convnext": ("ConvNext", {**_IMAGENET_MEAN_STD, "size": 224}),

@@ -133,10 +133,12 @@ def with_defaults(config: dict[str, Any]) -> dict[str, Any]:
 
 def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
     """Describes the model from its config.json, and the image processor's config in `folder`."""
-    overrides = {
-        **architecture_overrides(config),
-        **transformers_processors.preprocessing_overrides(folder, config),
-    }
+    return describe(config, folder, architecture_overrides(config))
+
+
+def describe(config: dict[str, Any], folder: str, architecture: Overrides) -> ModelInfo:
+    """Adds the preprocessing and the classes to the model.* keys in `architecture`."""
+    overrides = {**architecture, **transformers_processors.preprocessing_overrides(folder, config)}
     class_names = torch_weights.class_names(config.get("id2label"))
     if class_names and all(name == f"LABEL_{index}" for index, name in enumerate(class_names)):
         class_names = None  # These are the library's placeholders.
@@ -150,7 +152,7 @@ def architecture_overrides(config: dict[str, Any]) -> Overrides:
     if model_type not in _TRANSLATORS:
         raise UserError(
             f"These weights have the model_type {model_type}, which tputrain does not support. Use "
-            f"weights whose model_type is one of: {', '.join(_TRANSLATORS)}.",
+            f"weights whose model_type is one of: {', '.join(_TRANSLATORS)}, siglip.",
             code="unsupported_architecture",
         )
     translation = _TRANSLATORS[model_type](config)
@@ -280,8 +282,8 @@ def config_files(
     return {hub.CONFIG: content, hub.PROCESSOR: transformers_processors.settings_for(config)}
 
 
-def _translate_transformer(config: dict[str, Any], model_names: list[str]) -> _Translation:
-    """Translates the settings that ViT and DINOv2 share."""
+def transformer_overrides(config: dict[str, Any], model_names: list[str]) -> dict[str, Any]:
+    """Translates a transformer's shape, and chooses the closest of `model_names`."""
     overrides = {
         "model.widths": (config["hidden_size"],),
         "model.depths": (config["num_hidden_layers"],),
@@ -289,13 +291,18 @@ def _translate_transformer(config: dict[str, Any], model_names: list[str]) -> _T
         "model.patch_size": config["patch_size"],
         "model.ln_epsilon": config["layer_norm_eps"],
     }
+    return _with_closest_model(overrides, model_names)
+
+
+def _translate_transformer(config: dict[str, Any], model_names: list[str]) -> _Translation:
+    """Translates the settings that ViT and DINOv2 share."""
     fixed_settings = {
         "hidden_act": "gelu",
         "qkv_bias": True,
         "use_swiglu_ffn": False,
         "mlp_ratio": 4,
     }
-    return _Translation(_with_closest_model(overrides, model_names), fixed_settings)
+    return _Translation(transformer_overrides(config, model_names), fixed_settings)
 
 
 def _translate_vit(config: dict[str, Any]) -> _Translation:

@@ -65,6 +65,9 @@ TOTALS = {
     "dinov2-small-reg": 22_442_344 + 384,
     "dinov2-base-reg": 87_351_016 + 768,
     "dinov2-large-reg": 305_395_688 + 1024,
+    # transformers' SiglipVisionModel, and a classifier.
+    "siglip-base-patch16": 92_884_224 + 769_000,
+    "siglip-large-patch16": 315_894_784 + 1_025_000,
     "convnext-tiny": 28_589_128,
     "convnext-small": 50_223_688,
     "convnext-base": 88_591_464,

@@ -18,12 +18,21 @@ STORED_TIMM = STORED.with_name("timm_published.json")
 _VIT = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 4}
 _VIT |= {"image_size": 20}
 _TIMM_VIT = {"embed_dim": 16, "depth": 2, "num_heads": 2, "patch_size": 4, "img_size": 20}
+_SIGLIP_VISION = {**_VIT, "intermediate_size": 64}
+_SIGLIP_TEXT = {"hidden_size": 8, "intermediate_size": 32, "num_attention_heads": 2}
+_SIGLIP_TEXT |= {"num_hidden_layers": 2, "vocab_size": 48, "max_position_embeddings": 40}
+_SIGLIP = {"vision_config": _SIGLIP_VISION, "text_config": {**_SIGLIP_TEXT, "projection_size": 16}}
+# The classes of the tiny zero-shot model. The last is too long for its text tower.
+SIGLIP_NAMES = ("circle", "cross", "square", "triangle", "A Big  T-shirt!", "red " * 9 + "car")
 _STAGES = [8, 16, 24, 32], [1, 2, 1, 1]
 _CONVNEXT = dict(zip(("hidden_sizes", "depths"), _STAGES, strict=True))
 # A class of transformers or a model of timm, its arguments, and the image sizes to try.
 TINY = {
     "ViTForImageClassification": ({**_VIT, "intermediate_size": 64, "num_labels": 3}, (20, 34)),
     "ViTModel": ({**_VIT, "intermediate_size": 64}, (20,)),
+    "SiglipModel": (_SIGLIP, (20, 28)),
+    "SiglipVisionModel": (_SIGLIP_VISION, (12,)),
+    "SiglipForImageClassification": ({**_SIGLIP, "num_labels": 3}, (20,)),
     "Dinov2Model": (_VIT, (20, 12)),
     "Dinov2WithRegistersForImageClassification": ({**_VIT, "num_labels": 3}, (12, 28)),
     "ConvNextForImageClassification": ({**_CONVNEXT, "num_labels": 3}, (32, 70)),
@@ -99,9 +108,51 @@ def _answer(model, size):
     pixels = torch.tensor(image(size).transpose(2, 0, 1)[None].copy())
     if hasattr(model, "pretrained_cfg"):
         return model.eval()(pixels)[0].tolist()
-    options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
+    is_siglip = model.config.model_type.startswith("siglip")
+    options = {}
+    if is_siglip or model.config.model_type == "vit":
+        options = {"interpolate_pos_encoding": True}
+    if hasattr(model, "text_model"):
+        model = model.vision_model
     output = model.eval()(pixels, **options)
-    return (output.logits if "logits" in output else output.last_hidden_state[:, 0])[0].tolist()
+    if "logits" in output:
+        return output.logits[0].tolist()
+    if is_siglip:
+        return torch.nn.functional.normalize(output.pooler_output)[0].tolist()
+    return output.last_hidden_state[0, 0].tolist()
+
+
+def write_tokenizer(folder):
+    """Writes a tiny SentencePiece model, with SigLIP's special tokens. A token is a character."""
+    import sentencepiece
+
+    with open(folder / "spiece.model", "wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the quick brown fox jumps over a lazy dog <>"]),
+            model_writer=file,
+            model_type="char",
+            **{"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1},
+            minloglevel=2,
+        )
+
+
+def zero_shot_logits(folder, names, pixels):
+    """SigLIP's logits for normalised images, with the prompt of its documentation."""
+    import torch
+    import transformers
+
+    texts = [f"This is a photo of {name}." for name in names]
+    model = transformers.SiglipModel.from_pretrained(folder).eval()
+    tokens = transformers.SiglipTokenizer.from_pretrained(folder)(
+        texts,
+        padding="max_length",
+        truncation=True,
+        max_length=model.config.text_config.max_position_embeddings,
+        return_tensors="pt",
+    )
+    pixels = torch.tensor(pixels.transpose(0, 3, 1, 2).copy())
+    with torch.no_grad():
+        return model(tokens.input_ids, pixels).logits_per_image.tolist()
 
 
 def _saved(name, arguments, folder):
@@ -136,6 +187,10 @@ def record(cases, root):
             "shapes": shapes,
             "answers": {size: _answer(model, size) for size in sizes},
         }
+        if name == "SiglipModel":
+            write_tokenizer(Path(root, name))
+            logits = zero_shot_logits(Path(root, name), SIGLIP_NAMES, image(20)[None])
+            records[name]["zero_shot"] = logits[0]
     return records
 
 
@@ -233,6 +288,8 @@ if __name__ == "__main__":
                 STORED_TIMM,
                 {name: record_published_timm(name, Path(folder)) for name in PUBLISHED_TIMM},
             )
+        case ["zero-shot", model, pixels_file, *names]:
+            print(json.dumps(zero_shot_logits(model, names, np.load(pixels_file))))
         case ["published", *photos]:
             print(json.dumps(record_published(photos)))
         case ["exports", folders, *photos]:

@@ -169,7 +169,9 @@ def _data_folder(config: Config) -> str | None:
 
 
 def _check_data(findings: Findings, config: Config) -> None:
-    """Inspects a sample of the data."""
+    """Inspects a sample of the labelled data."""
+    if config.data.is_unlabelled:
+        return
     report = inspect(config, sample=True)
     if report.ok:
         shards = sum(split.shards for split in report.details.values())

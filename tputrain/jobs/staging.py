@@ -19,7 +19,7 @@ from training.run.folder import MODEL_CODE, Run, run_at
 
 _CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
 # Loading a file of weights also reads these files, if they are in the same folder.
-_WEIGHTS_METADATA = ("config.yaml", history.FILE_NAME, hub.CONFIG, hub.PROCESSOR)
+_WEIGHTS_METADATA = ("config.yaml", history.FILE_NAME, hub.CONFIG, hub.PROCESSOR, hub.TOKENIZER)
 
 
 class Upload(NamedTuple):
@@ -101,7 +101,7 @@ def _path_in_value(flag: str, value: str) -> str | None:
 
 
 def _plan_upload(flag: str, path: str, folder_url: str) -> Upload:
-    is_hub_model = flag == "init_from" and hub.is_hub(path)
+    is_hub_model = flag in ("init_from", "teacher") and hub.is_hub(path)
     if storage.is_remote(path) and not is_hub_model:
         raise UserError(
             f"A TPU cannot read --{flag}={path}. Copy it to gs://BUCKET/FOLDER.",

@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from hparams import Config, architectures, overrides, validate
+from hparams import Config, overrides, validate
 from hparams.errors import UserError, abbreviate
 from hparams.overrides import Overrides
-from models.weights import pretrained
 from tpu_utils import checkpoints, hub, storage
 from tpu_utils.runtime import Device
 from tputrain.api.results import Exported
@@ -37,11 +36,11 @@ from tputrain.serving.runtimes import Runtime
 from tputrain.serving.self_check import SelfCheck
 from tputrain.serving.serving_model import ServingModel, is_backbone
 from tputrain.serving.upgrade import FORMAT_VERSION, Description
-from training import batch_of_one, device_settings, grey_weights, initial
+from training import batch_of_one, device_settings, initial, published
 from training.evaluation import leakage
 from training.run import inference
 from training.run.folder import Run
-from training.state import inference_variables, model_for, restored_model
+from training.state import restored_model
 
 _log = logging.getLogger(__name__)
 _FITTED_SETTINGS = ("temperature", "thresholds", "unknown_rate", "max_distance")
@@ -139,21 +138,14 @@ def from_weights(user: Overrides, destination: Destination) -> Exported:
     weights = initial.load(location, user.get("train.ft_init_ema", True))
     if weights.normalization_is_guessed and "model.normalization" not in user:
         raise UnknownNormalization(location)
-    multi_label_settings = {}
-    if weights.multi_label:
-        multi_label_settings = {"data.multiclass": True, "train.loss_type": "sigmoid"}
-    config = overrides.apply(
-        Config(),
-        architectures.defaults(weights.overrides["model.model_name"]),
-        weights.overrides,
-        multi_label_settings,
-        user,
-        {"model.num_classes": weights.num_classes or 1, "train.ema_decay": 0},
-    )
+    new_names = user.get("data.class_names")
+    if weights.text_tower and new_names:
+        published.check_zero_shot_names(weights.text_tower, new_names)
+        weights = weights.for_classes(new_names)
+    config = published.config_for(weights, weights.num_classes, user)
     validate.check_settings(config, user)
     config = device_settings.portable(config)
 
-    new_names = user.get("data.class_names")
     if weights.num_classes:
         config = _with_class_names(config, weights.class_names, new_names)
     elif destination.file_format == "safetensors":
@@ -165,18 +157,14 @@ def from_weights(user: Overrides, destination: Destination) -> Exported:
     elif new_names:
         raise UserError(
             f"{location} has no classifier, so its export gives embeddings. Leave out "
-            "--class_names, or train a classifier first, with `tputrain train --init_from`.",
+            "--class_names, or train a classifier first, with `tputrain train --init_from`. Only a "
+            f"SigLIP with its text tower and its {hub.TOKENIZER} can classify by names alone.",
             code="no_classifier",
         )
 
-    model = model_for(config, config.eval_shape)
-    weights = grey_weights.adapted(weights, config, model)
-    pretrained.restore(model, weights, keep_classifier=bool(weights.num_classes))
     with tempfile.TemporaryDirectory() as scratch:
         prefix = checkpoints.prefix(scratch, 0)
-        checkpoints.save(
-            prefix, {checkpoints.STEP: np.int64(0), **inference_variables(config, model)}
-        )
+        published.save_checkpoint(config, weights, prefix)
         data = _data_for_published_weights(config)
         return _export(config, prefix, {"init_from": location}, destination, data)
 

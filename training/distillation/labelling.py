@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import logging
 
+from tpu_utils import storage
 from tpu_utils.claim import Claim
 from tpu_utils.runtime import Device
 from training.distillation.planning import Distillation
 from training.distillation.stored import Stored
 from training.distillation.teacher import AfterLoop
+from training.engines.base import Engine
 from training.evaluation.summary import summary
 from training.plan import Plan, Work
 from training.run import history
@@ -19,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def with_soft_labels(
-    plan: Plan, device: Device, run: Run, claim: Claim | None, after_loop: AfterLoop
+    plan: Plan, device: Device, run: Run, engine: Engine, claim: Claim | None, after_loop: AfterLoop
 ) -> Plan:
     """Computes whichever of the teacher's scores and soft labels the run has not stored.
 
@@ -29,23 +31,34 @@ def with_soft_labels(
     assert distillation is not None
     teacher = distillation.teacher
     stored = Stored(run)
+    lacks_scores = plan.source.eval is not None and distillation.record.scores is None
+    lacks_soft_labels = distillation.soft_labels is None and plan.work is not Work.NOTHING
+    if claim:
+        claim.check()
+        _store_inputs(distillation, stored)
+    if teacher is None or not (lacks_scores or lacks_soft_labels):
+        return plan
 
-    if teacher and plan.source.eval and distillation.record.scores is None:
+    teacher.prepare(device, stored.scratch_folder)
+    engine.barrier()
+    if lacks_scores:
         scores = teacher.scores(plan.source, device, after_loop)
         _log.info("The teacher: %s", summary(scores))
         record = dataclasses.replace(distillation.record, scores=scores)
         distillation = dataclasses.replace(distillation, record=record)
-    if claim:
-        claim.check()
-        _store_inputs(distillation, stored)
-
-    if teacher and distillation.soft_labels is None and plan.work is not Work.NOTHING:
+        if claim:
+            claim.check()
+            stored.write_teacher(record)
+    if lacks_soft_labels:
         _log.info("Computing the teacher's soft labels for %s images.", f"{plan.num_images:,}")
         soft_labels = teacher.soft_labels(plan.training_source, device, after_loop)
+        distillation = dataclasses.replace(distillation, soft_labels=soft_labels)
         if claim:
             claim.check()
             stored.write_soft_labels(soft_labels, distillation.soft_labels_key)
-        distillation = dataclasses.replace(distillation, soft_labels=soft_labels)
+    engine.barrier()
+    if claim:
+        storage.remove(stored.scratch_folder)
     return dataclasses.replace(plan, distillation=distillation)
 
 

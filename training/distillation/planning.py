@@ -16,7 +16,7 @@ from input_pipeline.source import JoinedSplit, SoftLabels, Source
 from input_pipeline.sources import digests, identity
 from training.distillation.location import has_teacher
 from training.distillation.stored import Stored, TeacherRecord
-from training.distillation.teacher import MAX_IMAGES, Teacher
+from training.distillation.teacher import MAX_IMAGES, Teacher, open_teacher
 from training.distillation.unlabelled import FindOverlap, Unlabelled, open_unlabelled
 from training.run import history
 from training.run.folder import Run
@@ -87,7 +87,7 @@ def make(
     stored = Stored(run) if run else None
     earlier = stored.read_teacher() if stored else None
 
-    teacher = _open_teacher(location, config, earlier)
+    teacher = _teacher_unless_gone(location, config, earlier)
     if run and run.has_trained():
         teacher = _same_teacher(run, teacher, earlier, names_teacher="train.teacher" in user)
     if teacher:
@@ -130,11 +130,13 @@ def _check_count(num_labelled: int, unlabelled: Unlabelled | None) -> None:
         )
 
 
-def _open_teacher(location: str, config: Config, earlier: TeacherRecord | None) -> Teacher | None:
+def _teacher_unless_gone(
+    location: str, config: Config, earlier: TeacherRecord | None
+) -> Teacher | None:
     """Returns None if the run has had its teacher from this location, which now has none."""
     if earlier and earlier.location == location and not has_teacher(location):
         return None
-    return Teacher(location, config)
+    return open_teacher(location, config)
 
 
 def _same_teacher(

@@ -4,6 +4,7 @@
     teacher/         The teacher's config, and the images that it was trained on. No weights.
     soft_labels.npz  The teacher's answers for the training images.
     selection.npz    Which of the unlabelled images are trained on.
+    scratch/         A published teacher's checkpoint, only while the teacher is running.
     shards/          The unlabelled images, if `train` converted them from a folder.
 
 A result is stored with a `key`, the hash of what it was computed from.
@@ -42,6 +43,7 @@ class Stored:
         self.folder = storage.join(run.folder, "distillation")
         self.teacher_run = Run(storage.join(self.folder, "teacher"))
         self.shards_folder = storage.join(self.folder, "shards")
+        self.scratch_folder = storage.join(self.folder, "scratch")
         self._teacher_path = storage.join(self.folder, "teacher.json")
         self._soft_labels_path = storage.join(self.folder, "soft_labels.npz")
         self._selection_path = storage.join(self.folder, "selection.npz")
@@ -52,6 +54,7 @@ class Stored:
             return
         storage.remove(self.teacher_run.folder)
         storage.remove(self.shards_folder)
+        storage.remove(self.scratch_folder)
         storage.remove(self._soft_labels_path)
         storage.remove(self._selection_path)
         storage.remove(self._teacher_path)

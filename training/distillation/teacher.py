@@ -1,24 +1,26 @@
-"""The teacher of a distilled run. Only this module knows that it is one of our runs."""
+"""The teacher of a distilled run: one of our runs, or published weights."""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from hparams import Config, overrides
+from hparams import Config, catalog, overrides
 from hparams.errors import UserError, abbreviate
+from hparams.overrides import Overrides
 from input_pipeline.soft_labels import classes_per_image
 from input_pipeline.source import SoftLabels, Source, Split
-from tpu_utils import checkpoints
+from tpu_utils import checkpoints, storage
 from tpu_utils.runtime import Device
-from training import config_checks, engines, initial, losses
+from training import config_checks, engines, initial, losses, published
 from training.device_settings import on_device
 from training.distillation.location import find_teacher
 from training.evaluation import evaluator, metrics
 from training.evaluation.leakage import Leakage
-from training.run.folder import Run
+from training.run.folder import Run, RunRecord
 from training.run.history import History
 
 AfterLoop = Callable[[int], None]  # Gets the number of steps in each loop of a pass.
@@ -31,26 +33,48 @@ _DEVICE_KEYS = (
     "runtime.transpose_input",
     "runtime.mixed_precision",
 )
+_PIXEL_KEYS = ("data.pixel_range", "data.bands")
 
 
-class Teacher:
+def open_teacher(location: str, student: Config) -> Teacher:
+    """Opens the model that --teacher names, and refuses one that does not fit the student."""
+    run_and_checkpoint = find_teacher(location)
+    if run_and_checkpoint is None:
+        return _PublishedTeacher(location, student)
+    run, which = run_and_checkpoint
+    return _RunTeacher(location, student, run, which)
+
+
+class Teacher(abc.ABC):
     """A trained classifier, which sees images through its own preprocessing.
 
     Its methods take the student's data, and answer in the student's class ids.
     """
 
-    def __init__(self, location: str, student: Config) -> None:
-        """Opens the model that --teacher names, and refuses one that does not fit the student."""
-        self._run, which = find_teacher(location)
-        self._prefix = self._run.checkpoint(which)
-        self._step = checkpoints.step_of(self._prefix)
-        of_student = {name: overrides.get(student, name) for name in _DEVICE_KEYS}
-        self.config = overrides.apply(self._run.read().config, of_student)
-        self.id = initial.hash_weights(initial.load(location))  # It stays if the teacher is moved.
-        self.trained_on: History = initial.inherited_history(location)
+    id: str  # A hash of its weights, which stays if it is moved.
+    _prefix: str  # Its checkpoint, once `prepare` has been called.
 
+    def __init__(self, location: str, config: Config, student: Config) -> None:
+        self._location = location
+        self.config = overrides.apply(config, _values(student, _DEVICE_KEYS))
+        self.trained_on: History = initial.inherited_history(location)
         self._class_ids = _match_classes(location, _class_names(student), _class_names(self.config))
         _check_same_task(location, student, self.config)
+
+    @abc.abstractmethod
+    def prepare(self, device: Device, scratch: str) -> None:
+        """Makes sure of a checkpoint that every host can read. `scratch` is a shared folder for it.
+
+        Every worker must call it, and then wait for the chief, before the teacher is run.
+        """
+
+    @abc.abstractmethod
+    def scores(self, source: Source, device: Device, after_loop: AfterLoop) -> metrics.Scores:
+        """Scores the teacher on `source.eval`. Every worker must call it."""
+
+    @abc.abstractmethod
+    def describe_in(self, copy: Run) -> None:
+        """Writes the teacher's config and model file, but not its weights, as another run's."""
 
     def soft_labels(self, source: Source, device: Device, after_loop: AfterLoop) -> SoftLabels:
         """Runs the teacher on `source.train`. Every worker must call it."""
@@ -65,7 +89,7 @@ class Teacher:
         logits = rows["logits"][order, :num_kept].astype(np.float16)
         if not np.isfinite(logits).all():
             raise UserError(
-                f"The teacher in {self._run.folder} gives NaN or infinity for some of the images. "
+                f"The teacher in {self._location} gives NaN or infinity for some of the images. "
                 "Choose another --teacher.",
                 code="teacher_not_finite",
             )
@@ -73,39 +97,95 @@ class Teacher:
         classes = student_ids[rows["classes"][order, :num_kept].astype(np.int32)]
         return SoftLabels(classes, logits, is_sigmoid=losses.uses_sigmoid(self.config))
 
-    def scores(self, source: Source, device: Device, after_loop: AfterLoop) -> metrics.Scores:
-        """Scores the teacher on `source.eval`. Every worker must call it."""
-        leakage = Leakage(self._run, source)
-        with config_checks.without_warnings():  # The student's own evaluation warns of a leak.
-            split, knows_seen = leakage.marked_split(self._step)
+    def _scores_on(
+        self, split: Split, knows_seen: bool, source: Source, device: Device, after_loop: AfterLoop
+    ) -> metrics.Scores:
         totals = self._run_on(split, source, device, "Scoring the teacher", after_loop)
         scores = metrics.scores(totals, _class_names(self.config), knows_seen)
         scores["per_class"] = [scores["per_class"][class_id] for class_id in self._class_ids]
-        if self.config.is_probe(self._step):
-            scores["probe"] = True
         return {
-            "step": self._step,
+            "step": checkpoints.step_of(self._prefix),
             "split": split.name,
             **metrics.evaluation_settings(self.config),
             **scores,
-            **leakage.selection(self._step),
         }
-
-    def describe_in(self, copy: Run) -> None:
-        """Writes the teacher's config and model file, but not its weights, as another run's."""
-        record = self._run.read()
-        copy.write(dataclasses.replace(record, config=copy.keep_model_code(record.config)))
 
     def _run_on(
         self, split: Split, source: Source, device: Device, description: str, after_loop: AfterLoop
     ) -> metrics.Totals:
-        device.check_reachable(teacher=self._run.folder)
         with_own_ids = dataclasses.replace(source.format, class_ids=self._class_ids)
         engine = engines.for_device(device, dataclasses.replace(source, format=with_own_ids))
         config = on_device(self.config, device)
         return evaluator.evaluate_split(
             engine, device, config, split, self._prefix, description, after_loop
         )
+
+
+class _RunTeacher(Teacher):
+    def __init__(self, location: str, student: Config, run: Run, which: str | None) -> None:
+        self._run = run
+        self._prefix = run.checkpoint(which)
+        self.id = initial.hash_weights(initial.load(location))
+        super().__init__(location, run.read().config, student)
+
+    def prepare(self, device: Device, scratch: str) -> None:
+        device.check_reachable(teacher=self._run.folder)
+
+    def scores(self, source: Source, device: Device, after_loop: AfterLoop) -> metrics.Scores:
+        step = checkpoints.step_of(self._prefix)
+        leakage = Leakage(self._run, source)
+        with config_checks.without_warnings():  # The student's own evaluation warns of a leak.
+            split, knows_seen = leakage.marked_split(step)
+        scores = self._scores_on(split, knows_seen, source, device, after_loop)
+        if self.config.is_probe(step):
+            scores["probe"] = True
+        return {**scores, **leakage.selection(step)}
+
+    def describe_in(self, copy: Run) -> None:
+        record = self._run.read()
+        copy.write(dataclasses.replace(record, config=copy.keep_model_code(record.config)))
+
+
+class _PublishedTeacher(Teacher):
+    """A published classifier, or a model with a text tower, which takes the student's classes."""
+
+    def __init__(self, location: str, student: Config) -> None:
+        self._weights = initial.load(location)
+        self.id = initial.hash_weights(self._weights)
+        names = self._weights.class_names
+        if self._weights.text_tower:
+            names = tuple(_class_names(student))
+            _check_single_label(location, student)
+            published.check_zero_shot_names(self._weights.text_tower, names)
+        if not names or self._weights.normalization_is_guessed:
+            raise UserError(
+                f"--teacher={location} does not say which classes it knows, or how it takes its "
+                "images. Fit a probe on it, with `tputrain train --dataset_cfg=probe --init_from`, "
+                f"and give that run. Or give {catalog.SIGLIP}, which needs only class names.",
+                code="no_teacher",
+            )
+        settings = {**_values(student, _PIXEL_KEYS), "data.class_names": names}
+        config = published.config_for(self._weights, len(names), settings)
+        super().__init__(location, config, student)
+
+    def prepare(self, device: Device, scratch: str) -> None:
+        self._prefix = checkpoints.prefix(scratch, 0)
+        if device.is_chief:
+            storage.remove(scratch)
+            weights = self._weights.for_classes(_class_names(self.config))
+            published.save_checkpoint(on_device(self.config, device), weights, self._prefix)
+
+    def scores(self, source: Source, device: Device, after_loop: AfterLoop) -> metrics.Scores:
+        assert source.eval is not None
+        knows_seen = False  # There is no record of the images that it was trained on.
+        return self._scores_on(source.eval, knows_seen, source, device, after_loop)
+
+    def describe_in(self, copy: Run) -> None:
+        copy.write(RunRecord(self.config, recipe="auto", last_step=0))
+
+
+def _values(config: Config, keys: Sequence[str]) -> Overrides:
+    return {name: overrides.get(config, name) for name in keys}
 
 
 def _class_names(config: Config) -> Sequence[str]:
@@ -134,6 +214,17 @@ def _match_classes(
             code="teacher_classes_differ",
         )
     return tuple(matches[index] for index in range(len(names)))
+
+
+def _check_single_label(location: str, student: Config) -> None:
+    """By itself, a name's probability is low even where it fits, so it would teach "absent"."""
+    if student.data.multiclass:
+        raise UserError(
+            f"From names alone, {location} can choose one class for an image, but the data is "
+            "multi-label. Fit a probe on it, with `tputrain train --dataset_cfg=probe "
+            "--init_from`, and give that run as --teacher.",
+            code="teacher_does_not_fit",
+        )
 
 
 def _check_same_task(location: str, student: Config, teacher: Config) -> None:

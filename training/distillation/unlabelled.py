@@ -13,7 +13,7 @@ from hparams import Config, errors, overrides
 from hparams.errors import UserError
 from input_pipeline import manifest, sources
 from input_pipeline.manifest import Manifest
-from input_pipeline.source import Shard, Source, Split
+from input_pipeline.source import RecordFormat, Shard, Source, Split
 from input_pipeline.sources import digests, identity, locate
 from input_pipeline.sources.catalog import EVAL_SPLITS
 from input_pipeline.sources.digests import Digests
@@ -95,6 +95,23 @@ class Unlabelled:
                 )
                 shards.append(shard)
         return Split(manifest.UNLABELLED, tuple(shards), even_shares=True)
+
+
+def source_without_labels(config: Config) -> Source:
+    """Returns the labelled data of a run that has none: only its classes, and no records."""
+    folder = str(config.data.unlabelled_dir)
+    written = _read_manifest(folder)
+    class_names = config.data.class_names or ()
+    return Source(
+        format=RecordFormat(manifest.IMAGE_KEY, manifest.LABEL_KEY),
+        class_names=class_names,
+        train=Split("train", shards=(), class_counts=(0,) * len(class_names)),
+        eval=None,
+        image_side=written.image_side,
+        folder=folder,
+        pixel_range=tuple(written.pixel_range) if written.pixel_range else None,
+        bands=tuple(written.bands) if written.bands else None,
+    )
 
 
 def open_unlabelled(
@@ -191,6 +208,8 @@ def _damaged(path: str, code: str) -> UserError:
 
 def _evaluation_sources(config: Config, source: Source) -> list[Source]:
     """Opens the run's evaluation split, and the validation and test splits that are not that."""
+    if config.data.is_unlabelled:
+        return []
     catalog = locate.find_catalog(config.data, download=False, earlier_manifest=source.manifest)
     opened = [source] if source.eval else []
     for name in EVAL_SPLITS:

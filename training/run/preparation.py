@@ -38,7 +38,7 @@ def prepared(plan: Plan, device: Device, run: Run, working_run: Run) -> Iterator
     if working_run is run and run.has_trained():
         state = initial.state(config, weights=None)
     else:
-        state = initial.state(config, plan.weights, plan.source)
+        state = initial.state(config, plan.weights, plan.training_source)
 
     access.check(run.folder, write=True)
     with claimed(run.folder) as claim:

@@ -298,7 +298,6 @@ def test_a_mistake_is_refused_before_anything_is_written(trained, shapes, pool, 
     mistakes = [
         ("unlabelled_needs_teacher", {"unlabelled_dir": pool}),
         ("no_teacher", {"teacher": pool}),
-        ("no_teacher", {"teacher": "hf://facebook/dinov2-small"}),
         ("conflicting_flags", {"teacher": trained, "init_from": trained, "dataset_cfg": "probe"}),
         ("teacher_classes_differ", {"teacher": trained, "data_dir": tmp_path / "data"}),
         ("no_unlabelled_images", {"teacher": trained, "unlabelled_dir": tmp_path / "missing"}),

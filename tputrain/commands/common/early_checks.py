@@ -28,7 +28,8 @@ def check_training(choices: Choices, model_dir: str | os.PathLike = "") -> None:
         check_data(choices)
         return
     config = config_checks.training_config(choices, run)
-    _check_data_folder(config)
+    if not config.data.is_unlabelled:
+        _check_data_folder(config)
     _check_model_file(config)
     if not (run and run.has_trained()):
         check_weights(config.train.ft_init_ckpt)
