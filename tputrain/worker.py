@@ -3,6 +3,7 @@ another. All that it prints goes to the caller's standard error."""
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pickle
 import queue
@@ -18,7 +19,9 @@ from tpu_utils import guards, progress
 from tputrain import commands, console, streams
 from tputrain.api import errors as api_errors
 from tputrain.api.base import Request
+from tputrain.api.child import MetricsRow
 from tputrain.api.requests import Load, Predict
+from training import metric_rows
 
 _API_ERRORS = {
     errors.UserError: api_errors.UserError,
@@ -39,6 +42,7 @@ def serve() -> None:
     inbox: queue.SimpleQueue = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(Connection(requests), inbox), daemon=True).start()
     with contextlib.suppress(BrokenPipeError), Connection(replies) as outbox:
+        metric_rows.listener = functools.partial(_send_row, outbox)
         _answer(inbox, outbox, native_log)
     guards.exit_process(0)
 
@@ -50,6 +54,11 @@ def _receive(requests: Connection, inbox: queue.SimpleQueue) -> None:
     except (EOFError, OSError):
         os.kill(os.getpid(), signal.SIGINT)  # The caller has died. A run saves, and ends.
     inbox.put(None)
+
+
+def _send_row(replies: Connection, row: dict[str, Any]) -> None:
+    with contextlib.suppress(BrokenPipeError):  # The caller has died. The run must still save.
+        replies.send(MetricsRow(row))
 
 
 def _answer(inbox: queue.SimpleQueue, replies: Connection, native_log: int) -> None:

@@ -16,7 +16,7 @@ from hparams import Config, errors
 from hparams.errors import Failure
 from tpu_utils import checkpoints, progress
 from tpu_utils.claim import Claim
-from training import schedules, summaries
+from training import metric_rows, schedules, summaries
 from training.engines.base import LiveState
 from training.evaluation.metrics import Scores
 from training.plan import Plan
@@ -157,6 +157,7 @@ class Monitor:
         self._metrics["evaluations"] = rows
         if self._claim:
             self._run.write_metrics(self._metrics)
+        metric_rows.publish("evaluation", scores)
 
     def close(self) -> None:
         self._display.close()
@@ -180,6 +181,7 @@ class Monitor:
             }
         )
         self._pending_readings.clear()
+        metric_rows.publish("training", self._metrics["training"][-1])
 
     def _save_checkpoint(self, live_state: LiveState) -> None:
         if self._claim:

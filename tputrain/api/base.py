@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_args, get_origin
 
 from tputrain.api import tables
@@ -21,6 +21,9 @@ StrPath = str | os.PathLike
 # A flag of these types may be repeated, and its keyword argument takes a list.
 StrPaths = str | os.PathLike | Sequence[StrPath]
 Texts = str | Sequence[str]
+# Config overrides: text, the path of a YAML file, a dictionary, or a list of those.
+ConfigOverrides = str | os.PathLike | Mapping[str, Any] | Sequence[StrPath | Mapping[str, Any]]
+OnMetrics = Callable[[dict[str, Any]], object]
 
 AnyRequest = TypeVar("AnyRequest", bound="Request")
 AnyResult = TypeVar("AnyResult", bound="Result")

@@ -18,10 +18,10 @@ import threading
 import weakref
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from tputrain.api import native_log
-from tputrain.api.base import Request
+from tputrain.api.base import OnMetrics, Request
 from tputrain.api.errors import Failure, Interrupted, UserError
 
 _START = "import sys; sys.path[:] = sys.argv[5:]; import tputrain.worker; tputrain.worker.serve()"
@@ -44,6 +44,12 @@ os.register_at_fork(
     after_in_parent=_pipes_lock.release,
     after_in_child=_close_inherited_pipes,
 )
+
+
+class MetricsRow(NamedTuple):
+    """What the child sends before its reply, for each new row of a run's metrics."""
+
+    values: dict[str, Any]
 
 
 class Child:
@@ -83,15 +89,17 @@ class Child:
         """Returns False once the child is closed or has crashed, and in a forked caller."""
         return self.close.alive and os.getpid() == self._owner
 
-    def call(self, request: Request) -> Any:
+    def call(self, request: Request, on_metrics: OnMetrics | None = None) -> Any:
         message = _pack_request(request)
         try:
-            reply, was_interrupted = self._exchange(message)
+            reply, reason_to_stop = self._exchange(message, on_metrics)
         except BaseException:  # The next call would read this call's late reply as its own.
             _kill(self._process)
             self.close()
             raise
-        if was_interrupted and not isinstance(reply, Interrupted):
+        if reason_to_stop and not isinstance(reason_to_stop, KeyboardInterrupt):
+            raise reason_to_stop
+        if reason_to_stop and not isinstance(reply, Interrupted):
             raise Interrupted("Interrupted. Call it again to go on.", "interrupted")
         if isinstance(reply, BaseException):
             raise reply
@@ -105,25 +113,39 @@ class Child:
         """Ends the child at once. Any thread may call this."""
         _kill(self._process)
 
-    def _exchange(self, message: bytes) -> tuple[Any, bool]:
-        """Sends a request. Returns the reply, and whether the caller was interrupted meanwhile."""
+    def _exchange(
+        self, message: bytes, on_metrics: OnMetrics | None
+    ) -> tuple[Any, BaseException | None]:
+        """Sends a request. Returns the reply, and what made the caller interrupt it, if anything.
+
+        That is a KeyboardInterrupt, or an error from `on_metrics`.
+        """
         with contextlib.suppress(BrokenPipeError):  # It has ended, and its log says why.
             self._requests.send_bytes(message)
-        was_interrupted = False
-        try:
-            self._show_log()
-        except KeyboardInterrupt:  # A second one does not wait for the checkpoint.
-            was_interrupted = True
-            self.interrupt()
-            self._show_log()
-        try:
-            reply = self._replies.recv()
-        except (EOFError, OSError):  # The second, for a reply that was cut short.
-            return self._why_it_ended(), was_interrupted
+        reason_to_stop: BaseException | None = None
+        while True:
+            try:
+                self._show_log()
+            except KeyboardInterrupt as interrupt:
+                if reason_to_stop:  # A second one does not wait for the checkpoint.
+                    raise
+                reason_to_stop = interrupt
+                self.interrupt()
+                continue
+            try:
+                reply = self._replies.recv()
+            except (EOFError, OSError):  # The second, for a reply that was cut short.
+                return self._why_it_ended(), reason_to_stop
+            if not isinstance(reply, MetricsRow):
+                break
+            if on_metrics and not reason_to_stop:
+                reason_to_stop = _error_from(on_metrics, reply.values)
+                if reason_to_stop:
+                    self.interrupt()
         # What a call has survived does not explain a later crash.
         self._native_log.seek(0)
         self._native_log.truncate()
-        return reply, was_interrupted
+        return reply, reason_to_stop
 
     def _show_log(self) -> None:
         """Copies the child's output as it comes, until a reply is ready and the log is empty."""
@@ -151,6 +173,15 @@ class Child:
         if code == 75:
             return Interrupted(message, "interrupted")
         return Failure(message, "process_crashed")
+
+
+def _error_from(on_metrics: OnMetrics, row: dict[str, Any]) -> BaseException | None:
+    """Calls the user's function. Returns what it raised, so that the run can save first."""
+    try:
+        on_metrics(row)
+    except BaseException as error:
+        return error
+    return None
 
 
 def _pack_request(request: Request) -> bytes:

@@ -6,8 +6,9 @@ from dataclasses import field
 from typing import Any, cast
 
 from tputrain.api import results
-from tputrain.api.arguments import as_tuple, read_images
-from tputrain.api.base import Request, StrPath, StrPaths, Texts, flag
+from tputrain.api.arguments import as_tuple, dictionaries_as_pairs, read_images
+from tputrain.api.base import ConfigOverrides, OnMetrics, Request, StrPath, StrPaths, Texts, flag
+from tputrain.api.errors import UserError
 from tputrain.api.functions import command
 
 # The functions that `tputrain` offers.
@@ -65,9 +66,14 @@ class ReadsText(Request):
 
 
 class TakesOverrides(ReadsText):
-    hparam_str: StrPaths | None = flag(
+    hparam_str: ConfigOverrides | None = flag(
         None, "Config overrides, as a.b=1,c.d=2 or the path of a .yaml file. Later ones win."
     )
+
+    def __post_init__(self) -> None:
+        if self.hparam_str is not None:
+            object.__setattr__(self, "hparam_str", dictionaries_as_pairs(self.hparam_str))
+        super().__post_init__()
 
 
 class OnEngine(Request):
@@ -406,7 +412,23 @@ class Train(OnDevice, Exporting, RecipeFlags, OfRun):
     )
 
 
-train = command(Train, results.TrainedRun)
+class _TrainInPython(Train):
+    """Adds the argument that has no flag, and that stays in the caller's process."""
+
+    on_metrics: OnMetrics | None = flag(
+        None, "A function to call with each new row of metrics, as a dictionary."
+    )
+
+    def __post_init__(self) -> None:
+        if self.on_metrics is not None and not callable(self.on_metrics):
+            raise UserError(
+                f"on_metrics takes a function of one argument, not {self.on_metrics!r:.200}.",
+                "bad_flag_value",
+            )
+        super().__post_init__()
+
+
+train = command(_TrainInPython, results.TrainedRun, sent_as=Train)
 
 
 class Search(OnEngine, Exporting, TakesOverrides, OfRun):

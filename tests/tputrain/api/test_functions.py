@@ -58,7 +58,7 @@ def test_each_commands_flags_are_a_functions_documented_keywords(name):
     function = getattr(tputrain, name.replace("eval", "evaluate"))
     parameters = inspect.signature(function).parameters.values()
     keywords = {each.name for each in parameters if each.kind is each.KEYWORD_ONLY}
-    assert keywords == {
+    assert keywords - {"on_metrics"} == {
         flag for flag, field in cli.COMMANDS[name].fields().items() if field.kw_only
     }
     assert all(f"    {keyword}: " in function.__doc__ for keyword in keywords)
