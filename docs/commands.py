@@ -26,7 +26,7 @@ _JSON_AND_EXIT_CODES = """\
 | 0 | Success |
 | 1 | A failure, such as a full disk or a loss that is not finite |
 | 2 | A mistake in the flags, config or data. The message gives the cause and the fix |
-| 3 | The result failed a quality limit, such as `export`'s `--max_loss` |
+| 3 | The result failed a quality limit, such as `export`'s `--max_loss` or `report`'s `--margin` |
 | 75 | Interrupted. Run the same command to continue |
 
 ## JSON output

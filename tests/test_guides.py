@@ -140,12 +140,13 @@ def test_a_probe_and_a_fine_tuned_run_are_compared(reader):
 
 
 @pytest.mark.slow
-def test_training_again(reader, tmp_path):
+def test_a_model_is_updated_and_compared(reader, tmp_path):
+    reader.replacements[r"--margin=\S+"] = "--margin=0.9"  # There are only twenty fresh photos.
     draw_more(tmp_path / "new-photos", seed=12)
     draw_more(tmp_path / "unused", seed=14)
     shutil.copytree("unused/cross", "new-class/plus")
 
-    results = reader.follow("training-again.md", slice(2))
+    results = reader.follow("updating.md", slice(3))
 
     first, refitted, tuned, continued = results["train"]
     assert not refitted["already_done"]
@@ -154,21 +155,25 @@ def test_training_again(reader, tmp_path):
     old_classes = [row["class_name"] for row in tuned["eval"]["per_class"]]
     assert [row["class_name"] for row in continued["eval"]["per_class"]] == [*old_classes, "plus"]
     assert continued["eval"]["num_seen"] == 0
-    assert [run["scores"]["num_examples"] for run in results["report"][0]["runs"]] == [20, 20]
+    exports, on_validation, gated = results["report"]
+    assert [run["scores"]["num_seen"] for run in exports["runs"]] == [None, None]
+    assert on_validation["added_classes"] == ["plus"]
+    assert on_validation["num_examples"] == tuned["eval"]["num_examples"]
+    assert (gated["num_examples"], gated["not_worse"]) == (20, True)
 
 
 @pytest.mark.slow
 def test_converted_data_is_extended_and_corrected(reader, tmp_path):
     draw_more(tmp_path / "more-photos", seed=13)
-    _, extended = reader.follow("training-again.md", slice(2, 3))["convert"]
+    _, extended = reader.follow("updating.md", slice(3, 4))["convert"]
     assert sum(extended["added"].values()) == 20
     before = stored_images()
 
-    guide = (GUIDES / "training-again.md").read_text(encoding="utf-8")
+    guide = (GUIDES / "updating.md").read_text(encoding="utf-8")
     rows = re.search(r"```csv\n(.*?)```", guide, re.DOTALL)[1]
     rows = rows.replace("cat", "cross").replace("dog", "circle").replace(".jpg", ".png")
     (tmp_path / "photos/tputrain-corrections.csv").write_text(rows, encoding="utf-8")
-    results = reader.follow("training-again.md", slice(3, None))["convert"]
+    results = reader.follow("updating.md", slice(4, None))["convert"]
 
     assert [(result["relabelled"], result["removed"]) for result in results] == [(1, 1), (1, 1)]
     split, _ = before["cross/0001.png"]

@@ -21,6 +21,7 @@ LEVELS = {
     "tputrain.upstream": 11,
     "tputrain.commands": 10,
     "tputrain.checks": 9,
+    "tputrain.model_comparison": 9,
     "tputrain.model_search": 9,
     "tputrain.serving": 8,
     "tputrain.reports": 8,

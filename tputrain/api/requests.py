@@ -620,7 +620,8 @@ serve = command(Serve, results.Served)
 class Report(TakesOverrides, OfCheckpoint):
     """Write one self-contained HTML page of a run: curves, classes, mistakes and config.
 
-    Given several runs, it compares them: tputrain report RUN RUN..."""
+    Given two runs or exports, it says whether the new one is better: tputrain report OLD NEW.
+    Given more runs, it shows them side by side."""
 
     example = "tputrain report --model_dir=run"
     main_flags = ["model_dir", "output"]
@@ -628,7 +629,10 @@ class Report(TakesOverrides, OfCheckpoint):
     runs: Any = field(
         default=(),
         kw_only=False,
-        metadata={"doc": "The folders of runs to compare.", "usage": "[RUN...]"},
+        metadata={
+            "doc": "The folders of the runs, or of two exports, to compare.",
+            "usage": "[RUN...]",
+        },
     )
     output: StrPath | None = flag(None, "The file to write. Default: MODEL_DIR/report.html.")
     data_dir: StrPath | None = flag(
@@ -638,6 +642,9 @@ class Report(TakesOverrides, OfCheckpoint):
     max_images: int | None = flag(None, "Score only this many of the split's images.", group=DATA)
     flag_classes: Texts | None = flag(
         None, "Draw recall against false alarms for these classes together, such as crack,break."
+    )
+    margin: float | None = flag(
+        None, "Exit with code 3 unless NEW is shown to lose no more than this to OLD, such as 0.02."
     )
 
     def __post_init__(self) -> None:

@@ -194,12 +194,45 @@ class ComparedRun(Result):
     error: str | None = None
 
 
+class ClassChange(Result):
+    """A class's recall in two models. It is None in a model that lacks the class."""
+
+    class_name: str
+    num_examples: int
+    old_recall: float | None
+    new_recall: float | None
+    difference: float | None
+    interval: list[float] | None  # The paired 95% confidence interval of `difference`.
+
+
+class LeftOut(Result):
+    """Counts the images that two models were not compared on."""
+
+    trained_on: int  # By either model.
+    in_trained_group: int  # Another image of their group was trained on.
+    of_other_class: int  # Only one of the models has their class.
+
+
 class Page(Result):
     path: str
     num_seen: int | None
     without_seen: Metrics | None
     html: str = dataclasses.field(repr=False)  # Not in the JSON.
     runs: list[ComparedRun] | None = None  # Set only when several runs are compared.
+    verdict: str | None = None  # This and the rest are for a comparison of two models.
+    metric: str | None = None  # acc_top1, or sample_f1 for multi-label data.
+    num_examples: int | None = None
+    difference: float | None = None  # The new model's score minus the old one's.
+    interval: list[float] | None = None  # The paired 95% confidence interval of `difference`.
+    margin: float | None = None
+    not_worse: bool | None = None  # Whether `interval` rules out a loss of more than `margin`.
+    num_fixed: int | None = None
+    num_broken: int | None = None
+    classes: list[ClassChange] | None = None  # From the largest loss to the largest gain.
+    added_classes: list[str] | None = None
+    removed_classes: list[str] | None = None
+    left_out: LeftOut | None = None
+    num_relabelled: int | None = None  # Compared images that a run's own data labels differently.
 
     def _repr_html_(self) -> str:
         return tables.wrap_in_iframe(self.html)

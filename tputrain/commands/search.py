@@ -32,7 +32,7 @@ from tputrain.model_search.runner import Runner
 from tputrain.model_search.schedule import Schedule
 from tputrain.model_search.standings import Standings
 from tputrain.model_search.worker import OutOfTime, Worker
-from training.evaluation.summary import summary
+from training.evaluation.summary import full_summary
 from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
@@ -340,7 +340,7 @@ def describe(searched: SearchedRun) -> str:
         lines.append("It was trained on only four fifths of the training images.")
     if searched.eval:
         lines.append("On images that took no part in choosing it:")
-        lines.append(summary(searched.eval.to_json()))
+        lines.append(full_summary(searched.eval.to_json()))
     if searched.export_path:
         lines.append(f"Exported to {searched.export_path}")
     if not searched.is_complete:

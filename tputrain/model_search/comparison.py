@@ -15,6 +15,7 @@ from scipy import special
 
 from tputrain.model_search.candidates import Candidate, Measured, Trial
 from training.evaluation import intervals
+from training.evaluation.sample_f1 import sample_f1
 from training.probe.out_of_fold import OutOfFold
 
 TOP_1 = "acc_top1"
@@ -70,11 +71,7 @@ def image_scores(predictions: OutOfFold, metric: str) -> ImageScores:
     targets = (labels[:, :, None] == np.arange(logits.shape[1])).any(axis=1)
     if metric == SAMPLE_F1:
         probabilities = special.expit(logits)
-        is_predicted = logits > 0
-        is_found = is_predicted & targets
-        total = targets.sum(axis=1) + is_predicted.sum(axis=1)
-        # An image without labels is right if none is predicted.
-        values = np.where(total > 0, 2 * is_found.sum(axis=1) / np.maximum(total, 1), 1.0)
+        values = sample_f1(targets, logits > 0)
     else:
         probabilities = special.softmax(logits, axis=1)
         classes = labels[:, 0]

@@ -1,4 +1,4 @@
-"""The report on several runs: their scores, curves and settings, rendered with comparison.html."""
+"""The report on three or more runs: scores, curves and settings, rendered with comparison.html."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-from hparams import overrides
 from hparams.errors import UserError, warn
 from hparams.overrides import Overrides
 from input_pipeline.sources import digests
 from tpu_utils import checkpoints
 from tputrain.api.results import ComparedRun, Notice, Scores
-from tputrain.reports import answers, figures, page, templates
+from tputrain.reports import answers, differing_settings, figures, page, templates
 from training.evaluation import diagnosis, metrics
 from training.run import archive, inference
-from training.run.folder import Run, RunRecord
+from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 # Each chart's title, the rows of metrics that it plots, their key, and the format of its y axis.
@@ -68,7 +67,6 @@ def render(
     `prepare_data` converts a folder of images for one run, and yields the overrides that use it.
     """
     names = short_names([run.folder for run in runs])
-    saved_runs = [run.read() for run in runs]
     evaluations = []
     for name, run in zip(names, runs, strict=True):
         try:
@@ -85,21 +83,28 @@ def render(
     for warning in warnings:
         warn(warning.message, code=warning.code)
 
-    curves = {}
-    for name, run, saved in zip(names, runs, saved_runs, strict=True):
-        curves[name] = _with_epochs(page.read_curves(run, saved.config))
     html = templates.render(
         "comparison.html",
         title=f"{len(runs)} runs compared",
         runs=evaluations,
         warnings=warnings,
         user_overrides=user_overrides,
-        colours={name: figures.colour(index) for index, name in enumerate(names)},
-        charts=_charts(curves),
-        curves_are_comparable=_curves_are_comparable(curves.values()),
-        settings=_differing_settings(saved_runs),
+        **training_sections(dict(zip(names, runs, strict=True))),
     )
     return html, [evaluation.to_result() for evaluation in evaluations]
+
+
+def training_sections(runs: Mapping[str, Run]) -> dict[str, Any]:
+    """Returns the values of training.html, which has the curves and the settings of named runs."""
+    curves = {}
+    for name, run in runs.items():
+        curves[name] = _with_epochs(page.read_curves(run, run.read().config))
+    return {
+        "colours": {name: figures.colour(index) for index, name in enumerate(runs)},
+        "charts": _charts(curves),
+        "curves_are_comparable": _curves_are_comparable(curves.values()),
+        "settings": differing_settings.table(list(runs.values())),
+    }
 
 
 def short_names(folders: Sequence[str]) -> list[str]:
@@ -111,7 +116,8 @@ def short_names(folders: Sequence[str]) -> list[str]:
     names = []
     for folder in folders:
         others = set(folders) - {folder}
-        count = 1
+        # The folder of an export's version is only a number.
+        count = 2 if last_components(folder, 1).isdecimal() else 1
         while last_components(folder, count) in {last_components(other, count) for other in others}:
             count += 1
         names.append(last_components(folder, count))
@@ -244,11 +250,3 @@ def _charts(curves: Mapping[str, Mapping[str, list[dict]]]) -> list[figures.Char
         if any(lines.values()):
             charts.append(figures.chart(title, lines, y_format, x_name="epoch"))
     return charts
-
-
-def _differing_settings(runs: Sequence[RunRecord]) -> dict[str, list[Any]]:
-    """Returns each run's value, for every setting that is not the same in all the runs."""
-    settings: dict[str, list[Any]] = {"recipe": [run.recipe for run in runs]}
-    for key in overrides.KEYS:
-        settings[key] = [overrides.get(run.config, key) for run in runs]
-    return {key: values for key, values in settings.items() if len(set(values)) > 1}

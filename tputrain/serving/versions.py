@@ -54,7 +54,7 @@ def format_of(version: str) -> str | None:
     return None
 
 
-def newest(export_dir: str) -> str:
+def find_newest(export_dir: str) -> str | None:
     """Returns the folder of the highest complete version. `export_dir` may itself be a version."""
     if format_of(export_dir):
         return export_dir
@@ -63,10 +63,18 @@ def newest(export_dir: str) -> str:
         version = storage.join(export_dir, name)
         if format_of(version):
             return version
-    raise UserError(
-        f"{export_dir} holds no export. Give the --export_dir that `tputrain export` wrote to.",
-        code="no_export",
-    )
+    return None
+
+
+def newest(export_dir: str) -> str:
+    """Like `find_newest`, but a folder without a version is an error."""
+    version = find_newest(export_dir)
+    if version is None:
+        raise UserError(
+            f"{export_dir} holds no export. Give the --export_dir that `tputrain export` wrote to.",
+            code="no_export",
+        )
+    return version
 
 
 def description(version: str) -> Description:

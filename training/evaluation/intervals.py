@@ -15,7 +15,7 @@ import statistics
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import special
+from scipy import optimize, special
 
 _UPPER_QUANTILE = 0.975
 _Z = statistics.NormalDist().inv_cdf(_UPPER_QUANTILE)
@@ -33,6 +33,37 @@ def share(
     """
     mean = float(np.average(np.asarray(values, float), weights=weights))
     return wilson(mean, effective_size(values, groups, weights))
+
+
+def paired_difference(gains: ArrayLike, groups: ArrayLike | None = None) -> list[float]:
+    """Returns [low, high] for the mean of `gains`: one model's value minus another's, by image.
+
+    This is Tango's score interval (1998), which holds even if the models seldom disagree. Gains
+    between -1 and 1 vary less than it assumes, so for those it is wider than it need be.
+    """
+    gains = np.asarray(gains, float)
+    size = effective_size(gains, groups)
+    won = float(np.mean(np.maximum(gains, 0)))
+    lost = float(np.mean(np.maximum(-gains, 0)))
+    return [_paired_lower_bound(won, lost, size), -_paired_lower_bound(lost, won, size)]
+
+
+def _paired_lower_bound(won: float, lost: float, size: float) -> float:
+    """`won` and `lost` are the shares of images that only one model or the other got right."""
+    observed = won - lost
+
+    def excess(difference: float) -> float:
+        """How much further the observed difference is above this one than chance allows."""
+        # The likeliest share of lost images, given this difference, solves a quadratic equation.
+        linear = (2 - won + lost) * difference - won - lost
+        constant = -lost * difference * (1 - difference)
+        likeliest_lost = (math.sqrt(max(linear**2 - 8 * constant, 0)) - linear) / 4
+        variance = max(2 * likeliest_lost + difference * (1 - difference), 0) / size
+        return observed - difference - _Z * math.sqrt(variance)
+
+    # The variance can be 0 at the observed difference itself, which would make that a root.
+    just_below = observed - 1e-9
+    return -1.0 if just_below <= -1 else optimize.brentq(excess, -1, just_below)
 
 
 def groups_from_hashes(hashes: ArrayLike) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The report on several runs."""
+"""The report on three or more runs."""
 
 import html
 import json
@@ -10,8 +10,8 @@ import yaml
 from scipy.stats import binomtest
 
 from tests.conftest import tputrain
-from tputrain.reports import comparison
-from training.evaluation import intervals
+from tputrain.reports import comparison, differing_settings
+from training.run.folder import Run
 
 
 @pytest.fixture
@@ -40,14 +40,8 @@ def scipy_interval(right, count):
 
 
 def settings(page):
-    rows = re.findall(r"<tr><td>([\w.]+)</td>(.*)", page)
-    return {key: re.findall("<div>(.*?)</div>", cells) for key, cells in rows}
-
-
-def test_intervals_are_scipys():
-    for count in (1, 7, 103, 50_000):
-        for right in (0, 1, count // 3, count):
-            assert intervals.wilson(right / count, count) == scipy_interval(right, count)
+    rows = re.findall(r"<tr><td>([\w.]+)</td>(.*)", page.partition("Settings that differ")[2])
+    return {key: re.findall("<div><bdi>(.*?)</bdi></div>", cells) for key, cells in rows}
 
 
 def test_folders_of_one_name_are_told_apart():
@@ -63,10 +57,10 @@ def test_scores_curves_and_settings(copy):
     for row in rows["training"] + rows["evaluations"]:
         row["step"] *= 2  # Half the batch takes twice the steps to an epoch.
     (two / "metrics.json").write_text(json.dumps(rows))
-    result, page = compare(model_dir=f"{one},{two}")
+    result, page = compare(model_dir=f"{one},{two},{copy('c')}")
 
     assert result["path"] == str(one / "comparison.html") and not (one / "report.html").exists()
-    assert [run["name"] for run in result["runs"]] == ["a/<i>", "b/<i>"] and "<i>" not in page
+    assert [run["name"] for run in result["runs"]] == ["a/<i>", "b/<i>", "c"] and "<i>" not in page
     assert result["warnings"] == [] and 'class="warning"' not in page
     for run in result["runs"]:
         assert (run["scores"]["acc_top1"], run["scores"]["num_seen"]) == (recorded, 0)
@@ -75,12 +69,24 @@ def test_scores_curves_and_settings(copy):
         assert ends == scipy_interval(round(recorded * 103), 103)
         assert f"{recorded:.1%}<br><small>{low:.1%} to {high:.1%}" in page
     lines = re.findall(r'<polyline points="(.*?)"', page)
-    assert len(lines) == 10 and lines[::2] == lines[1::2]
+    assert len(lines) == 15 and lines[::3] == lines[1::3]
     # The evaluations came after 20 and 40 epochs.
     assert [point.split(",")[0] for point in lines[0].split()] == ["50.0", "100.0"]
     assert '100.0%" y="100%" dy="16" text-anchor="middle">40<' in page
-    assert settings(page) == {"train.batch_size": ["16", "8"]}
+    assert settings(page) == {"train.batch_size": ["16", "8", "16"]}
     assert not re.search(r'(src|href)="(?!data:)|<script', page)
+
+
+def test_settings_that_had_no_effect_and_the_paths_of_a_runs_shards_are_not_listed(copy):
+    probe = {"probe": "only", "ft_init_ckpt": "hf://a/b"}
+    one = copy("one", train=probe | {"lr_base": 2}, data={"data_dir": "./shards/0123456789ab"})
+    two = copy("two", train=probe | {"seed": 5}, data={"data_dir": "./shards/ba9876543210"})
+    tuned = copy("tuned", train={"teacher_weight": 0.1}, data={"ram": 3})
+    assert differing_settings.table([Run(one), Run(two)]) == {"train.seed": [["0"], ["5"]]}
+    rows = differing_settings.table([Run(one), Run(tuned)])
+    assert rows.keys() == {"train.lr_base", "train.ft_init_ckpt", "train.probe", "data.data_dir"}
+    assert rows["train.lr_base"] == [["not used"], ["1.0"]]
+    assert "shards" not in rows["data.data_dir"][0][0]
 
 
 def test_each_reason_not_to_compare_is_given(copy, tmp_path):
@@ -111,10 +117,10 @@ def test_each_reason_not_to_compare_is_given(copy, tmp_path):
 def test_a_folder_of_images_puts_runs_on_one_footing_and_a_part_has_no_interval(
     copy, shapes, tmp_path
 ):
-    runs = copy("one"), copy("two", data={"data_dir": str(tmp_path / "nowhere")})
+    runs = copy("one"), copy("two", data={"data_dir": str(tmp_path / "nowhere")}), copy("three")
     result, _ = compare(*runs, data_dir=shapes / "images/validation", max_images=10)
     assert result["warnings"] == []
-    assert [(r["scores"]["num_examples"], r["intervals"]) for r in result["runs"]] == [(10, {})] * 2
+    assert [(r["scores"]["num_examples"], r["intervals"]) for r in result["runs"]] == [(10, {})] * 3
     assert tputrain("report", *runs, data_dir=tmp_path / "typo").refusal == "no_data"
     assert tputrain("report", model_dir=f"{runs[0]},{tmp_path}").refusal == "no_run"
 

@@ -36,7 +36,10 @@ def for_training(choices: Choices, device: Device, run: Run) -> Iterator[Choices
     """Converts into the run's folder, so that later commands need no --data_dir."""
     access.check(run.folder, write=False)
     resumes = run.exists() and run.has_trained()
-    config = _with_data_overrides(run, choices.user) if resumes else resolve.data_config(choices)
+    if resumes:
+        config = _with_data_overrides(run.read().config, choices.user)
+    else:
+        config = resolve.data_config(choices)
     earlier_classes = None
     if run.holds_probe():  # It is fitted again, to whichever classes the folder has now.
         earlier_classes = config.data.class_names
@@ -87,13 +90,22 @@ def for_search(user: Overrides, run: Run) -> Overrides:
     return {**user, "data.data_dir": storage.join(shards.folder, latest["shards"])}
 
 
-@contextlib.contextmanager
-def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iterator[Overrides]:
+def for_scoring(
+    user: Overrides, run: Run, device: Device | None = None
+) -> contextlib.AbstractContextManager[Overrides]:
     """Converts the images to score into a temporary folder, with the run's class ids."""
-    config = _with_data_overrides(run, user)
+    return for_model(user, run.read().config, run.folder, device)
+
+
+@contextlib.contextmanager
+def for_model(
+    user: Overrides, stored: Config, model_dir: str, device: Device | None = None
+) -> Iterator[Overrides]:
+    """Like `for_scoring`, for a model's config. Images inside `model_dir` are left out."""
+    config = _with_data_overrides(stored, user)
     if config.data.ds_name == "null" and "data.ds_name" not in user:
         config = overrides.apply(config, {"data.ds_name": "auto"})
-    photos = _read_images(config, user, run.folder, is_scored=True)
+    photos = _read_images(config, user, model_dir, is_scored=True)
     if photos is None:
         yield user
         return
@@ -107,7 +119,7 @@ def for_scoring(user: Overrides, run: Run, device: Device | None = None) -> Iter
                 raise _needs_shards(photos.path, "a TPU's hosts read") from None
         photos.write_for_scoring(shards, split, only_its_folder=split != _POOLED)
         of_shards = {"data.data_dir": shards, "eval.split": split}
-        yield {**user, **_without_file_selection(run, config), **of_shards}
+        yield {**user, **_without_file_selection(stored, config), **of_shards}
 
 
 @contextlib.contextmanager
@@ -156,23 +168,22 @@ def _read_images(
     return PhotoFolder.read(config.data, user.get("data.class_names") or (), model_dir, is_scored)
 
 
-def _with_data_overrides(run: Run, user: Overrides) -> Config:
-    """Returns the run's config with the user's data overrides applied."""
+def _with_data_overrides(stored: Config, user: Overrides) -> Config:
+    """Returns a run's config with the user's data overrides applied."""
     of_data = {name: value for name, value in user.items() if name.startswith("data.")}
-    return overrides.apply(run.read().config, of_data)
+    return overrides.apply(stored, of_data)
 
 
 def _with_data_dir(choices: Choices, shards: str) -> Choices:
     return dataclasses.replace(choices, user={**choices.user, "data.data_dir": shards})
 
 
-def _without_file_selection(run: Run, config: Config) -> Overrides:
+def _without_file_selection(stored: Config, config: Config) -> Overrides:
     """Returns overrides that clear the run's file selection, which would not fit other data."""
     wanted: dict[str, Any] = {"data.ds_name": config.data.ds_name}
     for split in CONFIGURABLE:
         wanted[f"data.splits.{split}.files"] = None
         wanted[f"data.splits.{split}.slice"] = None
-    stored = run.read().config
     return {name: value for name, value in wanted.items() if value != overrides.get(stored, name)}
 
 

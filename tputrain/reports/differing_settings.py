@@ -1,0 +1,68 @@
+"""The settings in which compared runs differ, without those that had no effect."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Callable, Sequence
+
+from hparams import Config, overrides
+from hparams.keys import Affects
+from training.run.folder import SHARDS, Run, RunRecord
+
+# A probe takes no gradient step, so of the other keys it reads only those that name its inputs.
+_PROBE_KEYS = overrides.keys_affecting(Affects.PROBE | Affects.EVALUATION | Affects.VARIABLES)
+_PROBE_INPUTS = ("data.data_dir", "data.ds_name", "data.splits.", "train.ft_init_ckpt")
+# By the start of their names: keys that only an option of training reads, and whether it is on.
+_OPTIONS: dict[tuple[str, ...], Callable[[Config], object]] = {
+    ("train.teacher_",): lambda config: config.train.teacher,
+    ("train.lr_decay_epoch", "train.lr_decay_factor"): (
+        lambda config: config.train.lr_sched == "exponential"
+    ),
+    ("train.ema_warmup",): lambda config: config.train.ema_decay,
+    ("train.ft_init_ema",): lambda config: config.train.ft_init_ckpt,
+    ("train.probe_mb", "train.choose_pooling"): lambda config: config.train.probe,
+    ("train.sched", "data.ibase"): lambda config: config.train.stages,
+    ("data.ram", "data.ra_num_layers"): lambda config: config.data.augname,
+    ("data.flip_order",): lambda config: config.data.flip,
+    ("data.crop_pct", "data.crop_mode", "data.interpolation"): (
+        lambda config: config.preprocessing in ("timm", "transformers")
+    ),
+}
+
+
+def table(runs: Sequence[Run]) -> dict[str, list[list[str]]]:
+    """Returns a cell for each run, by the setting's name. A cell has the items of its value."""
+    records = [run.read() for run in runs]
+    rows = {}
+    if len({record.recipe for record in records}) > 1:
+        rows["recipe"] = [[record.recipe] for record in records]
+    for key in overrides.KEYS:
+        cells = [_cell(key, run, record) for run, record in zip(runs, records, strict=True)]
+        is_used = [_is_used(key, record.config) for record in records]
+        if any(is_used) and any(cell != cells[0] for cell in cells):
+            rows[key] = [
+                cell if used else ["not used"] for cell, used in zip(cells, is_used, strict=True)
+            ]
+    return rows
+
+
+def _is_used(key: str, config: Config) -> bool:
+    if config.train.probe == "only" and not (key in _PROBE_KEYS or key.startswith(_PROBE_INPUTS)):
+        return False
+    return all(is_on(config) for starts, is_on in _OPTIONS.items() if key.startswith(starts))
+
+
+def _cell(key: str, run: Run, record: RunRecord) -> list[str]:
+    value = overrides.get(record.config, key)
+    if value is None:
+        return ["unset"]
+    if isinstance(value, tuple):
+        return [str(item) for item in value]
+    text = str(value)
+    if not text.startswith(f"{run.folder}/"):
+        return [text]
+    # The run's own copies have paths that the user never gave.
+    if text.startswith(f"{run.folder}/{SHARDS}/"):
+        data_set_id = record.data_set_id_at(record.last_step) or "not known"
+        return [f"a folder of images (id {data_set_id})"]
+    return [posixpath.basename(text)]
