@@ -10,7 +10,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks import conversion, exports, growth, pauses, speed, startup, workloads
+from benchmarks import conversion, exports, growth, labelling, pauses, speed, startup, workloads
 from benchmarks.report import Conditions
 
 # Each benchmark's function, and the flag that gives its images (None if it generates them).
@@ -26,6 +26,7 @@ BENCHMARKS = {
     "convert": (growth.convert_time, "cifar"),
     "scale": (conversion.scale, None),
     "phone_photos": (conversion.phone_photos, "photos"),
+    "label": (labelling.answer_time, None),
     "startup": (startup.startup, "cifar"),
     "pauses": (pauses.evaluations, "photos"),
     "memory": (growth.memory, "photos"),

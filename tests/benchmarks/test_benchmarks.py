@@ -128,6 +128,7 @@ def test_every_benchmark_runs_and_meets_the_targets_that_are_not_timed(
     tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr("benchmarks.conversion.COUNTS", (2000, 4000))
+    monkeypatch.setattr("benchmarks.labelling.IMAGE_COUNTS", (200, 400))
     if not isinstance(try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors"), str):
         pytest.skip("run `hf download timm/resnet18.a1_in1k` first")
     for seed in range(20):

@@ -21,6 +21,7 @@ __all__ = [
     "export",
     "inspect",
     "job",
+    "label",
     "models",
     "predict",
     "preflight",
@@ -385,6 +386,40 @@ class Audit(OnEngine, TakesOverrides):
 
 
 audit = command(Audit, results.Audited)
+
+
+class Label(OnEngine, TakesOverrides):
+    """Label a folder's images in the browser, starting with those that teach a model most.
+
+    If the folder has labels, it starts with those that are likely to be wrong. Each answer goes to
+    tputrain-corrections.csv, which `train` reads. No image is moved or changed."""
+
+    example = (
+        "tputrain label --data_dir=photos --init_from=hf://facebook/dinov2-small --classes=cat,dog"
+    )
+    main_flags = ["data_dir", "init_from", "classes", "multi_label", "next"]
+
+    data_dir: StrPath = flag("", "A folder of images, with or without labels.", key="data.data_dir")
+    init_from: StrPath = flag(
+        "", "The backbone's weights: hf://REPO, a folder or a run.", key="train.ft_init_ckpt"
+    )
+    classes: Texts | None = flag(None, "The classes' names, as cat,dog. The page can add more.")
+    multi_label: bool = flag(False, "Let an image have any number of classes.")
+    next: int | None = flag(None, "Open no page, and list this many files to label next.")
+    corrections: StrPath | None = flag(
+        None, "The file of answers. Default: DATA_DIR/tputrain-corrections.csv.", group=DATA
+    )
+    image_size: str | int | None = flag(
+        None,
+        "The backbone's image size in pixels, or HEIGHTxWIDTH. Smaller is quicker.",
+        group=MODEL,
+        key="eval.isize",
+    )
+    use_tpu: bool | None = flag(None, _USE_TPU, group=DEVICE)
+    port: int = flag(8502, "The page's port on 127.0.0.1. 0 takes a free one.", minimum=0)
+
+
+label = command(Label, results.Labelling)
 
 
 class Train(OnDevice, Exporting, RecipeFlags, OfRun):

@@ -402,6 +402,19 @@ class NextStep(Result):
     command: str
 
 
+class Labelling(Result):
+    files: list[str] | None = None  # With --next: those to label, relative to the folder.
+    corrections: str  # The file of answers.
+    classes: dict[str, int]  # Each one's labelled images.
+    num_decided: int  # The images that were labelled, confirmed or excluded on the page.
+    num_labelled: int
+    num_unlabelled: int
+    num_scored: int  # The answers to random questions.
+    accuracy: float | None  # On those. None if they are too few.
+    accuracy_interval: list[float] | None
+    next_steps: list[NextStep]
+
+
 class Audited(Result):
     splits: dict[str, int]
     init_from: str | None  # Without it, there are no suspect labels and no outliers.

@@ -53,9 +53,12 @@ def run(request: Audit) -> Audited:
     earlier_review = review.read(review_path, resolve.data_config(choices).data.encoding)
     with image_folders.for_inspection(choices) as of_records:
         records = Records.open(resolve.data_config(of_records))
-        embed = embeddings.embedder(records, of_records, device) if device else None
+        backbone = None
+        if device:
+            backbone = embeddings.Backbone(records, records.pooled.num_examples, of_records, device)
         reviewed = review.apply(earlier_review, images.read(records), records.source.class_names)
-        found = findings.find(records, reviewed, embed() if embed else None)
+        values = backbone.embed(records) if backbone else None
+        found = findings.find(reviewed, values, records.source.num_classes, records.is_multi_label)
 
         if of_records == choices:
             steps = next_steps.for_records(records.source, review_path)

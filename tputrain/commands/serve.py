@@ -9,6 +9,7 @@ from tpu_utils import guards
 from tputrain.api.requests import Serve
 from tputrain.api.results import Served
 from tputrain.commands import load
+from tputrain.commands.common import sockets
 
 
 def run(request: Serve) -> Served:
@@ -40,21 +41,13 @@ def run(request: Serve) -> Served:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Opens the socket. That comes before loading the model, to report a busy port at once."""
     # An unset shell variable gives an empty host, which would listen on every address.
     if not host:
         raise UserError(
             "--host is empty. Give 127.0.0.1, or 0.0.0.0 to serve other machines.",
             code="bad_flag_value",
         )
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError, TypeError) as error:
-        raise UserError(
-            f"Cannot listen on port {port} of {host}: {error}. Give another --port or --host.",
-            code="cannot_listen",
-        ) from error
+    return sockets.listen(host, port, "--port or --host")
 
 
 def describe(served: Served) -> str:

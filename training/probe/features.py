@@ -51,11 +51,13 @@ class Features:
 
 
 class Hooks(NamedTuple):
-    """Callbacks through which the trainer measures speed and stops when it is asked to."""
+    """Callbacks through which a caller follows the work, and stops it when it is asked to."""
 
     before_pass: Callable[[], None] = lambda: None  # Before the model runs over the data.
     after_loop: Callable[[int], None] = lambda steps: None  # Gets the loop's number of steps.
     on_host: Callable[[], None] = lambda: None  # Often, while only the chief's CPU works.
+    # Gets some examples' indexes and `Features.values`, as soon as they are known.
+    on_values: Callable[[np.ndarray, np.ndarray], None] = lambda indexes, values: None
 
 
 NO_HOOKS = Hooks()
@@ -78,7 +80,7 @@ def extract(
             code="too_many_images",
         )
     split = dataclasses.replace(split, returns_embeddings=True)
-    table = _Table(split.num_examples)
+    table = _Table(split.num_examples, hooks)
 
     cached = None
     # Looking an image up takes decoding it, which is all that a TPU waits for anyway.
@@ -111,7 +113,8 @@ def extract(
 class _Table:
     """Collects the examples' rows, in whatever order they come."""
 
-    def __init__(self, num_examples: int) -> None:
+    def __init__(self, num_examples: int, hooks: Hooks) -> None:
+        self._hooks = hooks
         self.num_examples = num_examples
         self.columns: Rows = {}
 
@@ -120,6 +123,8 @@ class _Table:
             if name not in self.columns:
                 self.columns[name] = np.zeros((self.num_examples, *values.shape[1:]), _DTYPES[name])
             self.columns[name][indexes] = values
+        if "values" in rows:
+            self._hooks.on_values(indexes, rows["values"])
 
     def features(self) -> Features:
         groups = self.columns["group"]

@@ -267,7 +267,9 @@ def answer(count, held_out=0, folder="", header="file,label,split"):
 
 @pytest.mark.parametrize("folder", ["", "album {}/"])
 def test_answers_go_to_the_splits_that_they_name(folder):
-    expected = answer(60, held_out=20, folder=folder)
+    expected = answer(60, held_out=20, folder=folder, header="file,label,split,ignore_folders")
+    if folder:
+        FILE.write_text(FILE.read_text() + ",true")
     assert convert().json["classes"] == ["cat", "dog"]
     assert splits_of(records("d")) == expected
 

@@ -10,7 +10,6 @@ from tputrain.data import near_duplicates, neighbours
 from tputrain.data.audit import flaws, labels
 from tputrain.data.audit.images import Images
 from tputrain.data.audit.labels import LabelCheck
-from tputrain.data.audit.records import Records
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,9 @@ class Findings:
     label_check: LabelCheck
 
 
-def find(records: Records, images: Images, embeddings: np.ndarray | None) -> Findings:
+def find(
+    images: Images, embeddings: np.ndarray | None, num_classes: int, multi_label: bool
+) -> Findings:
     flawed = flaws.low_quality(images.qualities)
     nearest = None if embeddings is None else neighbours.nearest(embeddings)
     pairs = _duplicate_pairs(images, nearest, blank=list(flawed["blank"]))
@@ -34,13 +35,15 @@ def find(records: Records, images: Images, embeddings: np.ndarray | None) -> Fin
         low_quality = set().union(*flawed.values())
         flawed["outliers"] = _without(flaws.outliers(nearest, set_of), low_quality)
     excluded = set(np.flatnonzero(images.is_excluded).tolist())
-    flawed = {flaw: _without(measures, excluded) for flaw, measures in flawed.items()}
+    # Whoever decided an image's label has seen the image, and kept it.
+    seen = excluded | set(np.flatnonzero(images.is_decided).tolist())
+    flawed = {flaw: _without(measures, seen) for flaw, measures in flawed.items()}
 
     label_check = LabelCheck([], None)
     if embeddings is not None:
-        label_check = _check_labels(records, images, embeddings, pairs)
+        label_check = _check_labels(images, embeddings, pairs, num_classes, multi_label)
 
-    is_train = (records.split_of == 0) & records.has_train
+    is_train = images.is_train
 
     def count_leaks(members: list[int]) -> int:
         return int((~is_train[members]).sum()) if is_train[members].any() else 0
@@ -70,17 +73,21 @@ def _duplicate_pairs(
 
 
 def _check_labels(
-    records: Records, images: Images, embeddings: np.ndarray, duplicate_pairs: list[np.ndarray]
+    images: Images,
+    embeddings: np.ndarray,
+    duplicate_pairs: list[np.ndarray],
+    num_classes: int,
+    multi_label: bool,
 ) -> LabelCheck:
     group_pairs = near_duplicates.equal_pairs(images.group_keys)
     groups = near_duplicates.groups(len(images), [*duplicate_pairs, group_pairs])
-    targets = np.zeros((len(images), records.source.num_classes), bool)
+    targets = np.zeros((len(images), num_classes), bool)
     for image, class_ids in enumerate(images.labels):
         targets[image, class_ids] = True
 
     kept = np.flatnonzero(~images.is_excluded)
     # A review may give an image several labels, or none, in data that had one to each.
-    multi_label = records.is_multi_label or bool((targets[kept].sum(axis=1) != 1).any())
+    multi_label = multi_label or bool((targets[kept].sum(axis=1) != 1).any())
     suspects, accuracy = labels.check(
         embeddings[kept], targets[kept], groups[kept], images.is_decided[kept], multi_label
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 import PIL.Image
@@ -13,7 +14,9 @@ from input_pipeline import image_table
 from tpu_utils import progress, storage
 from tputrain.data import near_duplicates
 from tputrain.data.audit import flaws
-from tputrain.data.audit.records import Records
+
+if TYPE_CHECKING:  # Importing it loads TensorFlow.
+    from tputrain.data.audit.records import Records
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Images:
     pixel_digests: list[str]  # Blank if the folder has no table.
     labels: list[list[int]]
     is_decided: np.ndarray  # Whether a person decided or confirmed the label.
+    is_train: np.ndarray
     is_excluded: np.ndarray  # Whether a review excludes it, though the records still have it.
     group_keys: np.ndarray  # Equal for the images of one group, such as a patient.
     pixel_keys: np.ndarray  # Equal for images that look identical.
@@ -54,7 +58,7 @@ def read(records: Records) -> Images:
 
     pixel_digests = [""] * count
     is_decided = np.zeros(count, bool)
-    rows = _table_rows(records)
+    rows = table_rows(records)
     if rows is not None:
         files = rows["file"].to_pylist()
         pixel_digests = rows["pixel_digest"].fill_null("").to_pylist()
@@ -64,6 +68,7 @@ def read(records: Records) -> Images:
         pixel_digests=pixel_digests,
         labels=labels,
         is_decided=is_decided,
+        is_train=(records.split_of == 0) & records.has_train,
         is_excluded=np.zeros(count, bool),
         group_keys=group_keys,
         pixel_keys=pixel_keys,
@@ -72,7 +77,7 @@ def read(records: Records) -> Images:
     )
 
 
-def _table_rows(records: Records) -> pa.Table | None:
+def table_rows(records: Records) -> pa.Table | None:
     """Returns each record's row of images.parquet. Older folders and others' records have none."""
     folder = records.source.folder
     written = records.source.manifest

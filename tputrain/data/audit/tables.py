@@ -36,8 +36,8 @@ def write_corrections(path: str, records: Records, images: Images, findings: Fin
         else:
             row = row | dict.fromkeys(_REFRESHED_COLUMNS, "")
         kept_rows.append(row)
-    has_row = set(located)
-    rows = [row for image, row in new_rows.items() if image not in has_row] + kept_rows
+    needs_no_row = set(located) | _settled(images, findings)
+    rows = [row for image, row in new_rows.items() if image not in needs_no_row] + kept_rows
 
     if earlier.is_prefilled:
         warn(
@@ -85,6 +85,13 @@ def _suggestions(records: Records, images: Images, findings: Findings) -> dict[i
         for image in members:
             rows[image]["duplicate_set"] = str(number)
     return rows
+
+
+def _settled(images: Images, findings: Findings) -> set[int]:
+    """Returns the near-duplicates that a person has decided on, and that do not leak."""
+    sets = zip(findings.duplicate_sets, findings.leaks_by_set, strict=True)
+    harmless = [image for members, num_leaked in sets if not num_leaked for image in members]
+    return {image for image in harmless if images.is_decided[image]}
 
 
 def _blank_row(records: Records, images: Images, image: int) -> Row:

@@ -49,6 +49,7 @@ class Decision(NamedTuple):
     was: str  # The label that the image had when the row was written, if the row says.
     pixel_digest: int  # 0 if the row does not say.
     split: str | None
+    ignores_folders: bool  # Whether the row says that the input's folders are not classes.
 
     @property
     def place(self) -> str:
@@ -84,21 +85,32 @@ def read(opened: Inputs, request: Convert) -> list[Decision]:
     for path, file, folder in sources:
         text = text_of(file, path, request.encoding)
         for line, row in review.rows(text, path, ["label", "exclude"]):
-            exclude = None
-            if row.get("exclude"):
-                if columns.one_hot_value(row["exclude"]) not in (0, 1):
-                    raise UserError(
-                        f"{path}, line {line}: exclude is {row['exclude']!r}, not true or false.",
-                        code="bad_cell",
-                    )
-                exclude = columns.one_hot_value(row["exclude"]) == 1
-            digest = int(review.digest_in(row) or "0", 16)
-            split = _split_in(row, f"{path}, line {line}")
-            label, was = row.get("label", ""), row.get("was", "")
-            decisions.append(
-                Decision(path, line, folder, row["file"], label, exclude, was, digest, split)
+            place = f"{path}, line {line}"
+            decision = Decision(
+                path=path,
+                line=line,
+                folder=folder,
+                file=row["file"],
+                label=row.get("label", ""),
+                exclude=_truth_in(row, "exclude", place),
+                was=row.get("was", ""),
+                pixel_digest=int(review.digest_in(row) or "0", 16),
+                split=_split_in(row, place),
+                ignores_folders=bool(_truth_in(row, "ignore_folders", place)),
             )
+            decisions.append(decision)
     return decisions
+
+
+def _truth_in(row: dict[str, str], column: str, place: str) -> bool | None:
+    if not row.get(column):
+        return None
+    value = columns.one_hot_value(row[column])
+    if value not in (0, 1):
+        raise UserError(
+            f"{place}: {column} is {row[column]!r}, not true or false.", code="bad_cell"
+        )
+    return value == 1
 
 
 def _split_in(row: dict[str, str], place: str) -> str | None:

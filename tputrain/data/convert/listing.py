@@ -81,14 +81,10 @@ def read(
 def has_class_folders(
     folders: Collection[str], decisions: list[Decision], known: Collection[str] = ()
 ) -> bool:
-    """Whether the top folders are classes, and not albums whose images only corrections label."""
-    if len(folders) < 2 and set(folders).isdisjoint(known):
+    """Whether the top folders' names are labels. If not, only the corrections give any."""
+    if any(decision.ignores_folders for decision in decisions):
         return False
-    labelling = [decision for decision in decisions if decision.label]
-    are_answers = all(decision.split and not decision.was for decision in labelling)
-    in_folders = any(not set(x.file.split("/")[:-1]).isdisjoint(folders) for x in labelling)
-    names_a_folder = not corrections.labels_in(labelling).keys().isdisjoint(folders)
-    return names_a_folder or not (are_answers and in_folders)
+    return len(folders) > 1 or not set(folders).isdisjoint(known)
 
 
 def of_data_sets(opened: Inputs, request: Convert, names: Collection[str]) -> Listing | None:

@@ -130,6 +130,13 @@ def without_labels(labelled: Labelled, request: Convert, run: tasks.Runner) -> P
     return dataclasses.replace(plan, table=table.with_columns(found, split=splits))
 
 
+def for_labelling(labelled: Labelled, request: Convert, eval_share: float) -> Plan:
+    """Checks and groups the images, with or without labels, and puts none in a split."""
+    plan = _examined(labelled, request, earlier=None, makes_thumbnails=True, run=tasks.run_here)
+    found, _ = group.group(plan.table, None, eval_share, keeps_groups=True)
+    return dataclasses.replace(plan, table=found)
+
+
 def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -> Shares | None:
     """Returns None where the input's own splits are kept. A lone training split counts as none."""
     is_drawn = _is_drawn(found, request)

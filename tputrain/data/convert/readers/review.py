@@ -67,7 +67,7 @@ def _column_names(header: list[str], width: int) -> list[str]:
     names: list[str] = []
     for number, cell in itertools.zip_longest(range(1, width + 1), header):
         name = cell or ""
-        if name.lower() in (*outputs.CORRECTION_COLUMNS, "split"):
+        if name.lower() in (*outputs.CORRECTION_COLUMNS, "split", "ignore_folders"):
             name = name.lower()
         if not name or name in names:
             name = f"{name or 'column'}_{number}"

@@ -1,0 +1,165 @@
+"""`tputrain label` with a real backbone, and the commands that follow it."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+import signal
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.conftest import finish, start, tputrain
+from tests.runs import wait_for
+from tests.tputrain.data.label.labelling import FILE, Tab, labels
+from tputrain.data.shapes import CLASSES, draw_folder
+
+pytestmark = pytest.mark.usefixtures("here")
+DINO = "hf://facebook/dinov2-small"
+
+
+def draw_unlabelled(per_class):
+    draw_folder("drawn", per_class, side=24, seed=20)
+    Path("in").mkdir()
+    for path in Path("drawn").glob("*/*"):
+        path.rename(f"in/{path.parent.name}-{path.name}")
+
+
+def add_rows(labels_by_file, split=""):
+    is_new = not FILE.exists()
+    with FILE.open("a", newline="") as file:
+        rows = [(name, label, split) for name, label in labels_by_file.items()]
+        csv.writer(file).writerows([("file", "label", "split")] * is_new + rows)
+
+
+def follow(result):
+    return [tputrain(*shlex.split(step["command"])[1:]).json for step in result["next_steps"]]
+
+
+def start_page(**flags):
+    """Returns the process, and a tab once that has a picture to show."""
+    process = start("label", data_dir="in", port=0, **flags)
+    [url] = next(filter(None, (re.findall(r"http://[\d.]+:\d+", x) for x in process.stderr)))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post(message):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"{url}/api", json.dumps(message).encode(), headers)
+        with opener.open(request) as response:
+            return json.load(response)
+
+    tab = Tab(post)
+    wait_for(lambda: tab.send("look") or tab.view["cards"], process)
+    return process, tab
+
+
+def test_ten_answers_train_a_model_with_no_score_and_no_second_pass(trained, logged):
+    draw_unlabelled(per_class=15)
+    before = sorted(Path("in").iterdir())
+    result = tputrain("label", data_dir="in", init_from=trained, next=10).json
+    assert sorted(Path("in").iterdir()) == before and result["accuracy"] is None
+    answers = {file: file.split("-")[0] for file in result["files"]}
+    assert len(answers) == 10 and set(answers.values()) == set(CLASSES)
+
+    add_rows(answers)
+    [run] = follow(result)
+    assert run["eval"] is None and [x["code"] for x in run["warnings"]] == ["no_eval_split"]
+    assert "The features of 10 of the 10 images are in the cache." in logged
+
+
+@pytest.mark.parametrize(
+    "flags, code",
+    [
+        ({"init_from": ""}, "missing_flag"),
+        ({"data_dir": "absent"}, "no_such_file"),
+        ({"data_dir": "empty"}, "no_images"),
+        ({"corrections": "empty"}, "not_writable"),
+        ({"corrections": "notes.csv"}, "missing_column"),
+        ({"port": 70000}, "cannot_listen"),
+    ],
+)
+def test_mistakes_are_refused_before_the_backbone_is_loaded(flags, code):
+    draw_unlabelled(per_class=1)
+    Path("empty").mkdir()
+    Path("notes.csv").write_text("name,age\nAda,36")
+    usual = {"data_dir": "in", "init_from": "hf://never/loaded", "port": 0}
+    assert tputrain("label", **usual | flags).refusal == code
+
+
+@pytest.mark.slow
+def test_a_killed_server_loses_no_answer_and_a_score_comes_with_more(trained):
+    draw_unlabelled(per_class=100)  # More than the first part.
+    process, tab = start_page(init_from=trained, classes=",".join(CLASSES))
+    tab.answer(40)
+    process.kill()
+    finish(process)
+    assert len(labels()) == 40
+    [run] = follow(tputrain("label", data_dir="in", init_from=trained, next=1).json)
+    assert run["eval"] is None
+
+    process, tab = start_page(init_from=trained)
+    wait_for(lambda: tab.send("look") or tab.view["num_embedded"] == 400, process)
+    cards = tab.answer(60)
+    tab.send("stop")
+    result = finish(process).json
+    assert (result["num_decided"], result["num_labelled"]) == (len(cards), 100)
+    [run] = follow(result)
+    assert run["eval"]["num_examples"] == result["num_scored"] >= 20
+    assert run["eval"]["num_seen"] == 0
+    low, high = result["accuracy_interval"]
+    assert 0.5 < low <= run["eval"]["acc_top1"] <= high
+
+
+@pytest.mark.slow
+def test_answers_in_a_file_outside_the_folder(trained):
+    draw_unlabelled(per_class=5)
+    process, tab = start_page(init_from=trained, corrections="out/answers.csv")
+    tab.answer(12)
+    process.send_signal(signal.SIGINT)
+    conversion, run = follow(finish(process).json)
+    assert conversion["splits"] == {"train": 12} and run["export_path"]
+    assert not FILE.exists()
+
+
+def review_and_audit_again(init_from, truth, count):
+    """Corrects the first images of the review. Returns them, and all that `audit` then raises."""
+    files = tputrain("label", data_dir="in", init_from=init_from, next=count).json["files"]
+    add_rows({file: truth[file] for file in files})
+    audited = tputrain("audit", data_dir="in", init_from=init_from).json
+    kinds = ("suspect_labels", "outliers", "blank", "dark", "blurred")
+    return files, {image["file"] for kind in kinds for image in audited[kind]}
+
+
+def plant_wrong_labels(photos, count):
+    """Copies the photos into class folders. Returns their true classes, and the misplaced ones."""
+    random = np.random.default_rng(0)
+    classes = sorted({photo.parent.name for photo in photos})
+    changed = set(random.permutation(len(photos))[:count])
+    truth = {}
+    for number, photo in enumerate(photos):
+        shift = random.integers(1, len(classes)) if number in changed else 0
+        label = classes[(classes.index(photo.parent.name) + shift) % len(classes)]
+        name = f"{label}/{number}{photo.suffix}"
+        Path("in", label).mkdir(parents=True, exist_ok=True)
+        shutil.copy(photo, Path("in", name))
+        truth[name] = photo.parent.name
+    return truth, {name for name, label in truth.items() if not name.startswith(f"{label}/")}
+
+
+@pytest.mark.slow
+def test_a_review_leads_with_wrong_labels_and_is_remembered(trained):
+    draw_folder("drawn", per_class=40, side=24)
+    truth, wrong = plant_wrong_labels(sorted(Path("drawn").glob("*/*")), 8)
+    files, raised = review_and_audit_again(trained, truth, 12)
+    assert len(wrong.intersection(files[:8])) >= 6 and raised.isdisjoint(files)
+
+
+@pytest.mark.slow
+def test_wrong_labels_among_the_flowers(real_data):
+    truth, wrong = plant_wrong_labels(sorted(real_data("flowers").rglob("*.jpg")), 50)
+    files, raised = review_and_audit_again(DINO, truth, 60)
+    print(f"{len(wrong.intersection(files))} of 50 wrong labels are in the first {len(files)}")
+    assert len(wrong.intersection(files)) >= 44 and raised.isdisjoint(files)
