@@ -54,9 +54,9 @@ class _ServingConv(layers.Layer):
             y = tf.nn.conv2d(x, self._constant, conv.strides, conv.padding.upper())
         else:
             patches = _patches(x, conv)
-            _, height, width, patch_size = patches.shape
-            y = tf.reshape(patches, [-1, patch_size]) @ self._matrix
-            y = tf.reshape(y, [-1, height, width, conv.filters])
+            y = tf.reshape(patches, [-1, patches.shape[-1]]) @ self._matrix
+            # A model inside a user's model may leave its height and width open.
+            y = tf.reshape(y, tf.concat([tf.shape(patches)[:-1], [conv.filters]], axis=0))
         if conv.use_bias:
             y = tf.nn.bias_add(y, conv.bias)
         return conv.activation(y)

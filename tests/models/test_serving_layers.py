@@ -1,5 +1,6 @@
 """The SavedModel's convolutions, against Keras's."""
 
+import keras
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -39,6 +40,16 @@ def test_a_convolution_gives_the_same_result_and_reads_no_kernel_variable(channe
     assert not any(map(batch_of_one.is_conv_kernel, served.variables))
     # A wide kernel must not be a constant, since those are copied many times.
     assert served.graph.as_graph_def().ByteSize() < 20_000
+
+
+def test_a_nested_model_may_take_images_of_any_size():
+    any_size = keras.Input([None, None, 260])
+    backbone = keras.Model(any_size, layers.Conv2D(260, 3)(any_size))
+    x = normal(2, 5, 4, 260)
+    model = model_of(backbone, x.shape)
+    served = traced(serving_layers.for_serving(model))
+    assert_close(served(x), model(x))
+    assert served.structured_outputs.shape.as_list() == [None, 3, 2, 260]
 
 
 def test_a_subclass_keeps_its_own_computation():
