@@ -21,6 +21,7 @@ STEP = "global_step"
 EMA_SUFFIX = "/ExponentialMovingAverage"  # A variable's EMA has its name plus this suffix.
 
 _FILE = re.compile(r"model\.ckpt-(\d+)\..+")
+_STATE_FILE = "checkpoint"
 
 
 def prefix(folder: str, step: int) -> str:
@@ -45,6 +46,11 @@ def steps(folder: str) -> list[int]:
     """Returns the steps of the folder's complete checkpoints, in ascending order."""
     # TensorFlow writes the index last, so a checkpoint that has one is complete.
     return sorted(step for step, name in _files(folder) if name.endswith(".index"))
+
+
+def is_own_file(name: str) -> bool:
+    """Whether this module writes files of that name."""
+    return name == _STATE_FILE or bool(_FILE.fullmatch(name))
 
 
 def _files(folder: str) -> list[tuple[int, str]]:
@@ -130,7 +136,7 @@ def write_state_file(prefix: str) -> None:
     """Writes the `checkpoint` file, from which Estimator and other tools learn the latest one."""
     folder, _, name = prefix.rpartition("/")
     content = f'model_checkpoint_path: "{name}"\nall_model_checkpoint_paths: "{name}"\n'
-    storage.write_bytes(storage.join(folder, "checkpoint"), content.encode())
+    storage.write_bytes(storage.join(folder, _STATE_FILE), content.encode())
 
 
 def copy(source: str, folder: str) -> str:

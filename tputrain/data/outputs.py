@@ -21,10 +21,8 @@ _BYTES_TO_MATCH = 1 << 16  # A header may name a hundred classes.
 # A name that has a comma, a quote or a line break is quoted.
 _PROBABILITY_COLUMNS = r'(,probability_[^,"\r\n]*|,"probability_([^"]|"")*")*'
 _DEMO_FOLDERS = ("images", "unseen", "data", "model", "export")
-# Files that our runs write, and that other training programs give the same names.
-_RUN_FILE = re.compile(
-    r"metrics\.json|bests?\.json|checkpoint|graph\.pbtxt|model\.ckpt-\d+\..+|out_of_fold\.npz"
-)
+# Files that a run writes beside those of an archive. Other training programs use these names too.
+_RUN_FILES = ("metrics.json", "graph.pbtxt", "out_of_fold.npz")
 
 
 class Kind(NamedTuple):
@@ -175,12 +173,18 @@ def check_run_folder(model_dir: str | os.PathLike) -> None:
 
     Our runs write config.yaml first, so a folder without that file is not one of ours.
     """
+    from training.run import archive  # Imported late: the other checks need no NumPy.
+
     folder = storage.absolute(model_dir)
     names = _list_folder(folder)
     if "config.yaml" in names:
         return
     names += [f"archive/{name}" for name in _list_folder(storage.join(folder, "archive"))]
-    conflicts = [name for name in names if _RUN_FILE.fullmatch(posixpath.basename(name))]
+    conflicts = [
+        name
+        for name in names
+        if name in _RUN_FILES or archive.is_own_file(posixpath.basename(name))
+    ]
     if conflicts:
         raise UserError(
             f"{folder} holds files of another program, which a run would replace: "

@@ -24,6 +24,9 @@ from training.run import upgrade
 if TYPE_CHECKING:
     from training.evaluation.metrics import Scores
 
+_BEST_FILE = "best.json"
+_ALL_BESTS_FILE = "bests.json"
+
 
 def basis(config: Config, source: Source) -> str:
     """Hashes the evaluation setup: the examples, and the settings that affect their scores."""
@@ -78,11 +81,16 @@ def read_scores_file(path: str, if_damaged: str) -> Any:
         return None
 
 
+def is_own_file(name: str) -> bool:
+    """Whether an archive writes files of that name."""
+    return name in (_BEST_FILE, _ALL_BESTS_FILE) or checkpoints.is_own_file(name)
+
+
 class Archive:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self._best_path = storage.join(folder, "best.json")
-        self._all_bests_path = storage.join(folder, "bests.json")
+        self._best_path = storage.join(folder, _BEST_FILE)
+        self._all_bests_path = storage.join(folder, _ALL_BESTS_FILE)
 
     def best(self) -> Scores | None:
         """Returns the scores of the best checkpoint, whichever split they are from."""
@@ -109,10 +117,11 @@ class Archive:
     def clear(self) -> None:
         """Removes the archive's own files. The user may have a folder of the same name."""
         self.withdraw_choice()
-        storage.remove(self._all_bests_path)
-        storage.remove(storage.join(self.folder, "checkpoint"))
+        storage.remove(self._all_bests_path)  # It must never name a checkpoint that is gone.
         for step in checkpoints.steps(self.folder):
             checkpoints.remove(self.folder, step)
+        for name in filter(is_own_file, storage.names_in(self.folder)):
+            storage.remove(storage.join(self.folder, name))
 
     def to_score_again(self, basis: str) -> list[str]:
         """Returns the archived checkpoints if the evaluation setup has changed, and else none."""
