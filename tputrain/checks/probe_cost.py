@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from hparams import overrides
 from tpu_utils.runtime import Device
 from training.plan import Plan
-from training.probe import cross_validation, fitting, heads, linear, sampling
+from training.probe import cross_validation, fitting, linear
+from training.probe.workload import Workload
 
 # Each array is a range: the fast case, then the slow one. docs/preflight.md gives their source.
 _NUMPY_FLOPS_PER_SECOND = np.array([80e9, 20e9])  # On one core.
@@ -27,18 +26,14 @@ class ProbeCost(NamedTuple):
 
 
 def estimate(plan: Plan, device: Device, width: int) -> ProbeCost:
-    """Makes the choices that `fitting.fit_probe` will. `width` counts the pooled features."""
-    config = plan.config
-    if heads.reason_to_skip_attention(config, device, width, plan.num_labelled):
-        config = overrides.apply(config, {"train.choose_pooling": False})
-    memory = functools.partial(heads.memory, config, device, width)
-    num_examples = min(plan.num_labelled, sampling.max_examples_within_memory(plan, memory))
+    """`width` counts the pooled features."""
+    workload = Workload(plan, device, width)
+    config = workload.config
+    num_examples = workload.num_examples
 
-    seconds = np.zeros(2)
+    seconds = workload.attention_flops / _NUMPY_FLOPS_PER_SECOND
     if config.model.pooling != "attention":
         seconds += _linear_seconds(num_examples, width, config.model.num_classes)
-    if config.probe_reads_patches:
-        seconds += heads.attention_flops(config, num_examples) / _NUMPY_FLOPS_PER_SECOND
     preprocessings = 2 if fitting.tries_without_cropping(config) else 1
     return ProbeCost(preprocessings * num_examples, preprocessings * seconds)
 

@@ -23,7 +23,7 @@ from tputrain.checks.target import Target
 from tputrain.data import overlap
 from tputrain.data.inspection import inspect
 from training import planning
-from training.plan import Plan
+from training.plan import Plan, Work
 from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ class _Suite:
 
     def _estimate(self, plan: Plan, steps: Steps, input_cost: forecast.InputCost) -> None:
         start_step = 0
-        if self._run and self._run.has_trained():
+        if self._run and self._run.has_trained() and plan.work is not Work.REPLACE_PROBE:
             start_step = checkpoints.step_of(self._run.checkpoint("last"))
         target = self._target
         probe = None

@@ -74,7 +74,7 @@ def describe_backbone(choices: Choices, engine: str) -> Backbone:
     from tputrain.model_search import speed
     from tputrain.serving import footprint
     from training import planning
-    from training.probe import heads
+    from training.probe import workload
 
     plan = planning.make(choices, device)
     config = plan.config
@@ -91,7 +91,7 @@ def describe_backbone(choices: Choices, engine: str) -> Backbone:
         num_bytes=footprint.num_bytes(config),
         inference=speed.of_inference(config, device),
         input_seconds_per_image=speed.of_input(config, plan.source),
-        attention_flops=heads.expected_attention_flops(config, plan.num_images),
+        attention_flops=workload.attention_flops(plan, device),
     )
 
 

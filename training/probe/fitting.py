@@ -6,7 +6,6 @@ The result is saved as the checkpoint of step 1. Fine-tuning, if any, continues 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,6 +28,7 @@ from training.evaluation.metrics import Scores
 from training.plan import Plan
 from training.probe import attention, features, heads, linear, out_of_fold, sampling
 from training.probe.cross_validation import CrossValidation
+from training.probe.workload import Workload
 from training.run.folder import Run, run_at
 from training.state import TrainState
 
@@ -53,15 +53,11 @@ def fit_probe(
     """
     initial_prefix = checkpoints.prefix(run.folder, 0)
     variables = checkpoints.read(initial_prefix)
-    width = len(variables[CLASSIFIER_KERNEL])
-    config = on_device(plan.config, device)
-    reason = heads.reason_to_skip_attention(config, device, width, plan.num_images)
-    if reason:
-        _log.info("An attention head is not tried, since %s.", reason)
-        config = overrides.apply(config, {"train.choose_pooling": False})
-    split = sampling.split_within_memory(
-        plan, functools.partial(heads.memory, config, device, width)
-    )
+    workload = Workload(plan, device, width=len(variables[CLASSIFIER_KERNEL]))
+    config = workload.config
+    if workload.reason_to_skip_attention:
+        _log.info("An attention head is not tried, since %s.", workload.reason_to_skip_attention)
+    split = sampling.split_within_memory(plan, workload.memory)
 
     def extract_and_fit(config: Config) -> _Probe | None:
         data = features.extract(engine, device, config, plan.source, split, initial_prefix, hooks)

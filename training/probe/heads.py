@@ -1,11 +1,10 @@
-"""A probe's two heads: which of them are fitted, and which of them the run gets."""
+"""A probe's two heads: what their fits cost, and which of them the run gets."""
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,38 +20,17 @@ from training.probe.features import Features
 
 Fit: TypeAlias = linear.Fit | attention.Fit
 
-# About five minutes of one core, for which an accelerator would stand idle.
-_MAX_FLOPS_TO_TRY_ATTENTION = 2e13
 
-
-def reason_to_skip_attention(
-    config: Config, device: Device, width: int, num_examples: int
-) -> str | None:
-    """Says why `train.choose_pooling` would cost too much. `width` counts the pooled features."""
-    if not config.train.choose_pooling:
-        return None
-    if attention_flops(config, num_examples) > _MAX_FLOPS_TO_TRY_ATTENTION:
-        return "it is slow with so many images and classes. model.pooling=attention asks for one"
-    needed_mb = math.ceil(memory(config, device, width, num_examples) / 2**20)
-    if needed_mb > config.train.probe_mb:
-        return f"it needs train.probe_mb={needed_mb} or more"
-    return None
+class FeatureSizes(NamedTuple):
+    num_patches: int  # That an attention head reads.
+    channels: int  # Of each patch.
+    width: int  # The number of pooled features, which a linear head reads.
 
 
 def attention_flops(config: Config, num_examples: int) -> int:
     """Estimates the work of fitting an attention head."""
-    num_patches, channels = _patches_shape(config.model, config.eval.isize)
+    num_patches, channels, _ = feature_sizes(config.model, config.eval.isize)
     return attention.flops(num_examples, num_patches, channels, config.model.num_classes)
-
-
-def expected_attention_flops(config: Config, num_examples: int) -> int:
-    """Like `attention_flops`, but 0 if the probe is not going to fit that head."""
-    if not config.probe_reads_patches:
-        return 0
-    flops = attention_flops(config, num_examples)
-    if config.train.choose_pooling and flops > _MAX_FLOPS_TO_TRY_ATTENTION:
-        return 0
-    return flops
 
 
 def memory(config: Config, device: Device, width: int, num_examples: int) -> int:
@@ -61,7 +39,7 @@ def memory(config: Config, device: Device, width: int, num_examples: int) -> int
     num_bytes = linear.memory(num_examples, width, num_classes)
     if not config.probe_reads_patches:
         return num_bytes
-    num_patches, channels = _patches_shape(config.model, config.eval.isize)
+    num_patches, channels, _ = feature_sizes(config.model, config.eval.isize)
     num_bytes += attention.memory(num_examples, num_patches, channels, num_classes)
     if device.kind == "tpu":  # One loop may return the patches of all the images, in float32.
         num_bytes += 4 * num_examples * num_patches * channels
@@ -69,11 +47,13 @@ def memory(config: Config, device: Device, width: int, num_examples: int) -> int
 
 
 @functools.lru_cache(1)
-def _patches_shape(config: ModelConfig, image_size: ImageSize) -> tuple[int, int]:
-    """Returns the numbers of patches and of channels that an attention head reads."""
-    feature_map = registry.build_model(config, image_size).get_layer(FEATURE_MAP).output
+def feature_sizes(config: ModelConfig, image_size: ImageSize) -> FeatureSizes:
+    """Builds the model to find them, which can take seconds."""
+    model = registry.build_model(config, image_size)
+    feature_map = model.get_layer(FEATURE_MAP).output
     _, num_patches, channels = attention_head.patches(config, feature_map).shape
-    return num_patches, channels
+    width = registry.variables(model)[CLASSIFIER_KERNEL].shape[0]
+    return FeatureSizes(num_patches, channels, width)
 
 
 def fit(

@@ -58,7 +58,7 @@ def max_examples_within_memory(plan: Plan, bytes_needed: Callable[[int], int]) -
     bytes_per_example = bytes_needed(1) - bytes_needed(0)
     max_examples = (budget_mb * 2**20 - bytes_needed(0)) // bytes_per_example
     max_examples = min(max_examples, features.MAX_EXAMPLES)
-    min_examples = min(plan.num_images, FOLDS * num_classes)
+    min_examples = min(plan.num_labelled, FOLDS * num_classes)
     if max_examples < min_examples:
         raise UserError(
             f"A probe of {num_classes:,} classes with this model needs at least "

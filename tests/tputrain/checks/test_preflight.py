@@ -226,6 +226,20 @@ def test_a_probe_has_a_program_and_a_cost_of_its_own(data, tmp_path, tpu_type):
     assert alone.json["estimate"]["probe_fit_hours"][0] > 0
 
 
+@pytest.mark.slow
+def test_a_probe_that_will_be_fitted_again_is_priced(data, tmp_path):
+    given = {"model_dir": tmp_path / "run", "dataset_cfg": "probe", "hparam_str": ""}
+    given |= {"init_from": saved(tmp_path / "weights", "ViTModel", {"size": 20}), "model_name": ""}
+    assert tputrain("train", data_dir=data, **given).code == 0
+    shards.converted(tmp_path / "more", train=[[0, 1, 2, 1]] * 5, validation=[[0, 1, 2]])
+    assert Report(tmp_path / "more", **given).json["estimate"]["probe_fit_hours"]
+
+
+def test_a_pod_that_cannot_give_full_float32(data):
+    report = Report(data, "runtime.mixed_precision=false", tpu_type="v4-16", engine="strategy")
+    assert report.rows("plan", "failed")[0]["code"] == "float32_not_exact"
+
+
 def test_an_export_folder_of_another_format(data, tmp_path):
     (tmp_path / "1").mkdir()
     (tmp_path / "1/saved_model.pb").touch()

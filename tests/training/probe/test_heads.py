@@ -1,6 +1,7 @@
 """The probe's choice between its heads, and runs with an attention head."""
 
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ from tests.runs import assert_same, checkpoint, train
 from tests.training.probe.test_probe import config_of, probing
 from tpu_utils.runtime import Device
 from tputrain.serving import runtimes
-from training.probe import heads
+from training.plan import Plan
+from training.probe import workload
 from training.run.folder import Run
 
 SIZE = {"image_size": 64}
@@ -141,11 +143,20 @@ def test_a_probe_on_a_cpu_keeps_the_pixels_that_the_images_have(side, size):
     assert config.eval.isize == size
 
 
+def tries_attention(config, num_images, kind="cpu"):
+    """Whether the fit tries that head. A search's estimate must agree."""
+    source = SimpleNamespace(train=SimpleNamespace(num_examples=num_images), eval=None)
+    plan, device = Plan(config, source, "probe"), Device("strategy", kind=kind)
+    is_tried = workload.Workload(plan, device, 16).config.train.choose_pooling
+    assert (workload.attention_flops(plan, device) > 0) == is_tried
+    return is_tried
+
+
 def test_attention_is_not_tried_where_its_fit_would_take_long():
     def is_tried(num_classes):
         config = config_of("probe", "", "toy")
         config = overrides.apply(config, {"eval.isize": 256, "model.num_classes": num_classes})
-        return heads.reason_to_skip_attention(config, Device("strategy"), 16, 4000) is None
+        return tries_attention(config, 4000)
 
     assert is_tried(10) and not is_tried(100)
 
@@ -154,8 +165,7 @@ def test_attention_is_tried_only_where_its_patches_fit():
     def is_tried(num_images, kind="cpu"):
         config = config_of("probe", "train.probe_mb=100", "toy")
         config = overrides.apply(config, {"eval.isize": 128})
-        device = Device("strategy", kind=kind)
-        return heads.reason_to_skip_attention(config, device, 16, num_images) is None
+        return tries_attention(config, num_images, kind)
 
     # An image has 32 x 32 patches of 16 channels, which is 32 KiB in float16.
     assert is_tried(2000) and not is_tried(3200)
