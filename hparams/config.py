@@ -572,7 +572,13 @@ class RuntimeConfig:
     mixed_precision: bool | None = key(
         None,
         "Compute activations in bfloat16. Unset means on TPUs, and on GPUs of compute capability "
-        "8.0 or later. `false` means full float32.",
+        "8.0 or later.",
+        affects=LEARNING,
+    )
+    full_float32: bool = key(
+        True,
+        "Without mixed precision, multiply with all bits of float32. `false` lets a TPU multiply "
+        "in bfloat16, and a newer GPU in TF32.",
         affects=LEARNING,
     )
     feature_cache_mb: int = key(

@@ -20,6 +20,7 @@ class Facts:
     device: str = "cpu"  # "cpu", "gpu" or "tpu".
     replicas: int = 1
     supports_channels_first: bool = False
+    supports_full_float32: bool = True
     num_eval_images: int = 0
     pixel_range: tuple[float, ...] | None = None  # Black and white, for images of over 8 bits.
     bands: tuple[int, ...] | None = None  # Those that `convert` took from each image.

@@ -39,6 +39,7 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
             "Use channels_last here, or --engine=jax. Checkpoints work with either layout.",
             code="channels_first_on_cpu",
         )
+    check_precision(config, facts.supports_full_float32)
     _check_batch_pixels("train", config.train.batch_size // facts.replicas, config.train_shape)
     check_settings(config, user)
     if user.get("model.num_classes", config.model.num_classes) != config.model.num_classes:
@@ -46,6 +47,18 @@ def checked(config: Config, facts: Facts, user: Overrides) -> Config:
     if not config.data.pixel_range:
         config = overrides.apply(config, {"data.pixel_range": facts.pixel_range})
     return with_divisible_eval_batch(config, facts.replicas)
+
+
+def check_precision(config: Config, supports_full_float32: bool) -> None:
+    """Refuses to call a TPU's products float32 if they would be made in bfloat16."""
+    asks_for_it = config.runtime.mixed_precision is False and config.runtime.full_float32
+    if asks_for_it and not supports_full_float32:
+        raise UserError(
+            "runtime.mixed_precision=false asks for full float32, but TensorFlow's servers on a "
+            "TPU's hosts multiply in bfloat16. For full float32, use --engine=jax. For float32 "
+            "activations with bfloat16 products, add --hparam_str=runtime.full_float32=false.",
+            code="float32_not_exact",
+        )
 
 
 def check_training(config: Config, replicas: int = 1) -> None:

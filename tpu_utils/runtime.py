@@ -56,6 +56,11 @@ class Device:
         return self.kind != "cpu" or self.engine == "jax"
 
     @property
+    def supports_full_float32(self) -> bool:
+        """TensorFlow's servers compile the steps themselves, and our setting cannot reach them."""
+        return self.engine == "jax" or not self.has_remote_hosts
+
+    @property
     def has_remote_hosts(self) -> bool:
         """Whether TensorFlow's servers on a TPU's hosts run the steps, and not this process."""
         return self.resolver is not None and bool(self.resolver.cluster_spec())

@@ -57,17 +57,6 @@ def on_cache(plan: Plan, device: Device) -> None:
         )
 
 
-def on_precision(plan: Plan, device: Device) -> None:
-    """Warns where `device_settings.set_matmul_precision` cannot reach the process that compiles."""
-    if plan.config.runtime.mixed_precision is False and device.has_remote_hosts:
-        errors.warn(
-            f"The hosts of {device.description} compile the steps themselves, and multiply float32 "
-            "in bfloat16 even with runtime.mixed_precision=false. For full float32 on a pod, use "
-            "--engine=jax.",
-            code="float32_not_exact",
-        )
-
-
 class SpeedEstimator:
     """Times the probe's first forward passes on a CPU, and warns if fine-tuning will be slow."""
 

@@ -30,7 +30,8 @@ def set_matmul_precision(config: Config) -> None:
     TensorFlow asks XLA for the highest precision on both. The setting is the whole process's, and
     is read when a step is compiled. So each step makes it while it is traced.
     """
-    tf.config.experimental.enable_tensor_float_32_execution(bool(config.runtime.mixed_precision))
+    may_use_fewer_bits = config.runtime.mixed_precision or not config.runtime.full_float32
+    tf.config.experimental.enable_tensor_float_32_execution(may_use_fewer_bits)
 
 
 def portable(config: Config) -> Config:

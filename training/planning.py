@@ -208,6 +208,7 @@ def _collect_facts(
         device=device.kind,
         replicas=device.replicas,
         supports_channels_first=device.supports_channels_first,
+        supports_full_float32=device.supports_full_float32,
         num_eval_images=size.eval,
         pixel_range=source.pixel_range,
         bands=source.bands,

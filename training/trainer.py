@@ -160,7 +160,6 @@ def _log_plan_and_warnings(plan: Plan, device: Device) -> None:
         _log.info("%s", describe(plan))
         advice.on_few_images(plan)
         advice.on_cache(plan, device)
-        advice.on_precision(plan, device)
     if plan.config.data.is_unlabelled:
         errors.warn(
             "No image has a label, so the run is not evaluated. To score the model, put some other "

@@ -1,7 +1,9 @@
 """Float32 means float32, on devices that would multiply it in fewer bits."""
 
+# ruff: noqa: F811
 import re
-import types
+import shutil
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -9,13 +11,22 @@ from tensorflow.compiler.xla import xla_data_pb2
 from tensorflow.compiler.xla.service import hlo_pb2
 
 from benchmarks.compile_models import steps_of
-from hparams import make_config
+from hparams import overrides
+from hparams.resolve import Choices
 from input_pipeline.sources import synthetic
+from tests.cloud_storage import gcs  # noqa: F401
+from tests.conftest import ROOT, raises
+from tests.tputrain.jobs.jobs import flags, job  # noqa: F401
+from tests.tputrain.jobs.tpu_api import cloud  # noqa: F401
 from tpu_utils import topologies
 from tpu_utils.runtime import Device
-from training import advice
+from training import planning
+from training.evaluation import evaluator
+from training.plan import Work
+from training.run.folder import Run
 
 TOY = "train.batch_size=8,eval.batch_size=8,eval.isize=16,train.isize=None,data.augname=None"
+FLOAT32 = f"model.model_name=toy,data.ds_name=null,{TOY},runtime.mixed_precision=false"
 
 
 @pytest.fixture(autouse=True)
@@ -55,11 +66,42 @@ def test_it_reaches_the_program_that_jax_lowers_for_a_tpu():
     assert len(products) > 4 and all(line.count("HIGHEST") == 2 for line in products)
 
 
-@pytest.mark.parametrize(
-    ("tpu_type", "setting", "codes"),
-    [("v4-32", False, ["float32_not_exact"]), ("v4-32", None, []), ("v4-8", False, [])],
-)
-def test_a_pod_that_compiles_for_itself_is_warned_of(warned, tpu_type, setting, codes):
-    plan = types.SimpleNamespace(config=make_config("toy", f"runtime.mixed_precision={setting}"))
-    advice.on_precision(plan, Device.like(topologies.parse(tpu_type)))
-    assert warned == codes
+def test_float32_activations_may_be_multiplied_the_fast_way():
+    steps = steps_for_a_tpu("strategy", "false,runtime.full_float32=false")
+    assert precisions(steps.eval) == {"DEFAULT"}
+
+
+def plan_for(tpu_type, engine, settings, run=None):
+    choices = Choices("auto", overrides.parse_pairs(settings))
+    return planning.make(choices, Device.like(topologies.parse(tpu_type), engine), run)
+
+
+def test_a_pod_that_cannot_give_full_float32_refuses_it():
+    plan_for("v4-8", "strategy", FLOAT32)
+    plan_for("v4-16", "jax", FLOAT32)
+    plan_for("v4-16", "strategy", f"{FLOAT32},runtime.full_float32=false")
+    with raises("float32_not_exact"):
+        plan_for("v4-16", "strategy", FLOAT32)
+
+
+def test_so_does_its_evaluation(trained):
+    pod = Device.like(topologies.parse("v4-16"))
+    with raises("float32_not_exact"):
+        evaluator.for_run(Run(trained), {"runtime.mixed_precision": False}, pod)
+
+
+def test_a_job_is_refused_before_it_rents(cloud, gcs, flags):
+    outcome = job("submit", **flags | {"tpu_type": "v4-16"}, hparam_str=FLOAT32)
+    assert outcome.refusal == "float32_not_exact"
+    assert not cloud.created and not gcs.objects
+
+
+def test_a_released_run_without_mixed_precision_resumes_on_a_pod(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released/format-4", tmp_path / "copy"))
+    stored = Path("run/config.yaml")
+    assert Run("run").read().config.runtime.full_float32
+    stored.write_text(stored.read_text().replace("mixed_precision: null", "mixed_precision: false"))
+
+    settings = "data.data_dir=data,runtime.mixed_precision=false"
+    plan = plan_for("v4-16", "strategy", settings, Run("run"))
+    assert plan.work is Work.TRAIN and not plan.config.runtime.full_float32

@@ -3,6 +3,7 @@
 import logging
 import shlex
 
+from hparams import validate
 from hparams.errors import Interrupted, UserError, unknown
 from tpu_utils import buckets, devices, storage, wheels
 from tputrain.api.requests import Job, Preflight
@@ -12,10 +13,12 @@ from tputrain.commands import preflight
 from tputrain.commands.common import settings
 from tputrain.commands.common.flag_checks import required
 from tputrain.commands.common.job_flags import plan_job
-from tputrain.jobs import ledger, payload, permission, run_progress, spec, staging
+from tputrain.jobs import ledger, payload, permission, run_progress, runtimes, spec, staging
 from tputrain.jobs.payload import SHUTDOWN_SCRIPT, STARTUP_SCRIPT
 from tputrain.jobs.spec import JobSpec
 from tputrain.jobs.supervisor import Status, Supervisor, provider_for
+from training import config_checks
+from training.run.folder import Run
 
 _log = logging.getLogger(__name__)
 
@@ -116,13 +119,16 @@ def _find_running_job(job: JobSpec) -> JobSpec | None:
 def _check_before_renting(request: Job, job: JobSpec) -> Checks | None:
     """Raises an error for a job that would fail. Returns preflight's result, if it was run."""
     buckets.open_folder(job.model_dir).check_access()
+    if runtimes.runs_tensorflow_servers(job.runtime_version):
+        config = config_checks.training_config(settings.choices(request), Run(job.model_dir))
+        validate.check_precision(config, supports_full_float32=False)
     folders = [request.data_dir, request.unlabelled_dir]
     has_local_folder = any(folder and not storage.is_remote(str(folder)) for folder in folders)
     if request.preflight or has_local_folder:
         _refuse_image_folder(request)
     if request.preflight:
         return _run_preflight(request, job)
-    _log.info("With --nopreflight, nothing is checked and no time or cost is estimated.")
+    _log.info("With --nopreflight, the data and the model are not checked, and nothing is priced.")
     return None
 
 

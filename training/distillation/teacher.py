@@ -32,6 +32,7 @@ _DEVICE_KEYS = (
     "runtime.iterations_per_loop",
     "runtime.transpose_input",
     "runtime.mixed_precision",
+    "runtime.full_float32",
 )
 _PIXEL_KEYS = ("data.pixel_range", "data.bands")
 

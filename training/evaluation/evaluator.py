@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from hparams import Config
+from hparams import Config, validate
 from hparams.errors import Failure
 from hparams.overrides import Overrides
 from input_pipeline.datasets import eval_steps
@@ -170,6 +170,7 @@ def run_split(
 def for_run(run: Run, user: Overrides, device: Device) -> Evaluator:
     """Builds an evaluator from a run's stored config and the user's overrides."""
     config = device_settings.on_device(inference.for_inference(run, run.read(), user), device)
+    validate.check_precision(config, device.supports_full_float32)
     batch_of_one.warn(device, config.eval.batch_size, "Raise eval.batch_size in --hparam_str")
     device.check_reachable(model_dir=run.folder, data_dir=config.data.data_dir)
     source = inference.open_for_scoring(config)

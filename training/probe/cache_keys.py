@@ -37,6 +37,8 @@ def of_setup(config: Config, device: Device, prefix: str) -> bytes:
     settings["model.pooling"] = auto.without_attention(config.model.pooling)
     if architectures.model_file(config.model.model_name):
         settings["model.model_name"] = model_code.read(config.model.model_name)
+    if not config.runtime.full_float32:
+        settings["runtime.full_float32"] = False
     arithmetic = (
         config.runtime.mixed_precision,
         config.model.data_format,

@@ -122,6 +122,8 @@ def _to_format_5(content: Content) -> None:
 
 def _to_format_6(content: Content) -> None:
     content["shards_id"] = None
+    if content["runtime"]["mixed_precision"] is False:  # It used to concern only the activations.
+        _add_keys(content, "runtime", full_float32=False)
 
 
 def _make_shards_path_relative(content: Content, run_folder: str) -> None:

@@ -20,7 +20,8 @@ tf.distribute.Server({"worker": sys.argv[2:]}, "worker", int(sys.argv[1])).join(
 """
 HPARAMS = (
     f"{BASE},train.epochs=4,data.augname=None,eval.every_steps=40,runtime.iterations_per_loop=2,"
-    "runtime.save_checkpoints_steps=2,runtime.log_step_count_steps=20,runtime.mixed_precision=false"
+    "runtime.save_checkpoints_steps=2,runtime.log_step_count_steps=20,"
+    "runtime.mixed_precision=false,runtime.full_float32=false"
 )
 OWN = "/proc/self/cwd"  # One path, and another folder in each process.
 
