@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 from hparams import Config, architectures, overrides
@@ -327,7 +328,7 @@ def test_a_backbone_exports_its_embeddings(file_format, tmp_path):
 
         found = keras.models.load_model(f"{result['export_path']}/model.keras")(PIXELS[None] * 1.0)
     else:
-        interpreter = tf.lite.Interpreter(f"{result['export_path']}/model.tflite")
+        interpreter = Interpreter(f"{result['export_path']}/model.tflite")
         interpreter.allocate_tensors()
         interpreter.set_tensor(interpreter.get_input_details()[0]["index"], PIXELS[None])
         interpreter.invoke()

@@ -16,3 +16,4 @@ def _block_with(text):
 PREPROCESS = _block_with("def preprocess")
 ONNX = _block_with("import onnxruntime")
 LITERT = _block_with("ai_edge_litert")
+MEDIAPIPE = _block_with("import mediapipe")

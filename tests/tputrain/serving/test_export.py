@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from PIL import Image, ImageOps
 
 from tests.conftest import HAS_ESTIMATOR, tputrain
@@ -90,7 +91,7 @@ def test_signatures_for_decoded_images_and_embeddings(exported, files, engine):
 def test_other_formats_give_the_saved_models_probabilities(exported, files):
     images = np.stack([Image.open(file) for file in files[::10]])
     expected = answer(exported(DEFAULT_ENGINE), files[::10])["probabilities"]
-    lite = tf.lite.Interpreter(f"{exported('auto', 'tflite')}/model.tflite")
+    lite = Interpreter(f"{exported('auto', 'tflite')}/model.tflite")
     assert not [op for op in lite._get_ops_details() if op["op_name"].startswith("Flex")]
     lite.allocate_tensors()
     for image, probabilities in zip(images, expected, strict=True):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import scipy.special
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 from sklearn.metrics import precision_score
 
@@ -111,7 +112,7 @@ def test_the_documented_clients_run_without_tputrain(
 
 @pytest.mark.both_stacks
 def test_a_plain_tflite_file_keeps_its_one_input_and_output(exported):
-    lite = tf.lite.Interpreter(f"{exported('tflite')['export_path']}/model.tflite")
+    lite = Interpreter(f"{exported('tflite')['export_path']}/model.tflite")
     ends = [*lite.get_input_details(), *lite.get_output_details()]
     assert [(end["name"], end["dtype"], list(end["shape_signature"])) for end in ends] == [
         ("images", np.uint8, [-1, 24, 24, 3]),

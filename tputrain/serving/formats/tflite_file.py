@@ -1,6 +1,7 @@
 """The TensorFlow Lite (LiteRT) format. It takes uint8 images, and uses only built-in ops.
 
 A classifier's embeddings are a named tensor but not an output, since clients expect one output.
+Every output is float32 [batch, n], since MediaPipe takes no others.
 """
 
 from __future__ import annotations
@@ -10,17 +11,19 @@ import functools
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils, visualize
 
 from hparams.errors import UserError
 from input_pipeline.receiver import IMAGES
-from tputrain.serving.serving_model import Outputs, ServingModel, stays_float
+from tputrain.serving.formats import tflite_metadata
+from tputrain.serving.serving_model import BOOLEAN_OUTPUTS, Outputs, ServingModel, stays_float
 from training.signatures import CLASSIFY, EMBED
 
 _OPS_WITH_WEIGHTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED"}
@@ -34,14 +37,12 @@ _OPS_BETWEEN_LAYERS = {
     "PAD",
     "CONCATENATION",
 }
+_SCALAR_OUTPUTS = ("unknown", "flagged", "distance")  # They have one value for each image.
 _MAX_THREADS = 8  # One image does not keep more threads busy.
 
 
 class Model:
     def __init__(self, content: bytes) -> None:
-        # TensorFlow 2.15's interpreter does not check a damaged file's offsets, and crashes the
-        # process. This parser reads the same offsets first, and raises an exception instead.
-        flatbuffer_utils.convert_bytearray_to_object(content)
         self._content = content
         self._interpreter = _new_interpreter(content)
         self._output_names = [output["name"] for output in self._interpreter.get_output_details()]
@@ -51,27 +52,32 @@ class Model:
         _invoke(self._interpreter, np.zeros(input_details["shape"], input_details["dtype"]))
 
     def predict(self, images: np.ndarray) -> Outputs:
-        return dict(zip(self._output_names, _invoke(self._interpreter, images), strict=True))
+        outputs = {}
+        for name, value in zip(self._output_names, _invoke(self._interpreter, images), strict=True):
+            if name in _SCALAR_OUTPUTS:
+                value = value.reshape(len(images))
+            outputs[name] = value.astype(bool) if name in BOOLEAN_OUTPUTS else value
+        return outputs
 
     def embed(self, images: np.ndarray) -> np.ndarray:
         return _invoke(self._embedding_interpreter, images)[0]
 
     @functools.cached_property
-    def _embedding_interpreter(self) -> tf.lite.Interpreter:
+    def _embedding_interpreter(self) -> Interpreter:
         """An interpreter for a copy of the model whose only output is the embeddings."""
         model = flatbuffer_utils.convert_bytearray_to_object(self._content)
         index = _tensor_names(model).index(EMBED)
         return _new_interpreter(_serialize_with_outputs(model, {EMBED: index}))
 
 
-def _new_interpreter(content: bytes) -> tf.lite.Interpreter:
+def _new_interpreter(content: bytes) -> Interpreter:
     num_threads = min(os.cpu_count() or 1, _MAX_THREADS)
-    interpreter = tf.lite.Interpreter(model_content=content, num_threads=num_threads)
+    interpreter = Interpreter(model_content=content, num_threads=num_threads)
     interpreter.allocate_tensors()
     return interpreter
 
 
-def _invoke(interpreter: tf.lite.Interpreter, images: np.ndarray) -> list[np.ndarray]:
+def _invoke(interpreter: Interpreter, images: np.ndarray) -> list[np.ndarray]:
     """Returns each output for the whole batch.
 
     It runs one image at a time, since a new batch size makes the interpreter plan its memory again.
@@ -88,7 +94,7 @@ def _invoke(interpreter: tf.lite.Interpreter, images: np.ndarray) -> list[np.nda
 
 def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
     with _converter(served) as converter:
-        return _add_signature(converter.convert(), served.frozen_graph.output_names)
+        return _finish(converter.convert(), served)
 
 
 def quantize(served: ServingModel, content: bytes, calibration_images: np.ndarray | None) -> bytes:
@@ -99,7 +105,7 @@ def quantize(served: ServingModel, content: bytes, calibration_images: np.ndarra
             quantized = converter.convert()
         else:
             quantized = _to_int8(served, converter, content, calibration_images)
-        return _add_signature(quantized, served.frozen_graph.output_names)
+        return _finish(quantized, served)
 
 
 def _to_int8(
@@ -134,7 +140,8 @@ def _converter(served: ServingModel) -> Iterator[tf.lite.TFLiteConverter]:
     """Yields a converter. The block's printing is hidden, and an unsupported op is a UserError."""
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            yield tf.lite.TFLiteConverter.from_concrete_functions([served.frozen_graph.function])
+            function = served.frozen_float_graph.function
+            yield tf.lite.TFLiteConverter.from_concrete_functions([function])
     except Exception as error:  # Its ConverterError is not public.
         unsupported = re.search(r"(?:TF Select|Custom) ops: (.*)", str(error))
         if unsupported is None:
@@ -151,21 +158,23 @@ def _tensor_names(model: schema.ModelT) -> list[str]:
     return [tensor.name.decode() for tensor in model.subgraphs[0].tensors]
 
 
-def _add_signature(content: bytes, output_names: Sequence[str]) -> bytes:
-    """Names the outputs, and gives the model a signature.
+def _finish(content: bytes, served: ServingModel) -> bytes:
+    """Names the converted model's outputs, and gives it a signature and metadata.
 
     A signature from the converter would rename the input and the first output, whose names
     clients rely on.
     """
     model = flatbuffer_utils.convert_bytearray_to_object(content)
     graph = model.subgraphs[0]
+    output_names = served.frozen_float_graph.output_names
     outputs = {name: int(index) for name, index in zip(output_names, graph.outputs, strict=True)}
     for name in output_names[1:]:
         graph.tensors[outputs[name]].name = name
     is_classifier = len(outputs) > 1
     if is_classifier:
         del outputs[EMBED]
-    return _serialize_with_outputs(model, outputs)
+    content = _serialize_with_outputs(model, outputs)
+    return tflite_metadata.add(content, served.config, list(outputs))
 
 
 def _serialize_with_outputs(model: schema.ModelT, outputs: Mapping[str, int]) -> bytes:
