@@ -90,11 +90,22 @@ def fit(sample: Sample, target_recall: float) -> ThresholdFit:
         fold_threshold = threshold(sample.subset(~is_held_out), target_recall)
         is_flagged[is_held_out] = sample.scores[is_held_out] >= fold_threshold
 
-    positives = sample.is_positive
+    is_caught = is_flagged[sample.is_positive]
+    is_false_alarm = is_flagged[~sample.is_positive]
+    # The misses come from a handful of groups, too few to show how alike a group's images are. So
+    # for recall, as for the threshold, a group is one trial.
+    num_positive_trials = num_independent_positives(sample)
+    num_negative_trials = intervals.effective_size(
+        is_false_alarm, sample.groups[~sample.is_positive]
+    )
+    recall = float(is_caught.mean())
+    false_alarm_rate = float(is_false_alarm.mean())
     return ThresholdFit(
-        threshold(sample, target_recall),
-        *_rate_and_interval(is_flagged[positives], sample.groups[positives]),
-        *_rate_and_interval(is_flagged[~positives], sample.groups[~positives]),
+        threshold=threshold(sample, target_recall),
+        recall=recall,
+        recall_interval=_prediction_interval(recall, num_positive_trials),
+        false_alarm_rate=false_alarm_rate,
+        false_alarm_interval=_prediction_interval(false_alarm_rate, num_negative_trials),
     )
 
 
@@ -102,7 +113,7 @@ def threshold(sample: Sample, target_recall: float) -> float:
     """Returns a threshold whose expected recall on new groups is at least the target.
 
     A threshold that just meets the target on the sample falls short on new images. So this is
-    conformal risk control (Angelopoulos et al., 2022): the sample must meet the target even with
+    conformal risk control: the sample must meet the target even with
     one more group of positives, all of them missed.
     """
     positives = sample.subset(sample.is_positive)
@@ -124,12 +135,10 @@ def _typical_group_size(groups: np.ndarray) -> float:
     return float(np.sum(sizes**2) / np.sum(sizes))
 
 
-def _rate_and_interval(is_flagged: np.ndarray, groups: np.ndarray) -> tuple[float, list[float]]:
-    """Returns the share that is flagged, and a 95% prediction interval for as many new images.
+def _prediction_interval(rate: float, num_trials: float) -> list[float]:
+    """Returns [low, high], which holds the rate of as many new trials with probability 95%.
 
-    It is the score interval of Krishnamoorthy and Peng (2011): the mean of the old and the new
-    share lies in Wilson's interval for both samples together.
+    The mean of the old rate and the new one lies in Wilson's interval for all the trials.
     """
-    rate = float(is_flagged.mean())
-    means = intervals.wilson(rate, 2 * intervals.effective_size(is_flagged, groups))
-    return rate, [float(np.clip(2 * mean - rate, 0, 1)) for mean in means]
+    means = intervals.wilson(rate, 2 * num_trials)
+    return [float(np.clip(2 * mean - rate, 0, 1)) for mean in means]

@@ -12,6 +12,7 @@ from hparams import make_config, overrides
 from tests.conftest import raises, tputrain
 from tputrain.serving import flagging, runtimes
 from training.probe import out_of_fold
+from training.run import history
 
 SEPARATION = 1.7  # Between the mean logits of positives and negatives, whose deviation is 1.
 STEP = 200  # Of `trained`, which then still makes mistakes.
@@ -52,7 +53,8 @@ def test_the_intervals_cover_a_test_on_as_many_new_images(group_size, correlatio
         low, high = np.transpose([fit.recall_interval, fit.false_alarm_interval])
         covered.append((low <= rates) & (rates <= high))
         errors.append(rates - [fit.recall, fit.false_alarm_rate])
-    assert np.mean(covered, axis=0) == pytest.approx([0.96, 0.96], abs=0.035)
+    assert np.mean(covered, axis=0).min() >= 0.93
+    assert np.mean(covered, axis=0).mean() < 0.99
     assert np.mean(errors, axis=0) == pytest.approx([0, 0], abs=0.025)
 
 
@@ -147,11 +149,10 @@ def test_a_target_must_be_a_share_of_some_classes(trained, tmp_path, flags, code
 
 @pytest.fixture(scope="module")
 def bare_weights(trained, tmp_path_factory):
-    """A checkpoint outside its run. Like published weights, it has no record of training images."""
-    folder = tmp_path_factory.mktemp("weights")
-    for file in trained.glob("model.ckpt-400.*"):
-        shutil.copy(file, folder)
-    return folder / "model.ckpt-400"
+    """A run that, like published weights, has no record of training on these images."""
+    folder = shutil.copytree(trained, tmp_path_factory.mktemp("weights") / "run")
+    history.write(str(folder), history.History())
+    return folder
 
 
 @pytest.mark.slow
@@ -159,8 +160,8 @@ def test_a_probes_training_images_serve_only_where_they_are_like_the_export(
     shapes, bare_weights, tmp_path
 ):
     run = tmp_path / "run"
-    flags = {"init_from": bare_weights, "dataset_cfg": "probe", "model_name": "toy"}
-    assert tputrain("train", data_dir=shapes / "data", model_dir=run, image_size=24, **flags).json
+    flags = {"init_from": bare_weights, "dataset_cfg": "probe", "engine": "strategy"}
+    assert tputrain("train", data_dir=shapes / "data", model_dir=run, **flags).json
     exported = export(run, tmp_path / "export", calibrate=True).json
     fit = exported["flagging"]
     assert (fit["num_positives"], fit["num_negatives"], fit["num_out_of_fold"]) == (131, 132, 160)
@@ -193,8 +194,8 @@ def test_a_probe_needs_no_validation_split(shapes, bare_weights, tmp_path):
         "train",
         "test",
     }
-    flags = {"init_from": bare_weights, "dataset_cfg": "probe", "model_name": "toy"}
-    assert tputrain("train", data_dir=data, model_dir=run, image_size=24, **flags).json
+    flags = {"init_from": bare_weights, "dataset_cfg": "probe", "engine": "strategy"}
+    assert tputrain("train", data_dir=data, model_dir=run, **flags).json
     exported = export(run, tmp_path / "export").json
     assert exported["flagging"]["num_positives"] == 80 and "fitted" not in exported
 
