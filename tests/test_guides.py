@@ -217,6 +217,35 @@ def test_a_model_for_a_phone(reader, tmp_path):
     assert results["convert"][0]["splits"] == {"unlabelled": 20}
 
 
+def draw_parts(folder, parts_per_class, seed):
+    """Two photos of each part, which is good or has one of two defects."""
+    draw_folder("drawn", per_class=2 * parts_per_class, side=24, seed=seed)
+    for number, (shape, name) in enumerate(
+        [("square", "good"), ("cross", "crack"), ("circle", "break")]
+    ):
+        (folder / name).mkdir(parents=True)
+        for index, path in enumerate(sorted(folder.parent.glob(f"drawn/{shape}/*.png"))):
+            path.rename(folder / name / f"part{number}{index // 2:03}_{index % 2}.png")
+    shutil.rmtree("drawn")
+
+
+@pytest.mark.slow
+def test_finding_rare_defects(reader, tmp_path):
+    draw_parts(tmp_path / "parts", 60, seed=16)
+    draw_parts(tmp_path / "new-parts", 20, seed=17)
+
+    results = reader.follow("rare-defects.md")
+
+    page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
+    assert "<bdi>break</bdi> + <bdi>crack</bdi>" in page
+    assert results["export"][0]["flagging"]["recall"] >= 0.95
+    flagged = results["eval"][0]["flagged"]
+    assert flagged["recall"] > 0.85 and flagged["false_alarm_rate"] < flagged["recall"]
+    predictions = results["predict"][0]["predictions"]
+    num_flagged = sum(prediction["flagged"] for prediction in predictions)
+    assert num_flagged == flagged["num_caught"] + flagged["num_false_alarms"]
+
+
 @pytest.fixture
 def tpu_reader(reader, gcs, cloud):
     reader.replacements["gs://BUCKET/"] = gcs.url("guide") + "/"
