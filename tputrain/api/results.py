@@ -195,7 +195,7 @@ class ComparedRun(Result):
 
 
 class ClassChange(Result):
-    """A class's recall in two models. It is None in a model that lacks the class."""
+    """A class's recall in two models. It is None without images, or in a model that lacks it."""
 
     class_name: str
     num_examples: int
@@ -222,6 +222,7 @@ class Page(Result):
     verdict: str | None = None  # This and the rest are for a comparison of two models.
     metric: str | None = None  # acc_top1, or sample_f1 for multi-label data.
     num_examples: int | None = None
+    num_groups: int | None = None  # Counted by their hashes, so thousands may be a few short.
     difference: float | None = None  # The new model's score minus the old one's.
     interval: list[float] | None = None  # The paired 95% confidence interval of `difference`.
     margin: float | None = None

@@ -116,6 +116,7 @@ class _Pairing:
             runs=[self._compared_run(old, self._old), self._compared_run(new, self._new)],
             metric=self.metric,
             num_examples=len(gains),
+            num_groups=len(np.unique(self._new.groups[self._is_compared])),
             difference=float(gains.mean()),
             interval=interval,
             margin=margin,
@@ -175,25 +176,26 @@ class _Pairing:
         )
 
     def _class_changes(self) -> list[ClassChange]:
-        """Returns the classes that have images, from the largest loss to the largest gain.
+        """Returns the classes from the largest loss to the largest gain.
 
-        Those that only one model has come last.
+        Those that only one model has, or that have no images, come last.
         """
         changes = []
-        for class_id in np.flatnonzero(self._new.targets.any(axis=0)):
+        for class_id in np.flatnonzero(self._in_old | self._in_new):
             rows = self._new.targets[:, class_id]
             was_found = self._old.predicted[rows, class_id].astype(float)
             is_found = self._new.predicted[rows, class_id].astype(float)
-            in_old, in_new = self._in_old[class_id], self._in_new[class_id]
+            has_old = self._in_old[class_id] and rows.any()
+            has_new = self._in_new[class_id] and rows.any()
             gains = is_found - was_found
             changes.append(
                 ClassChange(
                     class_name=self._source.class_names[class_id],
                     num_examples=len(gains),
-                    old_recall=float(was_found.mean()) if in_old else None,
-                    new_recall=float(is_found.mean()) if in_new else None,
-                    difference=float(gains.mean()) if in_old and in_new else None,
-                    interval=self._interval(gains, rows) if in_old and in_new else None,
+                    old_recall=float(was_found.mean()) if has_old else None,
+                    new_recall=float(is_found.mean()) if has_new else None,
+                    difference=float(gains.mean()) if has_old and has_new else None,
+                    interval=self._interval(gains, rows) if has_old and has_new else None,
                 )
             )
         return sorted(changes, key=lambda row: np.inf if row.difference is None else row.difference)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hparams.errors import abbreviate
 from tputrain.api.results import ClassChange, Page
 
 METRIC_NAMES = {"acc_top1": "top-1", "sample_f1": "mean F1"}
@@ -33,9 +34,12 @@ def in_words(page: Page) -> str:
     if unknown:
         sentences.append(f"It is not known whether {' or '.join(unknown)} was trained on them.")
     if len(chosen) == 2:
-        sentences.append("Both checkpoints were chosen on these images, so chance played a part.")
+        sentences.append("Both checkpoints were chosen on these images, which favours both.")
     elif chosen:
         sentences.append(f"The checkpoint of {chosen[0]} was chosen on these, which favours it.")
+    num_untested = len(_untested_classes(page))
+    if num_untested:
+        sentences.append(f"There is no image to compare on for {num_untested:,} of the classes.")
     if page.removed_classes:
         sentences.append(f"This leaves out the classes that {new.name} no longer has.")
     return " ".join(sentences)
@@ -56,7 +60,7 @@ def gate(page: Page) -> str | None:
 
 
 def remarks(page: Page) -> list[str]:
-    """Says which images were left out, and which have had other labels."""
+    """Says which images were left out, which belong together, and which had other labels."""
     assert page.left_out is not None
     counts = {
         "that one of the models was trained on": page.left_out.trained_on,
@@ -67,6 +71,10 @@ def remarks(page: Page) -> list[str]:
     lines = []
     if reasons:
         lines.append(f"Images left out: {'; '.join(reasons)}.")
+    if page.num_groups != page.num_examples:
+        lines.append(
+            f"The images are in {page.num_groups:,} group(s), which makes the intervals wider."
+        )
     if page.num_relabelled:
         lines.append(
             f"{page.num_relabelled:,} of the images have other labels in a run's own data. Both "
@@ -90,7 +98,14 @@ def describe(page: Page) -> list[str]:
         lines.append(f"New classes: {', '.join(page.added_classes)}")
     if page.removed_classes:
         lines.append(f"Removed classes: {', '.join(page.removed_classes)}")
+    untested = _untested_classes(page)
+    if untested:
+        lines.append(f"Classes with no image: {abbreviate(untested)}")
     return lines + remarks(page)
+
+
+def _untested_classes(page: Page) -> list[str]:
+    return [row.class_name for row in page.classes or [] if not row.num_examples]
 
 
 def format_points(difference: float) -> str:

@@ -247,6 +247,6 @@ def _charts(curves: Mapping[str, Mapping[str, list[dict]]]) -> list[figures.Char
     charts = []
     for title, kind, key, y_format in _CHARTS:
         lines = {name: figures.series(rows[kind], "epoch", key) for name, rows in curves.items()}
-        if any(lines.values()):
+        if any(len(points) > 1 for points in lines.values()):
             charts.append(figures.chart(title, lines, y_format, x_name="epoch"))
     return charts

@@ -7,18 +7,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import scipy.stats
 import tensorflow as tf
 
 from hparams import Config, errors
 from hparams.config import MAX_KEPT_SCORES
 from hparams.errors import GateFailed
 from tputrain.serving.serving_model import Outputs
-from training.evaluation import average_precision
+from training.evaluation import average_precision, intervals
 from training.signatures import EMBED
-
-_CONFIDENCE = 0.95
-_JACKKNIFE_GROUPS = 30
 
 # From the indexes of some images to how much a metric drops on them, as a fraction.
 DropFunction = Callable[[np.ndarray], float]
@@ -76,7 +72,7 @@ class PairedOutputs:
             if points <= max_loss:
                 continue
             finding = f"Quantising loses {points:.1f} points of {metric} on {num_images:,} images"
-            if 100 * lower_bound(drop_on, num_images) > max_loss:
+            if 100 * intervals.lower_bound(drop_on, num_images) > max_loss:
                 raise GateFailed(
                     f"{finding}, which is clearly over --max_loss={max_loss:g}, so nothing was "
                     "published. Use --quantize=float16 or leave --quantize out, or accept the loss "
@@ -109,21 +105,6 @@ class PairedOutputs:
             return before - after
 
         return _MetricDrop("mean AP", drop_on, len(labels))
-
-
-def lower_bound(drop_on: DropFunction, num_images: int) -> float:
-    """Returns the one-sided 95% lower confidence bound of a metric's drop.
-
-    It uses the grouped jackknife, which needs no formula for the metric's variance.
-    """
-    num_groups = min(num_images, _JACKKNIFE_GROUPS)
-    if num_groups < 2:
-        return -math.inf
-    images = np.arange(num_images)
-    groups = np.random.default_rng(0).permutation(num_images) % num_groups
-    estimates = [drop_on(images[groups != left_out]) for left_out in range(num_groups)]
-    standard_error = math.sqrt((num_groups - 1) * np.var(estimates))
-    return drop_on(images) - scipy.stats.t.ppf(_CONFIDENCE, num_groups - 1) * standard_error
 
 
 def _mean_drop(metric: str, per_image: np.ndarray) -> _MetricDrop:

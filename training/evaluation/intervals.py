@@ -1,4 +1,4 @@
-"""95% confidence intervals for a share of images, such as an accuracy or a recall.
+"""95% confidence intervals for a share of images, such as a recall, and for a difference of two.
 
 The images of one group, such as ten photos of one part, are not independent trials. So a sample is
 first reduced to its effective size: the number of independent images that it is worth (Korn and
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +23,7 @@ _Z = statistics.NormalDist().inv_cdf(_UPPER_QUANTILE)
 # A few mistakes cannot show whether mistakes come in groups. So the estimate starts from this much
 # evidence that they do: about that of one group in which a third of the images are wrong.
 _PRIOR_WEIGHT = 0.1
+_JACKKNIFE_BLOCKS = 30
 
 
 def share(
@@ -120,6 +122,21 @@ def standard_error(
     deviations = means - sums.sum() / sizes.sum()
     # `fsum` gives the same digits in whichever order the hosts have returned the images.
     return math.sqrt(math.fsum(deviations**2) * (len(sizes) - 1) / len(sizes))
+
+
+def lower_bound(statistic: Callable[[np.ndarray], float], num_images: int) -> float:
+    """Returns a one-sided 95% lower bound of a statistic that need not be a mean, such as mean AP.
+
+    `statistic` takes the indexes of some images. The jackknife leaves out random blocks of them.
+    """
+    num_blocks = min(num_images, _JACKKNIFE_BLOCKS)
+    if num_blocks < 2:
+        return -math.inf
+    images = np.arange(num_images)
+    blocks = np.random.default_rng(0).permutation(num_images) % num_blocks
+    estimates = [statistic(images[blocks != left_out]) for left_out in range(num_blocks)]
+    error = math.sqrt((num_blocks - 1) * np.var(estimates))
+    return statistic(images) - special.stdtrit(num_blocks - 1, 0.95) * error
 
 
 def _group_totals(

@@ -70,7 +70,7 @@ def answers(**flags):
 
 def pictured(page, section):
     figures = re.search(f'id="{section}">(.*?)</div>', page, re.DOTALL)[1]
-    return set(re.findall(r'class="note file">(.*?)<', figures))
+    return set(re.findall(r'alt="(.*?)"', figures))
 
 
 def test_a_worse_model_fails_the_gate_and_the_counts_are_those_of_eval(copy):
@@ -152,10 +152,13 @@ def test_a_new_class_is_listed_and_answering_it_wrongly_counts(copy, shapes):
         assert added["old_recall"] is None and added["new_recall"] > 0.5
 
 
+@pytest.mark.slow
 def test_images_that_chose_a_checkpoint_are_named_or_avoided(copy, trained, shapes):
     old, new = copy("old"), shutil.copytree(trained, "new")
     result = tputrain("report", old, new, data_dir=shapes / "images", split="all").json
-    assert (result["num_examples"], result["left_out"]["trained_on"]) == (103, 160)
+    assert result["left_out"]["trained_on"] == 160
+    # Some of the drawings are near-duplicates of training images.
+    assert result["num_examples"] + result["left_out"]["in_trained_group"] == 103
     assert [run["scores"].get("chose_model") for run in result["runs"]] == [None, True]
     assert "favours it" in result["verdict"]
 
@@ -164,6 +167,36 @@ def test_images_that_chose_a_checkpoint_are_named_or_avoided(copy, trained, shap
     assert tputrain("convert", input="images", data_dir="data", num_shards=1).json
     result = tputrain("report", old, new, data_dir="data").json
     assert result["runs"][1]["scores"]["split"] == "test" and "chosen" not in result["verdict"]
+
+
+def test_near_duplicates_in_a_folder_are_one_group_and_a_class_without_images_is_named(copy):
+    rng = np.random.default_rng(0)
+    for scene in range(30):
+        pixels = Image.fromarray(rng.integers(0, 256, (6, 6, 3), np.uint8)).resize((48, 48))
+        folder = Path("photos", CLASSES[scene % 2])
+        folder.mkdir(parents=True, exist_ok=True)
+        for quality in (80, 95):
+            pixels.save(folder / f"{scene}-{quality}.jpg", quality=quality)
+    result = tputrain("report", copy("old"), copy("new"), data_dir="photos").json
+    assert (result["num_examples"], result["num_groups"]) == (60, 30)
+    assert result["interval"] == pytest.approx(intervals.paired_difference([0] * 30), abs=0.01)
+    assert [row["difference"] for row in result["classes"]] == [0, 0, None, None]
+    assert "for 2 of the classes" in result["verdict"]
+
+
+@pytest.mark.slow
+def test_each_model_gets_deep_images_in_its_own_pixel_range(copy, shapes):
+    for file in (shapes / "images/validation").glob("*/*.png"):
+        Path("deep", file.parent.name).mkdir(parents=True, exist_ok=True)
+        pixels = np.asarray(Image.open(file).convert("L"), np.uint16) * 16
+        Image.fromarray(pixels).save(Path("deep", file.parent.name, file.name))
+    ranges = {"old": (0, 4080), "new": (0, 40800)}
+    runs = [copy(name, **{"data.pixel_range": values}) for name, values in ranges.items()]
+    compared = tputrain("report", *runs, data_dir="deep").json["runs"]
+    alone = [tputrain("eval", model_dir=run, data_dir="deep", engine="strategy") for run in runs]
+    losses = [run["scores"]["loss"] for run in compared]
+    assert losses == pytest.approx([outcome.json["loss"] for outcome in alone], abs=1e-4)
+    assert losses[0] != pytest.approx(losses[1], abs=0.01)
 
 
 def test_what_cannot_be_compared_is_refused_and_nothing_is_written(copy, tmp_path):

@@ -7,7 +7,8 @@ import scipy.stats
 from hparams import make_config
 from hparams.errors import GateFailed
 from tests.conftest import raises
-from tputrain.serving.quantization_loss import PairedOutputs, lower_bound
+from tputrain.serving.quantization_loss import PairedOutputs
+from training.evaluation.intervals import lower_bound
 
 
 def outputs(probabilities):

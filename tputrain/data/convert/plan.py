@@ -102,7 +102,8 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
 def for_scoring(labelled: Labelled, request: Convert, name: str, only_its_own: bool) -> Plan:
     """Puts all the images in the split of this name, or only those that the input has in it.
 
-    No pixel range is inferred, since the model would not be served with it.
+    No pixel range is inferred, since the model would not be served with it. Near-duplicates are
+    grouped as for a default split, since they are not independent trials.
     """
     if only_its_own:
         listed = labelled.listing.table
@@ -115,9 +116,12 @@ def for_scoring(labelled: Labelled, request: Convert, name: str, only_its_own: b
             listing=dataclasses.replace(labelled.listing, table=listed),
             decisions=[decision for decision in labelled.decisions if decision.file not in names],
         )
-    plan = _examined(labelled, request, None, False, tasks.run_here, infers_range=False)
-    splits = pc.if_else(table.is_kept(plan.table), name, None)
-    return dataclasses.replace(plan, table=table.with_columns(plan.table, split=splits))
+    is_small = table.is_kept(labelled.listing.table).sum() <= near_duplicates.MAX_IMAGES
+    plan = _examined(labelled, request, None, is_small, tasks.run_here, infers_range=False)
+    eval_share = min(split.parse(split.DEFAULT).values()) if is_small else None
+    found, _ = group.group(plan.table, None, eval_share, keeps_groups=False)
+    splits = pc.if_else(table.is_kept(found), name, None)
+    return dataclasses.replace(plan, table=table.with_columns(found, split=splits))
 
 
 def without_labels(labelled: Labelled, request: Convert, run: tasks.Runner) -> Plan:
