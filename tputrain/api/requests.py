@@ -221,6 +221,7 @@ class Convert(ReadsText):
     exclude: Texts | None = flag(
         None, "Leave out what fits this .gitignore pattern, such as '*_mask.png'.", group=DATA
     )
+    partial: bool = flag(False, "Convert a data set of which some shards are missing.", group=DATA)
     checksum: Texts | None = flag(
         None, "The SHA-256 of each https:// --input, in the same order.", group=DATA
     )
@@ -309,6 +310,12 @@ class Convert(ReadsText):
     )
     group_from: str | None = flag(
         None, "Where a path has its group, written as for --class_from.", group=SPLITS
+    )
+    ungrouped: str | None = flag(
+        None,
+        "What to do with images whose path has no group: skip them, or keep each on its own.",
+        group=SPLITS,
+        choices=("skip", "keep"),
     )
     groups: StrPaths | None = flag(
         None, "A CSV of files and their groups, from `audit`.", group=SPLITS

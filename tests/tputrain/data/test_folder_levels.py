@@ -68,6 +68,15 @@ def test_a_subject_above_the_class(subject, classes):
     assert list(splits_of(likeliest).values()).count("validation") == 6
 
 
+@pytest.mark.parametrize("flags", [[], [r"--group_from=(patient_\d)"]])
+def test_images_outside_the_subjects_folders(flags):
+    names = tree(["cat", "dog"], [f"patient_{number}" for number in range(1, 6)])
+    make("in", "cat/loose.jpg")
+    skipped, kept = each_reading("missing_groups", "--input=in", "--data_dir=d", *flags)
+    assert set(skipped) == set(names) and set(kept) == {*names, "cat/loose.jpg"}
+    assert not crossing(kept, lambda name: name.split("/")[1])
+
+
 def test_a_subject_and_a_session_above_the_class():
     names = tree(
         [f"subject{x}" for x in range(5)], ["session1", "session2"], ["sit", "walk"], count=2

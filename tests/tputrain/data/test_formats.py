@@ -315,11 +315,27 @@ def test_parquet_as_labels():
     assert convert(input="labels.parquet", data_dir="other").refusal == "no_images"
 
 
-def test_a_partial_hub_set_is_said_to_be_one(tmp_path):
-    parquet(tmp_path / "in/default/partial-train/0000.parquet", [0, 2, 0, 2])
-    parquet(tmp_path / "in/default/partial-test/0001.parquet", [0, 2])
-    done = convert()
-    assert done.json["splits"] == {"train": 4, "test": 2} and "incomplete_input" in done.warnings
+@pytest.mark.parametrize(
+    "given, train",
+    [
+        ("in", "default/partial-train/0000"),
+        ("in/default/partial-train", "default/partial-train/0000"),
+        ("in", "data/train-00000-of-00002"),
+    ],
+)
+def test_a_part_of_a_set_is_converted_only_if_asked(tmp_path, given, train):
+    parquet(tmp_path / f"in/{train}.parquet", [0, 2, 0, 2])
+    refused = convert(input=given, split=100)
+    assert refused.refusal == "incomplete_input" and not (tmp_path / "data").exists()
+    assert offered(refused).json["splits"] == {"train": 4}
+
+
+def test_shards_that_the_user_chose_are_no_part_of_a_set(tmp_path):
+    for number in (0, 1):
+        parquet(tmp_path / f"in/train-{number}-of-2.parquet", [0, 2])
+    assert convert(exclude="train-1-*", split=100).json["splits"] == {"train": 2}
+    alone = convert(input="in/train-0-of-2.parquet", data_dir="alone", split=100)
+    assert alone.json["splits"] == {"train": 2}
 
 
 def test_parquet_of_several_sets_and_further_splits(tmp_path):

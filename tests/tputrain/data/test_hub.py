@@ -184,11 +184,12 @@ def test_an_offered_command_names_the_set_and_its_label_file(convert, server, tm
 
 
 @pytest.mark.parametrize("folder", ["", "/default/partial-train"])
-def test_a_partial_parquet_conversion_is_read_with_a_warning(convert, server, tmp_path, folder):
+def test_a_partial_parquet_conversion_is_read_only_if_asked(convert, server, tmp_path, folder):
     shard = {"default/partial-train/0000.parquet": parquet_shard(20)}
     server.revisions["refs/convert/parquet"] = shard
-    outcome = convert(input=f"{SET}@refs/convert/parquet{folder}")
-    assert outcome.json and outcome.warnings.count("incomplete_input") == 1
+    address = f"{SET}@refs/convert/parquet{folder}"
+    assert convert(input=address).refusal == "incomplete_input"
+    assert convert(input=address, partial=True).json
     assert stored(tmp_path / "data", "labels") == [["cat"]] * 10 + [["dog"]] * 10
 
 

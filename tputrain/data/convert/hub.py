@@ -14,7 +14,7 @@ from concurrent import futures
 from typing import IO, NamedTuple
 from urllib.parse import quote, unquote
 
-from hparams.errors import UserError, abbreviate, warn
+from hparams.errors import UserError, abbreviate
 from tpu_utils import hub, progress, storage
 from tputrain.data import files
 from tputrain.data.files import File
@@ -85,12 +85,6 @@ class Snapshot:
         is_unread = all(name.lower().endswith(_NOT_READ) or "." not in name for name in names)
         if is_unread and any(name.lower().endswith((".zip", ".py")) for name in names):
             raise no_images(self.location, names)
-        if re.search(r"(^|/)partial-\w+$", self.address.path):
-            warn(
-                f"{self.location} is only a part of the data set: its first 5 GB. For all of it, "
-                "take the files of its main branch.",
-                code="incomplete_input",
-            )
         if not names:
             return ""
 

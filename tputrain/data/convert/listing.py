@@ -63,7 +63,7 @@ def read(
         coverage.check_unnamed_classes(listing, opened, request)
 
     if request.group_from:
-        listing = _with_path_groups(listing, opened, request.group_from)
+        listing = _with_path_groups(listing, opened, request, request.group_from)
     for path in as_list(request.groups):
         listing = group_files.apply(listing, path, opened, request)
     if request.split_list:
@@ -216,7 +216,7 @@ def _of_paths(
     level = class_folders.subject_level(places)
     is_drawn = all(place.split in (None, "train") for place in places.all)
     if level and (is_drawn or request.resplit) and not request.group_from:
-        return _with_path_groups(listing, opened, str(level))
+        return _with_path_groups(listing, opened, request, str(level))
     return listing
 
 
@@ -238,7 +238,7 @@ def _of_decisions(
     return Listing(images, corrections.labels_in(decisions), taken, numbers_are_ids=False)
 
 
-def _with_path_groups(listing: Listing, opened: Inputs, rule: str) -> Listing:
+def _with_path_groups(listing: Listing, opened: Inputs, request: Convert, rule: str) -> Listing:
     images = listing.table
     parts = paths.Places(images, opened, has_label_flag=True).parts(rule, "--group_from")
     has_part = table.is_set(parts) & table.is_kept(images)
@@ -249,10 +249,15 @@ def _with_path_groups(listing: Listing, opened: Inputs, rule: str) -> Listing:
         )
     images = table.with_columns(images, group=pc.coalesce(parts, images["group"]))
     lacks_group = table.is_kept(images) & ~table.is_set(images["group"])
-    if lacks_group.any():
-        warn(
+    if request.ungrouped == "skip":
+        images = table.skip(images, lacks_group, "no group in its path")
+    elif lacks_group.any() and not request.ungrouped:
+        raise AmbiguousInput(
             f"{lacks_group.sum():,} image(s) have no group in their paths, such as "
-            f"{table.first_name(images, lacks_group)}.",
+            f"{table.first_name(images, lacks_group)}, so a group could cross the splits. If they "
+            "have groups, move or rename them, or give a --group_from that finds those.",
+            Reading("To leave them out", ungrouped="skip"),
+            Reading("If each is a group of its own", ungrouped="keep"),
             code="missing_groups",
         )
     row = int(has_part.argmax())

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hparams import urls
-from hparams.errors import abbreviate, warn
+from hparams.errors import abbreviate
 from input_pipeline.split_names import split_named
+from tputrain.api.base import as_list
 from tputrain.data.convert import inputs, table
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
 from tputrain.data.convert.labels import sheet
@@ -17,6 +20,8 @@ from tputrain.data.convert.readers.sources import DataSet
 from tputrain.data.convert.stores import Stores
 from tputrain.data.convert.table import Skipped
 from tputrain.data.files import File
+
+_SERIES = re.compile(r"(.*-)\d+-of-(\d+)")
 
 
 class Sample(NamedTuple):
@@ -44,13 +49,48 @@ def check_shards(shards: list[File]) -> None:
             Reading("To leave them out", exclude=sorted(series)),
             code="unknown_split",
         )
-    partial = sorted({x for shard in shards for x in re.findall(r"(partial-\w+)/", shard.name)})
-    if partial:
-        warn(
-            f"This is only a part of the data set: the Hub puts just the first 5 GB of a large set "
-            f"into {abbreviate(partial)}. For all of it, take the files of its main branch.",
-            code="incomplete_input",
+
+
+def check_complete(shards: list[File], source: DataSet) -> None:
+    """Refuses a part of a data set, since it may lack classes, and its scores are not the set's."""
+    names_one_shard = source.input.folder is None and len(shards) == 1
+    if source.request.partial or names_one_shard:
+        return
+    cause = _cut_by_hub(shards, source) or _missing_from_series(shards, source)
+    if cause:
+        raise AmbiguousInput(
+            cause, Reading("To convert this part", partial=True), code="incomplete_input"
         )
+
+
+def _cut_by_hub(shards: list[File], source: DataSet) -> str | None:
+    for shard in shards:
+        name = shard.name.removeprefix(source.input.prefix)
+        folder = posixpath.basename(posixpath.dirname(name) or source.input.folder or "")
+        if folder.startswith("partial-") and split_named(folder):
+            return (
+                f"{source.path} is only a part of a data set: the Hub puts just the first 5 GB of "
+                f"a large split into {folder}. For all of it, take the files of its main branch."
+            )
+    return None
+
+
+def _missing_from_series(shards: list[File], source: DataSet) -> str | None:
+    """Counts the files that are named like `train-00001-of-00008`. Excluded ones are present."""
+    if len(as_list(source.request.input)) > 1:  # Another input may have the rest.
+        return None
+    matches = filter(None, (_SERIES.match(file.name) for file in shards))
+    counts = collections.Counter(match.groups() for match in matches)
+    for match in filter(None, (_SERIES.match(file.name) for file in source.input.excluded)):
+        if match.groups() in counts:
+            counts[match.groups()] += 1
+    for (start, total), count in counts.items():
+        if count < int(total):
+            return (
+                f"{source.path} has only {count} of the {int(total)} files {start}*. If its "
+                "download was broken off, finish it."
+            )
+    return None
 
 
 def sheet_of(

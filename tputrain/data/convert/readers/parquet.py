@@ -7,7 +7,6 @@ import contextlib
 import io
 import itertools
 import posixpath
-import re
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hparams.errors import UserError, abbreviate, warn
+from hparams.errors import UserError, abbreviate
 from input_pipeline.split_names import split_named
 from tpu_utils import progress
 from tputrain.api.base import as_list
@@ -34,7 +33,6 @@ SUFFIX = ".parquet"
 _VALUE_BYTES = 256  # What each value is taken to need in memory, beside its content.
 _BATCH_BYTES = 2**28
 _SMALL_BYTES = 2**23  # A larger file is not read twice, so its repeats are counted as they come.
-_SERIES = re.compile(r"(.*-)\d+-of-(\d+)")
 
 Record = dict[str, Any]
 ClassNames = dict[str, list[str]]  # By column.
@@ -60,6 +58,7 @@ def read(source: DataSet) -> Sheet | None:
         names = _class_names(stored, shards[0])
     embedded.check_shards(shards)
     _check_one_set(shards, source)
+    embedded.check_complete(shards, source)
     samples = []
     skipped = []
     for shard in progress.bar("Unpacking", None, "file", iterable=shards, delay=2):
@@ -107,7 +106,7 @@ def _is_withheld(record: Record, names: ClassNames, source: DataSet) -> bool:
 
 
 def _check_one_set(shards: list[File], source: DataSet) -> None:
-    """A repository may hold several configurations of the same images, or only some shards."""
+    """A repository may hold several configurations of the same images."""
     sets = collections.defaultdict(set)  # The folders of each. A lone file counts as its own.
     for shard in shards:
         folder = posixpath.dirname(shard.name)
@@ -123,14 +122,6 @@ def _check_one_set(shards: list[File], source: DataSet) -> None:
             *readings,
             code="several_data_sets",
         )
-    matches = (_SERIES.match(shard.name) for shard in shards)
-    series = collections.Counter(match.groups() for match in matches if match)
-    for (start, total), count in series.items():
-        if count < int(total) and len(as_list(source.request.input)) == 1:
-            warn(
-                f"{source.path} has only {count} of the {int(total)} files {start}*.",
-                code="incomplete_input",
-            )
 
 
 @contextlib.contextmanager

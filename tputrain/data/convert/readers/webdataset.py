@@ -72,6 +72,7 @@ def _from_shards(source: DataSet, skipped: list[Skipped]) -> list[Sample]:
                 _check_other_labels(shard, members)
                 return []
             embedded.check_shards(shards)
+            embedded.check_complete(shards, source)
         skipped += unusable
         for image, fields, _, _ in _samples(members, source, skipped):
             in_shard = image._replace(name=f"{shard.name}/{image.name}")
