@@ -35,6 +35,11 @@ def text_tower(config: ModelConfig, num_tokens: int, embedding_size: int) -> ker
     return keras.Model(tokens, layers.UnitNormalization()(layers.Reshape((embedding_size,))(x)))
 
 
+def is_in_attention_pooling(variable_name: str) -> bool:
+    """Whether a variable is one of `_pool`'s, which a model with `pooling=mean` does not have."""
+    return variable_name.startswith("pool_")
+
+
 def _pool(builder: Builder, x: Tensor) -> Tensor:
     """Multi-head attention pooling (MAP), which is a transformer block with a single query."""
     builder.begin_block()

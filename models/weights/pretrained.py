@@ -14,7 +14,7 @@ import numpy as np
 
 from hparams.errors import UserError
 from hparams.overrides import Overrides, convert_types
-from models import registry
+from models import registry, siglip
 from models.builder import CLASSIFIER_BIAS, CLASSIFIER_KERNEL, is_in_classifier
 from models.weights import (
     siglip_weights,
@@ -175,7 +175,7 @@ def restore(
 ) -> tuple[list[str], list[str]]:
     """Assigns the weights. Returns the names of the variables that were loaded, and of the rest.
 
-    Only the classifier may be skipped. Any other mismatch is an error, and nothing is assigned.
+    Only the head may be skipped. Any other mismatch is an error, and nothing is assigned.
     """
 
     def is_loaded(name: str) -> bool:
@@ -184,8 +184,10 @@ def restore(
     variables = registry.variables(model)
     loaded = [name for name in variables if is_loaded(name)]
     skipped = [name for name in variables if not is_loaded(name)]
-    assign(
-        {name: variables[name] for name in loaded},
-        {name: weight for name, weight in pretrained.weights.items() if is_loaded(name)},
-    )
+    weights = {}
+    for name, weight in pretrained.weights.items():
+        is_unused = siglip.is_in_attention_pooling(name) and name not in variables
+        if is_loaded(name) and not is_unused:
+            weights[name] = weight
+    assign({name: variables[name] for name in loaded}, weights)
     return loaded, skipped

@@ -16,7 +16,7 @@ from hparams.keys import Affects
 from hparams.model_config import ModelConfig
 from models import efficientnet, registry
 from models.transformer_layers import Tokens
-from models.weights import timm_weights, torch_weights, transformers_weights
+from models.weights import siglip_weights, timm_weights, torch_weights, transformers_weights
 from tpu_utils import hub, storage
 
 # These do not change what the saved weights compute, or `_settings` compares their effect.
@@ -28,6 +28,8 @@ _IGNORED_KEYS = (
     "model.position_antialias",
     "model.rounding_guard",
 )
+# In these families, the name only chooses the defaults of other keys.
+_DEFINED_BY_KEYS = ("vit", "siglip", "convnext", "efficientnet")
 # Our models pad a feature map that has become too small to downsample. The libraries' do not.
 _MIN_IMAGE_SIZES = {"convnext": 32, "densenet": 32}
 
@@ -62,8 +64,10 @@ def weights_at_input_size(model: keras.Model) -> dict[str, np.ndarray]:
         if isinstance(layer, Tokens):
             rows, columns, width = layer.example_shape
             embeddings = layer(tf.zeros([1, rows, columns, width]))[0].numpy()
-            weights["tokens/cls_token"] = embeddings[:1]
-            weights["tokens/pos_embed"] = np.pad(embeddings[-rows * columns :], [(1, 0), (0, 0)])
+            positions = embeddings[layer.num_prefix_tokens :]
+            weights["tokens/pos_embed"] = np.pad(positions, [(layer.num_class_tokens, 0), (0, 0)])
+            if layer.num_class_tokens:
+                weights["tokens/cls_token"] = embeddings[:1]
     return weights
 
 
@@ -84,7 +88,10 @@ def save(folder: str, config: Config, weights: dict[str, np.ndarray], sigmoid: b
 
 
 def _library_module(config: Config) -> ModuleType:
-    return transformers_weights if library_for(config) == "transformers" else timm_weights
+    if library_for(config) == "timm":
+        return timm_weights
+    is_siglip = architectures.family(config.model.model_name) == "siglip"
+    return siglip_weights if is_siglip else transformers_weights
 
 
 def _architecture_config(config: Config) -> dict[str, Any]:
@@ -130,9 +137,9 @@ def _settings(model: ModelConfig) -> dict[str, Any]:
         settings["model.act_fn"] = "silu"
     if family == "efficientnet":
         settings["model.blocks_args"] = efficientnet.block_args(model)
-    if family in ("vit", "convnext", "efficientnet"):  # The name only chooses their other keys.
+    if family in _DEFINED_BY_KEYS:
         settings["model.model_name"] = family
-    if family != "vit" and model.pooling == "mean":
+    if not model.patch_size and model.pooling == "mean":  # A CNN always takes the mean.
         settings["model.pooling"] = ModelConfig.pooling
     for key in (*_IGNORED_KEYS, *architectures.unused_keys(model.model_name)):
         settings.pop(key, None)

@@ -1,4 +1,7 @@
-"""Reads a SigLIP that transformers saved: its image tower, and its text tower if it has one."""
+"""Reads a SigLIP that transformers saved: its image tower, and its text tower if it has one.
+
+It also saves an image tower with `pooling=mean`, which is transformers' SigLIP classifier.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from hparams import architectures
+from hparams import Config, architectures
 from hparams.errors import UserError
 from hparams.model_config import ModelConfig
 from hparams.overrides import Overrides
@@ -28,6 +31,7 @@ _log = logging.getLogger(__name__)
 MODEL_TYPES = ("siglip", "siglip_vision_model")
 PROMPT = "This is a photo of {}."  # That of SigLIP's documentation, and of transformers' pipeline.
 
+_CLASSIFIER_CLASS = "SiglipForImageClassification"
 _NAMES_PER_BATCH = 8
 # The defaults of transformers' config classes for both towers.
 _TOWER_DEFAULTS = {
@@ -80,10 +84,11 @@ def model_info(config: dict[str, Any], folder: str) -> ModelInfo:
 
 def architecture_overrides(config: dict[str, Any]) -> Overrides:
     """Returns the model.* keys of the image tower, or raises an error if it is not supported."""
-    overrides = _tower_overrides(config["vision_config"])
-    if "SiglipForImageClassification" in (config.get("architectures") or []):
-        return {**overrides, "model.pooling": "mean"}
-    return overrides
+    vision = config["vision_config"]
+    if _CLASSIFIER_CLASS in (config.get("architectures") or []):
+        # It does not use the attention pooling, so it need not have it.
+        return {**_tower_overrides(vision | {"vision_use_head": True}), "model.pooling": "mean"}
+    return _tower_overrides(vision)
 
 
 def _tower_overrides(tower: dict[str, Any]) -> Overrides:
@@ -126,6 +131,28 @@ def _to_keras(tower: StateDict) -> dict[str, np.ndarray]:
         elif not re.search(r"\.[kv]_proj\.|position_ids", key):
             fused[key] = value
     return torch_weights.to_keras(torch_weights.rename(fused, _NAMES))
+
+
+def to_state_dict(weights: dict[str, np.ndarray], model: ModelConfig) -> StateDict:
+    """The inverse of `from_state_dict`, for `pooling=mean`."""
+    state_dict = {}
+    for key, value in torch_weights.rename_back(torch_weights.from_keras(weights), _NAMES).items():
+        if not key.startswith("classifier."):
+            key = f"vision_model.{key}"
+        if ".in_proj_" in key:
+            for role, projection in zip("qkv", np.split(value, 3), strict=True):
+                state_dict[key.replace("in_proj_", f"{role}_proj.")] = projection
+        else:
+            state_dict[key] = value
+    return state_dict
+
+
+def architecture_configs(config: Config) -> list[dict[str, Any]]:
+    vision = {**transformers_weights.transformer_settings(config), "vision_use_head": False}
+    return [{"model_type": "siglip", "architectures": [_CLASSIFIER_CLASS], "vision_config": vision}]
+
+
+config_files = transformers_weights.config_files
 
 
 def text_tower(config: dict[str, Any], folder: str, state_dict: StateDict) -> TextTower | None:

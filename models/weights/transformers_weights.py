@@ -243,7 +243,7 @@ def architecture_configs(config: Config) -> list[dict[str, Any]]:
             "layer_scale_init_value": model.layer_scale or 0.0,
         }
     else:
-        settings = _transformer_settings(config)
+        settings = transformer_settings(config)
     content = {"model_type": model_type, **settings}
     # For DINOv2, this class means `token_and_mean`. `to_state_dict` makes `token` fit it.
     if model.pooling == "token_and_mean":
@@ -251,7 +251,8 @@ def architecture_configs(config: Config) -> list[dict[str, Any]]:
     return [content]
 
 
-def _transformer_settings(config: Config) -> dict[str, Any]:
+def transformer_settings(config: Config) -> dict[str, Any]:
+    """The inverse of `transformer_overrides`."""
     model = config.model
     assert model.widths and model.depths
     settings = {
@@ -275,10 +276,11 @@ def config_files(
     class_names = config.data.class_names or ()
     content = {
         **architecture,
-        "architectures": [_CLASSIFIERS[architecture["model_type"]]],
         "id2label": {str(index): name for index, name in enumerate(class_names)},
         "label2id": {name: index for index, name in enumerate(class_names)},
     }
+    if "architectures" not in content:
+        content["architectures"] = [_CLASSIFIERS[content["model_type"]]]
     return {hub.CONFIG: content, hub.PROCESSOR: transformers_processors.settings_for(config)}
 
 

@@ -231,6 +231,7 @@ def answers_to_photos(folders, photos):
     """For each export, the probabilities by class name, from each library that should load it.
 
     `files` is from the library's own preprocessing, and `pixels` from the export's `pixels.npy`.
+    `pixel_error` is the mean difference between those two inputs.
     """
     import timm
     import torch
@@ -251,8 +252,11 @@ def answers_to_photos(folders, photos):
         names = list(model.config.id2label.values())
         pipeline = transformers.pipeline("image-classification", folder, top_k=len(names))
         scores = [{each["label"]: each["score"] for each in pipeline(photo)} for photo in photos]
+        opened = [Image.open(photo).convert("RGB") for photo in photos]
+        images = pipeline.image_processor(opened, return_tensors="pt")["pixel_values"]
         records[folder] = {
             "transformers": {
+                "pixel_error": (images - pixels).abs().mean().item(),
                 "class_names": names,
                 "files": [[by_name[name] for name in names] for by_name in scores],
                 "pixels": activation(model(pixels).logits).tolist(),
@@ -261,8 +265,9 @@ def answers_to_photos(folders, photos):
         if "architecture" in config:
             model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
             transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-            images = torch.stack([transform(Image.open(photo).convert("RGB")) for photo in photos])
+            images = torch.stack([transform(photo) for photo in opened])
             records[folder]["timm"] = {
+                "pixel_error": (images - pixels).abs().mean().item(),
                 "class_names": model.pretrained_cfg["label_names"],
                 "files": activation(model(images)).tolist(),
                 "pixels": activation(model(pixels)).tolist(),

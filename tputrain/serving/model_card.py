@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import textwrap
 from typing import Any
 
@@ -18,6 +19,7 @@ from training.evaluation import leakage
 from training.evaluation.summary import summary
 from training.run.folder import Run, run_at
 
+_FOLDER_IN_HUB_CACHE = re.compile(r"/models--(?P<owner>\w[\w.-]*?)--(?P<name>\w[\w.-]*)/snapshots/")
 _TIMM_EXAMPLE = """\
 import timm
 from PIL import Image
@@ -63,9 +65,9 @@ def write(folder: str, served: ServingModel, run: Run | None, step: int | None) 
         paragraphs.append("It was not scored with these settings. `tputrain eval` scores it.")
     else:
         paragraphs.append(_verbatim(summary(scores)))
-    if temperature:
+    if temperature and temperature != 1:
         paragraphs.append(
-            f"The classifier was then calibrated: its weights are divided by a temperature of "
+            "The classifier was then calibrated: its weights are divided by a temperature of "
             f"{temperature:.3g}."
         )
 
@@ -101,7 +103,8 @@ def _base_weights(config: Config) -> str | None:
             break
         earlier_run, _ = run_and_checkpoint
         location = earlier_run.read().config.train.ft_init_ckpt
-    return location
+    in_cache = _FOLDER_IN_HUB_CACHE.search(location or "")
+    return f"{hub.PREFIX}{in_cache['owner']}/{in_cache['name']}" if in_cache else location
 
 
 def _licence(location: str | None) -> str | None:

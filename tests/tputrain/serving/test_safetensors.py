@@ -110,6 +110,7 @@ def test_the_temperature_and_the_image_size_go_into_the_weights(name, size, tmp_
         ("vit-tiny-patch16", "model.ln_epsilon=1e-12", "architecture", "model.ln_epsilon"),
         ("dinov2-small", "model.pooling=token_and_mean", "architecture", "model.pooling"),
         ("convnext-tiny", "eval.isize=24", "architecture", "--image_size=32"),
+        ("siglip-base-patch16", "data.preprocessing=transformers", "head", "model.pooling=mean"),
         ("toy", "", "architecture", "--init_from"),
     ],
 )
@@ -119,7 +120,9 @@ def test_what_the_library_would_compute_otherwise_is_refused(model_name, setting
     assert advice in str(raised.value)
 
 
-@pytest.mark.parametrize("option", [{"thresholds": True}, {"unknown_rate": 0.05}], ids=str)
+@pytest.mark.parametrize(
+    "option", [{"thresholds": True}, {"unknown_rate": 0.05}, {"flag_classes": ("ant",)}], ids=str
+)
 def test_decisions_are_refused(option):
     with raises("library_lacks_head") as raised:
         safetensors_folder.check(config_for("resnet18"), ExportOptions(calibrate=True, **option))
@@ -133,16 +136,20 @@ def test_train_refuses_before_it_trains(shapes, tmp_path):
     assert not list(tmp_path.rglob("model.ckpt*"))
 
 
-def test_a_probe_has_its_card_and_reads_back(shapes, tmp_path):
+@pytest.mark.parametrize(
+    ("base", "pooling"),
+    [("Dinov2Model", "token"), pytest.param("SiglipVisionModel", "mean", marks=pytest.mark.slow)],
+)
+def test_a_probe_has_its_card_and_reads_back(base, pooling, shapes, tmp_path):
     processor = {"image_processor_type": "ViTImageProcessor", "size": 28}
-    weights = saved(tmp_path / "base", "Dinov2Model", processor)
+    weights = saved(tmp_path / "base", base, processor)
     run = tputrain(
         "train",
         data_dir=shapes / "data",
         model_dir=tmp_path / "run",
         init_from=weights,
         dataset_cfg="probe",
-        hparam_str="model.pooling=token",
+        hparam_str=f"model.pooling={pooling}",
         engine="strategy",
     ).json
     flags = {"export_format": "safetensors", "engine": "strategy"}
@@ -183,12 +190,16 @@ EVERY_FAMILY = [
     ("dinov2-small", f"{TINY_VIT},{TRANSFORMERS}"),
     ("dinov2-small-reg", TINY_VIT),
     ("dinov2-small-reg", f"{TINY_VIT},{TRANSFORMERS},model.pooling=token_and_mean"),
+    ("siglip-base-patch16", f"{TINY_VIT},{TRANSFORMERS},model.pooling=mean"),
 ]
 
 
 def model_that_tells_apart(config, pixels):
     """Returns a random model in which every variable matters, and the images differ clearly."""
-    model = build_model(overrides.apply(config, {"model.bn_momentum": 0}).model, pixels.shape[1])
+    model = build_model(
+        overrides.apply(config, {"model.bn_momentum": 0, "model.survival_prob": 1}).model,
+        pixels.shape[1],
+    )
     variables = registry.variables(model)
     random = np.random.default_rng(0)
     for name, variable in variables.items():
@@ -197,10 +208,13 @@ def model_that_tells_apart(config, pixels):
             variable.assign(random.uniform(centre - 0.2, centre + 0.2, variable.shape))
     with context.entered(context.Context(seed=0, step=0)) as step:
         model(pixels, training=True)
-    for statistic, value in step.updates:  # Batch norm's.
-        statistic.assign(value + 0.1)
-    kernel = variables["classifier/kernel"]
-    kernel.assign(kernel / np.std(model(pixels, training=False), axis=0).mean())
+    for statistic, value in step.updates:  # Batch norm's. No variance may be near zero.
+        statistic.assign(value + 0.05 * tf.reduce_mean(tf.abs(value)))
+    variables["classifier/bias"].assign(tf.zeros(3))
+    logits = model(pixels, training=False).numpy()
+    scale = 1 / logits.std(axis=0)
+    variables["classifier/kernel"].assign(variables["classifier/kernel"] * scale)
+    variables["classifier/bias"].assign(-logits.mean(axis=0) * scale)
     return model
 
 
@@ -219,18 +233,15 @@ def test_the_libraries_give_our_probabilities_for_every_family(real_data, tmp_pa
         np.save(folder / "pixels.npy", pixels)
         activation = tf.sigmoid if config.data.multiclass else tf.nn.softmax
         expected[str(folder)] = activation(model(pixels, training=False) / 2).numpy()
+        assert np.ptp(expected[str(folder)], axis=0).max() > 0.1
 
     for folder, by_library in with_torch("exports", json.dumps(list(expected)), *photos).items():
         for library, answers in by_library.items():
             from_pixels = np.abs(answers["pixels"] - expected[folder]).max()
             from_files = np.abs(answers["files"] - expected[folder]).max()
-            print(
-                Path(folder).name,
-                library,
-                from_pixels,
-                from_files,
-                np.ptp(expected[folder], 0).max(),
-            )
+            print(Path(folder).name, library, from_pixels, from_files, answers["pixel_error"])
             assert tuple(answers["class_names"]) == NAMES
             assert from_pixels < 1e-4, (folder, library)
-            assert from_files < 0.02, (folder, library)  # Pillow rounds pixels in another way.
+            # A grey level is 0.008 or more. Random weights magnify Pillow's other rounding.
+            assert answers["pixel_error"] < 0.005, (folder, library)
+            assert from_files < 0.15, (folder, library)

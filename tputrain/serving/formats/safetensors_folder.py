@@ -55,10 +55,16 @@ def check(config: Config, options: ExportOptions) -> None:
         raise _lacks(
             "head", f"give only probabilities, so they cannot apply {flags}", "Leave that out"
         )
+    if architectures.family(config.model.model_name) == "siglip" and config.model.pooling != "mean":
+        raise _lacks(
+            "head",
+            "classify with SigLIP only from the mean of its patches",
+            "Train with --hparam_str=model.pooling=mean",
+        )
     if config.model.pooling == "attention":
         raise _lacks(
             "head",
-            "have no attention head, which this model has",
+            "do not have this model's attention head",
             "Train with --hparam_str=model.pooling=token",
         )
     if config.eval.tta:
