@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
@@ -20,11 +21,28 @@ from training.probe.features import Features
 
 Fit: TypeAlias = linear.Fit | attention.Fit
 
+# About five minutes of one core, for which an accelerator would stand idle.
+_MAX_FLOPS_TO_TRY_ATTENTION = 2e13
+
 
 class FeatureSizes(NamedTuple):
     num_patches: int  # That an attention head reads.
     channels: int  # Of each patch.
     width: int  # The number of pooled features, which a linear head reads.
+
+
+def reason_to_skip_attention(
+    config: Config, device: Device, width: int, num_examples: int
+) -> str | None:
+    """Says why `train.choose_pooling` would cost too much. `width` counts the pooled features."""
+    if not config.train.choose_pooling:
+        return None
+    if attention_flops(config, num_examples) > _MAX_FLOPS_TO_TRY_ATTENTION:
+        return "it is slow with so many images and classes. model.pooling=attention asks for one"
+    needed_mb = math.ceil(memory(config, device, width, num_examples) / 2**20)
+    if needed_mb > config.train.probe_mb:
+        return f"it needs train.probe_mb={needed_mb} or more"
+    return None
 
 
 def attention_flops(config: Config, num_examples: int) -> int:

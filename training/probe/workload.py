@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from hparams import overrides
 from tpu_utils.runtime import Device
 from training.device_settings import on_device
 from training.plan import Plan
 from training.probe import heads, sampling
-
-# About five minutes of one core, for which an accelerator would stand idle.
-_MAX_FLOPS_TO_TRY_ATTENTION = 2e13
 
 
 class Workload:
@@ -25,7 +20,9 @@ class Workload:
         self._device = device
         self._width = width
         self.config = on_device(plan.config, device)
-        self.reason_to_skip_attention = self._find_reason_to_skip_attention()
+        self.reason_to_skip_attention = heads.reason_to_skip_attention(
+            self.config, device, width, plan.num_labelled
+        )
         if self.reason_to_skip_attention:
             self.config = overrides.apply(self.config, {"train.choose_pooling": False})
 
@@ -44,17 +41,6 @@ class Workload:
         if not self.config.probe_reads_patches:
             return 0
         return heads.attention_flops(self.config, self.num_examples)
-
-    def _find_reason_to_skip_attention(self) -> str | None:
-        if not self.config.train.choose_pooling:
-            return None
-        num_labelled = self._plan.num_labelled
-        if heads.attention_flops(self.config, num_labelled) > _MAX_FLOPS_TO_TRY_ATTENTION:
-            return "it is slow on so many images and classes. model.pooling=attention asks for one"
-        needed_mb = math.ceil(self.memory(num_labelled) / 2**20)
-        if needed_mb > self.config.train.probe_mb:
-            return f"it needs train.probe_mb={needed_mb} or more"
-        return None
 
 
 def attention_flops(plan: Plan, device: Device) -> int:
