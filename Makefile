@@ -15,7 +15,7 @@ ifeq ($(STACK),estimator)
   PYTHON ?= $(call find_python,10,11)
 else ifeq ($(STACK),current)
   OTHER := estimator
-  EXTRAS := dev,dev-beam,jax
+  EXTRAS := dev,dev-beam,dev-mlflow,jax
   OLDEST := 3.11
   VERSIONS := 3.11 to 3.14
   PYTHON ?= $(call find_python,11,14)
