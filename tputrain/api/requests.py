@@ -639,8 +639,13 @@ class Serve(Request):
     example = "tputrain serve --export_dir=export"
     main_flags = ["export_dir", "port", "host"]
 
-    export_dir: StrPath = flag("", _EXPORT_TO_READ)
-    port: int = flag(8501, "The port. 0 takes a free one.", minimum=0)
+    export_dir: StrPath = flag("", f"{_EXPORT_TO_READ} Default: $AIP_STORAGE_URI.")
+    name: str | None = flag(
+        None, "The model's name, in routes and on the page. Default: the export folder's name."
+    )
+    port: int | None = flag(
+        None, "The port. 0 takes a free one. Default: $AIP_HTTP_PORT, $PORT or 8501.", minimum=0
+    )
     host: str = flag("127.0.0.1", "The address to listen on. 0.0.0.0 serves other machines too.")
     max_batch_size: int = flag(8, "The most images that the model runs together.", group=LIMITS)
     max_body_mb: int = flag(32, "A request of more MiB is answered with 413.", group=LIMITS)

@@ -1,7 +1,9 @@
 """`tputrain serve`."""
 
+import dataclasses
 import importlib.util
 import os
+import re
 import socket
 
 from hparams.errors import UserError
@@ -10,6 +12,7 @@ from tputrain.api.requests import Serve
 from tputrain.api.results import Served
 from tputrain.commands import load
 from tputrain.commands.common import sockets
+from tputrain.serving.server import hosting
 
 
 def run(request: Serve) -> Served:
@@ -18,7 +21,15 @@ def run(request: Serve) -> Served:
             "Serving needs the extra `serve`. Run pip install '.[serve]' in tputrain's folder.",
             code="missing_extra",
         )
-    with _listen(request.host, request.port) as listener, guards.stop_requests() as stop:
+    if request.name is not None and not re.fullmatch(r"[^/:]+", request.name):
+        raise UserError(
+            f"--name={request.name} is a part of the server's routes. Give a name without / or :.",
+            code="bad_flag_value",
+        )
+    request = dataclasses.replace(request, export_dir=request.export_dir or hosting.export_dir())
+    port = hosting.port() if request.port is None else request.port
+    routes = hosting.routes()
+    with _listen(request.host, port) as listener, guards.stop_requests() as stop:
         export_dir = load.prepare(request)
 
         from input_pipeline.limits import MAX_PIXELS
@@ -36,7 +47,8 @@ def run(request: Serve) -> Served:
             decoded=2 * request.max_batch_size + (os.cpu_count() or 1),
             batch_size=request.max_batch_size,
         )
-        num_requests = lifecycle.serve(Repository(export_dir), listener, limits, stop)
+        repository = Repository(export_dir, request.name)
+        num_requests = lifecycle.serve(repository, listener, limits, routes, stop)
     return Served(requests=num_requests)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import contextlib
 import functools
 import json
@@ -17,27 +18,30 @@ import prometheus_client
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from tputrain.data.images import Unreadable
+from tputrain.data.images import Options, Unreadable, encode, upright
 from tputrain.serving.image_inputs import ImageOutputs, ImagePreparer, PreparedImage
 from tputrain.serving.predict import ImageResult
 from tputrain.serving.server import errors, forms, rest_api, uploads
 from tputrain.serving.server.admission import Limits, Queue, WeightedSemaphore
 from tputrain.serving.server.batcher import Batcher
 from tputrain.serving.server.errors import HttpError
+from tputrain.serving.server.hosting import Routes
 from tputrain.serving.server.metrics import Metrics
 from tputrain.serving.server.repository import Repository, Servable
 from training.signatures import CLASSIFY, EMBED
 
 _log = logging.getLogger(__name__)
+_PREVIEW_SIDE = 448
 _CONTENT_SECURITY_POLICY = "default-src 'self'; img-src blob: data:; style-src 'unsafe-inline'"
 
 
 class Service:
     """The aiohttp application, and the state that its handlers share."""
 
-    def __init__(self, repository: Repository, limits: Limits) -> None:
+    def __init__(self, repository: Repository, limits: Limits, routes: Routes) -> None:
         self._repository = repository
         self._limits = limits
+        self._routes = routes
         self._metrics = Metrics()
         self.batcher = Batcher(limits.batch_size, self._metrics)
         # A request must pass each of these limits, in this order.
@@ -66,6 +70,16 @@ class Service:
                 web.get("/page.js", _static_file("page.js", "text/javascript"), name="script"),
             ]
         )
+        self._add_hosting_routes()
+
+    def _add_hosting_routes(self) -> None:
+        """Adds the paths that a hosting service asked for. They never hide one of our own."""
+        own_pages = ("/", "/page.js", "/health", "/metrics", f"/v1/models/{self._repository.name}")
+        predict, health = self._routes
+        if predict and predict != "/predict":  # `_predict` tells the two kinds of request apart.
+            self.app.router.add_post(predict, self._hosted_predict, name="hosted_predict")
+        if health and health not in own_pages:  # Each of those answers 200 already.
+            self.app.router.add_get(health, self._health, name="hosted_health")
 
     @web.middleware
     async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -105,6 +119,13 @@ class Service:
         servable = rest_api.find_servable(repository, target)
         if target.verb == "metadata":
             return _json_response(rest_api.metadata(repository.name, servable))
+        return await self._predict_json(request, servable)
+
+    async def _hosted_predict(self, request: web.Request) -> web.Response:
+        return await self._predict_json(request, self._repository.current)
+
+    async def _predict_json(self, request: web.Request, servable: Servable) -> web.Response:
+        """Answers TensorFlow Serving's predict call, whose form Vertex AI uses too."""
         with self._accept(request) as upload:
             await upload.receive(uploads.copy_body)
             with self._queue.reserve() as set_num_images:
@@ -118,6 +139,8 @@ class Service:
 
     async def _predict(self, request: web.Request) -> web.Response:
         """Classifies uploaded files. Like `tputrain predict`, it fails only if none can be read."""
+        if self._routes.predict == "/predict" and request.content_type == "application/json":
+            return await self._hosted_predict(request)
         top_k = _parse_top_k(request)
         with self._accept(request) as upload:
             fields = await self._receive_fields(request, upload)
@@ -128,6 +151,9 @@ class Service:
                     set_num_images(len(files))
                     servable = self._repository.current
                     outcomes = await self._run(servable, CLASSIFY, [file for _, file in files])
+                    previews = {}
+                    if request.query.get("preview") == "true":
+                        previews = await self._previews(servable, files, outcomes)
         names = [name for name, _ in files]
         failures = [outcome for outcome in outcomes if isinstance(outcome, Unreadable)]
         if len(failures) == len(outcomes):
@@ -135,14 +161,33 @@ class Service:
 
         class_names = servable.runtime.description["class_names"]
         predictions = []
-        for name, outcome in zip(names, outcomes, strict=True):
+        for index, (name, outcome) in enumerate(zip(names, outcomes, strict=True)):
             result = ImageResult(name)
             result.add(outcome)
             prediction = result.to_prediction(class_names, top_k).to_json()
             if EMBED in result.outputs:  # The export is a backbone.
                 prediction["embedding"] = result.outputs[EMBED]
+            if index in previews:
+                prediction["preview"] = previews[index]
             predictions.append(prediction)
         return _json_response({"predictions": predictions, "version": servable.version.number})
+
+    async def _previews(
+        self,
+        servable: Servable,
+        files: list[tuple[str, bytes]],
+        outcomes: list[ImageOutputs | Unreadable],
+    ) -> dict[int, str]:
+        """Returns a small picture of each file that the model could read, by the file's index."""
+        options = ImagePreparer(servable.runtime).options
+        previews = {}
+        for index, (_, content) in enumerate(files):
+            if isinstance(outcomes[index], Unreadable):
+                continue
+            async with self._decoded.hold(1):
+                with contextlib.suppress(Unreadable):  # Pillow may refuse what TensorFlow read.
+                    previews[index] = await asyncio.to_thread(_preview, content, options)
+        return previews
 
     async def _health(self, request: web.Request) -> web.Response:
         if self.is_draining:
@@ -239,6 +284,14 @@ def _parse_top_k(request: web.Request) -> int:
     if not text.isdecimal() or len(text) >= 10 or int(text) < 1:
         raise HttpError("top_k must be an integer of at least 1.")
     return int(text)
+
+
+def _preview(content: bytes, options: Options) -> str:
+    """Returns a data: URL of a JPEG, for a file that a browser cannot show, such as a TIFF."""
+    picture = upright(content, options)
+    picture.thumbnail((_PREVIEW_SIDE, _PREVIEW_SIDE))
+    jpeg = encode(picture, picture.height, picture.width, "JPEG")
+    return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
 
 
 def _require_all(outcomes: list[ImageOutputs | Unreadable]) -> list[ImageOutputs]:

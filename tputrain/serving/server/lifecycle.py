@@ -13,6 +13,7 @@ from aiohttp import web
 from tputrain.serving.server.admission import Limits
 from tputrain.serving.server.app import Service
 from tputrain.serving.server.errors import MALFORMED_HTTP
+from tputrain.serving.server.hosting import Routes
 from tputrain.serving.server.repository import Repository
 
 _log = logging.getLogger(__name__)
@@ -30,10 +31,14 @@ _log.addFilter(_is_worth_logging)
 
 
 def serve(
-    repository: Repository, listener: socket.socket, limits: Limits, stop: threading.Event
+    repository: Repository,
+    listener: socket.socket,
+    limits: Limits,
+    routes: Routes,
+    stop: threading.Event,
 ) -> int:
     """Serves until `stop` is set. Returns the number of requests that were answered."""
-    service = Service(repository, limits)
+    service = Service(repository, limits, routes)
     watcher = threading.Thread(target=repository.watch, args=(stop,), name="watcher", daemon=True)
     watcher.start()
     _log.info(

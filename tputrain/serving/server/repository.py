@@ -75,13 +75,11 @@ class Repository:
     A request reads `current` once, so one version answers all of it.
     """
 
-    def __init__(self, export_dir: str) -> None:
+    def __init__(self, export_dir: str, name: str | None = None) -> None:
         self._export_dir = export_dir
         self.current = Servable(self._newest())
         self._other_states: dict[int, State] = {}
-        parent, name = posixpath.split(export_dir)
-        is_version_folder = self.current.version.folder == export_dir and name.isdecimal()
-        self.name = posixpath.basename(parent) if is_version_folder else name
+        self.name = name or self._folder_name()
         # TensorFlow and the model are about a million objects. Unless they are frozen, each full
         # garbage collection scans them all, and pauses every request.
         gc.freeze()
@@ -115,6 +113,12 @@ class Repository:
                         f"Still serving version {self.current.version.number}. {error}",
                         code="reload_failed",
                     )
+
+    def _folder_name(self) -> str:
+        """Returns the export folder's name, also if it is one of its versions that is served."""
+        parent, name = posixpath.split(self._export_dir)
+        is_version_folder = self.current.version.folder == self._export_dir and name.isdecimal()
+        return posixpath.basename(parent) if is_version_folder else name
 
     def _newest(self) -> Version:
         folder = versions.newest(self._export_dir)

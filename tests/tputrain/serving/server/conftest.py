@@ -12,6 +12,7 @@ import requests
 from tests.conftest import ROOT
 from tputrain.serving.server import lifecycle, repository
 from tputrain.serving.server.admission import Limits
+from tputrain.serving.server.hosting import Routes
 
 RELEASE = ROOT / "tests/released/a28edab"
 SAVED_MODEL = RELEASE / "export/1"
@@ -81,12 +82,12 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(export_dir):
+def serving(export_dir, routes=None):
     """A server in this process."""
     stop, models = threading.Event(), repository.Repository(str(export_dir))
     with socket.create_server(("127.0.0.1", 0)) as listener, pytest.MonkeyPatch.context() as patch:
         patch.setattr(repository, "_POLL_SECONDS", 0.1)
-        arguments = models, listener, LIMITS, stop
+        arguments = models, listener, LIMITS, routes or Routes(), stop
         thread = threading.Thread(target=lifecycle.serve, args=arguments)
         thread.start()
         try:
