@@ -200,7 +200,7 @@ class TrainConfig:
         True, "Start from the EMA of the `--init_from` weights, if they have one.", affects=LEARNING
     )
     teacher: str | None = key(
-        None, "A run whose soft labels are trained on. The same as `--teacher`.", affects=NOTHING
+        None, "A model whose soft labels are trained on. The same as `--teacher`.", affects=NOTHING
     )
     teacher_temperature: float = key(
         1.0,

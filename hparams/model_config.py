@@ -183,8 +183,9 @@ class ModelConfig:
     pooling: str = key(
         "token",
         "What the classifier reads. For a ViT: the class token, the mean of the patch tokens, or "
-        "both. Other models pool their last feature map. With `attention`, for any built-in model, "
-        "each class also attends to the patches that show it.",
+        "both. SigLIP has its own pooled token, or the mean. Other models pool their last feature "
+        "map. With `attention`, for any built-in model, each class also attends to the patches "
+        "that show it.",
         affects=ARCHITECTURE,
         choices=("token", "mean", "token_and_mean", "attention"),
     )

@@ -130,7 +130,16 @@ def _plan_new_run(
 def _open_source(config: Config, download: bool) -> Source:
     if config.data.is_unlabelled:
         return source_without_labels(config)
-    return sources.open_source(config, download=download)
+    try:
+        return sources.open_source(config, download=download)
+    except UserError as error:
+        if error.code != "no_data" or not config.train.teacher:
+            raise
+        raise UserError(
+            f"{error}\nIf no image has a label, give their folder as --unlabelled_dir, with "
+            "--class_names and no --data_dir.",
+            code=error.code,
+        ) from error
 
 
 def _full_size(sample: Source, num_images: int) -> DataSize:

@@ -48,7 +48,7 @@ def find_catalog(
         return _tfds_catalog(tfds_folders.prepare(data, download), data)
     if folder:
         return _catalog_of_subfolders(folder, data)
-    raise _no_data_error(folder)
+    raise _no_data_error(data)
 
 
 def check_folder(data: DataConfig) -> None:
@@ -59,7 +59,7 @@ def check_folder(data: DataConfig) -> None:
     if folder:
         access.check(folder, write=False)
     if not folder or not storage.is_folder(folder):
-        raise _no_data_error(folder)
+        raise _no_data_error(data)
 
 
 def record_files(data: DataConfig) -> list[str] | None:
@@ -98,7 +98,7 @@ def _catalog_of_subfolders(folder: str, data: DataConfig) -> Catalog:
     """The last resort: records that are one level deeper, as in an unpacked download."""
     names = foreign.record_files_in_subfolders(folder, data)
     if not names:
-        raise _no_data_error(folder)
+        raise _no_data_error(data)
     # Our own shards, read without their manifest, would lose their class names.
     for subfolder in sorted({posixpath.dirname(storage.join(folder, name)) for name in names}):
         if _belongs_to_convert(subfolder):
@@ -109,9 +109,12 @@ def _catalog_of_subfolders(folder: str, data: DataConfig) -> Catalog:
     return foreign.ForeignCatalog(folder, names, data)
 
 
-def _no_data_error(folder: str | None) -> UserError:
+def _no_data_error(data: DataConfig) -> UserError:
+    folder = data.data_dir
     advice = "`tputrain convert --input=IMAGES --data_dir=FOLDER` makes TFRecords from images."
-    if not folder:
+    if data.is_unlabelled:
+        message = "The run has no labelled images. Give --data_dir, with images in class folders."
+    elif not folder:
         message = (
             "--data_dir is required: a folder of images in class folders, or one that `tputrain "
             "convert` wrote. For synthetic images, use --data_dir=null."

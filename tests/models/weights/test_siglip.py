@@ -113,7 +113,7 @@ def test_names_that_cannot_make_a_classifier_are_refused(siglip, tmp_path):
     assert refusal(["cat"]) == "too_few_classes"
     assert refusal(["7", "9"]) == "classes_without_names"
     assert refusal(["C", "dog", "c++"]) == "indistinct_class_names"
-    assert refusal(["cat", "dog"], export_format="safetensors") == "library_lacks_architecture"
+    assert refusal(["cat", "dog"], export_format="safetensors") == "library_lacks_head"
     (siglip / hub.TOKENIZER).write_bytes(b"not a tokenizer")
     assert refusal(["cat", "dog"]) == "damaged_tokenizer"
     (siglip / hub.TOKENIZER).unlink()
@@ -203,6 +203,9 @@ def test_a_teacher_that_cannot_know_the_classes_is_refused(siglip, shapes, tmp_p
     assert refusal() == "missing_flag"
     assert refusal(class_names=names, hparam_str="train.probe=first") == "conflicting_flags"
     assert refusal(class_names=names, hparam_str="data.multiclass=true") == "teacher_does_not_fit"
+    pool = shapes / "images/validation/cross"
+    as_data = tputrain("train", model_dir=tmp_path / "run", teacher=siglip, data_dir=pool)
+    assert as_data.refusal == "no_data" and "--unlabelled_dir" in as_data.error
     backbone = saved(tmp_path / "backbone", "Dinov2Model")
     assert refusal(class_names=names, teacher=backbone) == "no_teacher"
     assert not (tmp_path / "run").exists()
