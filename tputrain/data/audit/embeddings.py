@@ -54,6 +54,7 @@ class Backbone:
             config = overrides.apply(config, {"train.choose_pooling": False})
         self._config = config
         self._device = device
+        self.text_tower = plan.weights.text_tower if plan.weights else None
         _log.info(
             "Passing %s images through %s at %s px, on %s.",
             f"{num_images:,}",

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from hparams import resolve
 from hparams.resolve import Choices
+from models.weights.siglip_weights import TextTower
 from tpu_utils.runtime import Device
 from tputrain.api.requests import Convert
 from tputrain.data.audit import images as audit_images
@@ -28,13 +30,14 @@ from tputrain.data.label import review
 from tputrain.data.label.photos import Photos
 from tputrain.data.label.session import Session
 from training.probe.features import Hooks
+from training.probe.linear import Classifier
 
 # Each part costs some seconds to set up. The first is small, so that the first question comes soon.
 _FIRST_PART_IMAGES = 256
 _PART_IMAGES = 4096
 _PART_BYTES = 2**30
 # Records need labels, and a data set two classes. No embedding depends on them.
-_PLACEHOLDER_CLASSES = Classes(["even", "odd"], {})
+_PLACEHOLDER_CLASSES = Classes(["0", "1"], {})
 
 
 def fill(session: Session, choices: Choices, device: Device, check: Callable[[], None]) -> None:
@@ -50,12 +53,22 @@ def fill(session: Session, choices: Choices, device: Device, check: Callable[[],
         with _converted(photos, part, choices) as of_part:
             records = Records.open(resolve.data_config(of_part))
             images = _images_of(records, photos, part)
-            backbone = backbone or Backbone(records, len(photos), of_part, device)
+            if backbone is None:
+                backbone = Backbone(records, len(photos), of_part, device)
+                if backbone.text_tower:
+                    session.start_from(functools.partial(_rows_of_names, backbone.text_tower))
             backbone.embed(records, _hooks(session, images, check))
             if part.stop <= num_to_review:
                 looks.append((images, audit_images.read(records)))
         if part.stop == num_to_review:
             session.add_review(review.find(photos, looks, session.embeddings, session.multi_label))
+
+
+def _rows_of_names(text_tower: TextTower, names: Sequence[str]) -> Classifier:
+    """Returns the zero-shot classifier. As in `train`, a mere number says nothing."""
+    kernel, bias = text_tower.classifier(names)
+    is_named = np.array([not name.isdecimal() for name in names])
+    return Classifier(kernel * is_named, bias * is_named)
 
 
 def _parts(photos: Photos, boundary: int) -> Iterator[range]:

@@ -20,6 +20,8 @@ let ticked = new Set(); // The classes that Enter would give.
 let unticked = new Set(); // The files that are crossed out, where there are several.
 let isBusy = false; // Keys are ignored until the next picture can be seen.
 let showsEnding = false;
+let isAnswerUnsaved = false;
+let drawnClasses = "";
 let lastRequest = Promise.resolve();
 
 const $ = (id) => document.getElementById(id);
@@ -28,6 +30,7 @@ const percent = (share) => `${Math.round(100 * share)}%`;
 const listed = (labels) => [...labels].join(", ") || "no class";
 const hasTiles = (each) => ["grid", "duplicates"].includes(each?.kind);
 const identity = (each) => JSON.stringify([each?.kind, each?.images.map((image) => image.file)]);
+const takesClass = () => card && card.kind !== "grid" && !(view.multi_label && hasTiles(card));
 const isPreparing = () => view.num_embedded < view.num_images || view.awaits_review;
 
 function element(tag, properties, ...children) {
@@ -56,16 +59,30 @@ function request(message) {
   lastRequest = lastRequest.then(async () => {
     try {
       view = await post(message);
+      if (message.action !== "look") {
+        isAnswerUnsaved = false;
+        $("last").textContent = summaryOf(message);
+      }
       await render();
-      $("error").hidden = true;
+      if (message.action !== "look" || !isAnswerUnsaved) $("error").hidden = true;
       return true;
     } catch (error) {
-      $("error").textContent = (message.action === "answer" ? "Not saved. " : "") + error.message;
+      if (message.action !== "look") isAnswerUnsaved = message.action === "answer";
+      $("error").textContent = (isAnswerUnsaved ? "Not saved. " : "") + error.message;
       $("error").hidden = false;
       return false;
     }
   });
   return lastRequest;
+}
+
+// Says what has just been saved, so that a wrong key is noticed in time to undo it.
+function summaryOf({ labels = {}, exclude = [] }) {
+  const given = Object.values(labels).map(listed);
+  const parts = [];
+  if (given.length) parts.push((given.length > 1 ? `${given.length} as ` : "") + listed(new Set(given)));
+  if (exclude.length) parts.push(`${exclude.length} excluded`);
+  return parts.length ? `Saved: ${parts.join("; ")}` : "";
 }
 
 async function act(message) {
@@ -99,7 +116,7 @@ function setAside(how) {
 }
 
 function pick(name) {
-  if (!view.multi_label || card?.kind === "duplicates") return answer([name]);
+  if (!view.multi_label) return answer([name]);
   if (isBusy) return;
   if (!ticked.delete(name)) ticked.add(name);
   renderControls();
@@ -135,7 +152,7 @@ async function pickTyped(name) {
   $("name").value = "";
   $("name").blur();
   renderControls();
-  if (card?.kind !== "grid") pick(name);
+  if (takesClass()) pick(name);
 }
 
 $("accept").onclick = () => answer(card.kind === "duplicates" ? null : [...ticked]);
@@ -228,9 +245,11 @@ async function render() {
 }
 
 function renderStage(loaded) {
+  $("work").className = card?.kind ?? "";
+  $("stage").style.setProperty("--columns", 1);
   if (!card) return $("stage").replaceChildren(element("p", {}, whyNoCard()));
-  const isNarrow = $("stage").clientWidth < 500;
-  const columns = Math.min(Math.ceil(Math.sqrt(loaded.length)), isNarrow && loaded.length < 5 ? 2 : 4);
+  const maxColumns = $("stage").clientWidth < 500 ? 3 : 4;
+  const columns = Math.min(Math.ceil(Math.sqrt(loaded.length)), maxColumns);
   $("stage").style.setProperty("--columns", columns);
   $("stage").replaceChildren(...card.images.map((image, index) => {
     const label = image.labels ? `${listed(image.labels)} · ` : "";
@@ -243,16 +262,16 @@ function renderStage(loaded) {
 }
 
 function whyNoCard() {
-  $("stage").style.setProperty("--columns", 1);
   if (view.mode === "review") return "The labels are checked once all the labelled pictures have been read.";
   if (view.mode === "grid") return "The model is not sure of any other picture yet. Label a few more.";
-  return "The model is reading the first pictures.";
+  if (!view.num_embedded) return "Loading the model. The first time, it has to be downloaded.";
+  return "The model is reading some pictures, to choose among them.";
 }
 
 function renderHeader() {
-  const parts = [`${number(view.num_labelled)} labelled`, `${number(view.num_unlabelled)} to go`];
+  const parts = [`${number(view.num_labelled)} labelled`, `${number(view.num_unlabelled)} unlabelled`];
   if (view.num_embedded < view.num_images) {
-    parts.push(`reading pictures: ${number(view.num_embedded)} of ${number(view.num_images)}`);
+    parts.push(`${number(view.num_embedded)} of ${number(view.num_images)} read`);
   }
   $("progress").textContent = parts.join(" · ");
   $("mode-review").hidden = !(view.num_to_review || view.awaits_review);
@@ -274,7 +293,7 @@ function wording() {
   switch (card.kind) {
     case "question":
       if (!view.classes.length) return [question, "Type the name of its class below.", save];
-      return [question, card.guess ? `The model guesses ${listed(card.guess)}.` : "Guesses begin after a few answers.", save];
+      return [question, card.guess ? `The model guesses ${listed(card.guess)}. It asks where it is least sure.` : "Guesses begin after a few answers.", save];
     case "random":
       return [question, "This one is drawn at random to measure the accuracy, so the guess is hidden.", save];
     case "grid":
@@ -283,7 +302,8 @@ function wording() {
       return [`Is this really ${label}?`, `The model thinks that it is ${listed(card.guess)}.`, `Change to ${listed(ticked)}`];
     case "duplicates": {
       const keep = unticked.size ? `Keep ${numTicked}, exclude ${unticked.size}` : "Keep all";
-      return ["These look alike", "Untick any to exclude. Choose a class to give it to all the rest.", keep];
+      const relabel = takesClass() ? " Choose a class to give it to all the rest." : "";
+      return ["These look alike", `Untick any to exclude.${relabel}`, keep];
     }
     default:
       return [FLAWS[card.kind], `It is labelled ${label}. Exclude it if it does not belong.`, `Keep as ${listed(ticked)}`];
@@ -292,7 +312,6 @@ function wording() {
 
 function renderControls() {
   [$("prompt").textContent, $("hint").textContent, $("accept-text").textContent] = wording();
-  const isGrid = card?.kind === "grid";
   $("accept").disabled = !card || !(ticked.size || view.multi_label);
   $("keep").hidden = card?.kind !== "suspect";
   $("keep-text").textContent = `Keep ${listed(card?.images[0].labels ?? [])}`;
@@ -300,18 +319,28 @@ function renderControls() {
   $("exclude").disabled = !card || hasTiles(card);
   $("undo").disabled = $("undo-last").disabled = !view.can_undo;
   $("score").textContent = scoreText();
+  renderClasses();
+}
 
+function renderClasses() {
   const { typed, matches, best, isNew } = matchingClasses();
   $("add").hidden = !isNew;
-  $("classes").replaceChildren(...matches.map((each) => {
-    const key = hasTiles(card) ? undefined : CLASS_KEYS[view.classes.indexOf(each)];
-    const isMarked = typed ? each === best : card?.kind !== "duplicates" && ticked.has(each.name);
+  const rows = matches.map((each) => ({
+    ...each,
+    key: hasTiles(card) ? undefined : CLASS_KEYS[view.classes.indexOf(each)],
+    ariaPressed: typed ? each === best : card?.kind !== "duplicates" && ticked.has(each.name),
+    disabled: !takesClass(),
+  }));
+  // Replacing a button under a finger would lose the tap.
+  if (JSON.stringify(rows) === drawnClasses) return;
+  drawnClasses = JSON.stringify(rows);
+  $("classes").replaceChildren(...rows.map(({ name, count, key, ariaPressed, disabled }) => {
     const button = element(
       "button",
-      { ariaPressed: isMarked, disabled: !card || isGrid, onclick: () => pickTyped(each.name) },
+      { ariaPressed, disabled, onclick: () => pickTyped(name) },
       element("kbd", { hidden: !key }, key ?? ""),
-      element("span", { className: "name", title: each.name }, each.name),
-      element("span", { className: "count" }, number(each.count)),
+      element("span", { className: "name", title: name }, name),
+      element("span", { className: "count" }, number(count)),
     );
     if (key) button.dataset.key = key;
     return button;
@@ -334,7 +363,10 @@ function renderEnding() {
   $("final-score").textContent = scoreText();
   $("advice").textContent = lacking.length ? `No picture is labelled ${listed(lacking)} yet, so the model will not know it.` : "";
   $("corrections").textContent = view.corrections;
-  $("commands").textContent = view.commands.join("\n");
+  if (!$("commands").textContent) {
+    const pieces = view.commands.join("\n").split(/(\s)/);
+    $("commands").append(...pieces.map((piece) => (piece.trim() ? element("span", {}, piece) : piece)));
+  }
   $("unskip").hidden = !view.num_skipped;
   $("unskip").textContent = `Show the ${number(view.num_skipped)} skipped again`;
 }

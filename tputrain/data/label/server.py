@@ -36,7 +36,7 @@ _FILES = {
 _PICTURE = re.compile(r"/(large|small)/([0-9a-f]{16})")  # By its pixel digest, and never a path.
 _MAX_SIDES = {"large": 1400, "small": 640}
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
 }

@@ -56,13 +56,7 @@ class Change(NamedTuple):
 
 
 class Session:
-    def __init__(
-        self,
-        photos: Photos,
-        answers_file: AnswersFile,
-        multi_label: bool,
-        starting_rows: classifier.StartingRows | None = None,
-    ) -> None:
+    def __init__(self, photos: Photos, answers_file: AnswersFile, multi_label: bool) -> None:
         self.lock = threading.Lock()
         self.photos = photos
         self.class_names = list(photos.class_names)
@@ -81,11 +75,20 @@ class Session:
         self._review: list[Card] = []
         self._num_changes = 0
         self._last_change = np.zeros(len(photos), int)  # Its number, or 0 for none.
-        self._classifier = classifier.OnlineClassifier(self.multi_label, starting_rows)
+        self._classifier = classifier.OnlineClassifier(self.multi_label)
         self._probabilities: np.ndarray | None = None
         self._is_fitted = False
 
     # What the backbone's thread gives. These take the lock themselves.
+
+    def start_from(self, starting_rows: classifier.StartingRows) -> None:
+        if self.class_names:
+            starting_rows(
+                list(self.class_names)
+            )  # The first call is slow, so no page waits for it.
+        with self.lock:
+            self._classifier = classifier.OnlineClassifier(self.multi_label, starting_rows)
+            self._is_fitted = False
 
     def add_embeddings(self, images: np.ndarray, values: np.ndarray) -> None:
         with self.lock:

@@ -28,9 +28,9 @@ def truth(file):
     return Path(file).name.split("-")[0].split("+")
 
 
-def open_session(classes=CLASSES, multi_label=False, noise=0.1, embeds=True, **more):
+def open_session(classes=CLASSES, multi_label=False, noise=0.1, embeds=True):
     found = photos.read(Convert(input=str(Path("in").absolute())), classes)
-    session = Session(found, AnswersFile(str(FILE.absolute()), found, None), multi_label, **more)
+    session = Session(found, AnswersFile(str(FILE.absolute()), found, None), multi_label)
     if embeds:
         embed(session, np.arange(len(found)), noise)
     return session

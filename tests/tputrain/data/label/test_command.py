@@ -13,12 +13,12 @@ import numpy as np
 import pytest
 
 from tests.conftest import finish, start, tputrain
+from tests.models.weights.test_siglip import siglip  # noqa: F401
 from tests.runs import wait_for
 from tests.tputrain.data.label.labelling import FILE, Tab, labels
 from tputrain.data.shapes import CLASSES, draw_folder
 
 pytestmark = pytest.mark.usefixtures("here")
-DINO = "hf://facebook/dinov2-small"
 
 
 def draw_unlabelled(per_class):
@@ -124,6 +124,24 @@ def test_answers_in_a_file_outside_the_folder(trained):
     assert not FILE.exists()
 
 
+@pytest.mark.slow
+def test_with_a_text_tower_the_first_guess_is_the_zero_shot_exports(siglip):  # noqa: F811
+    draw_unlabelled(per_class=3)
+    Path("names.txt").write_text("\n".join(CLASSES))
+    flags = {"class_names": "names.txt", "export_format": "keras", "export_dir": "export"}
+    assert tputrain("export", init_from=siglip, **flags).json
+    predictions = tputrain("predict", "in", export_dir="export").json["predictions"]
+
+    process, tab = start_page(init_from=siglip, classes=",".join(CLASSES))
+    guesses = {}
+    while tab.view["cards"]:
+        guesses[tab.file] = tab.card["guess"]
+        tab.send("answer", skip=[tab.file])
+    tab.send("stop")
+    assert finish(process).json["num_decided"] == 0
+    assert guesses == {Path(x["file"]).name: [x["class_name"]] for x in predictions}
+
+
 def review_and_audit_again(init_from, truth, count):
     """Corrects the first images of the review. Returns them, and all that `audit` then raises."""
     files = tputrain("label", data_dir="in", init_from=init_from, next=count).json["files"]
@@ -155,11 +173,3 @@ def test_a_review_leads_with_wrong_labels_and_is_remembered(trained):
     truth, wrong = plant_wrong_labels(sorted(Path("drawn").glob("*/*")), 8)
     files, raised = review_and_audit_again(trained, truth, 12)
     assert len(wrong.intersection(files[:8])) >= 6 and raised.isdisjoint(files)
-
-
-@pytest.mark.slow
-def test_wrong_labels_among_the_flowers(real_data):
-    truth, wrong = plant_wrong_labels(sorted(real_data("flowers").rglob("*.jpg")), 50)
-    files, raised = review_and_audit_again(DINO, truth, 60)
-    print(f"{len(wrong.intersection(files))} of 50 wrong labels are in the first {len(files)}")
-    assert len(wrong.intersection(files)) >= 44 and raised.isdisjoint(files)

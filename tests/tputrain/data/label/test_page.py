@@ -97,6 +97,7 @@ def test_by_keyboard(browser):
         assert page.text("#accept-text") == f"It is {truth(guessed)[0]}"
         page.press(Keys.ENTER)
         assert labels() == true_labels(rows()) and len(rows()) == 7 and guessed in rows()
+        assert page.text("#last") == f"Saved: {truth(guessed)[0]}"
         assert sum(map(int, texts(browser, ".count"))) == 7
 
         [skipped] = page.files
