@@ -60,6 +60,13 @@ _RATE_AND_DECAY = {
 _MUON_DISTANCE = 2.4
 _MAX_MUON_RATE = 0.2
 
+# On a CPU, airbench trains until it has seen about this many images, which takes an hour.
+_AIRBENCH_IMAGES_ON_CPU = 800_000
+_MIN_AIRBENCH_EPOCHS = 16
+# Its widths, from this many images seen. Once a narrow model has fitted its data, more epochs add
+# little. The first stage grows last, since on a CPU it costs the most.
+_AIRBENCH_WIDTHS = {700_000: (32, 256, 256), 2_000_000: (64, 256, 256)}
+
 
 def model_name(facts: Facts) -> str:
     """Returns the default model for this data and device."""
@@ -153,10 +160,13 @@ def _batch_size_and_epochs(config: Config, facts: Facts) -> Overrides:
     micro_batch_size = max(_MIN_MICRO_BATCH_SIZE, math.ceil(per_core / accumulation_steps))
     if config.train.ft_init_ckpt:
         epochs = 20 if config.train.teacher else 10  # A student has more to learn than its classes.
-    elif facts.device == "cpu":
-        epochs = 30
-    else:
+    elif facts.device != "cpu":
         epochs = 100
+    elif _is_airbench_from_scratch(config):
+        epochs_in_budget = _AIRBENCH_IMAGES_ON_CPU // max(1, facts.num_images)
+        epochs = min(30, max(_MIN_AIRBENCH_EPOCHS, epochs_in_budget))
+    else:
+        epochs = 30
     chosen = {
         "train.batch_size": micro_batch_size * accumulation_steps * facts.replicas,
         "eval.batch_size": per_core * facts.replicas,
@@ -282,10 +292,15 @@ def _batch_norm_momentum(config: Config, facts: Facts) -> Overrides:
 
 
 def _airbench(config: Config, facts: Facts) -> Overrides:
-    """Adds the settings of the published airbench recipe."""
+    """Adds the settings of the published airbench recipe, and widens the model of a long run."""
     if not _is_airbench_from_scratch(config):
         return {}
-    return {"train.label_smoothing": 0.2, "data.flip_order": "alternating"}
+    chosen: dict[str, Any] = {"train.label_smoothing": 0.2, "data.flip_order": "alternating"}
+    images_seen = config.train.epochs * facts.num_images
+    for min_images_seen, widths in _AIRBENCH_WIDTHS.items():
+        if images_seen >= min_images_seen:
+            chosen["model.widths"] = widths
+    return chosen
 
 
 def _distillation(config: Config, facts: Facts) -> Overrides:

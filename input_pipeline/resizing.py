@@ -18,13 +18,14 @@ Size = tuple[int, int]
 # way enlarges the short side along the whole length, so a file of 100 bytes could fill the memory.
 STRIP_ASPECT = 32
 _KERNELS = {"bilinear": "triangle", "bicubic": "keyscubic"}
+_MAX_AREA_RATIO_TO_CAST = 5
 _MAX_KERNEL_RADIUS = 2  # That of the bicubic kernel.
 
 
 def bilinear(image: tf.Tensor, size: Size) -> tf.Tensor:
     """Resizes bilinearly and without antialiasing."""
     # The op reads floats faster than bytes. For a small image, that is worth a cast.
-    is_small = tf.size(image) <= 2 * 3 * math.prod(size)
+    is_small = tf.size(image) <= _MAX_AREA_RATIO_TO_CAST * 3 * math.prod(size)
     branches = [
         cached_partial(_bilinear, size, tf.uint8),
         cached_partial(_bilinear, size, tf.float32),

@@ -19,7 +19,9 @@ HWCN = (1, 2, 3, 0)
 
 def on_host(images: tf.Tensor) -> tf.Tensor:
     """Transposes NHWC images to HWCN, and flattens them."""
-    return tf.reshape(tf.transpose(images, HWCN), [-1])
+    # That is the transpose of a matrix with a row to each image, which is faster than four axes.
+    rows = tf.reshape(images, [images.shape[0], -1])
+    return tf.reshape(tf.transpose(rows), [-1])
 
 
 def on_device(flat: tf.Tensor, batch_size: int, shape: ImageShape) -> tf.Tensor:
