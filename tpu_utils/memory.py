@@ -1,8 +1,9 @@
-"""Finds how much memory a host has, in MiB."""
+"""A host's memory: how many MiB it has, and giving back what has been freed."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,6 +31,17 @@ def of_this_host() -> int:
 def of_tpu_host(replicas: int, hosts: int) -> int:
     """Returns a lower bound in MiB for the memory of a TPU host that we are not running on."""
     return _HOST_MB_PER_TPU_REPLICA * replicas // hosts
+
+
+def release_freed() -> None:
+    """Returns freed memory to the system, if the C library is glibc.
+
+    glibc keeps what a thread allocated for that thread to use again. So a shuffle buffer that other
+    threads fill in each epoch would take its size several times.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def _cgroup_limit_files() -> Iterator[Path]:

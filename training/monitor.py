@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping
 
 from hparams import Config, errors
 from hparams.errors import Failure
-from tpu_utils import checkpoints, progress
+from tpu_utils import checkpoints, memory, progress
 from tpu_utils.claim import Claim
 from training import metric_rows, schedules, summaries
 from training.engines.base import LiveState
@@ -23,6 +23,7 @@ from training.plan import Plan
 from training.run.folder import Run
 from training.state import READINGS
 
+_SECONDS_BETWEEN_MEMORY_RELEASES = 5
 _MAX_TRAINING_ROWS = 2000  # In metrics.json. TensorBoard has the full curve.
 _RECENT_LOOPS = 20  # The speed and the input stalls are measured over this many loops.
 _MIN_STEPS_TO_DETECT_STALLS = 200  # If loops are long, fewer of them are enough.
@@ -60,6 +61,7 @@ class Monitor:
         self._display = Display(step, plan.last_step, plan.config.train.batch_size, bool(claim))
         self._step = step
         self._until = step
+        self._released_memory_at = time.monotonic()
         self.saved_step = step  # The step of the latest checkpoint.
         self.stopped = False  # Whether a signal has asked training to stop.
 
@@ -88,6 +90,9 @@ class Monitor:
         self._pending_readings.append(readings)
         self._start_or_stop_profiler()
         self.stopped = self._should_stop()
+        if time.monotonic() - self._released_memory_at > _SECONDS_BETWEEN_MEMORY_RELEASES:
+            memory.release_freed()
+            self._released_memory_at = time.monotonic()
 
         config = self._plan.config
         is_last_loop = self.stopped or self._step >= self._until

@@ -90,6 +90,22 @@ def test_autos_optimizer_for_small_images(text, optimizer, peak, warmup):
     assert train.lr_base * train.batch_size / 256 == pytest.approx(peak, rel=0.005)
 
 
+@pytest.mark.parametrize(
+    ("num_images", "device", "text", "epochs", "widths"),
+    [
+        (50_000, "cpu", "", 16, (32, 256, 256)),
+        (50_000, "cpu", "train.epochs=6", 6, (32, 128, 128)),
+        (50_000, "cpu", "model.widths=8|8", 16, (8, 8)),
+        (50_000, "tpu", "", 100, (64, 256, 256)),
+        (40_000, "cpu", "", 20, (32, 256, 256)),
+        (2_000, "cpu", "", 30, (32, 128, 128)),
+    ],
+)
+def test_airbench_grows_with_the_images_that_it_sees(num_images, device, text, epochs, widths):
+    config = resolved(text, Facts(num_images, 32, ("a", "b"), device=device))
+    assert (config.train.epochs, config.model.widths) == (epochs, widths)
+
+
 def test_the_evaluation_batch_is_rounded_up_to_the_cores():
     assert resolved("eval.batch_size=33", IMAGENET).eval.batch_size == 64
 

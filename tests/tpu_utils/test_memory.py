@@ -1,4 +1,6 @@
+import platform
 import re
+import threading
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,18 @@ def test_auto_fits_the_cache_to_the_host_and_warns_on_a_smaller_one(device, cach
     assert warned == []
     advice.on_cache(plan, Device("jax", host_mb=16_000))
     assert warned == ["cache_exceeds_memory"]
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc keeps freed memory so")
+def test_what_another_thread_allocated_is_given_back():
+    def resident_mib():
+        return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+    records = []
+    reader = threading.Thread(target=lambda: records.extend(b"x" * n for n in [100_000] * 1000))
+    reader.start()
+    reader.join()
+    records[:] = records[::50]  # Those that remain keep the heap from shrinking.
+    before = resident_mib()
+    memory.release_freed()
+    assert resident_mib() < before - 80
