@@ -2,50 +2,55 @@
 
 With oneDNN, such a batch is fast only if a convolution's kernel is a constant: see
 `training.batch_of_one`. But a SavedModel's constants take twenty times their size in memory. So
-only small kernels become constants, and the other convolutions become matrix products.
+only the first kernels become constants. The other convolutions become matrix products, which is
+cheap late in a network, where the maps have few patches to copy.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras import layers
 
+from models import naming
 from models.cloning import replace_layers
 
-# Input channels times output channels. Wider kernels are in a network's last stages, whose maps
-# have few patches to copy.
-_MAX_CHANNEL_PAIRS_IN_CONSTANT = 256 * 256
+_MAX_CONSTANT_WEIGHTS = 3_000_000
 
 
 def for_serving(model: keras.Model) -> keras.Model:
     """Returns a float32 model that computes the same result, with the weights as they are now."""
-    return replace_layers(model, _serving_layer)
+    replacements = {}
+    num_weights = 0
+    for conv in filter(_is_plain_conv, naming.all_layers(model)):
+        num_weights += math.prod(conv.kernel.shape)
+        replacements[conv] = _ServingConv(conv, is_constant=num_weights <= _MAX_CONSTANT_WEIGHTS)
+    return replace_layers(model, lambda layer: replacements.get(layer, layer))
 
 
-def _serving_layer(layer: layers.Layer) -> layers.Layer:
+def _is_plain_conv(layer: layers.Layer) -> bool:
     # The type is compared exactly, since a subclass may compute something else.
-    if type(layer) is layers.Conv2D and _is_plain(layer):
-        return _ServingConv(layer)
-    return layer
-
-
-def _is_plain(conv: layers.Conv2D) -> bool:
-    return conv.groups == 1 and conv.dilation_rate == (1, 1) and conv.data_format == "channels_last"
+    return (
+        type(layer) is layers.Conv2D
+        and layer.built
+        and layer.groups == 1
+        and layer.dilation_rate == (1, 1)
+        and layer.data_format == "channels_last"
+    )
 
 
 class _ServingConv(layers.Layer):
-    def __init__(self, conv: layers.Conv2D) -> None:
+    def __init__(self, conv: layers.Conv2D, is_constant: bool) -> None:
         super().__init__(name=conv.name, dtype="float32")
         self._conv = conv
-        _, _, in_channels, out_channels = conv.kernel.shape
         self._matrix = None
-        if in_channels * out_channels > _MAX_CHANNEL_PAIRS_IN_CONSTANT:
-            self._matrix = tf.Variable(tf.reshape(conv.kernel, [-1, out_channels]), trainable=False)
-        else:
+        if is_constant:
             self._constant = conv.kernel.numpy()
+        else:
+            self._matrix = tf.Variable(tf.reshape(conv.kernel, [-1, conv.filters]), trainable=False)
 
     @tf.autograph.experimental.do_not_convert
     def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:

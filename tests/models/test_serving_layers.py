@@ -17,7 +17,7 @@ def traced(model):
     return tf.function(lambda x: model(x), autograph=False).get_concrete_function(spec)
 
 
-@pytest.mark.parametrize("channels", [4, 260])
+@pytest.mark.parametrize("max_constant_weights", [0, 1000])
 @pytest.mark.parametrize(
     "options",
     [
@@ -28,9 +28,12 @@ def traced(model):
         {"kernel_size": 3, "strides": 2},
     ],
 )
-def test_a_convolution_gives_the_same_result_and_reads_no_kernel_variable(channels, options):
-    x = normal(2, 6, 5, channels)
-    conv = layers.Conv2D(channels + 1, bias_initializer="random_normal", **options)
+def test_a_convolution_gives_the_same_result_and_reads_no_kernel_variable(
+    max_constant_weights, options, monkeypatch
+):
+    monkeypatch.setattr(serving_layers, "_MAX_CONSTANT_WEIGHTS", max_constant_weights)
+    x = normal(2, 6, 5, 4)
+    conv = layers.Conv2D(7, bias_initializer="random_normal", **options)
     model = model_of(conv, x.shape)
     served = traced(serving_layers.for_serving(model))
 
@@ -38,18 +41,25 @@ def test_a_convolution_gives_the_same_result_and_reads_no_kernel_variable(channe
     assert_close(served(x[:1]), model(x)[:1])
     assert any(map(batch_of_one.is_conv_kernel, traced(model).variables))
     assert not any(map(batch_of_one.is_conv_kernel, served.variables))
-    # A wide kernel must not be a constant, since those are copied many times.
-    assert served.graph.as_graph_def().ByteSize() < 20_000
 
 
-def test_a_nested_model_may_take_images_of_any_size():
-    any_size = keras.Input([None, None, 260])
-    backbone = keras.Model(any_size, layers.Conv2D(260, 3)(any_size))
-    x = normal(2, 5, 4, 260)
+def test_only_the_first_kernels_are_constants(monkeypatch):
+    monkeypatch.setattr(serving_layers, "_MAX_CONSTANT_WEIGHTS", 50)
+    convs = [layers.Conv2D(filters, 1, use_bias=False) for filters in (4, 8, 2)]
+    model = model_of(keras.Sequential([keras.Input([5, 5, 3]), *convs]), (1, 5, 5, 3))
+    served = traced(serving_layers.for_serving(model))
+    assert [variable.shape for variable in served.variables] == [(8, 2)]
+
+
+def test_a_nested_model_may_take_images_of_any_size(monkeypatch):
+    monkeypatch.setattr(serving_layers, "_MAX_CONSTANT_WEIGHTS", 0)
+    any_size = keras.Input([None, None, 4])
+    backbone = keras.Model(any_size, layers.Conv2D(7, 3)(any_size))
+    x = normal(2, 5, 4, 4)
     model = model_of(backbone, x.shape)
     served = traced(serving_layers.for_serving(model))
     assert_close(served(x), model(x))
-    assert served.structured_outputs.shape.as_list() == [None, 3, 2, 260]
+    assert served.structured_outputs.shape.as_list() == [None, 3, 2, 7]
 
 
 def test_a_subclass_keeps_its_own_computation():
