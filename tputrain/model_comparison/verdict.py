@@ -17,7 +17,7 @@ def in_words(page: Page) -> str:
     direction = "higher" if page.difference > 0 else "lower"
     change = f"{points:.1f} points {direction}" if page.difference else "the same"
     if page.interval is None:
-        finding = f"--max_images allows no verdict on {new.name} and {old.name}"
+        finding = f"{new.name} gets no verdict against {old.name} with --max_images"
     elif page.interval[0] > 0:
         finding = f"{new.name} is better than {old.name}"
     elif page.interval[1] < 0:

@@ -204,7 +204,7 @@ def write_csv(
         columns.append("unknown")
     if any(prediction.flagged is not None for prediction in predictions):
         columns.append("flagged")
-    columns += max(probabilities, key=len, default={})
+    columns += next((list(cells) for cells in probabilities if cells), [])
     rows = []
     for prediction, cells in zip(predictions, probabilities, strict=True):
         rows += [row | dict(cells) for row in _csv_rows(prediction)]

@@ -27,7 +27,7 @@ _JACKKNIFE_BLOCKS = 30
 
 
 def share(
-    values: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+    values: ArrayLike, groups: ArrayLike | None = None, weights: np.ndarray | None = None
 ) -> list[float]:
     """Returns [low, high] for the mean of `values`, which are booleans or lie from 0 to 1.
 
@@ -87,7 +87,7 @@ def wilson(proportion: float, num_trials: float) -> list[float]:
 
 
 def effective_size(
-    values: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+    values: ArrayLike, groups: ArrayLike | None = None, weights: np.ndarray | None = None
 ) -> float:
     """Returns how many independent images would give as precise a mean as these do."""
     values = np.asarray(values, float)
@@ -109,7 +109,7 @@ def effective_size(
 
 
 def standard_error(
-    values: ArrayLike, groups: ArrayLike | None = None, weights: ArrayLike | None = None
+    values: ArrayLike, groups: ArrayLike | None = None, weights: np.ndarray | None = None
 ) -> float:
     """Returns the standard error of the mean, by the jackknife: it leaves out each group in turn.
 
@@ -140,10 +140,10 @@ def lower_bound(statistic: Callable[[np.ndarray], float], num_images: int) -> fl
 
 
 def _group_totals(
-    values: np.ndarray, groups: ArrayLike | None, weights: ArrayLike | None
+    values: np.ndarray, groups: ArrayLike | None, weights: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns each group's sum and size, with the weights scaled to a mean of 1."""
-    scaled = np.ones(len(values)) if weights is None else np.asarray(weights) / np.mean(weights)
+    scaled = np.ones(len(values)) if weights is None else weights / weights.mean()
     if groups is None:
         return scaled * values, scaled
     _, indexes = np.unique(groups, return_inverse=True)
