@@ -20,6 +20,7 @@ from training.evaluation import examples, metrics
 from training.evaluation.leakage import Leakage
 from training.run.folder import Run
 
+NO_LABEL = -1  # In a multi-label model's confusions: nothing was given in a missed label's place.
 _MAX_MISTAKES = 24
 
 
@@ -137,14 +138,20 @@ class EvaluationPass:
 def _confusion_cells(answer: Answer) -> Iterator[tuple[int, int]]:
     """Yields (true class, predicted class) pairs, by the predictions that recall is computed from.
 
-    A label that was found pairs with itself, and a missed one with each that was wrongly given.
+    A label that was found pairs with itself. A missed one pairs with each that was wrongly given,
+    or else with NO_LABEL.
     """
     assert answer.predicted is not None
     given = [answer.predicted] if answer.predicted_labels is None else answer.predicted_labels
     wrongly_given = [label for label in given if label not in answer.labels]
     for label in answer.labels:
-        for predicted in [label] if label in given else wrongly_given:
-            yield label, predicted
+        if label in given:
+            yield label, label
+        elif wrongly_given:
+            for predicted in wrongly_given:
+                yield label, predicted
+        elif answer.predicted_labels is not None:
+            yield label, NO_LABEL
 
 
 def summarize(

@@ -332,7 +332,10 @@ def _check_enough_to_flag(
                 f" They count as {num_independent:,}, since the images of one group tend to be "
                 "missed together."
             )
-        message += f" Add {num_needed - num_independent:,} more, or give a --data_dir with enough."
+        message += (
+            f" Add {num_needed - num_independent:,} more, no two of one group, or give a "
+            "--data_dir with enough."
+        )
         if num_independent > 1:
             highest_target = math.floor(1000 * (1 - 1 / num_independent)) / 1000
             message += f" These support --target_recall={highest_target:g} at most."

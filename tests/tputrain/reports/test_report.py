@@ -58,7 +58,15 @@ def test_class_names_stay_text(tmp_path, count):
     listed = re.findall(r"<tr><td><bdi>([^<]*)</bdi></td><td>\d+</td><td>", page)
     assert sorted(map(html.unescape, listed)) == sorted(names)
     assert ('class="heat"' in page) == (count == 1000)
+    assert ('id="confused"' in page) == (count == 1000) != ('class="confusion"' in page)
     assert ("<dt>top-5" in page) == (count == 1000)
+
+
+def test_flagged_classes_share_one_curve(run):
+    page = report(run, flag_classes="cross,circle", max_images=40)
+    table = page[page.index('id="false-alarms"') : page.index("<h2>Confidence")]
+    assert table.count("<tr>") == 2 and "<bdi>circle</bdi> + <bdi>cross</bdi>" in table
+    assert tputrain("report", model_dir=run, flag_classes="crss").error_code == "unknown_name"
 
 
 def test_without_its_data_a_run_still_shows_its_curves(run):
