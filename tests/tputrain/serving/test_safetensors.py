@@ -1,6 +1,7 @@
 """`--export_format=safetensors`, against the files and the answers of timm and transformers."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -96,7 +97,7 @@ def test_the_temperature_and_the_image_size_go_into_the_weights(name, size, tmp_
     ("model_name", "settings", "code", "advice"),
     [
         ("resnet18", "model.pooling=attention", "head", "model.pooling=token"),
-        ("resnet18", "eval.tta=true", "head", "--notta"),
+        ("resnet18", "eval.tta=true", "head", "eval.tta=false"),
         ("resnet18", "model.in_channels=1", "preprocessing", "model.in_channels=3"),
         ("resnet18", "model.normalization=caffe", "preprocessing", "normalization=torch"),
         ("resnet18", "data.preprocessing=default", "preprocessing", "preprocessing=timm"),
@@ -134,6 +135,27 @@ def test_train_refuses_before_it_trains(shapes, tmp_path):
     outcome = tputrain("train", export_dir=tmp_path / "out", export_format="safetensors", **flags)
     assert outcome.refusal == "library_lacks_architecture"
     assert not list(tmp_path.rglob("model.ckpt*"))
+
+
+@pytest.mark.slow
+def test_the_flags_that_a_refusal_gives_avoid_it(shapes, tmp_path):
+    settings = "train.max_steps=1,data.preprocessing=default,data.augname=None,eval.tta=true"
+    settings += ",data.pixel_range=0|4095,eval.isize=32x48"
+    flags = {"data_dir": shapes / "data", "model_name": "resnet18", "engine": "strategy"}
+    tputrain("train", model_dir=tmp_path / "run", batch_size=8, hparam_str=settings, **flags)
+    export = {"export_dir": tmp_path / "export", "export_format": "safetensors"}
+
+    checks = tputrain("preflight", tpu_type="v4-8", hparam_str=settings, **flags, **export)
+    assert "library_lacks_head" in checks.out
+
+    advised = []
+    for _ in range(4):
+        outcome = tputrain("export", *advised, model_dir=tmp_path / "run", **export)
+        assert outcome.refusal.startswith("library_lacks_")
+        advised.append(re.search(r"--(hparam_str|image_size)=[\w.=]+", outcome.err)[0])
+    assert tputrain("export", *advised, model_dir=tmp_path / "run", **export).json["step"] == 1
+    card = (tmp_path / "export/1/README.md").read_text()
+    assert "not scored with these settings" in card and "random weights" in card
 
 
 @pytest.mark.parametrize(

@@ -92,6 +92,7 @@ function isolated(text) {
 function reason(answer) {
   if (answer.unknown) return "It does not resemble the images that the model was trained on.";
   if (answer.labels?.length === 0) return "No class reaches its threshold.";
+  if (answer.flagged && !answer.labels) return "Together, the classes to flag are likely enough for a check.";
   return "";
 }
 
