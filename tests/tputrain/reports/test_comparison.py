@@ -73,6 +73,7 @@ def test_scores_curves_and_settings(copy):
     # The evaluations came after 20 and 40 epochs.
     assert [point.split(",")[0] for point in lines[0].split()] == ["50.0", "100.0"]
     assert '100.0%" y="100%" dy="16" text-anchor="middle">40<' in page
+    assert "<th>Top-5" not in page
     assert settings(page) == {"train.batch_size": ["16", "8", "16"]}
     assert not re.search(r'(src|href)="(?!data:)|<script', page)
 

@@ -90,9 +90,8 @@ def test_a_probe_has_no_step_weights_or_curves(run, shapes, tmp_path):
     result = tputrain("report", probe, run, max_images=8).json
     assert [entry["scores"].get("probe") for entry in result["runs"]] == [True, None]
     comparison = (probe / "comparison.html").read_text("utf-8")
-    steps_and_weights = re.findall(r"</span></td>\s*<td>(.*)</td>\s*<td>(.*)</td>", comparison)
-    assert steps_and_weights == [("–", "linear probe"), ("400", "EMA")]
-    assert "<th>Top-5" not in comparison
+    assert re.search(r"<td>probe</td>\s*<td>step 400, EMA</td>", comparison)
+    assert "interval" not in result and "no verdict" in result["verdict"]
 
 
 def test_points_lie_where_the_axes_say():
