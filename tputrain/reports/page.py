@@ -16,9 +16,8 @@ from input_pipeline.source import Source
 from tpu_utils import checkpoints
 from tputrain.data.spreadsheet import MAX_PROBABILITY_COLUMNS
 from tputrain.reports import answers, confidence, figures, heat_maps, recall_curves, templates
-from tputrain.serving import flagging
 from training import device_settings
-from training.evaluation import diagnosis
+from training.evaluation import diagnosis, flagging
 from training.evaluation.metrics import Scores
 from training.run import inference
 from training.run.folder import Run

@@ -22,12 +22,11 @@ import tensorflow as tf
 from hparams import Config, errors
 from hparams.errors import Failure, UserError
 from tputrain.api.results import Fitted, Flagging
-from tputrain.serving import flagging
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.options import ExportOptions
 from tputrain.serving.serving_model import Centroids, FlagRule, Postprocessing, flag_scores, whiten
 from training import losses
-from training.evaluation import metrics
+from training.evaluation import flagging, metrics
 
 _log = logging.getLogger(__name__)
 _NUM_FOLDS = 5

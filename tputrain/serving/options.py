@@ -8,9 +8,9 @@ import math
 from hparams import Config
 from hparams.errors import UserError
 from tputrain.api.requests import Export
-from tputrain.serving import flagging
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.serving_model import is_backbone
+from training.evaluation import flagging
 from training.probe.out_of_fold import OutOfFold
 
 _MIN_FITTING_IMAGES = 10

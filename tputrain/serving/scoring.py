@@ -12,12 +12,12 @@ from hparams import Config, overrides
 from hparams.errors import UserError
 from input_pipeline.datasets import Batch
 from tputrain.api.results import FlagScores
-from tputrain.serving import eval_preprocessing, flagging
+from tputrain.serving import eval_preprocessing
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.runtimes import Runtime
 from tputrain.serving.serving_model import Outputs
 from training import losses
-from training.evaluation import metrics
+from training.evaluation import flagging, metrics
 
 
 class ScoreAccumulator:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sklearn.metrics import roc_curve
+from sklearn.metrics import auc, roc_curve
 
 from tputrain.reports import answers, recall_curves
 from tputrain.reports.answers import Answer
@@ -22,8 +22,9 @@ def test_a_curve_is_scikit_learns_even_among_ties():
     assert curve.false_alarm_rates == pytest.approx(false_alarms)
     assert curve.recalls == pytest.approx(recalls)
     assert curve.false_alarm_rate_at(0.95) == pytest.approx(false_alarms[recalls >= 0.95].min())
-    x, y = np.transpose(curve.points())
-    assert np.abs(np.interp(x, false_alarms, recalls) - y).max() < 0.01
+    assert auc(*np.transpose(curve.points())) == pytest.approx(
+        auc(false_alarms, recalls), abs=0.002
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,8 @@ import scipy.stats
 
 from hparams import make_config, overrides
 from tests.conftest import raises, tputrain
-from tputrain.serving import flagging, runtimes
+from tputrain.serving import runtimes
+from training.evaluation import flagging
 from training.probe import out_of_fold
 from training.run import history
 

@@ -11,8 +11,8 @@ from tests.conftest import tputrain
 from tests.test_accuracy import cached
 from tpu_utils import checkpoints
 from tpu_utils.runtime import Device
-from tputrain.serving import flagging
 from training import device_settings, engines, initial, planning
+from training.evaluation import flagging
 from training.probe import attention, features, heads
 from training.probe.cross_validation import CrossValidation
 
