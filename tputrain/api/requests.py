@@ -48,7 +48,7 @@ RENTING = "Renting"
 CHECKS = "Checks"
 
 _DATA_DIR = "A folder of TFRecords, or of images in class folders."
-_CLASS_NAMES = "A text or JSON file with the class names, for records that have none."
+_CLASS_NAMES = "A text or JSON file with the class names, for data that has none."
 _EXPORT_TO_READ = "The folder that `export` wrote to, or one version in it."
 _SPLIT = "The split to score, such as test. Default: validation, or else test."
 _USE_TPU = "Require a TPU. --nouse_tpu forbids one. Default: use one if it is attached."
@@ -442,7 +442,7 @@ class Train(OnDevice, Exporting, RecipeFlags, OfRun):
 
     teacher: StrPath | None = flag(
         None,
-        "Distillation: learn from the soft labels of this run, which has the same classes.",
+        "Distillation: learn from the soft labels of a run with the same classes, or of SigLIP.",
         group=TRAINING,
         key="train.teacher",
     )
@@ -547,7 +547,9 @@ class Export(OnEngine, TakesOverrides, WithTta, Exporting, OfCheckpoint):
         key="train.ft_init_ckpt",
     )
     class_names: StrPath | None = flag(
-        None, "A text or JSON file with the class names, in the model's order.", group=MODEL
+        None,
+        "A text or JSON file with the class names: the model's in order, or any for SigLIP.",
+        group=MODEL,
     )
     image_size: str | int | None = flag(
         None,

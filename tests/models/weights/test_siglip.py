@@ -194,6 +194,16 @@ def test_with_labels_the_teacher_is_scored_and_a_student_knows_what_it_saw(
     assert tputrain("eval", model_dir=tmp_path / "b", **data).json["num_seen"] == 25
 
 
+@pytest.mark.slow
+def test_a_search_probes_it(siglip, shapes, tmp_path):
+    flags = {"data_dir": shapes / "data", "init_from": siglip, "time_limit": "20m"}
+    result = tputrain("search", model_dir=tmp_path / "run", **flags).json
+    first = result["candidates"][0]
+    assert first["settings"]["method"] == "probe" and first["status"] == "finished"
+    assert first["settings"]["model_name"].startswith("siglip")
+    assert "failed" not in [candidate["status"] for candidate in result["candidates"]]
+
+
 def test_a_teacher_that_cannot_know_the_classes_is_refused(siglip, shapes, tmp_path):
     def refusal(**flags):
         given = {"teacher": siglip, "unlabelled_dir": shapes / "images/validation/cross", **flags}

@@ -68,7 +68,8 @@ def _rows_of_names(text_tower: TextTower, names: Sequence[str]) -> Classifier:
     """Returns the zero-shot classifier. As in `train`, a mere number says nothing."""
     kernel, bias = text_tower.classifier(names)
     is_named = np.array([not name.isdecimal() for name in names])
-    return Classifier(kernel * is_named, bias * is_named)
+    # The bias is far below 0. A class without it would be every image's guess.
+    return Classifier(kernel * is_named, bias)
 
 
 def _parts(photos: Photos, boundary: int) -> Iterator[range]:
