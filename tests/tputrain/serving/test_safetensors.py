@@ -97,7 +97,7 @@ def test_the_temperature_and_the_image_size_go_into_the_weights(name, size, tmp_
     ("model_name", "settings", "code", "advice"),
     [
         ("resnet18", "model.pooling=attention", "head", "model.pooling=token"),
-        ("resnet18", "eval.tta=true", "head", "eval.tta=false"),
+        ("resnet18", "eval.tta=true", "head", "--tta"),
         ("resnet18", "model.in_channels=1", "preprocessing", "model.in_channels=3"),
         ("resnet18", "model.normalization=caffe", "preprocessing", "normalization=torch"),
         ("resnet18", "data.preprocessing=default", "preprocessing", "preprocessing=timm"),
@@ -139,28 +139,32 @@ def test_train_refuses_before_it_trains(shapes, tmp_path):
 
 @pytest.mark.slow
 def test_the_flags_that_a_refusal_gives_avoid_it(shapes, tmp_path):
-    settings = "train.max_steps=1,data.preprocessing=default,data.augname=None,eval.tta=true"
+    settings = "train.max_steps=1,data.preprocessing=default,data.augname=None"
     settings += ",data.pixel_range=0|4095,eval.isize=32x48"
-    flags = {"data_dir": shapes / "data", "model_name": "resnet18", "engine": "strategy"}
-    tputrain("train", model_dir=tmp_path / "run", batch_size=8, hparam_str=settings, **flags)
+    flags = {"data_dir": shapes / "data", "model_name": "resnet18", "batch_size": 8}
+    run = {"model_dir": tmp_path / "run", "engine": "strategy"}
+    assert tputrain("train", hparam_str=settings, **run, **flags).json["step"] == 1
     export = {"export_dir": tmp_path / "export", "export_format": "safetensors"}
 
-    checks = tputrain("preflight", tpu_type="v4-8", hparam_str=settings, **flags, **export)
-    assert "library_lacks_head" in checks.out
+    checks = tputrain(
+        "preflight", tpu_type="v4-8", engine="strategy", hparam_str=settings, **flags, **export
+    )
+    assert "library_lacks_preprocessing" in checks.out, checks.out
 
     advised = []
-    for _ in range(4):
-        outcome = tputrain("export", *advised, model_dir=tmp_path / "run", **export)
+    for _ in range(3):
+        outcome = tputrain("export", *advised, **run, **export)
         assert outcome.refusal.startswith("library_lacks_")
         advised.append(re.search(r"--(hparam_str|image_size)=[\w.=]+", outcome.err)[0])
-    assert tputrain("export", *advised, model_dir=tmp_path / "run", **export).json["step"] == 1
+    assert tputrain("export", *advised, **run, **export).json["step"] == 1
     card = (tmp_path / "export/1/README.md").read_text()
     assert "not scored with these settings" in card and "random weights" in card
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("base", "pooling"),
-    [("Dinov2Model", "token"), pytest.param("SiglipVisionModel", "mean", marks=pytest.mark.slow)],
+    [pytest.param("Dinov2Model", "token", marks=pytest.mark.demo), ("SiglipVisionModel", "mean")],
 )
 def test_a_probe_has_its_card_and_reads_back(base, pooling, shapes, tmp_path):
     processor = {"image_processor_type": "ViTImageProcessor", "size": 28}

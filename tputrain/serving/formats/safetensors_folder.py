@@ -68,11 +68,7 @@ def check(config: Config, options: ExportOptions) -> None:
             "Train with --hparam_str=model.pooling=token",
         )
     if config.eval.tta:
-        raise _lacks(
-            "head",
-            "have no test-time augmentation",
-            "Export without --tta, and with --hparam_str=eval.tta=false if the run has it",
-        )
+        raise _lacks("head", "have no test-time augmentation", "Leave out --tta")
     if config.model.in_channels != 3:
         raise _lacks(
             "preprocessing",
