@@ -20,12 +20,14 @@ import pytest
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, finish, start, tputrain
 from tests.runs import wait_for
+from tests.tputrain.data.label.test_command import start_page
 from tests.tputrain.jobs.tpu_api import ACCOUNT, cloud  # noqa: F401
 from tputrain import cli
 from tputrain.data.shapes import draw_folder
 
 GUIDES = ROOT / "docs/guides"
 PHOTOS_PER_CLASS = 30
+NUM_ANSWERS = 25  # On the page of `label`.
 
 
 class Reader:
@@ -69,6 +71,11 @@ class Reader:
             self.server = start(*words[1:])
             wait_for(self._is_listening, self.server)
             return None
+        if words[:2] == ["tputrain", "label"] and "--next" not in line:
+            process, tab = start_page(*words[2:])
+            tab.answer(NUM_ANSWERS)
+            tab.send("stop")
+            return finish(process).json
         if words[0] == "tputrain":
             return tputrain(*words[1:]).json
         return subprocess.check_output(["bash", "-c", line], text=True)
@@ -244,6 +251,22 @@ def test_finding_rare_defects(reader, tmp_path):
     predictions = results["predict"][0]["predictions"]
     num_flagged = sum(prediction["flagged"] for prediction in predictions)
     assert num_flagged == flagged["num_caught"] + flagged["num_false_alarms"]
+
+
+@pytest.mark.slow
+def test_starting_with_few_labels(reader, tmp_path):
+    for path in list(tmp_path.glob("photos/*/*")):
+        path.rename(tmp_path / f"photos/{path.parent.name}-{path.name}")
+    reader.replacements["cat,dog"] = "circle,cross,square,triangle"
+
+    results = reader.follow("few-labels.md", slice(3))
+
+    on_page, listed = results["label"]
+    assert on_page["num_labelled"] == NUM_ANSWERS
+    answered = (tmp_path / "photos/tputrain-corrections.csv").read_text(encoding="utf-8")
+    assert len(listed["files"]) == 20 and not any(file in answered for file in listed["files"])
+    assert results["train"][0]["eval"] is None
+    assert results["eval"][0]["acc_top1"] > 0.5  # Chance is a quarter.
 
 
 @pytest.fixture

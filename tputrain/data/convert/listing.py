@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from hparams.errors import UserError, warn
+from tpu_utils import storage
 from tputrain.api.base import as_list
 from tputrain.api.requests import Convert
 from tputrain.data.convert import corrections, table
@@ -85,6 +86,13 @@ def has_class_folders(
     if any(decision.ignores_folders for decision in decisions):
         return False
     return len(folders) > 1 or not set(folders).isdisjoint(known)
+
+
+def other_label_files(opened: Inputs, request: Convert, decisions: list[Decision]) -> list[str]:
+    """Returns the files that seem to label the images, apart from those of the decisions."""
+    used = {storage.absolute(path) for path in {decision.path for decision in decisions}}
+    files = Hints(opened, request).label_files(opened.images["file"])
+    return [path for path in files if storage.absolute(path) not in used]
 
 
 def of_data_sets(opened: Inputs, request: Convert, names: Collection[str]) -> Listing | None:
@@ -224,7 +232,7 @@ def _of_decisions(
     listing: Listing, opened: Inputs, request: Convert, decisions: list[Decision]
 ) -> Listing:
     """Without class folders, the corrections are the only labels. They are applied later."""
-    files = Hints(opened, request).label_files(listing.table["file"])
+    files = other_label_files(opened, request, decisions)
     if files and not request.unlabelled:
         raise AmbiguousInput(
             f"Both {decisions[0].path} and {files[0]} label the images.",

@@ -348,13 +348,13 @@ function renderClasses() {
 }
 
 function scoreText() {
-  const { num_images: count, num_needed: needed, accuracy, interval } = view.score;
+  const { num_images: count, accuracy, interval } = view.score;
   if (accuracy !== null) {
     const what = view.multi_label ? "All labels right" : "Accuracy";
     return `${what}: ${percent(accuracy)} (95% interval ${interval.map(percent).join(" to ")}), on ${number(count)} random pictures.`;
   }
-  if (!count && !view.num_unlabelled) return "";
-  return `No accuracy yet: it needs ${needed} answers to random questions, and has ${count}.`;
+  if (!view.can_score) return view.num_unlabelled ? "Too few pictures are unlabelled to measure an accuracy." : "";
+  return `No accuracy yet: it needs ${view.num_needed_to_score} answers to random questions, and has ${count}.`;
 }
 
 function renderEnding() {

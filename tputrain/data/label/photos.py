@@ -17,7 +17,6 @@ from tputrain.api.requests import Convert
 from tputrain.data import files, images
 from tputrain.data.class_names import tidy
 from tputrain.data.convert import corrections, inputs, listing, plan, split, table
-from tputrain.data.convert.checks.hints import Hints
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.corrections import Decision
 from tputrain.data.convert.doubts import AmbiguousInput
@@ -99,11 +98,11 @@ class Photos:
         stated = pc.coalesce(self.plan.table["decided_split"], self.plan.table["split"])
         is_evaluated = self._is_evaluated(stated)
         draws = split.mixed(self._column("unit"), _HOLD_OUT_SEED) / 2.0**64
-        is_drawn = draws < _HELD_OUT_SHARE
-        if (is_drawn & ~self.has_label).sum() + is_evaluated.sum() < split.MIN_ANSWERS_TO_SCORE:
-            is_drawn[:] = False
-        is_held_out = is_drawn | np.isin(self.groups, self.groups[self.is_scored])
-        is_held_out &= ~np.isin(self.groups, self.groups[self.has_label & ~is_evaluated])
+        has_training_image = np.isin(self.groups, self.groups[self.has_label & ~is_evaluated])
+        is_held_out = (draws < _HELD_OUT_SHARE) & ~has_training_image
+        if (is_held_out | is_evaluated).sum() < split.MIN_ANSWERS_TO_SCORE:
+            is_held_out[:] = False
+        is_held_out |= np.isin(self.groups, self.groups[self.is_scored])
         return np.where(
             is_evaluated, table.to_numpy(stated), np.where(is_held_out, "validation", "train")
         )
@@ -184,8 +183,7 @@ def _listing(
         as_train = dataclasses.replace(request, class_names="none")
         return listing.read(opened, as_train, decisions, (), ()), False
 
-    label_files = Hints(opened, request).label_files(opened.images["file"])
-    label_files = [path for path in label_files if not any(x.path == path for x in decisions)]
+    label_files = listing.other_label_files(opened, request, decisions)
     if label_files:
         raise UserError(
             f"{label_files[0]} seems to label these images, and `label` reads only "

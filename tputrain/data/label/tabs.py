@@ -163,6 +163,8 @@ class Tabs:
 
     def _view(self, tab: _Tab) -> Json:
         session = self._session
+        score = session.score()
+        still_to_ask = session.random_questions(MIN_ANSWERS_TO_SCORE, passed=())
         return self._ending | {
             "mode": tab.mode,
             "cards": [self._card_view(card) for card in tab.queue[:_QUEUE_LENGTH]],
@@ -178,7 +180,9 @@ class Tabs:
             ),
             "awaits_review": session.awaits_review,
             "num_to_review": len(session.review(self._skipped["review"])),
-            "score": session.score()._asdict() | {"num_needed": MIN_ANSWERS_TO_SCORE},
+            "score": score._asdict(),
+            "num_needed_to_score": MIN_ANSWERS_TO_SCORE,
+            "can_score": score.num_images + len(still_to_ask) >= MIN_ANSWERS_TO_SCORE,
         }
 
     def _card_view(self, card: Card) -> Json:

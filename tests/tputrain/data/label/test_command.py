@@ -39,9 +39,9 @@ def follow(result):
     return [tputrain(*shlex.split(step["command"])[1:]).json for step in result["next_steps"]]
 
 
-def start_page(**flags):
-    """Returns the process, and a tab once that has a picture to show."""
-    process = start("label", data_dir="in", port=0, **flags)
+def start_page(*words, **flags):
+    """Returns the process, and a tab that has pictures to show."""
+    process = start("label", *words, port=0, **flags)
     [url] = next(filter(None, (re.findall(r"http://[\d.]+:\d+", x) for x in process.stderr)))
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -52,7 +52,8 @@ def start_page(**flags):
             return json.load(response)
 
     tab = Tab(post)
-    wait_for(lambda: tab.send("look") or tab.view["cards"], process)
+    enough = min(200, tab.view["num_images"])  # A test answers faster than images are embedded.
+    wait_for(lambda: tab.send("look") or tab.view["num_embedded"] >= enough, process)
     return process, tab
 
 
@@ -92,7 +93,7 @@ def test_mistakes_are_refused_before_the_backbone_is_loaded(flags, code):
 @pytest.mark.slow
 def test_a_killed_server_loses_no_answer_and_a_score_comes_with_more(trained):
     draw_unlabelled(per_class=100)  # More than the first part.
-    process, tab = start_page(init_from=trained, classes=",".join(CLASSES))
+    process, tab = start_page(data_dir="in", init_from=trained, classes=",".join(CLASSES))
     tab.answer(40)
     process.kill()
     finish(process)
@@ -100,7 +101,7 @@ def test_a_killed_server_loses_no_answer_and_a_score_comes_with_more(trained):
     [run] = follow(tputrain("label", data_dir="in", init_from=trained, next=1).json)
     assert run["eval"] is None
 
-    process, tab = start_page(init_from=trained)
+    process, tab = start_page(data_dir="in", init_from=trained)
     wait_for(lambda: tab.send("look") or tab.view["num_embedded"] == 400, process)
     cards = tab.answer(60)
     tab.send("stop")
@@ -116,7 +117,7 @@ def test_a_killed_server_loses_no_answer_and_a_score_comes_with_more(trained):
 @pytest.mark.slow
 def test_answers_in_a_file_outside_the_folder(trained):
     draw_unlabelled(per_class=5)
-    process, tab = start_page(init_from=trained, corrections="out/answers.csv")
+    process, tab = start_page(data_dir="in", init_from=trained, corrections="out/answers.csv")
     tab.answer(12)
     process.send_signal(signal.SIGINT)
     conversion, run = follow(finish(process).json)
@@ -132,7 +133,7 @@ def test_with_a_text_tower_the_first_guess_is_the_zero_shot_exports(siglip):  # 
     assert tputrain("export", init_from=siglip, **flags).json
     predictions = tputrain("predict", "in", export_dir="export").json["predictions"]
 
-    process, tab = start_page(init_from=siglip, classes=",".join(CLASSES))
+    process, tab = start_page(data_dir="in", init_from=siglip, classes=",".join(CLASSES))
     guesses = {}
     while tab.view["cards"]:
         guesses[tab.file] = tab.card["guess"]

@@ -97,6 +97,7 @@ def test_only_random_questions_are_scored_and_train_holds_them_out():
     session = open_session(noise=0.6)
     tab = tab_of(session)
     cards = tab.answer(80)
+    assert tab.view["can_score"]
     assert tab.view["score"]["accuracy"] is None and not files_of(cards[:30], "random")
     cards += tab.answer(20)
 
@@ -142,6 +143,7 @@ def test_copies_of_an_image_are_never_in_both_splits():
 def test_a_folder_too_small_to_score_is_all_for_training():
     unlabelled(30)
     tab = tab_of(open_session())
+    assert not tab.view["can_score"]
     tab.answer(30)
     assert not tab.view["cards"]
     assert [split for split, _ in converted().values()] == ["train"] * 30
@@ -292,3 +294,5 @@ def test_a_label_file_that_would_be_ignored_is_refused():
     Path("in/labels.csv").write_text("file,label\nant-0.jpg,a\nbee-1.jpg,b\ncow-2.jpg,b")
     with raises("unused_label_file"):
         open_session()
+    named = {"input": "in", "data_dir": "data", "corrections": "in/labels.csv"}
+    assert tputrain("convert", **named).json["splits"] == {"train": 3}
