@@ -148,6 +148,7 @@ def test_by_touch_with_names_that_look_like_markup(browser):
         assert page.text("#commands") == COMMAND
 
 
+@pytest.mark.slow
 def test_keys_tick_several_classes(browser):
     unlabelled(12)
     with served(open_session(multi_label=True)) as url:
@@ -189,6 +190,7 @@ def test_a_review(browser):
     }
 
 
+@pytest.mark.slow
 def test_a_tab_says_that_an_answer_was_not_saved_and_goes_on_after_a_restart(browser):
     unlabelled(12)
     with served(open_session()) as url:

@@ -118,6 +118,7 @@ def test_only_random_questions_are_scored_and_train_holds_them_out():
     assert open_session(noise=0.6).score().num_images == len(images)
 
 
+@pytest.mark.slow
 def test_the_random_questions_do_not_depend_on_the_model_and_do_not_teach_it():
     unlabelled(200)
     at_random = files_of(tab_of(open_session()).answer(60), "random")

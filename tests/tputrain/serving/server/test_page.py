@@ -1,11 +1,11 @@
+# ruff: noqa: F811
 import io
-import shutil
 
 import numpy as np
 import pytest
 from PIL import Image
-from selenium import webdriver
 
+from tests.browser import browser, set_screen, texts  # noqa: F401
 from tests.tputrain.serving.server.conftest import FILES, TFLITE, copy_version, eventually, serving
 
 MARKUP = "<img src=x onerror=alert(1)><b>&amp;"
@@ -18,26 +18,6 @@ document.querySelector("label").dispatchEvent(
 """
 
 
-@pytest.fixture(scope="module")
-def browser():
-    driver = shutil.which("chromedriver")
-    binary = next(filter(None, map(shutil.which, ("chromium", "google-chrome"))), None)
-    if not (driver and binary):
-        pytest.skip("the page's tests need Chromium and chromedriver on the PATH")
-    options = webdriver.ChromeOptions()
-    options.binary_location = binary
-    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "no-proxy-server"):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--disable-background-networking")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
-        yield browser
-
-
-def texts(browser, selector):
-    return [each.text for each in browser.find_elements("css selector", selector)]
-
-
 def verdicts(browser, count):
     eventually(lambda: len(texts(browser, ".verdict")) == count)
     eventually(lambda: "…" not in texts(browser, ".verdict"))
@@ -47,8 +27,7 @@ def verdicts(browser, count):
 @pytest.mark.parametrize("width", [1280, 360])
 def test_photos_are_answered_and_names_stay_text(browser, client, tmp_path, monkeypatch, width):
     monkeypatch.setitem(client.runtime.description, "class_names", NAMES)
-    screen = {"width": width, "height": 740, "deviceScaleFactor": 1, "mobile": width < 500}
-    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+    set_screen(browser, width)
     browser.get(client.url)
     paths = [tmp_path / f"{MARKUP}{'w' * 80}.png", tmp_path / "notes.jpg"]
     for path, content in zip(paths, [FILES[0], b"text"], strict=True):
