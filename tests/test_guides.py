@@ -19,11 +19,12 @@ import pytest
 
 from tests.cloud_storage import gcs  # noqa: F401
 from tests.conftest import ROOT, finish, start, tputrain
+from tests.models.weights.test_siglip import siglip  # noqa: F401
 from tests.runs import wait_for
 from tests.tputrain.data.label.test_command import start_page
 from tests.tputrain.jobs.tpu_api import ACCOUNT, cloud  # noqa: F401
 from tputrain import cli
-from tputrain.data.shapes import draw_folder
+from tputrain.data.shapes import CLASSES, draw_folder
 
 GUIDES = ROOT / "docs/guides"
 PHOTOS_PER_CLASS = 30
@@ -267,6 +268,21 @@ def test_starting_with_few_labels(reader, tmp_path):
     assert len(listed["files"]) == 20 and not any(file in answered for file in listed["files"])
     assert results["train"][0]["eval"] is None
     assert results["eval"][0]["acc_top1"] > 0.5  # Chance is a quarter.
+
+
+@pytest.mark.slow
+def test_starting_with_no_labels(reader, siglip, tmp_path):
+    reader.replacements = {r"hf://google/siglip\S+": str(siglip), **reader.replacements}
+    reader.replacements[r"cat\\ndog"] = r"circle\\ncross\\nsquare\\ntriangle"
+
+    results = reader.follow("few-labels.md", slice(3, None))
+
+    [prediction] = results["predict"][0]["predictions"]
+    assert prediction["class_name"] in CLASSES
+    [student] = results["train"]
+    assert student["eval"] is None
+    assert student["distillation"]["num_unlabelled"] == 4 * PHOTOS_PER_CLASS
+    assert results["eval"][0]["num_examples"] == 20
 
 
 @pytest.fixture
