@@ -35,6 +35,10 @@ class ExportOptions:
         names = ("calibrate", "thresholds", "unknown_rate", "flag_classes")
         return [f"--{name}" for name in names if getattr(self, name)]
 
+    @property
+    def _only_flags(self) -> bool:
+        return self.fitting_flags == ["--flag_classes"]
+
     def probe_predictions(self, data: ExportData) -> OutOfFold | None:
         """Returns the out-of-fold predictions that the threshold of `flagged` is also fitted on."""
         if self.flag_classes and self.quantize != "int8":  # int8 gives other probabilities.
@@ -43,7 +47,7 @@ class ExportOptions:
 
     def needs_eval_split(self, data: ExportData) -> bool:
         """Whether anything is to be fitted that a probe's out-of-fold predictions cannot serve."""
-        return self.fitting_flags != ["--flag_classes"] or self.probe_predictions(data) is None
+        return not self._only_flags or self.probe_predictions(data) is None
 
     def check(self, config: Config, data: ExportData | None) -> None:
         """Raises UserError if these options cannot be applied with this model and data."""
@@ -85,7 +89,8 @@ class ExportOptions:
                 "--split=test to use that split anyway.",
                 code="fitting_on_test_split",
             )
-        if data.num_unseen < _MIN_FITTING_IMAGES:
+        # The threshold of `flagged` has its own minimum, which follows from the target.
+        if data.num_unseen < _MIN_FITTING_IMAGES and not self._only_flags:
             raise UserError(
                 f"Fitting the values for {flags} needs at least {_MIN_FITTING_IMAGES} images that "
                 "the model was "

@@ -60,7 +60,7 @@ def class_mask(config: Config, flag_classes: Sequence[str]) -> np.ndarray:
 
 def has_flagged_class(labels: np.ndarray, mask: np.ndarray) -> np.ndarray:
     """Returns which images are positives. `labels` has each one's class ids, padded with -1."""
-    return np.isin(labels, np.flatnonzero(mask)).any(axis=-1)
+    return np.isin(labels, np.flatnonzero(mask)).sum(axis=-1) > 0
 
 
 def num_positives_needed(target_recall: float) -> int:

@@ -138,6 +138,9 @@ def test_too_few_images_are_refused_with_the_number_needed(trained, tmp_path):
     assert "needs 100 images" in outcome.error and "Add 49 more" in outcome.error
     assert "--target_recall=0.98 at most" in outcome.error
     assert not list(tmp_path.iterdir())
+    on_training_images = export(trained, tmp_path, split="train")
+    assert on_training_images.error_code == "too_few_images_for_recall"
+    assert "there are 0." in on_training_images.error
 
 
 @pytest.mark.parametrize(
