@@ -56,7 +56,7 @@ class OnlineClassifier:
 
         mean = sample.mean(axis=0)
         scale = float(np.sqrt(sample.var(axis=0).mean())) or 1.0
-        offsets = values @ self._prior.kernel + self._prior.bias if self._prior else np.float32(0)
+        offsets = values @ self._prior.kernel + self._prior.bias if self._prior else np.zeros(1)
         self._solution = self._solve((values - mean) / scale, targets.astype(np.float32), offsets)
         self._num_examples = len(values)
 
