@@ -163,7 +163,7 @@ def test_a_review_outlasts_later_audits_and_its_command_applies_it(planted, tmp_
     assert_review_is_kept()
     assert (pending["num_decided"], pending["num_to_exclude"], pending["num_leaked"]) == (2, 2, 4)
     assert len(pending["blank"]) == 1 and len(pending["near_duplicates"]) == 4
-    assert pending["dark"][0]["label"] == CLASSES[1]
+    assert not pending["dark"] and len(pending["blurred"]) == 1  # Only a note is no decision.
 
     [step] = pending["next_steps"]
     assert "--resplit" not in step["command"]
