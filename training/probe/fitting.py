@@ -35,6 +35,8 @@ from training.state import TrainState
 _log = logging.getLogger(__name__)
 # Crops help the fine-tuning that follows, so they go only for this much accuracy.
 _MIN_GAIN_TO_STOP_CROPPING = 0.02
+# Without a validation split, the score in cross-validation would be taken for the run's.
+_MIN_IMAGES_FOR_ONLY_SCORE = 100
 
 
 class _Probe(NamedTuple):
@@ -209,6 +211,8 @@ def _log_fit(probe: _Probe, split: Split, plan: Plan) -> None:
     # One of our runs may have trained on these images, which would make these scores too high.
     location = plan.config.train.ft_init_ckpt
     can_give_scores = not (location and run_at(location))
+    if not plan.evaluates and split.num_examples < _MIN_IMAGES_FOR_ONLY_SCORE:
+        can_give_scores = False
     if can_give_scores and (probe.other_head or not plan.evaluates):
         message += f". Its top-1 in cross-validation is {fit.validation.accuracy:.2%}"
         if probe.other_head:

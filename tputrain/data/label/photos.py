@@ -16,7 +16,7 @@ from hparams.errors import UserError, abbreviate, warn
 from tputrain.api.requests import Convert
 from tputrain.data import files, images
 from tputrain.data.class_names import tidy
-from tputrain.data.convert import corrections, inputs, listing, plan, split, table
+from tputrain.data.convert import classes, corrections, inputs, listing, plan, split, table
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.corrections import Decision
 from tputrain.data.convert.doubts import AmbiguousInput
@@ -141,16 +141,21 @@ def read(request: Convert, class_names: Sequence[str]) -> Photos:
             code=error.code,
         ) from None
 
-    names = list(listed.origins)
-    classes = Classes(names, {name: class_id for class_id, name in enumerate(names)})
-    found = table.with_columns(classes.applied_to(listed.table), skipped=None)
-    labelled = Labelled(dataclasses.replace(listed, table=found), classes, decisions, opened.stores)
+    if len(listed.origins) > 1:
+        numbered = classes.number(listed, None, Convert())
+    else:  # `train` would refuse so few.
+        numbered = Classes(list(listed.origins), dict.fromkeys(listed.origins, 0))
+    found = table.with_columns(numbered.applied_to(listed.table), skipped=None)
+    listed = dataclasses.replace(listed, table=found)
+    labelled = Labelled(listed, numbered, decisions, opened.stores)
     planned = plan.for_labelling(labelled, request, _HELD_OUT_SHARE)
     _warn_of_unreadable(planned.table)
     planned = dataclasses.replace(planned, table=_in_order(planned.table))
 
-    given = [class_name(name, names) for name in class_names]
-    return Photos(path, planned, list(dict.fromkeys(given + sorted(names))), ignores_folders)
+    names: list[str] = []
+    for name in class_names:
+        names.append(class_name(name, numbered.names + names))
+    return Photos(path, planned, list(dict.fromkeys(names + numbered.names)), ignores_folders)
 
 
 def class_name(typed: str, known: Iterable[str]) -> str:
@@ -195,7 +200,8 @@ def _listing(
     if ignores_folders:
         _log.info("The folders, such as %s, are not taken as classes.", folders[0])
     found = table.labelled(opened.images, None, split=by_path.table["split"])
-    return Listing(found, corrections.labels_in(decisions), []), ignores_folders
+    origins = corrections.labels_in(decisions)
+    return Listing(found, origins, [], numbers_are_ids=False), ignores_folders
 
 
 def _may_be_classes(folders: list[str], class_names: Sequence[str]) -> bool:

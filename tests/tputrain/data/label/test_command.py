@@ -71,6 +71,16 @@ def test_ten_answers_train_a_model_with_no_score_and_no_second_pass(trained, log
     assert "The features of 10 of the 10 images are in the cache." in logged
 
 
+@pytest.mark.slow
+def test_cross_validation_on_ten_answers_gives_no_score(siglip, logged):  # noqa: F811
+    draw_unlabelled(per_class=3)
+    add_rows({path.name: path.name.split("-")[0] for path in sorted(Path("in").iterdir())[:10]})
+    flags = {"init_from": siglip, "dataset_cfg": "probe", "model_dir": "run"}
+    assert tputrain("train", data_dir="in", **flags).json["eval"] is None
+    [fitted] = [message for message in logged if message.startswith("Fitted")]
+    assert "%" not in fitted
+
+
 @pytest.mark.parametrize(
     "flags, code",
     [

@@ -290,6 +290,15 @@ def test_classes_that_do_not_fit(names, classes, code):
         open_session(classes)
 
 
+def test_names_that_differ_only_in_case_are_one_class_or_refused():
+    unlabelled(3)
+    FILE.write_text("file,label\nant-0.jpg,ant")
+    assert open_session(["Bee", "ANT", "bee"]).class_names == ["Bee", "ant"]
+    FILE.write_text("file,label\nant-0.jpg,ant\nbee-1.jpg,ANT")
+    with raises("similar_class_names"):
+        open_session()
+
+
 def test_a_label_file_that_would_be_ignored_is_refused():
     unlabelled(3)
     Path("in/labels.csv").write_text("file,label\nant-0.jpg,a\nbee-1.jpg,b\ncow-2.jpg,b")
