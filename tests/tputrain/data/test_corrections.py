@@ -277,6 +277,7 @@ def test_answers_go_to_the_splits_that_they_name(folder):
 @AGAIN
 def test_too_few_held_out_answers_are_neither_scored_nor_trained_on(again):
     answer(19 + 10, held_out=19)
+    assert convert("--dry_run").json["splits"] == {"train": 10}
     assert convert().json["splits"] == {"train": 10}
     assert set(records("d")) == {f"{i}.jpg" for i in range(19, 29)}
 

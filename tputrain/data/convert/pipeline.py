@@ -263,6 +263,10 @@ def _dry_run(labelled: Labelled, request: Convert, path: str) -> Conversion:
     found = identity.as_new(table.with_columns(listed, **not_read))
     found, taken = corrections.apply(found, labelled.decisions, labelled.classes)
     shares = plan.shares_to_draw(found, request, None)
+    if not shares:
+        found = table.with_columns(found, split=split.stated(found).fill_null("train"))
+        if plan.has_too_few_answers_to_score(found, request):
+            found = split.without_validation(found)
     return summary.of_dry_run(labelled, found, shares, labelled.listing.taken + taken, path)
 
 

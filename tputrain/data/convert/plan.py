@@ -89,7 +89,7 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
         found = split.at_random(found, shares, request.seed, counts_known)
     else:
         found = split.as_given(found)
-    if _has_too_few_answers_to_score(found, request):
+    if has_too_few_answers_to_score(found, request):
         found, shares = split.without_validation(found), None
     if not request.extend:
         _check_filled(found, shares, request, plan.earlier)
@@ -154,7 +154,7 @@ def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -
         is_drawn = request.resplit  # An answer without a split is then for training.
     if not is_drawn:
         if request.split:
-            present = table.distinct(pc.coalesce(found["decided_split"], found["split"]))
+            present = table.distinct(split.stated(found))
             given = ", ".join(x for x in SPLITS if x in present)
             raise AmbiguousInput(
                 f"--split={request.split} would be ignored: the input has splits ({given}).",
@@ -198,7 +198,7 @@ def _has_only_answers(found: pa.Table) -> bool:
     return bool(table.equals(table.kept(found, "was"), "").all())
 
 
-def _has_too_few_answers_to_score(found: pa.Table, request: Convert) -> bool:
+def has_too_few_answers_to_score(found: pa.Table, request: Convert) -> bool:
     count = int(table.equals(found["split"], "validation").sum())
     if request.split or not _has_only_answers(found) or count >= split.MIN_ANSWERS_TO_SCORE:
         return False

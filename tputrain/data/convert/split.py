@@ -44,9 +44,14 @@ def parse(text: str) -> Shares:
     return {name: part / total for name, part in zip(SPLITS, parts, strict=False) if part}
 
 
+def stated(found: pa.Table) -> table.Column:
+    """Returns the split that a correction gives each image, or else the input. It may be null."""
+    return pc.coalesce(found["decided_split"], found["split"])
+
+
 def as_given(found: pa.Table) -> pa.Table:
     """Keeps the input's own splits, except where they would let one image be in two."""
-    found = table.with_columns(found, split=pc.coalesce(found["decided_split"], found["split"]))
+    found = table.with_columns(found, split=stated(found))
     given = _codes(found["split"])
     given[given == _NONE] = _TRAIN  # A correction has labelled an image that lies in no split.
     known = _codes(found["last_split"])

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from hparams.errors import UserError, abbreviate, warn
 from tputrain.api.requests import Convert
@@ -95,7 +94,7 @@ class Photos:
         A share of the groups is held out before any question is chosen. So they are a fair sample
         of the folder, and not of what is left after the hardest images have been taken.
         """
-        stated = pc.coalesce(self.plan.table["decided_split"], self.plan.table["split"])
+        stated = split.stated(self.plan.table)
         is_evaluated = self._is_evaluated(stated)
         draws = split.mixed(self._column("unit"), _HOLD_OUT_SEED) / 2.0**64
         has_training_image = np.isin(self.groups, self.groups[self.has_label & ~is_evaluated])
