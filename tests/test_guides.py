@@ -247,6 +247,7 @@ def test_finding_rare_defects(reader, tmp_path):
     page = (tmp_path / "run/report.html").read_text(encoding="utf-8")
     assert "<bdi>break</bdi> + <bdi>crack</bdi>" in page
     assert results["export"][0]["flagging"]["recall"] >= 0.95
+    assert results["convert"][1]["splits"] == {"validation": 120}
     flagged = results["eval"][0]["flagged"]
     assert flagged["recall"] > 0.85 and flagged["false_alarm_rate"] < flagged["recall"]
     predictions = results["predict"][0]["predictions"]

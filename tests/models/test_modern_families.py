@@ -15,7 +15,7 @@ from models.transformer_layers import SelfAttention
 from tests import runs
 from tests.conftest import raises, tputrain
 from tests.models.test_models import IMAGES, gradients, values
-from tputrain.serving import versions
+from tests.tputrain.serving import formats
 from training import schedules
 
 _VIT = "model.widths=16,model.depths=2,model.num_heads=2,model.patch_size=4,model.position_grid=5"
@@ -150,8 +150,6 @@ def test_each_takes_steps_and_exports_in_every_format(name, engine, shapes, tmp_
     before, after = (runs.checkpoint(tmp_path / "run", step) for step in (0, 3))
     assert all(np.any(before[key] != after[key]) for key in before if key.endswith("kernel"))
     # Each is held against evaluation as it is written. JAX has no part in an export.
-    # safetensors refuses these small models, and has tests of its own.
-    formats = [name for name in versions.MODEL_FILES if name != "safetensors"]
-    for file_format in ["saved_model"] if engine == "jax" else formats:
+    for file_format in ["saved_model"] if engine == "jax" else formats.WITH_GRAPH:
         flags = {"export_dir": tmp_path / file_format, "export_format": file_format}
         assert tputrain("export", model_dir=tmp_path / "run", engine=engine, **flags).json["step"]

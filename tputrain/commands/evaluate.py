@@ -175,6 +175,9 @@ def _score_export(
 
     description = export.description
     fitted_on = description["fitted_on"]
+    export_names = description["class_names"]
+    if class_order is not None:
+        export_names = [export_names[index] for index in class_order]
     return dataclasses.replace(
         Scores.from_json(accumulator.result()),
         # An export of published weights records neither of these two.
@@ -185,7 +188,7 @@ def _score_export(
         export_format=export.file_format,
         fitted_on=FittedOn.from_json(fitted_on) if fitted_on else None,
         num_unknown=accumulator.num_unknown,
-        flagged=accumulator.flag_scores(description["flag_classes"]),
+        flagged=accumulator.flag_scores(description["flag_classes"], export_names),
         # These two are left out of the JSON unless they are true.
         tta=True if description["tta"] else None,
         probe=True if description["probe"] else None,

@@ -194,4 +194,7 @@ def _describe_run(compared_run: ComparedRun) -> str:
 
 
 def exit_code(request: Report, page: Page) -> int:
+    """A page of three or more runs is written even if one of them could not be scored."""
+    if any(compared_run.error for compared_run in page.runs or []):
+        return 2
     return 3 if page.not_worse is False else 0

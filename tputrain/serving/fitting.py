@@ -26,7 +26,7 @@ from tputrain.serving.export_data import ExportData
 from tputrain.serving.options import ExportOptions
 from tputrain.serving.serving_model import Centroids, FlagRule, Postprocessing, flag_scores, whiten
 from training import losses
-from training.evaluation import flagging, metrics
+from training.evaluation import flagging, intervals, metrics
 
 _log = logging.getLogger(__name__)
 _NUM_FOLDS = 5
@@ -293,13 +293,12 @@ def _fit_flag_rule(
     mask = flagging.class_mask(config, options.flag_classes)
     logits = np.concatenate([part.logits for part in parts], dtype=np.float32)
     probabilities = losses.probabilities(config, logits / np.float32(temperature or 1))
-    groups = np.concatenate([part.groups for part in parts])
     sample = flagging.Sample(
         scores=flag_scores(probabilities, mask).numpy(),
         is_positive=np.concatenate(
             [flagging.has_flagged_class(part.labels, mask) for part in parts]
         ),
-        groups=np.where(groups < 0, -1 - np.arange(len(groups)), groups),
+        groups=intervals.groups_from_hashes(np.concatenate([part.groups for part in parts])),
     )
     _check_enough_to_flag(sample, data, options)
 

@@ -43,13 +43,17 @@ class ScoreAccumulator:
         if "flagged" in outputs:
             self._flags.append((outputs["flagged"], batch[1]))
 
-    def flag_scores(self, flag_classes: Sequence[str] | None) -> FlagScores | None:
-        """Scores the output `flagged`, if the export has classes to flag."""
+    def flag_scores(
+        self, flag_classes: Sequence[str] | None, class_names: Sequence[str]
+    ) -> FlagScores | None:
+        """Scores the output `flagged`, if the export has classes to flag.
+
+        `class_names` has the export's name for each of the data's classes, which it may rename.
+        """
         if not flag_classes:
             return None
         is_flagged, labels = (np.concatenate(arrays) for arrays in zip(*self._flags, strict=True))
-        mask = np.isin(self._data.eval_source.class_names, flag_classes)
-        is_positive = flagging.has_flagged_class(labels, mask)
+        is_positive = flagging.has_flagged_class(labels, np.isin(class_names, flag_classes))
         positives = is_flagged[is_positive]
         negatives = is_flagged[~is_positive]
         return FlagScores(

@@ -16,7 +16,7 @@ from input_pipeline.partial_split import PartialSplit
 from input_pipeline.source import Source, Split
 from tpu_utils.runtime import Device
 from training.engines.base import Engine
-from training.evaluation import evaluator, examples, metrics
+from training.evaluation import evaluator, examples, intervals, metrics
 from training.probe import cache, cache_keys
 
 MAX_EXAMPLES = 2**24  # Indexes are returned as float32, which is exact only up to here.
@@ -127,14 +127,12 @@ class _Table:
             self._hooks.on_values(indexes, rows["values"])
 
     def features(self) -> Features:
-        groups = self.columns["group"]
-        unique_ids = -1 - np.arange(len(groups))
         return Features(
             values=self.columns["values"],
             patches=self.columns.get("patches"),
             labels=self.columns["labels"],
             weights=self.columns["weight"],
-            groups=np.where(groups < 0, unique_ids, groups),
+            groups=intervals.groups_from_hashes(self.columns["group"]),
         )
 
 

@@ -29,8 +29,10 @@ def copy(trained, tmp_path):
     return copied
 
 
-def compare(*runs, **flags):
-    result = tputrain("report", *runs, **flags).json
+def compare(*runs, exit_code=0, **flags):
+    outcome = tputrain("report", *runs, **flags)
+    assert outcome.code == exit_code, outcome.err
+    result = json.loads(outcome.out)
     with open(result["path"], encoding="utf-8") as file:
         return result, file.read()
 
@@ -99,7 +101,7 @@ def test_each_reason_not_to_compare_is_given(copy, tmp_path):
         row["basis"] = None
     (gone / "metrics.json").write_text(json.dumps(rows))
     runs = copy("own"), copy("larger", eval={"isize": 40}), copy("seen", eval={"split": "train"})
-    result, page = compare(*runs, gone)
+    result, page = compare(*runs, gone, exit_code=2)
     expected = (
         ("run_not_scored", "gone"),
         ("different_eval_data", "own, larger versus seen"),

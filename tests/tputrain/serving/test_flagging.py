@@ -132,6 +132,16 @@ def test_the_threshold_is_that_of_the_exports_own_probabilities(trained, shapes,
     assert scored["flagged"]["false_alarm_rate"] == outputs["flagged"][~is_positive].mean()
 
 
+def test_eval_knows_the_flagged_classes_by_their_new_names(trained, tmp_path):
+    names = tmp_path / "names.json"
+    names.write_text('["round", "plus", "box", "wedge"]')
+    folder = tmp_path / "export"
+    assert export(trained, folder, class_names=names, flag_classes="round,plus").json
+    flagged = tputrain("eval", export_dir=folder, model_dir=trained).json["flagged"]
+    assert (flagged["num_positives"], flagged["num_negatives"]) == (51, 52)
+    assert flagged["recall"] >= 0.9
+
+
 def test_too_few_images_are_refused_with_the_number_needed(trained, tmp_path):
     outcome = export(trained, tmp_path, target_recall=0.99)
     assert outcome.error_code == "too_few_images_for_recall"

@@ -17,7 +17,7 @@ from sklearn.metrics import precision_score
 
 from hparams import make_config, overrides
 from tests.conftest import ROOT, raises, tputrain
-from tests.tputrain.serving import clients
+from tests.tputrain.serving import clients, formats
 from tputrain.serving import runtimes, versions
 from tputrain.serving.export_data import ExportData
 from tputrain.serving.options import ExportOptions
@@ -200,7 +200,7 @@ def test_eval_says_what_was_fitted_and_takes_a_released_export(exported, shapes)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file_format", versions.MODEL_FILES)
+@pytest.mark.parametrize("file_format", formats.WITH_GRAPH)
 def test_every_label_above_its_own_threshold_is_returned(shapes, files, file_format, tmp_path):
     run = RELEASED / "a28edab/run-multi"
     data = {"data_dir": shapes / "images/validation"}

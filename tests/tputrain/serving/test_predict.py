@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from PIL import ExifTags, Image
 
 from input_pipeline.decode import decode
@@ -16,7 +17,7 @@ from tputrain.api.results import Predictions
 from tputrain.commands import predict as predict_command
 from tputrain.commands.predict import describe
 from tputrain.data import images, turning
-from tputrain.serving import image_inputs, predict
+from tputrain.serving import image_inputs, predict, runtimes
 from tputrain.serving.upgrade import upgrade
 
 RELEASE = ROOT / "tests/released/a28edab"
@@ -171,6 +172,26 @@ def test_the_first_releases_tflite_export_answers_as_its_saved_model(model):
     assert found == [pytest.approx(row, abs=1e-5) for row in expected]
     with raises("no_embeddings"):
         list(lite.run([b""], embed=True))
+
+
+@pytest.mark.both_stacks
+def test_a_released_tflite_file_with_bool_outputs_gives_its_decisions():
+    """59acea5 exported a28edab's `run-multi` with --thresholds and --unknown_rate=0.2."""
+    export = runtimes.open_version(str(Path(__file__).with_name("bool_tflite")))
+    details = Interpreter(export.model_file).get_output_details()
+    stored_as_bool = [output["name"] for output in details if output["dtype"] == np.bool_]
+    assert stored_as_bool == ["labels", "unknown"]
+
+    files = sorted(RELEASE.glob("images/*/*/*.png"))
+    outputs = export.run([file.read_bytes() for file in files])
+    expected = {
+        "labels": outputs["probabilities"] >= export.description["thresholds"],
+        "unknown": outputs["distance"] > export.description["max_distance"],
+    }
+    assert outputs["distance"].shape == (len(files),)
+    for name, decisions in expected.items():
+        assert decisions.any() and not decisions.all()
+        np.testing.assert_array_equal(outputs[name], decisions, strict=True)
 
 
 def test_labels_and_unknown_reach_the_json_the_text_and_the_csv(tmp_path):

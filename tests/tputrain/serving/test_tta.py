@@ -12,7 +12,8 @@ from PIL import Image
 
 from tests.conftest import tputrain
 from tests.runs import events, snapshot, train
-from tputrain.serving import runtimes, versions
+from tests.tputrain.serving import formats
+from tputrain.serving import runtimes
 
 STEP = 200  # Of `trained`, which then still makes mistakes.
 LOSS_ERROR = 1e-5
@@ -66,7 +67,7 @@ def test_eval_averages_the_logits(trained, expected, engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("file_format", versions.MODEL_FILES)
+@pytest.mark.parametrize("file_format", formats.WITH_GRAPH)
 def test_every_format_mirrors_by_itself(trained, expected, file_format, tmp_path):
     result, opened = export(trained, tmp_path, export_format=file_format, tta=True)
     assert result["tta"] is opened.description["tta"] is True
