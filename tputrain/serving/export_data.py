@@ -15,6 +15,7 @@ from hparams.keys import Affects
 from input_pipeline import sources
 from input_pipeline.datasets import Batch
 from input_pipeline.source import Shard, Source, Split, count
+from input_pipeline.sources import identity
 from tpu_utils import progress
 from training.evaluation import examples
 from training.evaluation.leakage import Leakage
@@ -91,7 +92,8 @@ class ExportData:
         """A probe's out-of-fold predictions, if they are like the float model's for this data."""
         if self._run is None or not self.is_probe:
             return None
-        run_config = self._run.read().config
+        saved = self._run.read()
+        run_config = saved.config
         for key in ["data.data_dir", "eval.split", *overrides.keys_affecting(Affects.EVALUATION)]:
             if overrides.get(self._config, key) != overrides.get(run_config, key):
                 return None
@@ -99,6 +101,11 @@ class ExportData:
             return None
         # Initial weights from another run may have been trained on the held-out folds.
         if history.read(self._run.folder).before(0).changes:
+            return None
+        # The folder's images or labels may have changed since the probe was fitted.
+        source = sources.open_source(run_config, eval=False, download=False)
+        assert source.train is not None
+        if identity.data_set_id(source, source.train) != saved.data_set_id_at(self._step):
             return None
         return out_of_fold.read(self._run.folder)
 

@@ -340,7 +340,7 @@ def _check_enough_to_flag(
         if options.probe_predictions(data) is None and data.is_probe:
             message += (
                 " A probe's training images count too, but not with --quantize=int8, --tta, other "
-                "data or other preprocessing, nor if it started from another run."
+                "or changed data, or other preprocessing, nor if it started from another run."
             )
         raise UserError(message, code="too_few_images_for_recall")
     if sample.is_positive.all():

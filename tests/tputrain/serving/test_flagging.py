@@ -200,7 +200,7 @@ def test_a_probes_training_images_serve_only_where_they_are_like_the_export(
 
 
 @pytest.mark.slow
-def test_a_probe_needs_no_validation_split(shapes, bare_weights, tmp_path):
+def test_a_probe_needs_no_validation_split_until_its_labels_change(shapes, bare_weights, tmp_path):
     data, run = tmp_path / "data", tmp_path / "run"
     images = shutil.copytree(shapes / "images/train", tmp_path / "images/train").parent
     shutil.copytree(shapes / "images/validation", images / "test")
@@ -212,6 +212,12 @@ def test_a_probe_needs_no_validation_split(shapes, bare_weights, tmp_path):
     assert tputrain("train", data_dir=data, model_dir=run, **flags).json
     exported = export(run, tmp_path / "export").json
     assert exported["flagging"]["num_positives"] == 80 and "fitted" not in exported
+
+    (images / "train/square/0000.png").rename(images / "train/circle/corrected.png")
+    assert tputrain("convert", input=images, data_dir=data, extend=True).json
+    assert export(run, tmp_path / "export").refusal == "fitting_on_test_split"
+    assert tputrain("train", data_dir=data, model_dir=run, **flags).json
+    assert export(run, tmp_path / "export").json["flagging"]["num_positives"] == 81
 
 
 @pytest.mark.slow
