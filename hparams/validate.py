@@ -123,7 +123,7 @@ def check_settings(config: Config, user: Overrides) -> None:
     _warn_of_partial_patches(config)
     for names, reason in _unused_keys(config):
         for name in names:
-            if name in user:
+            if user.get(name) is not None:  # A cleared key asks for nothing.
                 warn(f"{name} has no effect: {reason}.", code="unused_key")
 
 

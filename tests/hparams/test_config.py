@@ -131,6 +131,12 @@ def test_a_key_without_effect_gets_a_warning(text, unused, logged, warned):
     assert [message.split()[0] for message in logged] == unused
 
 
+def test_a_probes_image_size_gets_no_warning(warned):
+    flags = cli.parse(["train", "--dataset_cfg=probe", "--image_size=64", "--init_from=x"]).request
+    assert resolve(settings.choices(flags), PHOTOS).eval.isize == 64
+    assert warned == []
+
+
 def test_autos_stages_grow():
     run_stages = stages.stages(resolved("train.stages=4"), PHOTOS.num_images)
     assert [stage.config.train_size for stage in run_stages] == [80, 96, 112, 128]

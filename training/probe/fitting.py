@@ -15,7 +15,7 @@ import numpy as np
 from hparams import Config, errors, overrides
 from hparams.config import PROBE_STEP
 from input_pipeline import preprocessing
-from input_pipeline.source import Split
+from input_pipeline.source import Source, Split
 from input_pipeline.sources import digests
 from models.builder import CLASSIFIER_BIAS, CLASSIFIER_KERNEL, is_in_classifier
 from tpu_utils import checkpoints, progress
@@ -35,8 +35,6 @@ from training.state import TrainState
 _log = logging.getLogger(__name__)
 # Crops help the fine-tuning that follows, so they go only for this much accuracy.
 _MIN_GAIN_TO_STOP_CROPPING = 0.02
-# Without a validation split, the score in cross-validation would be taken for the run's.
-_MIN_IMAGES_FOR_ONLY_SCORE = 100
 
 
 class _Probe(NamedTuple):
@@ -137,8 +135,8 @@ def _fit_classifier(
     if len(missing_classes):
         errors.warn(
             f"The probe has no training image for {len(missing_classes)} class(es), such as "
-            f"{plan.source.class_names[missing_classes[0]]!r}. It cannot learn those classes. "
-            "Add training images for them.",
+            f"{plan.source.class_names[missing_classes[0]]!r}. It can predict those only if the "
+            "initial weights know them. Add training images for them.",
             code="probe_missing_classes",
         )
     sigmoid = losses.uses_sigmoid(config)
@@ -211,14 +209,29 @@ def _log_fit(probe: _Probe, split: Split, plan: Plan) -> None:
     # One of our runs may have trained on these images, which would make these scores too high.
     location = plan.config.train.ft_init_ckpt
     can_give_scores = not (location and run_at(location))
-    if not plan.evaluates and split.num_examples < _MIN_IMAGES_FOR_ONLY_SCORE:
-        can_give_scores = False
-    if can_give_scores and (probe.other_head or not plan.evaluates):
+    is_wanted = probe.other_head is not None or not plan.evaluates
+    if is_wanted and can_give_scores and not _has_only_answers(plan.source):
         message += f". Its top-1 in cross-validation is {fit.validation.accuracy:.2%}"
         if probe.other_head:
             other = probe.other_head
             message += f", and that of {heads.name(other)} is {other.validation.accuracy:.2%}"
     _log.info("%s.", message)
+
+
+def _has_only_answers(source: Source) -> bool:
+    """Whether every image had no label until a person answered it, as in `label`.
+
+    Such images were chosen for being hard, or easy, so a score on them says nothing about others.
+    """
+    if source.manifest is None:
+        return False
+    from input_pipeline import image_table  # It imports pyarrow, which other data does not need.
+
+    table = image_table.read(source.folder, source.manifest, ["was", "shard"])
+    if table is None:
+        return False
+    given_labels = table["was"].filter(table["shard"].is_valid())
+    return all(labels == [] for labels in given_labels.to_pylist())
 
 
 def _save(probe: _Probe, variables: dict[str, np.ndarray], plan: Plan, run: Run) -> None:

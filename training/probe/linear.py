@@ -1,7 +1,8 @@
 """Logistic regression, with its L2 penalty chosen by cross-validation. It needs no TensorFlow.
 
 The objective is the weighted mean of the examples' losses, plus `l2 / 2` times the squared distance
-between the kernel and a prior. The prior is zero unless one is given.
+between the kernel and a prior. The prior is zero unless one is given. A bias is free, except in a
+class that the prior knows.
 """
 
 from __future__ import annotations
@@ -27,6 +28,9 @@ _PENALTIES = 10 ** np.arange(2, -5.1, -0.5)  # For features that are scaled to a
 _DEFAULT_PENALTY = 0.1  # If no class has enough examples for cross-validation.
 _PATIENCE = 2  # The search ends after this many penalties in a row without improvement.
 _BIAS_PENALTY = 1e-6  # Keeps the bias of a class without examples finite.
+# On the sum of the losses, so it matters only with few examples. Without it, a class that the prior
+# knows would never be predicted if it had no example.
+FEW_SHOT_BIAS_PENALTY = 0.1
 _MIN_WORK_FOR_THREADS = 10**8  # Multiply-adds. For less, BLAS's threads mostly wait.
 _LBFGS_OPTIONS = {"maxiter": 300, "maxcor": 5, "gtol": 1e-5, "ftol": 1e-6}
 
@@ -34,6 +38,44 @@ _LBFGS_OPTIONS = {"maxiter": 300, "maxcor": 5, "gtol": 1e-5, "ftol": 1e-6}
 class Classifier(NamedTuple):
     kernel: np.ndarray  # [features, classes]
     bias: np.ndarray
+
+    def logits(self, values: np.ndarray) -> np.ndarray:
+        return values @ self.kernel + self.bias
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The weighted sum of the losses, plus half of each parameter's penalty times its square."""
+
+    inputs: np.ndarray  # [examples, parameters of a class]
+    prior_logits: np.ndarray | np.float32
+    targets: np.ndarray
+    sigmoid: bool
+    weights: np.ndarray
+    penalties: np.ndarray  # Broadcasts to [parameters of a class, classes].
+
+    def minimize(
+        self, start: np.ndarray, options: dict[str, float], preconditioner: np.ndarray | float = 1.0
+    ) -> np.ndarray:
+        """Runs L-BFGS, with SciPy's `options`, on the parameters divided by `preconditioner`."""
+
+        def value_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+            solution = parameters.reshape(start.shape) * preconditioner
+            logits = self.inputs @ solution.astype(np.float32) + self.prior_logits
+            losses, probabilities = cross_entropy(logits, self.targets, self.sigmoid)
+            errors = logit_gradients(probabilities, self.targets, self.sigmoid)
+            gradient = self.inputs.T @ (self.weights[:, None] * errors) + self.penalties * solution
+            value = np.sum(self.weights * losses) + np.sum(self.penalties * solution**2) / 2
+            return value, (gradient * preconditioner).ravel()
+
+        result = optimize.minimize(
+            value_and_gradient,
+            (start / preconditioner).ravel(),
+            jac=True,
+            method="L-BFGS-B",
+            options=options,
+        )
+        return result.x.reshape(start.shape) * preconditioner
 
 
 @dataclass(frozen=True)
@@ -130,7 +172,8 @@ class _Problem:
         self.sigmoid = sigmoid
         self.targets = targets
         self._prior = prior
-        self._prior_logits = values @ prior.kernel + prior.bias if prior else np.float32(0)
+        self._prior_logits = prior.logits(values) if prior else np.float32(0)
+        self._is_known = prior.kernel.any(axis=0) if prior else np.zeros(num_classes, bool)
 
         self._thread_pools = ThreadpoolController()
         self._max_threads = None if uses_threads(num_examples, values.shape[1], num_classes) else 1
@@ -159,28 +202,16 @@ class _Problem:
     def solve(self, weights: np.ndarray, penalty: float, start: np.ndarray) -> np.ndarray:
         """Minimises the objective with L-BFGS, starting from the solution `start`."""
         shares = normalize(weights).astype(np.float32)
-        penalties = np.append(np.full(len(start) - 1, penalty), _BIAS_PENALTY)[:, None]
+        penalties = np.full(start.shape, penalty)
+        known_bias_penalty = FEW_SHOT_BIAS_PENALTY / (np.count_nonzero(weights) or 1)
+        penalties[-1] = np.where(self._is_known, known_bias_penalty, _BIAS_PENALTY)
         # The loss's curvature along an axis is about its variance times p(1 - p).
         preconditioner = 1 / np.sqrt(self._variances * 0.25 / start.shape[1] + penalties)
-
-        def value_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            solution = parameters.reshape(start.shape) * preconditioner
-            logits = self.logits(solution)
-            losses, probabilities = cross_entropy(logits, self.targets, self.sigmoid)
-            errors = logit_gradients(probabilities, self.targets, self.sigmoid)
-            gradient = self._inputs.T @ (shares[:, None] * errors) + penalties * solution
-            value = np.sum(shares * losses) + np.sum(penalties * solution**2) / 2
-            return value, (gradient * preconditioner).ravel()
-
+        objective = Objective(
+            self._inputs, self._prior_logits, self.targets, self.sigmoid, shares, penalties
+        )
         with self._limited_threads():
-            result = optimize.minimize(
-                value_and_gradient,
-                (start / preconditioner).ravel(),
-                jac=True,
-                method="L-BFGS-B",
-                options=_LBFGS_OPTIONS,
-            )
-        return result.x.reshape(start.shape) * preconditioner
+            return objective.minimize(start, _LBFGS_OPTIONS, preconditioner)
 
     def classifier(self, solution: np.ndarray) -> Classifier:
         """Converts a solution to a kernel and a bias for the original features."""

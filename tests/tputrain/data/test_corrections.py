@@ -16,6 +16,7 @@ from tests.tputrain.data.converting import (
     splits_of,
 )
 from tests.tputrain.data.following import each_reading
+from tests.tputrain.data.test_near_duplicates import exposure
 from tputrain.data.convert import target, write
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -326,3 +327,38 @@ def test_beside_class_folders_a_split_is_kept_and_the_rest_are_drawn(before):
 def test_mistakes_beside_the_split_column(before, rows, code):
     decide(*rows, header="file,label,split")
     assert convert(data_dir="new").refusal == code
+
+
+@pytest.mark.parametrize("held_out, split", [(20, "validation"), (10, None)])
+def test_a_near_duplicate_of_a_held_out_answer_is_grouped_with_it(held_out, split):
+    answer(60, held_out)
+    exposure(0, 0).save("in/0.jpg")
+    exposure(0, 1).save("in/again.jpg")
+    FILE.write_text(FILE.read_text() + "\nagain.jpg,cat,")
+    assert convert().json
+    stored = image_table("d")
+    assert stored["again.jpg"]["split"] == stored["0.jpg"]["split"] == split
+    assert stored["again.jpg"]["group"] == stored["0.jpg"]["group"] is not None
+
+
+@pytest.mark.parametrize("is_second", [False, True])
+def test_answers_whose_splits_divide_a_group_are_refused(is_second):
+    answer(60, held_out=20)
+    Path("groups.csv").write_text("file,group\n100.jpg,ada\n59.jpg,ada")
+    if is_second:
+        assert convert(groups="groups.csv").json
+    FILE.write_text(FILE.read_text() + "\n100.jpg,cat,validation")
+    assert convert("--overwrite", groups="groups.csv").refusal == "groups_cross_splits"
+    assert convert("--overwrite", "--resplit", groups="groups.csv").json
+    stored = image_table("d")
+    assert stored["100.jpg"]["split"] == stored["59.jpg"]["split"]
+
+
+def test_a_later_answer_for_validation_does_not_follow_its_look_alike_into_training():
+    answer(60, held_out=20)
+    exposure(0, 0).save("in/59.jpg")
+    exposure(0, 1).save("in/100.jpg")
+    assert convert().json
+    FILE.write_text(FILE.read_text() + "\n100.jpg,cat,validation")
+    assert convert("--overwrite").json
+    assert image_table("d")["100.jpg"]["split"] == "validation"

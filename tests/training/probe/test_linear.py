@@ -106,6 +106,17 @@ def test_a_good_prior_is_kept_where_the_examples_say_little():
     assert accuracy(with_prior) > max(accuracy(known) - 0.05, accuracy(without) + 0.05)
 
 
+def test_a_class_that_the_prior_knows_needs_no_example():
+    values, labels, hot = blobs(count=2000, width=40)
+    known = fitted(values[:1000], hot[:1000])
+    # A zero-shot classifier's logits differ by about this much.
+    factor = 8 / np.ptp(values @ known.kernel + known.bias, axis=1).mean()
+    prior = linear.Classifier(factor * known.kernel, factor * known.bias)
+    few = np.flatnonzero(labels != 0)[:10]
+    fit = fitted(values[few], hot[few], prior=prior)
+    assert np.mean((values[labels == 0] @ fit.kernel + fit.bias).argmax(1) == 0) > 0.9
+
+
 def test_a_large_set_holds_out_only_enough(monkeypatch):
     monkeypatch.setattr(cross_validation, "_ENOUGH_HELD_OUT", 50)
     values, _, hot = blobs()

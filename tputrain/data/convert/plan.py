@@ -24,6 +24,7 @@ from tputrain.data.convert import (
     table,
     tasks,
 )
+from tputrain.data.convert.checks import coverage
 from tputrain.data.convert.classes import Classes
 from tputrain.data.convert.corrections import Decision
 from tputrain.data.convert.doubts import AmbiguousInput, Reading
@@ -79,6 +80,10 @@ def make(labelled: Labelled, request: Convert, earlier: Earlier | None, run: tas
         found = table.with_columns(found, last_split=None, decided_split=None)
     shares = shares_to_draw(found, request, plan.earlier)
     eval_share = min(shares.values()) if shares and len(shares) > 1 else None
+    if not shares and _has_answers_with_splits(found):
+        # Near-duplicates still count as one in an interval, and in cross-validation.
+        eval_share = min(split.parse(split.DEFAULT).values())
+    _check_decided_groups(found, request)
     if shares and plan.earlier and request.extend and request.group_column != "none":
         _check_new_groups(found, plan.earlier)
     keeps_groups = request.extend or request.group_column != "none"
@@ -150,7 +155,7 @@ def shares_to_draw(found: pa.Table, request: Convert, earlier: Earlier | None) -
         and not (request.split or request.resplit or earlier.settings.shares)
     ):
         is_drawn = not table.distinct(table.kept(found, "split"))
-    if _has_only_answers(found) and table.is_set(found["decided_split"]).any():
+    if _has_answers_with_splits(found):
         is_drawn = request.resplit  # An answer without a split is then for training.
     if not is_drawn:
         if request.split:
@@ -196,6 +201,22 @@ def _is_drawn(found: pa.Table, request: Convert) -> bool:
 def _has_only_answers(found: pa.Table) -> bool:
     """Whether every label is a person's answer about an image that the input gives none."""
     return bool(table.equals(table.kept(found, "was"), "").all())
+
+
+def _has_answers_with_splits(found: pa.Table) -> bool:
+    return _has_only_answers(found) and bool(table.is_set(found["decided_split"]).any())
+
+
+def _check_decided_groups(found: pa.Table, request: Convert) -> None:
+    """Refuses corrections whose splits would divide a group that the input names."""
+    is_new = table.is_set(found["decided_split"]) & ~table.is_set(found["last_split"])
+    is_new &= table.is_set(found["store"])
+    if not is_new.any():
+        return
+    groups = group.firsts_of(found["group"])
+    affected = found.filter(np.isin(groups, groups[is_new]))
+    affected = table.with_columns(affected, split=split.settled(affected))
+    coverage.check_groups_within_splits(affected, request)
 
 
 def has_too_few_answers_to_score(found: pa.Table, request: Convert) -> bool:

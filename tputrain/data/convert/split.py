@@ -49,6 +49,11 @@ def stated(found: pa.Table) -> table.Column:
     return pc.coalesce(found["decided_split"], found["split"])
 
 
+def settled(found: pa.Table) -> table.Column:
+    """Returns the split that the folder has had each image in, or else a correction's, or null."""
+    return pc.coalesce(found["last_split"], found["decided_split"])
+
+
 def as_given(found: pa.Table) -> pa.Table:
     """Keeps the input's own splits, except where they would let one image be in two."""
     found = table.with_columns(found, split=stated(found))
@@ -72,7 +77,7 @@ def as_given(found: pa.Table) -> pa.Table:
             code="duplicates_across_splits",
         )
 
-    splits = _with_known_units(found, known)
+    splits = _with_known_units(found, _codes(settled(found)))
     _warn_if_not_taken(found, found["split"], splits)
     return _with_splits(found, np.where(splits == _NONE, given, splits))
 
@@ -96,7 +101,7 @@ def at_random(found: pa.Table, shares: Shares, seed: int, counts_known: bool) ->
     time reach every split. Otherwise they are of the new ones.
     """
     is_kept = table.is_kept(found)
-    known = _codes(pc.coalesce(found["last_split"], found["decided_split"]))
+    known = _codes(settled(found))
     splits = _with_known_units(found, known)
     if (known != _NONE).any():
         splits = _with_same_names(found, known, splits)
@@ -126,7 +131,8 @@ def at_random(found: pa.Table, shares: Shares, seed: int, counts_known: bool) ->
 def without_validation(found: pa.Table) -> pa.Table:
     """Gives the validation images that were just drawn to `train`, and leaves out the others."""
     is_validation = table.equals(found["split"], "validation")
-    is_held_out = table.is_set(found["decided_split"]) | table.is_set(found["last_split"])
+    groups = group.firsts_of(found["group"])
+    is_held_out = np.isin(groups, groups[table.is_set(settled(found))])
     splits = pc.if_else(is_validation, "train", found["split"])
     found = table.skip(found, is_validation & is_held_out, TOO_FEW_TO_SCORE)
     return table.with_columns(found, split=pc.if_else(table.is_kept(found), splits, None))

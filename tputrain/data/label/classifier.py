@@ -1,7 +1,7 @@
 """The classifier that is fitted again after every answer: logistic regression on the embeddings.
 
-It has the objective of a probe's linear head. To be quick, it keeps one penalty, and starts each
-fit from the last one.
+It has the objective and the solver of a probe's linear head. To be quick, it keeps one penalty,
+computes no principal components, and starts each fit from the last one.
 """
 
 from __future__ import annotations
@@ -9,17 +9,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import optimize, special
+from scipy import special
 
 from training.probe import linear
-from training.probe.cross_validation import cross_entropy, logit_gradients
 
 # Gives a classifier for these class names, which is known before any image is answered.
 StartingRows = Callable[[Sequence[str]], linear.Classifier]
 
 # On the sum of the losses, for embeddings that are scaled to a mean variance of 1.
 _PENALTY = 10.0
-_BIAS_PENALTY = 0.1  # Keeps the bias of a class without examples finite.
 _MAX_ITERATIONS = 100
 _MAX_MULTIPLY_ADDS = 2e8  # Of a fit that starts from the last one. The next answer continues it.
 _MIN_ITERATIONS = 3
@@ -56,8 +54,17 @@ class OnlineClassifier:
 
         mean = sample.mean(axis=0)
         scale = float(np.sqrt(sample.var(axis=0).mean())) or 1.0
-        offsets = values @ self._prior.kernel + self._prior.bias if self._prior else np.zeros(1)
-        self._solution = self._solve((values - mean) / scale, targets.astype(np.float32), offsets)
+        penalties = np.append(np.full(values.shape[1], _PENALTY), linear.FEW_SHOT_BIAS_PENALTY)
+        objective = linear.Objective(
+            inputs=np.column_stack([(values - mean) / scale, np.ones(len(values), np.float32)]),
+            prior_logits=self._prior.logits(values) if self._prior else np.float32(0),
+            targets=targets.astype(np.float32),
+            sigmoid=self._multi_label,
+            weights=np.ones(len(values), np.float32),
+            penalties=penalties[:, None],
+        )
+        options = {"maxiter": self._num_iterations(len(values)), "maxcor": 5, "ftol": 1e-5}
+        self._solution = objective.minimize(self._solution, options)
         self._num_examples = len(values)
 
         kernel = self._solution[:-1] / scale
@@ -70,33 +77,14 @@ class OnlineClassifier:
         """Returns None while there is nothing to go by."""
         if self._fitted is None:
             return None
-        logits = values @ self._fitted.kernel + self._fitted.bias
+        logits = self._fitted.logits(values)
         return special.expit(logits) if self._multi_label else special.softmax(logits, axis=1)
 
-    def _solve(self, inputs: np.ndarray, targets: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        shape = self._solution.shape
-        penalties = np.append(np.full(inputs.shape[1], _PENALTY), _BIAS_PENALTY)[:, None]
-
-        def value_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-            solution = parameters.reshape(shape)
-            logits = inputs @ solution[:-1].astype(np.float32) + solution[-1] + offsets
-            losses, probabilities = cross_entropy(logits, targets, self._multi_label)
-            errors = logit_gradients(probabilities, targets, self._multi_label).astype(np.float32)
-            gradient = np.vstack([inputs.T @ errors, errors.sum(axis=0)]) + penalties * solution
-            return losses.sum() + np.sum(penalties * solution**2) / 2, gradient.ravel()
-
-        iterations = _MAX_ITERATIONS
-        if len(inputs) < 2 * self._num_examples:
-            affordable = _MAX_MULTIPLY_ADDS / (inputs.size * shape[1])
-            iterations = int(np.clip(affordable, _MIN_ITERATIONS, _MAX_ITERATIONS))
-        result = optimize.minimize(
-            value_and_gradient,
-            self._solution.ravel(),
-            jac=True,
-            method="L-BFGS-B",
-            options={"maxiter": iterations, "maxcor": 5, "ftol": 1e-5},
-        )
-        return result.x.reshape(shape)
+    def _num_iterations(self, num_examples: int) -> int:
+        if num_examples >= 2 * self._num_examples:  # The last fit is a poor start.
+            return _MAX_ITERATIONS
+        affordable = _MAX_MULTIPLY_ADDS / (num_examples * self._solution.size)
+        return int(np.clip(affordable, _MIN_ITERATIONS, _MAX_ITERATIONS))
 
 
 def guesses(probabilities: np.ndarray, multi_label: bool) -> np.ndarray:

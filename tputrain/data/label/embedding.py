@@ -56,7 +56,7 @@ def fill(session: Session, choices: Choices, device: Device, check: Callable[[],
             if backbone is None:
                 backbone = Backbone(records, len(photos), of_part, device)
                 if backbone.text_tower:
-                    session.start_from(functools.partial(_rows_of_names, backbone.text_tower))
+                    session.start_from(functools.partial(rows_of_names, backbone.text_tower))
             backbone.embed(records, _hooks(session, images, check))
             if part.stop <= num_to_review:
                 looks.append((images, audit_images.read(records)))
@@ -64,7 +64,7 @@ def fill(session: Session, choices: Choices, device: Device, check: Callable[[],
             session.add_review(review.find(photos, looks, session.embeddings, session.multi_label))
 
 
-def _rows_of_names(text_tower: TextTower, names: Sequence[str]) -> Classifier:
+def rows_of_names(text_tower: TextTower, names: Sequence[str]) -> Classifier:
     """Returns the zero-shot classifier. As in `train`, a mere number says nothing."""
     kernel, bias = text_tower.classifier(names)
     is_named = np.array([not name.isdecimal() for name in names])

@@ -293,7 +293,7 @@ function wording() {
   switch (card.kind) {
     case "question":
       if (!view.classes.length) return [question, "Type the name of its class below.", save];
-      return [question, card.guess ? `The model guesses ${listed(card.guess)}. It asks where it is least sure.` : "Guesses begin after a few answers.", save];
+      return [question, card.guess ? `The model guesses ${listed(card.guess)}. It asks about what it knows least.` : "Guesses begin after a few answers.", save];
     case "random":
       return [question, "This one is drawn at random to measure the accuracy, so the guess is hidden.", save];
     case "grid":
@@ -354,7 +354,7 @@ function scoreText() {
     return `${what}: ${percent(accuracy)} (95% interval ${interval.map(percent).join(" to ")}), on ${number(count)} random pictures.`;
   }
   if (!view.can_score) return view.num_unlabelled ? "Too few pictures are unlabelled to measure an accuracy." : "";
-  return `No accuracy yet: it needs ${view.num_needed_to_score} answers to random questions, and has ${count}.`;
+  return `No accuracy yet: ${count} of ${view.num_needed_to_score} random questions. “Label” asks them after ${view.num_before_scoring} answers.`;
 }
 
 function renderEnding() {

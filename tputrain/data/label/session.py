@@ -22,7 +22,7 @@ _MIN_CANDIDATES = 48  # No question is chosen from fewer, while more are being e
 _MIN_LABELS_FOR_MARGINS = 10
 _SCALE_SAMPLE = 512
 _GRID_SIZE = 12
-_MIN_MARGIN_FOR_GRID = 0.7
+_MIN_MARGIN_FOR_GRID = 0.3
 
 
 class Card(NamedTuple):
@@ -83,9 +83,8 @@ class Session:
 
     def start_from(self, starting_rows: classifier.StartingRows) -> None:
         if self.class_names:
-            starting_rows(
-                list(self.class_names)
-            )  # The first call is slow, so no page waits for it.
+            # The first call is slow, so it is made before the lock is taken.
+            starting_rows(list(self.class_names))
         with self.lock:
             self._classifier = classifier.OnlineClassifier(self.multi_label, starting_rows)
             self._is_fitted = False
@@ -219,7 +218,10 @@ class Session:
         reviewed = [image for card in self.review() for image in card.images if self.is_open(image)]
         images = list(dict.fromkeys(reviewed))[:count]
         images += self.questions(count - len(images), passed=())
-        return images + self.random_questions(count - len(images), passed=())
+        # The list is for training, so it has no near-duplicate of an image that is scored.
+        groups = self.photos.groups
+        near_scored = np.flatnonzero(np.isin(groups, groups[self._is_scored])).tolist()
+        return images + self.random_questions(count - len(images), passed=near_scored)
 
     def _unlabelled(self, is_wanted: np.ndarray, passed: Collection[int] = ()) -> np.ndarray:
         is_wanted = is_wanted & ~self._has_label & ~self._is_excluded
@@ -235,6 +237,14 @@ class Session:
     @property
     def num_for_training(self) -> int:
         return int((self._has_label & ~self._is_excluded & self._is_train).sum())
+
+    @property
+    def num_training_answers(self) -> int:
+        return int((self._is_decided & ~self._is_excluded & self._is_train).sum())
+
+    @property
+    def num_random_answers(self) -> int:
+        return int((self._is_scored & ~self._is_excluded).sum())
 
     @property
     def num_labelled(self) -> int:

@@ -142,8 +142,7 @@ class Tabs:
             return session.grid(passed)
 
         at_random = session.random_questions(1, passed)
-        is_scoring = session.num_for_training >= _ANSWERS_BEFORE_SCORING
-        if not (at_random and is_scoring and tab.questions_since_random >= _RANDOM_EVERY - 1):
+        if not (at_random and self._is_random_due(tab, cards)):
             asked = [card.images[0] for card in cards if card.kind == "question"]
             # The guesses that were unticked in a grid are the model's surest mistakes.
             chosen = [x for x in self._unticked(tab) if x not in passed and session.is_open(x)]
@@ -155,6 +154,17 @@ class Tabs:
                 return None
         tab.questions_since_random = 0
         return Card("random", at_random) if at_random else None
+
+    def _is_random_due(self, tab: _Tab, queued: Iterable[Card]) -> bool:
+        session = self._session
+        if session.num_for_training < _ANSWERS_BEFORE_SCORING:
+            return False
+        # Grids ask no random questions. Those are made up here, until there is a score.
+        num_due = (session.num_training_answers - _ANSWERS_BEFORE_SCORING) // (_RANDOM_EVERY - 1)
+        num_asked = session.num_random_answers + sum(card.kind == "random" for card in queued)
+        if num_asked < min(num_due, MIN_ANSWERS_TO_SCORE):
+            return True
+        return tab.questions_since_random >= _RANDOM_EVERY - 1
 
     @staticmethod
     def _unticked(tab: _Tab) -> list[int]:
@@ -181,6 +191,7 @@ class Tabs:
             "awaits_review": session.awaits_review,
             "num_to_review": len(session.review(self._skipped["review"])),
             "score": score._asdict(),
+            "num_before_scoring": _ANSWERS_BEFORE_SCORING,
             "num_needed_to_score": MIN_ANSWERS_TO_SCORE,
             "can_score": score.num_images + len(still_to_ask) >= MIN_ANSWERS_TO_SCORE,
         }

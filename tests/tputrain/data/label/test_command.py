@@ -1,6 +1,7 @@
 """`tputrain label` with a real backbone, and the commands that follow it."""
 
 import csv
+import errno
 import json
 import re
 import shlex
@@ -72,13 +73,16 @@ def test_ten_answers_train_a_model_with_no_score_and_no_second_pass(trained, log
 
 
 @pytest.mark.slow
-def test_cross_validation_on_ten_answers_gives_no_score(siglip, logged):  # noqa: F811
-    draw_unlabelled(per_class=3)
-    add_rows({path.name: path.name.split("-")[0] for path in sorted(Path("in").iterdir())[:10]})
-    flags = {"init_from": siglip, "dataset_cfg": "probe", "model_dir": "run"}
-    assert tputrain("train", data_dir="in", **flags).json["eval"] is None
-    [fitted] = [message for message in logged if message.startswith("Fitted")]
-    assert "%" not in fitted
+def test_cross_validation_gives_a_score_on_class_folders_but_not_on_answers(siglip, logged):  # noqa: F811
+    draw_unlabelled(per_class=30)
+    answered = sorted(path.name for path in Path("in").iterdir())[:110]
+    add_rows({name: name.split("-")[0] for name in answered}, split="train")
+    draw_folder("sorted", per_class=3, side=24)
+    assert tputrain("convert", input="sorted", data_dir="data", split="100").json
+    for folder in ("in", "data"):
+        flags = {"init_from": siglip, "dataset_cfg": "probe", "model_dir": f"{folder}-run"}
+        assert tputrain("train", data_dir=folder, **flags).json["eval"] is None
+    assert ["%" in message for message in logged if message.startswith("Fitted")] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -124,15 +128,26 @@ def test_a_killed_server_loses_no_answer_and_a_score_comes_with_more(trained):
     assert 0.5 < low <= run["eval"]["acc_top1"] <= high
 
 
+def test_a_read_only_folder_needs_a_file_elsewhere(monkeypatch):
+    def refuse(*, dir, prefix):
+        raise PermissionError(errno.EROFS, "Read-only file system")
+
+    draw_unlabelled(per_class=1)
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)  # No mode would stop root.
+    outcome = tputrain("label", data_dir="in", init_from="hf://never/loaded", port=0)
+    assert outcome.refusal == "not_writable" and "--corrections=FILE" in outcome.error
+
+
 @pytest.mark.slow
-def test_answers_in_a_file_outside_the_folder(trained):
+def test_with_a_file_elsewhere_nothing_is_written_in_the_folder(trained):
     draw_unlabelled(per_class=5)
+    modified = Path("in").stat().st_mtime_ns  # Even a file that is deleted again changes it.
     process, tab = start_page(data_dir="in", init_from=trained, corrections="out/answers.csv")
     tab.answer(12)
     process.send_signal(signal.SIGINT)
     conversion, run = follow(finish(process).json)
     assert conversion["splits"] == {"train": 12} and run["export_path"]
-    assert not FILE.exists()
+    assert Path("in").stat().st_mtime_ns == modified
 
 
 @pytest.mark.slow

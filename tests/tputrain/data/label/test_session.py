@@ -1,5 +1,6 @@
 """What `label` asks, what it stores, and how `convert` reads that. No backbone runs."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from tests.tputrain.data.label.labelling import (
     truth,
     unlabelled,
 )
-from tputrain.data.label import classifier, selection
+from tputrain.data.label import classifier, embedding, selection
 from tputrain.data.label.tabs import Tabs
 from training.evaluation import intervals
 from training.probe.linear import Classifier
@@ -82,6 +83,20 @@ def test_starting_rows_give_guesses_before_any_answer_and_answers_correct_them()
     assert session.guess(bee) == ("bee",)
 
 
+def test_a_class_named_by_a_number_is_not_every_images_guess():
+    class TextTower:
+        def classifier(self, names):
+            """As SigLIP's, its logits are below 0 even for the right name."""
+            return 5 * np.eye(16, 3, dtype=np.float32), np.full(3, -13, np.float32)
+
+    unlabelled(9)
+    session = open_session(["ant", "bee", "7"])
+    session.start_from(functools.partial(embedding.rows_of_names, TextTower()))
+    for file in ("ant-0.jpg", "bee-1.jpg"):
+        assert list(session.guess(session.photos.files.index(file))) == truth(file)
+    assert not embedding.rows_of_names(TextTower(), ["ant", "bee", "7"]).kernel[:, 2].any()
+
+
 def test_next_lists_every_open_image_once():
     unlabelled(150)
     FILE.write_text("file,label,exclude\nant-0.jpg,ant,\nbee-1.jpg,bee,\ncow-2.jpg,,true")
@@ -89,6 +104,15 @@ def test_next_lists_every_open_image_once():
     files = [session.photos.files[image] for image in session.next_images(1000)]
     assert sorted(files) == sorted(f"{CLASSES[i % 3]}-{i}.jpg" for i in range(3, 150))
     assert truth(files[0]) == ["cow"]  # No answer is near that class.
+
+
+def test_next_lists_no_copy_of_a_scored_image():
+    unlabelled(6)
+    shutil.copy("in/ant-0.jpg", "in/ant-copy.jpg")
+    FILE.write_text("file,label,split\nant-0.jpg,ant,validation\nbee-1.jpg,bee,train")
+    session = open_session()
+    files = {session.photos.files[image] for image in session.next_images(10)}
+    assert files == {"cow-2.jpg", "ant-3.jpg", "bee-4.jpg", "cow-5.jpg"}
 
 
 def test_only_random_questions_are_scored_and_train_holds_them_out():
@@ -173,6 +197,21 @@ def test_a_grid_stores_only_what_is_confirmed_and_asks_about_the_rest():
     assert len(labels()) == 32 and unticked not in rows() and tab.card["guess"] != guess
     tab.send("mode", mode="label")
     assert tab.file == unticked
+
+
+def test_after_grids_the_random_questions_catch_up_until_there_is_a_score():
+    unlabelled(200)
+    tab = tab_of(open_session())
+    tab.answer(6)
+    tab.send("mode", mode="grid")
+    for _ in range(8):
+        files = [image["file"] for image in tab.card["images"]]
+        assert len(files) >= 8  # Even from two answers for each class.
+        tab.send("answer", labels={file: truth(file) for file in files})
+    tab.send("mode", mode="label")
+    kinds = [card["kind"] for card in tab.answer(23)]
+    assert kinds == ["random"] * 20 + ["question", "question", "random"]
+    assert tab.view["score"]["accuracy"] == 1
 
 
 def test_tabs_get_different_images_and_each_undoes_its_own():

@@ -153,7 +153,7 @@ def check_splits(listing: Listing, opened: Inputs, request: Convert) -> None:
             Reading("To split them all at random", resplit=True),
             code="partial_splits",
         )
-    _check_groups_within_splits(images, request)
+    check_groups_within_splits(images, request)
 
 
 def _check_unused_lists(images: pa.Table, hints: Hints) -> None:
@@ -183,7 +183,7 @@ def _check_unlisted_classes(images: pa.Table) -> None:
         )
 
 
-def _check_groups_within_splits(images: pa.Table, request: Convert) -> None:
+def check_groups_within_splits(images: pa.Table, request: Convert) -> None:
     is_grouped = table.is_kept(images) & table.is_set(images["group"])
     groups, positions = table.encode(images["group"].filter(is_grouped))
     splits = images["split"].filter(is_grouped)
