@@ -183,7 +183,10 @@ def test_interrupting_or_killing_the_caller_saves_a_checkpoint(shapes, tmp_path,
 def test_a_results_attributes_are_the_released_json_keys():
     recorded = json.loads((RELEASE / "answers.json").read_text())
     scores = results.Scores.from_json(recorded["eval-multi"]["json"])
-    assert scores.to_json().items() >= recorded["eval-multi"]["json"].items()
+    new, old = scores.to_json(), dict(recorded["eval-multi"]["json"])
+    for new_row, old_row in zip(new["per_class"], old.pop("per_class"), strict=True):
+        assert new_row.items() >= old_row.items()
+    assert new.items() >= old.items()
     assert scores.per_class[0].class_name == "circle" and scores.num_seen is None
     found = results.Predictions.from_json(recorded["predict"]["json"])
     assert found.to_json() == recorded["predict"]["json"]

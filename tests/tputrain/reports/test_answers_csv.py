@@ -62,7 +62,8 @@ def test_each_file_has_its_own_label_and_the_rows_agree_with_eval(run, shapes):
     assert scores["roc_auc"] == pytest.approx(area, abs=1e-3)
 
     assert tputrain("report", model_dir=run).json
-    named = re.findall(r'class="note file">(.*?)<', (run / "report.html").read_text("utf-8"))
+    page = re.sub("</?bdi>", "", (run / "report.html").read_text("utf-8"))
+    named = re.findall(r'class="note file">(.*?)<', page)
     confidence = {row["file"]: float(row["probability"]) for row in wrong}
     assert [confidence[file] for file in named] == sorted(confidence.values(), reverse=True)[:24]
 

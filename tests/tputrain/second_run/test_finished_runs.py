@@ -111,7 +111,7 @@ def test_a_probes_text_has_each_score_once_and_no_steps(root, trained, capsys):
     flags = {"data_dir": root / "photos", "model_dir": root / "new", "init_from": trained, **ENGINE}
     assert cli.main(command_line("train", dataset_cfg="probe", **flags)) == 0
     out, err = capsys.readouterr()
-    assert (out + err).count("top-1 ") == 1 and "\r" not in err
+    assert len(re.findall(r"top-1 \d", out + err)) == 1 and "\r" not in err
     assert not re.search(r"(?i)step \d|raw weights|top-5", out + err)
 
 
