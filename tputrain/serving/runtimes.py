@@ -13,7 +13,7 @@ import tensorflow as tf
 from hparams import errors
 from hparams.errors import UserError
 from input_pipeline import receiver
-from tpu_utils import storage
+from tpu_utils import memory, storage
 from tputrain.data.images import Unreadable
 from tputrain.serving import eval_preprocessing, versions
 from tputrain.serving.formats import safetensors_folder, saved_model, single_file
@@ -81,16 +81,20 @@ class Runtime:
 class _SavedModelRuntime(Runtime):
     def __init__(self, folder: str, file_format: str) -> None:
         super().__init__(folder, file_format)
-        try:
-            self._model = tf.saved_model.load(folder)
-        except Exception as error:  # The type of the error depends on which file is damaged.
-            raise _cannot_open(folder, error) from error
-        # An export has such variables if the Estimator or an earlier release wrote it, or if a
-        # user's own layer convolves.
-        variables = self._model.signatures[CLASSIFY].variables
-        self._avoids_batch_of_one = any(map(batch_of_one.is_conv_kernel, variables))
         # A single pixel is the cheapest image to decode.
         self._padding_image = tf.io.encode_png(tf.zeros([1, 1, 3], tf.uint8)).numpy()
+        try:
+            self._model = tf.saved_model.load(folder)
+            classify = self._model.signatures[CLASSIFY]
+            # An export has such variables if the Estimator or an earlier release wrote it, or if a
+            # user's own layer convolves.
+            self._avoids_batch_of_one = any(map(batch_of_one.is_conv_kernel, classify.variables))
+            if not self.takes_pixels:
+                classify(**{receiver.IMAGE_BYTES: self._batch([self._padding_image])})
+        except Exception as error:  # The type of the error depends on which file is damaged.
+            raise _cannot_open(folder, error) from error
+        # Loading and the first call copy the graph many times. Large photos will need that memory.
+        memory.release_freed()
 
     def run(self, images: Images, signature: str = CLASSIFY) -> Outputs:
         if self.takes_pixels and not isinstance(images, np.ndarray):
