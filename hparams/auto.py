@@ -60,7 +60,7 @@ _RATE_AND_DECAY = {
 _MUON_DISTANCE = 2.4
 _MAX_MUON_RATE = 0.2
 
-# On a CPU, airbench trains until it has seen about this many images, which takes an hour.
+# On a CPU, airbench trains until it has seen about this many images: an hour or so of CPU.
 _AIRBENCH_IMAGES_ON_CPU = 800_000
 _MIN_AIRBENCH_EPOCHS = 16
 # Its widths, from this many images seen. Once a narrow model has fitted its data, more epochs add
