@@ -48,6 +48,7 @@ RENTING = "Renting"
 CHECKS = "Checks"
 
 _DATA_DIR = "A folder of TFRecords, or of images in class folders."
+_BACKBONE_SIZE = "The backbone's image size in pixels, or HEIGHTxWIDTH. Smaller is quicker."
 _CLASS_NAMES = "A text or JSON file with the class names, for data that has none."
 _EXPORT_TO_READ = "The folder that `export` wrote to, or one version in it."
 _SPLIT = "The split to score, such as test. Default: validation, or else test."
@@ -383,12 +384,7 @@ class Audit(OnEngine, TakesOverrides):
         "audit", "The folder for the page to review, and the CSVs for `convert`."
     )
     class_names: StrPath | None = flag(None, _CLASS_NAMES, group=DATA)
-    image_size: str | int | None = flag(
-        None,
-        "The backbone's image size in pixels, or HEIGHTxWIDTH. Smaller is quicker.",
-        group=MODEL,
-        key="eval.isize",
-    )
+    image_size: str | int | None = flag(None, _BACKBONE_SIZE, group=MODEL, key="eval.isize")
     use_tpu: bool | None = flag(None, _USE_TPU, group=DEVICE)
 
 
@@ -416,12 +412,7 @@ class Label(OnEngine, TakesOverrides):
     corrections: StrPath | None = flag(
         None, "The file of answers. Default: DATA_DIR/tputrain-corrections.csv.", group=DATA
     )
-    image_size: str | int | None = flag(
-        None,
-        "The backbone's image size in pixels, or HEIGHTxWIDTH. Smaller is quicker.",
-        group=MODEL,
-        key="eval.isize",
-    )
+    image_size: str | int | None = flag(None, _BACKBONE_SIZE, group=MODEL, key="eval.isize")
     use_tpu: bool | None = flag(None, _USE_TPU, group=DEVICE)
     port: int = flag(8502, "The page's port on 127.0.0.1. 0 takes a free one.", minimum=0)
 
