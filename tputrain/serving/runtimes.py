@@ -145,8 +145,11 @@ class _PixelsRuntime(Runtime):
             return
         content = storage.read_bytes(self.model_file)
         format_module = single_file.module(file_format)
+        options = {}
+        if file_format == "onnx":
+            options["int8_can_overflow"] = self.description["onnx_int8_can_overflow"]
         try:
-            self._model = format_module.Model(content)
+            self._model = format_module.Model(content, **options)
         except Exception as error:  # Each library has its own error types.
             raise _cannot_open(folder, error) from error
 

@@ -30,6 +30,7 @@ _OPTIONAL = {
     # These are limitations of older model files. Only the upgrade functions set them.
     "tflite_lacks_embeddings": False,
     "saved_model_enlarges_strips": False,
+    "onnx_int8_can_overflow": False,
 }
 
 
@@ -91,7 +92,11 @@ def _added_in_format_4(description: Description) -> Description:
 
 
 def _added_in_format_5(description: Description) -> Description:
-    return {"bands": None, "in_channels": 3}
+    return {
+        "bands": None,
+        "in_channels": 3,
+        "onnx_int8_can_overflow": description["quantize"] == "int8",
+    }
 
 
 _UPGRADES = {

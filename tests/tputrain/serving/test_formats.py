@@ -263,7 +263,7 @@ def test_without_a_run_one_split_cannot_serve_for_both(shapes, warned):
     [
         ("keras_file._STEP_SLOPE", -1.0, {"export_format": "keras", "unknown_rate": 0.2}),
         ("onnx_file.Model.embed", lambda _, images: np.zeros((len(images), 16)), {}),
-        ("onnx_file._to_float16", lambda model: spoiled(model), {"quantize": "float16"}),
+        ("onnx_quantization.to_float16", lambda model: spoiled(model), {"quantize": "float16"}),
     ],
     ids=["unknown", "embeddings", "float16"],
 )

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
-import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,25 +13,22 @@ import onnxruntime
 
 from hparams.errors import UserError
 from input_pipeline.receiver import IMAGES
-from tputrain.serving.serving_model import Outputs, ServingModel, stays_float
+from tputrain.serving.serving_model import Outputs, ServingModel
 from training.signatures import EMBED
 
 _OPSET = 17
-_OPS_WITH_WEIGHTS = ["Conv", "MatMul", "Gemm"]
-# With these in int8 too, a convolutional network need not return to float32 between its layers.
-_OPS_BETWEEN_LAYERS = ["Add", "Relu", "Clip", "MaxPool", "AveragePool", "Pad", "Concat"]
-_CALIBRATION_BATCH_SIZE = 8  # Small, since the calibrator keeps all of a batch's activations.
 _LOG_ERRORS_ONLY = 3
 
 
 class Model:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, int8_can_overflow: bool = False) -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _LOG_ERRORS_ONLY
         # Threads that spin as they wait would take the cores that decode the next images.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # Without VNNI, the fastest int8 kernels on x86 can overflow.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        # "1" selects slower kernels, whose sums have 32 bits on every processor.
+        wide_sums = "1" if int8_can_overflow else "0"
+        options.add_session_config_entry("session.x64quantprecision", wide_sums)
         self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         self._output_names = [output.name for output in self._session.get_outputs()]
         if self._output_names != [EMBED]:  # A classifier's embeddings come from `embed`.
@@ -86,78 +81,13 @@ def convert(served: ServingModel, description: Mapping[str, Any]) -> bytes:
 def quantize(served: ServingModel, content: bytes, calibration_images: np.ndarray | None) -> bytes:
     import onnx
 
+    from tputrain.serving.formats import onnx_quantization
+
     model = onnx.load_from_string(content)
     if calibration_images is None:
-        return _to_float16(model)
-    op_types = list(_OPS_WITH_WEIGHTS)
-    if not served.has_layer_norm:
-        op_types += _OPS_BETWEEN_LAYERS
+        return onnx_quantization.to_float16(model)
     with _without_logging():
-        return _to_int8(model, calibration_images, op_types)
-
-
-def _to_float16(model: Any) -> bytes:
-    """Stores the kernels in float16. They are cast back on loading, so nothing can overflow."""
-    import onnx
-
-    kernel_names = {node.input[1] for node in model.graph.node if node.op_type in _OPS_WITH_WEIGHTS}
-    for tensor in model.graph.initializer:
-        name = tensor.name
-        if name not in kernel_names:
-            continue
-        values = onnx.numpy_helper.to_array(tensor).astype(np.float16)
-        tensor.CopyFrom(onnx.numpy_helper.from_array(values, f"{name}/float16"))
-        cast = onnx.helper.make_node("Cast", [tensor.name], [name], to=onnx.TensorProto.FLOAT)
-        model.graph.node.insert(0, cast)
-    return model.SerializeToString()
-
-
-def _to_int8(model: Any, calibration_images: np.ndarray, op_types: list[str]) -> bytes:
-    """Quantises the weights and activations of the ops of these types."""
-    import onnx
-    from onnxruntime import quantization
-
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
-    with tempfile.TemporaryDirectory() as scratch:
-        path = os.path.join(scratch, "model.onnx")
-        quantization.quantize_static(
-            model,
-            path,
-            _CalibrationReader(calibration_images),
-            op_types_to_quantize=op_types,
-            nodes_to_quantize=_nodes_to_quantize(model.graph, op_types),
-            per_channel=True,
-            activation_type=quantization.QuantType.QUInt8,
-            extra_options={"OpTypesToExcludeOutputQuantization": ["MatMul", "Gemm"]},
-        )
-        quantized = onnx.load(path)
-    # This drops the entries that the quantiser adds, whose values are not JSON.
-    onnx.helper.set_model_props(quantized, metadata)
-    return quantized.SerializeToString()
-
-
-def _nodes_to_quantize(graph: Any, op_types: list[str]) -> list[str]:
-    weight_names = {tensor.name for tensor in graph.initializer}
-    names = []
-    for node in graph.node:
-        if node.op_type not in op_types or stays_float(node.name):
-            continue
-        if node.op_type in _OPS_WITH_WEIGHTS and node.input[1] not in weight_names:
-            continue  # It multiplies two activations, as attention does.
-        names.append(node.name)
-    return names
-
-
-class _CalibrationReader:
-    """Feeds images to the quantiser, as ONNX Runtime's CalibrationDataReader."""
-
-    def __init__(self, images: np.ndarray) -> None:
-        self._remaining = images
-
-    def get_next(self) -> dict[str, np.ndarray] | None:
-        batch = self._remaining[:_CALIBRATION_BATCH_SIZE]
-        self._remaining = self._remaining[_CALIBRATION_BATCH_SIZE:]
-        return {IMAGES: batch} if len(batch) else None
+        return onnx_quantization.to_int8(model, calibration_images, served.has_layer_norm)
 
 
 @contextlib.contextmanager
