@@ -191,6 +191,7 @@ class ComparedRun(Result):
     scores: Scores | None
     intervals: dict[str, list[float]]  # 95% confidence intervals, where they can be computed.
     intervals_without_seen: dict[str, list[float]]
+    sample_f1: float | None = None  # Only where two models are compared on multi-label data.
     error: str | None = None
 
 

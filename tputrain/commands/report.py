@@ -187,10 +187,13 @@ def _describe_run(compared_run: ComparedRun) -> str:
     scores = compared_run.scores
     if scores is None:
         return f"{compared_run.name}: not scored"
-    line = f"{compared_run.name}: top-1 {scores.acc_top1:.1%}"
-    if "acc_top1" in compared_run.intervals:
-        line += f" (95% interval {format_interval(compared_run.intervals['acc_top1'])})"
-    return f"{line} on {scores.num_examples:,} {scores.split} images"
+    if compared_run.sample_f1 is not None:
+        score = f"mean F1 {compared_run.sample_f1:.1%}"
+    else:
+        score = f"top-1 {scores.acc_top1:.1%}"
+        if "acc_top1" in compared_run.intervals:
+            score += f" (95% interval {format_interval(compared_run.intervals['acc_top1'])})"
+    return f"{compared_run.name}: {score} on {scores.num_examples:,} {scores.split} images"
 
 
 def exit_code(request: Report, page: Page) -> int:

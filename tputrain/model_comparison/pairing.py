@@ -99,7 +99,7 @@ class _Pairing:
     @property
     def means(self) -> list[float]:
         """The old model's score, and the new one's."""
-        return [float(each.values[self._is_compared].mean()) for each in (self._old, self._new)]
+        return [self._mean(self._old), self._mean(self._new)]
 
     def result(self, margin: float | None, path: str) -> Page:
         old, new = self._old_model, self._new_model
@@ -152,6 +152,9 @@ class _Pairing:
             by_row[row] = Picture(image, self._new.files[row], labels, *answers)
         return [by_row[row] for row in broken], [by_row[row] for row in fixed]
 
+    def _mean(self, found: Outcomes) -> float:
+        return float(found.values[self._is_compared].mean())
+
     def _interval(self, gains: np.ndarray, rows: np.ndarray) -> list[float] | None:
         if not self._has_intervals:
             return None
@@ -173,6 +176,7 @@ class _Pairing:
             scores=Scores.from_json(scores),
             intervals=scores["intervals"] if self._has_intervals else {},
             intervals_without_seen={},
+            sample_f1=self._mean(found) if self.metric == "sample_f1" else None,
         )
 
     def _class_changes(self) -> list[ClassChange]:

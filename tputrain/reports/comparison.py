@@ -174,8 +174,8 @@ def _comparability_warnings(evaluations: Sequence[_Evaluation]) -> list[Notice]:
     if len(groups_by_data) > 1:
         message = (
             "These scores are not comparable: the runs were scored on different images, labels or "
-            f"shards ({_describe_groups(groups_by_data)}). Give --data_dir and --split to score "
-            "them all on the same data."
+            f"shards ({_describe_groups(groups_by_data)}). Score them all on one --split of one "
+            "converted --data_dir, or compare two at a time."
         )
         warnings.append(Notice(code="different_eval_data", message=message))
 

@@ -3,31 +3,15 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from hparams import Config, overrides
+from hparams import Config, overrides, unused_keys
 from hparams.keys import Affects
 from training.run.folder import SHARDS, Run, RunRecord
 
 # A probe takes no gradient step, so of the other keys it reads only those that name its inputs.
 _PROBE_KEYS = overrides.keys_affecting(Affects.PROBE | Affects.EVALUATION | Affects.VARIABLES)
 _PROBE_INPUTS = ("data.data_dir", "data.ds_name", "data.splits.", "train.ft_init_ckpt")
-# By the start of their names: keys that only an option of training reads, and whether it is on.
-_OPTIONS: dict[tuple[str, ...], Callable[[Config], object]] = {
-    ("train.teacher_",): lambda config: config.train.teacher,
-    ("train.lr_decay_epoch", "train.lr_decay_factor"): (
-        lambda config: config.train.lr_sched == "exponential"
-    ),
-    ("train.ema_warmup",): lambda config: config.train.ema_decay,
-    ("train.ft_init_ema",): lambda config: config.train.ft_init_ckpt,
-    ("train.probe_mb", "train.choose_pooling"): lambda config: config.train.probe,
-    ("train.sched", "data.ibase"): lambda config: config.train.stages,
-    ("data.ram", "data.ra_num_layers"): lambda config: config.data.augname,
-    ("data.flip_order",): lambda config: config.data.flip,
-    ("data.crop_pct", "data.crop_mode", "data.interpolation"): (
-        lambda config: config.preprocessing in ("timm", "transformers")
-    ),
-}
 
 
 def table(runs: Sequence[Run]) -> dict[str, list[list[str]]]:
@@ -49,7 +33,7 @@ def table(runs: Sequence[Run]) -> dict[str, list[list[str]]]:
 def _is_used(key: str, config: Config) -> bool:
     if config.train.probe == "only" and not (key in _PROBE_KEYS or key.startswith(_PROBE_INPUTS)):
         return False
-    return all(is_on(config) for starts, is_on in _OPTIONS.items() if key.startswith(starts))
+    return key not in unused_keys.reasons(config)
 
 
 def _cell(key: str, run: Run, record: RunRecord) -> list[str]:

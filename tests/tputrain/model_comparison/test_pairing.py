@@ -249,3 +249,6 @@ def test_multi_label_models_are_compared_by_each_images_f1(tmp_path, monkeypatch
     )
     assert old != new
     assert (result["metric"], result["difference"]) == ("sample_f1", pytest.approx(new - old))
+    assert [run["sample_f1"] for run in result["runs"]] == pytest.approx([old, new])
+    printed = report.describe(Page.from_json(result))
+    assert f"everything: mean F1 {new:.1%} on" in printed and "top-1" not in printed
