@@ -58,14 +58,16 @@ _RATE_AND_DECAY = {
 # Muon's rate is the size of a step relative to the kernel. Steps add up as in a random walk, so the
 # peak rate is this distance divided by the square root of the number of steps.
 _MUON_DISTANCE = 2.4
+_LONG_AIRBENCH_MUON_DISTANCE = 4.0
 _MAX_MUON_RATE = 0.2
 
 # On a CPU, airbench trains until it has seen about this many images: an hour or so of CPU.
 _AIRBENCH_IMAGES_ON_CPU = 800_000
-_MIN_AIRBENCH_EPOCHS = 16
-# Its widths, from this many images seen. Once a narrow model has fitted its data, more epochs add
-# little. The first stage grows last, since on a CPU it costs the most.
-_AIRBENCH_WIDTHS = {700_000: (32, 256, 256), 2_000_000: (64, 256, 256)}
+# From this many epochs, it would learn its images by heart. So it gets a higher rate and
+# RandAugment.
+_LONG_AIRBENCH_EPOCHS = 16
+# Its widths, from this many images seen. At the same cost, width then gains more than epochs do.
+_AIRBENCH_WIDTHS = {700_000: (48, 192, 192), 2_000_000: (64, 256, 256)}
 
 
 def model_name(facts: Facts) -> str:
@@ -164,7 +166,7 @@ def _batch_size_and_epochs(config: Config, facts: Facts) -> Overrides:
         epochs = 100
     elif _is_airbench_from_scratch(config):
         epochs_in_budget = _AIRBENCH_IMAGES_ON_CPU // max(1, facts.num_images)
-        epochs = min(30, max(_MIN_AIRBENCH_EPOCHS, epochs_in_budget))
+        epochs = min(30, max(_LONG_AIRBENCH_EPOCHS, epochs_in_budget))
     else:
         epochs = 30
     chosen = {
@@ -230,7 +232,8 @@ def _schedule_and_loss(config: Config, facts: Facts) -> Overrides:
 def _learning_rate_and_decay(config: Config, facts: Facts) -> Overrides:
     train = config.train
     if train.optimizer == "muon":
-        peak = min(_MAX_MUON_RATE, _MUON_DISTANCE / _num_steps(config, facts) ** 0.5)
+        distance = _LONG_AIRBENCH_MUON_DISTANCE if _is_long_airbench(config) else _MUON_DISTANCE
+        peak = min(_MAX_MUON_RATE, distance / _num_steps(config, facts) ** 0.5)
         lr_base = peak * BASE_BATCH_SIZE / train.batch_size
         weight_decay = 0.0
     else:
@@ -272,7 +275,7 @@ def _augmentation(config: Config, facts: Facts) -> Overrides:
     """Gives longer runs stronger augmentation. Mirrors the images unless that changes a class."""
     is_long = config.train.epochs >= 30
     is_very_long = config.train.epochs >= 100
-    return {
+    chosen = {
         "data.flip": facts.mirror_loss is None,
         "data.augname": "randaug" if is_long else None,
         "data.ram": 5 if config.preprocessing == "small" else 9,
@@ -280,6 +283,9 @@ def _augmentation(config: Config, facts: Facts) -> Overrides:
         "data.mixup_alpha": 0.2 if is_very_long else 0,
         "data.cutmix_alpha": 0.2 if is_very_long else 0,
     }
+    if _is_long_airbench(config) and not is_long:
+        chosen |= {"data.augname": "randaug", "data.ra_num_layers": 1}
+    return chosen
 
 
 def _batch_norm_momentum(config: Config, facts: Facts) -> Overrides:
@@ -382,3 +388,7 @@ def _is_small_from_scratch(config: Config) -> bool:
 
 def _is_airbench_from_scratch(config: Config) -> bool:
     return config.model.model_name == "airbench" and not config.train.ft_init_ckpt
+
+
+def _is_long_airbench(config: Config) -> bool:
+    return _is_airbench_from_scratch(config) and config.train.epochs >= _LONG_AIRBENCH_EPOCHS

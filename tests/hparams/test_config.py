@@ -79,6 +79,7 @@ def test_auto_averages_forget_their_start_within_the_run(facts, epochs):
         ("", "muon", 0.06, 0),
         ("train.batch_size=25", "muon", 0.03, 0),
         ("train.batch_size=2000", "muon", 0.2, 0),
+        ("train.epochs=40", "muon", 0.05, 0),
         ("train.optimizer=nesterov", "nesterov", 0.3 * 100 / 256, 2),
         ("model.model_name=resnet9", "nesterov", 0.3 * 100 / 256, 2),
     ],
@@ -93,17 +94,31 @@ def test_autos_optimizer_for_small_images(text, optimizer, peak, warmup):
 @pytest.mark.parametrize(
     ("num_images", "device", "text", "epochs", "widths"),
     [
-        (50_000, "cpu", "", 16, (32, 256, 256)),
+        (50_000, "cpu", "", 16, (48, 192, 192)),
         (50_000, "cpu", "train.epochs=6", 6, (32, 128, 128)),
         (50_000, "cpu", "model.widths=8|8", 16, (8, 8)),
         (50_000, "tpu", "", 100, (64, 256, 256)),
-        (40_000, "cpu", "", 20, (32, 256, 256)),
+        (40_000, "cpu", "", 20, (48, 192, 192)),
         (2_000, "cpu", "", 30, (32, 128, 128)),
     ],
 )
 def test_airbench_grows_with_the_images_that_it_sees(num_images, device, text, epochs, widths):
     config = resolved(text, Facts(num_images, 32, ("a", "b"), device=device))
     assert (config.train.epochs, config.model.widths) == (epochs, widths)
+
+
+@pytest.mark.parametrize(
+    ("text", "num_operations"),
+    [
+        ("train.epochs=15", 0),
+        ("train.epochs=16", 1),
+        ("train.epochs=30", 2),
+        ("train.epochs=16,model.model_name=resnet9", 0),
+    ],
+)
+def test_airbenchs_augmentation_grows_with_its_epochs(text, num_operations):
+    data = resolved(text, Facts(50_000, 32, ("a", "b"))).data
+    assert (data.ra_num_layers if data.augname == "randaug" else 0) == num_operations
 
 
 def test_the_evaluation_batch_is_rounded_up_to_the_cores():
