@@ -58,7 +58,9 @@ def _training_keys(config: Config) -> _Groups:
     if train.loss_type == "custom":
         yield ["train.label_smoothing"], "the custom loss has no label smoothing"
     if not train.weight_decay:
-        yield ["train.weight_decay_inc", "train.weight_decay_exclude"], "train.weight_decay is 0"
+        yield ["train.weight_decay_inc"], "train.weight_decay is 0"
+        if train.optimizer != "lars":  # It also gives the excluded variables no trust ratio.
+            yield ["train.weight_decay_exclude"], "train.weight_decay is 0"
 
 
 def _gradient_step_keys() -> list[str]:

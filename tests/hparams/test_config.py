@@ -136,6 +136,8 @@ def test_the_evaluation_batch_is_rounded_up_to_the_cores():
         ("train.stages=2,data.ibase=500,train.sched=false", ["train.stages", "data.ibase"]),
         ("model.bn_type=gn,model.bn_momentum=0.5,model.gn_groups=2", ["model.bn_momentum"]),
         ("train.weight_decay=0,train.weight_decay_inc=1", ["train.weight_decay_inc"]),
+        ("train.weight_decay=0,train.weight_decay_exclude=bias", ["train.weight_decay_exclude"]),
+        ("train.weight_decay=0,train.weight_decay_exclude=bias,train.optimizer=lars", []),
         ("data.cache=false,data.cache_mb=5", ["data.cache_mb"]),
         ("train.probe=only,train.gclip=1,train.seed=1,data.label_key=label", ["train.gclip"]),
     ],

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 Description = dict[str, Any]
 
@@ -92,11 +92,11 @@ def _added_in_format_4(description: Description) -> Description:
 
 
 def _added_in_format_5(description: Description) -> Description:
-    return {
-        "bands": None,
-        "in_channels": 3,
-        "onnx_int8_can_overflow": description["quantize"] == "int8",
-    }
+    return {"bands": None, "in_channels": 3}
+
+
+def _added_in_format_6(description: Description) -> Description:
+    return {"onnx_int8_can_overflow": description["quantize"] == "int8"}
 
 
 _UPGRADES = {
@@ -104,4 +104,5 @@ _UPGRADES = {
     3: _added_in_format_3,
     4: _added_in_format_4,
     5: _added_in_format_5,
+    6: _added_in_format_6,
 }

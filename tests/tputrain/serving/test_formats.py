@@ -136,7 +136,7 @@ def test_a_plain_saved_model_keeps_the_released_signatures_and_description(engin
     then = RELEASED / "a28edab"
     now = tputrain("export", model_dir=then / "run", export_dir=tmp_path, engine=engine).json
     assert ends(now["export_path"]) == ends(str(then / "export/1"))
-    old = stored_description(RELEASED / "format-2/export/1") | {"format_version": 5}
+    old = stored_description(RELEASED / "format-2/export/1") | {"format_version": 6}
     assert stored_description(now["export_path"]).items() >= old.items()
 
 

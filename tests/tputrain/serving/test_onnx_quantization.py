@@ -22,6 +22,8 @@ OPS = {
     "grouped": ("Conv", {"group": 2}, (6, 5, 5), (8, 3, 3, 3)),
     "depthwise": ("Conv", {"group": 16}, (16, 5, 5), (16, 1, 3, 3)),
     "matmul": ("MatMul", {}, (16,), (16, 8)),
+    "vector": ("MatMul", {}, (16,), (16,)),
+    "stack": ("MatMul", {}, (4, 3, 16), (4, 16, 8)),
     "gemm": ("Gemm", {}, (16,), (16, 8)),
     "transposed": ("Gemm", {"transB": 1}, (16,), (8, 16)),
 }
@@ -74,14 +76,11 @@ def test_a_depthwise_kernel_keeps_all_8_bits():
     assert (kernel.max(axis=(1, 2, 3)) == 127).all()
 
 
-@pytest.mark.parametrize(("version", "can_overflow"), [(3, True), (5, False)])
+@pytest.mark.parametrize(("version", "can_overflow"), [(3, True), (5, True), (6, False)])
 def test_only_an_older_export_gets_the_slower_kernels(version, can_overflow, tmp_path):
     released = ROOT / "tests/released/format-3/export/1"
-    if version == 3:
-        description = json.loads((released / versions.DESCRIPTION).read_text())
-    else:
-        description = versions.description(str(released))
-        del description["onnx_int8_can_overflow"]
+    description = versions.description(str(released)) | {"format_version": version}
+    del description["onnx_int8_can_overflow"]
     (tmp_path / versions.DESCRIPTION).parent.mkdir()
     (tmp_path / versions.DESCRIPTION).write_text(json.dumps(description | {"quantize": "int8"}))
     onnx.save(model_and_images("conv")[0], tmp_path / "model.onnx")

@@ -40,6 +40,8 @@ def to_int8(model: onnx.ModelProto, calibration_images: np.ndarray, has_layer_no
         op_types += _OPS_BETWEEN_LAYERS
     weights = {tensor.name: tensor for tensor in model.graph.initializer}
     nodes = [node for node in model.graph.node if _is_quantized(node, op_types, weights)]
+    if not nodes:  # To the quantiser, an empty list would mean all of them.
+        return model.SerializeToString()
     weight_ranges = {}
     for node in nodes:
         if node.op_type in _OPS_WITH_WEIGHTS:
@@ -73,8 +75,13 @@ def _is_quantized(
 ) -> bool:
     if node.op_type not in op_types or stays_float(node.name):
         return False
-    # Without weights, it multiplies two activations, as attention does.
-    return node.op_type not in _OPS_WITH_WEIGHTS or node.input[1] in weights
+    if node.op_type not in _OPS_WITH_WEIGHTS:
+        return True
+    kernel = weights.get(node.input[1])
+    if kernel is None:  # It multiplies two activations, as attention does.
+        return False
+    # ONNX Runtime has no int8 product with a vector, or with a stack of matrices.
+    return node.op_type == "Conv" or len(kernel.dims) == 2
 
 
 def _channel_ranges(node: onnx.NodeProto, kernel: np.ndarray) -> list[dict[str, Any]]:
@@ -89,7 +96,7 @@ def _channel_ranges(node: onnx.NodeProto, kernel: np.ndarray) -> list[dict[str, 
         axis = 0
         rows = np.moveaxis(kernel, 1, -1)  # Neighbours differ in their input channel.
     else:
-        axis = 0 if attributes.get("transB") else kernel.ndim - 1
+        axis = 0 if attributes.get("transB") else 1
         rows = np.moveaxis(kernel, axis, 0)
     rows = rows.reshape(len(rows), -1)
 
