@@ -64,8 +64,9 @@ _MAX_MUON_RATE = 0.2
 # On a CPU, airbench trains until it has seen about this many images: an hour or so of CPU.
 _AIRBENCH_IMAGES_ON_CPU = 800_000
 # From this many epochs, it would learn its images by heart. So it gets a higher rate and
-# RandAugment.
+# RandAugment, unless the data is small: the higher rate gains nothing there.
 _LONG_AIRBENCH_EPOCHS = 16
+_MIN_IMAGES_FOR_LONG_AIRBENCH = 10_000
 # Its widths, from this many images seen. At the same cost, width then gains more than epochs do.
 _AIRBENCH_WIDTHS = {700_000: (48, 192, 192), 2_000_000: (64, 256, 256)}
 
@@ -232,7 +233,9 @@ def _schedule_and_loss(config: Config, facts: Facts) -> Overrides:
 def _learning_rate_and_decay(config: Config, facts: Facts) -> Overrides:
     train = config.train
     if train.optimizer == "muon":
-        distance = _LONG_AIRBENCH_MUON_DISTANCE if _is_long_airbench(config) else _MUON_DISTANCE
+        distance = _MUON_DISTANCE
+        if _is_long_airbench(config, facts):
+            distance = _LONG_AIRBENCH_MUON_DISTANCE
         peak = min(_MAX_MUON_RATE, distance / _num_steps(config, facts) ** 0.5)
         lr_base = peak * BASE_BATCH_SIZE / train.batch_size
         weight_decay = 0.0
@@ -283,7 +286,7 @@ def _augmentation(config: Config, facts: Facts) -> Overrides:
         "data.mixup_alpha": 0.2 if is_very_long else 0,
         "data.cutmix_alpha": 0.2 if is_very_long else 0,
     }
-    if _is_long_airbench(config) and not is_long:
+    if _is_long_airbench(config, facts) and not is_long:
         chosen |= {"data.augname": "randaug", "data.ra_num_layers": 1}
     return chosen
 
@@ -390,5 +393,9 @@ def _is_airbench_from_scratch(config: Config) -> bool:
     return config.model.model_name == "airbench" and not config.train.ft_init_ckpt
 
 
-def _is_long_airbench(config: Config) -> bool:
-    return _is_airbench_from_scratch(config) and config.train.epochs >= _LONG_AIRBENCH_EPOCHS
+def _is_long_airbench(config: Config, facts: Facts) -> bool:
+    return (
+        _is_airbench_from_scratch(config)
+        and config.train.epochs >= _LONG_AIRBENCH_EPOCHS
+        and facts.num_images >= _MIN_IMAGES_FOR_LONG_AIRBENCH
+    )

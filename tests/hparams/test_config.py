@@ -121,6 +121,11 @@ def test_airbenchs_augmentation_grows_with_its_epochs(text, num_operations):
     assert (data.ra_num_layers if data.augname == "randaug" else 0) == num_operations
 
 
+def test_a_long_run_on_a_small_set_keeps_the_lower_rate():
+    train = resolved("train.epochs=25,train.batch_size=20", Facts(2000, 32, ("a", "b"))).train
+    assert train.lr_base * 20 / 256 == pytest.approx(2.4 / 2500**0.5, rel=0.005)
+
+
 def test_the_evaluation_batch_is_rounded_up_to_the_cores():
     assert resolved("eval.batch_size=33", IMAGENET).eval.batch_size == 64
 
