@@ -118,14 +118,18 @@ class BatchNorm(keras.layers.Layer):
             return self._fused_op(x, mean, variance, is_training=False)[0]
         return self._normalize_unfused(x, mean, variance)
 
-    def _normalize_unfused(self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+    def gain_and_offset(self, mean: tf.Tensor, variance: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """With these statistics, the layer computes `x * gain + offset` in each channel."""
         gamma, beta = self._gamma_and_beta()
         gain = gamma * tf.math.rsqrt(variance + self.epsilon)
+        return gain, beta - mean * gain
+
+    def _normalize_unfused(self, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+        gain, offset = self.gain_and_offset(mean, variance)
         broadcast_shape = [1] * x.shape.rank
         broadcast_shape[self.axis] = -1
         scaled = tf.cast(x, tf.float32) * tf.reshape(gain, broadcast_shape)
-        offset = tf.reshape(beta - mean * gain, broadcast_shape)
-        return tf.cast(scaled + offset, x.dtype)
+        return tf.cast(scaled + tf.reshape(offset, broadcast_shape), x.dtype)
 
     def _fused_training(self, x: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Normalises with this replica's batch. Returns the output, the mean and the variance."""

@@ -1,4 +1,4 @@
-"""Convolutions for a SavedModel, which are fast on a batch of one image too.
+"""Convolutions and batch norms for a SavedModel, which are fast on a batch of one image too.
 
 With oneDNN, such a batch is fast only if a convolution's kernel is a constant: see
 `training.batch_of_one`. But a SavedModel's constants take twenty times their size in memory. So
@@ -17,17 +17,20 @@ from keras import layers
 
 from models import naming
 from models.cloning import replace_layers
+from models.layers import BatchNorm
 
 _MAX_CONSTANT_WEIGHTS = 3_000_000
 
 
 def for_serving(model: keras.Model) -> keras.Model:
     """Returns a float32 model that computes the same result, with the weights as they are now."""
-    replacements = {}
+    replacements: dict[layers.Layer, layers.Layer] = {}
     num_weights = 0
     for conv in filter(_is_plain_conv, naming.all_layers(model)):
         num_weights += math.prod(conv.kernel.shape)
         replacements[conv] = _ServingConv(conv, is_constant=num_weights <= _MAX_CONSTANT_WEIGHTS)
+    for norm in filter(_is_plain_norm, naming.all_layers(model)):
+        replacements[norm] = _ServingNorm(norm)
     return replace_layers(model, lambda layer: replacements.get(layer, layer))
 
 
@@ -40,6 +43,31 @@ def _is_plain_conv(layer: layers.Layer) -> bool:
         and layer.dilation_rate == (1, 1)
         and layer.data_format == "channels_last"
     )
+
+
+def _is_plain_norm(layer: layers.Layer) -> bool:
+    return type(layer) is BatchNorm and layer.built and layer.axis == -1
+
+
+class _ServingNorm(layers.Layer):
+    """Batch norm as a product with a constant, and a bias.
+
+    TensorFlow folds that product into a constant kernel. It can then fuse the convolution with
+    the bias, a residual sum and the activation.
+    """
+
+    def __init__(self, norm: BatchNorm) -> None:
+        super().__init__(name=norm.name, dtype="float32")
+        gain, offset = norm.gain_and_offset(norm.moving_mean, norm.moving_variance)
+        self._gain = gain.numpy()
+        self._offset = offset.numpy()
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, x: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        return tf.nn.bias_add(x * self._gain, self._offset)
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        return input_shape
 
 
 class _ServingConv(layers.Layer):

@@ -1,11 +1,13 @@
 """The SavedModel's convolutions, against Keras's."""
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
 from models import serving_layers
+from models.layers import BatchNorm
 from tests.models.test_cpu_layers import assert_close, model_of, normal
 from training import batch_of_one
 
@@ -41,6 +43,22 @@ def test_a_convolution_gives_the_same_result_and_reads_no_kernel_variable(
     assert_close(served(x[:1]), model(x)[:1])
     assert any(map(batch_of_one.is_conv_kernel, traced(model).variables))
     assert not any(map(batch_of_one.is_conv_kernel, served.variables))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 3, 3), (2, 5, 3), (2, 3)])
+@pytest.mark.parametrize("options", [{}, {"scale": False}, {"center": False}, {"axis": 1}])
+def test_a_batch_norm_gives_the_result_of_kerass(shape, options):
+    x = normal(*shape)
+    ours, theirs = BatchNorm(**options), layers.BatchNormalization(**options)
+    model, reference = model_of(ours, shape), model_of(theirs, shape)
+    rng = np.random.default_rng(0)
+    weights = [rng.uniform(0.5, 2, weight.shape) for weight in ours.weights]
+    ours.set_weights(weights)
+    theirs.set_weights(weights)
+    served = traced(serving_layers.for_serving(model))
+
+    assert_close(served(x), reference(x))
+    assert bool(served.variables) == ("axis" in options)
 
 
 def test_only_the_first_kernels_are_constants(monkeypatch):
