@@ -123,7 +123,7 @@ def test_batches_are_bounded_by_pixels_and_by_count(model, batches, monkeypatch)
         ("saved_model", {}, True),
         ("saved_model", {"whole_image": True}, True),
         ("saved_model", {"preprocessing": "default"}, False),
-        ("saved_model", {"format_version": 4, "pixel_range": None}, False),
+        ("saved_model", {"format_version": 4, "pixel_range": None, "quantize": None}, False),
         ("tflite", {}, False),
     ],
 )
