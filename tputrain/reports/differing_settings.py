@@ -20,9 +20,10 @@ def table(runs: Sequence[Run]) -> dict[str, list[list[str]]]:
     rows = {}
     if len({record.recipe for record in records}) > 1:
         rows["recipe"] = [[record.recipe] for record in records]
+    used_keys = [_used_keys(record.config) for record in records]
     for key in overrides.KEYS:
         cells = [_cell(key, run, record) for run, record in zip(runs, records, strict=True)]
-        is_used = [_is_used(key, record.config) for record in records]
+        is_used = [key in keys for keys in used_keys]
         if any(is_used) and any(cell != cells[0] for cell in cells):
             rows[key] = [
                 cell if used else ["not used"] for cell, used in zip(cells, is_used, strict=True)
@@ -30,10 +31,11 @@ def table(runs: Sequence[Run]) -> dict[str, list[list[str]]]:
     return rows
 
 
-def _is_used(key: str, config: Config) -> bool:
-    if config.train.probe == "only" and not (key in _PROBE_KEYS or key.startswith(_PROBE_INPUTS)):
-        return False
-    return key not in unused_keys.reasons(config)
+def _used_keys(config: Config) -> set[str]:
+    keys = set(overrides.KEYS) - set(unused_keys.reasons(config))
+    if config.train.probe == "only":
+        return {key for key in keys if key in _PROBE_KEYS or key.startswith(_PROBE_INPUTS)}
+    return keys
 
 
 def _cell(key: str, run: Run, record: RunRecord) -> list[str]:
